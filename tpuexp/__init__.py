@@ -1,0 +1,72 @@
+"""The public API: all that a plugin, or the built-in registry, may use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpuexp.catalog.feature import (
+        Features,
+        InputFeature,
+        OutputFeature,
+        Scorer,
+        UnusableValue,
+    )
+    from tpuexp.catalog.fields import Location
+    from tpuexp.catalog.lookup import register
+    from tpuexp.catalog.model import Graph, Model
+    from tpuexp.catalog.problem import Example, Part, Problem, Source
+    from tpuexp.catalog.trainer import Hardware, Trainer
+    from tpuexp.data.archives import open_location
+    from tpuexp.data.downloads import download
+    from tpuexp.data.records import read_tfrecord
+    from tpuexp.errors import ConfigError, UserError
+    from tpuexp.events import notify
+
+__all__ = [
+    "ConfigError",
+    "Example",
+    "Features",
+    "Graph",
+    "Hardware",
+    "InputFeature",
+    "Location",
+    "Model",
+    "OutputFeature",
+    "Part",
+    "Problem",
+    "Scorer",
+    "Source",
+    "Trainer",
+    "UnusableValue",
+    "UserError",
+    "download",
+    "notify",
+    "open_location",
+    "read_tfrecord",
+    "register",
+]
+
+# Lightest first: a name is taken from the first module that has it.
+_MODULES = (
+    "errors",
+    "events",
+    "catalog.fields",
+    "catalog.feature",
+    "catalog.model",
+    "catalog.problem",
+    "catalog.trainer",
+    "catalog.lookup",
+    "data.archives",
+    "data.downloads",
+    "data.records",
+)
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because every Hydra app in the environment imports this package through our sweeper.
+    if name in __all__:
+        for module in _MODULES:
+            members = vars(import_module(f"{__name__}.{module}"))
+            if name in members:
+                return members[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The contracts that registry entries fulfil, and how entries are registered and found."""

@@ -1,0 +1,18 @@
+"""What every registry entry has in common."""
+
+from abc import ABC
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+
+@dataclass(kw_only=True)
+class Entry(ABC):
+    """A dataclass whose fields are its config keys, and whose docstring `tpuexp list` shows."""
+
+    kind: ClassVar[str]
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when the same config starts to give another result: caches are keyed on it."""
+
+    def to_config(self) -> dict[str, Any]:
+        return {"name": self.name, **asdict(self)}

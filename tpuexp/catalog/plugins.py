@@ -1,0 +1,70 @@
+"""Importing the modules that register entries: ours, installed packages' and `./plugins`."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+from types import ModuleType
+
+from tpuexp.errors import UserError, first_line
+
+BUILT_IN = "built in"
+_REGISTRY = "tpuexp.registry"
+_LOCAL_PACKAGE = "tpuexp_local_plugins"
+
+_origins = {_REGISTRY: BUILT_IN}
+_loaded = False
+
+
+def load_plugins() -> None:
+    global _loaded
+    if _loaded:
+        return
+    _loaded = True
+    import_module(_REGISTRY)
+    for point in metadata.entry_points(group="tpuexp.plugins"):
+        package = point.dist.name if point.dist else point.name
+        _load(point.module.partition(".")[0], f"from the package {package}", point.load)
+    _load_folder(Path("plugins"))
+
+
+def origin_of(cls: type) -> str:
+    for module, origin in _origins.items():
+        if f"{cls.__module__}.".startswith(f"{module}."):
+            return origin
+    return f"from {cls.__module__}"
+
+
+def _load_folder(folder: Path) -> None:
+    # A package of its own, so that plugins/random.py cannot hide the standard library's.
+    package = sys.modules[_LOCAL_PACKAGE] = ModuleType(_LOCAL_PACKAGE)
+    package.__path__ = [str(folder.resolve())]
+    found = [*folder.glob("*.py"), *(init.parent for init in folder.glob("*/__init__.py"))]
+    for path in sorted(found):
+        if not path.name.startswith(("_", ".")):
+            module = f"{_LOCAL_PACKAGE}.{path.stem}"
+            _load(module, f"from {path.as_posix()}", partial(import_module, module))
+
+
+def _load(module: str, origin: str, load: Callable[[], object]) -> None:
+    _origins[module] = origin
+    try:
+        load()
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
+        line = "" if isinstance(error, SyntaxError) else f" ({_short(place)})"
+        raise UserError(
+            f"The plugin {origin} failed to load.",
+            f"{type(error).__name__}: {first_line(error)}{line}",
+            "HYDRA_FULL_ERROR=1 shows the traceback.",
+        ) from error
+
+
+def _short(frame: traceback.FrameSummary) -> str:
+    return f"{frame.filename.removeprefix(str(Path.cwd()) + os.sep)}, line {frame.lineno}"

@@ -1,0 +1,72 @@
+"""What a user is shown when something is wrong."""
+
+import difflib
+import errno
+import re
+from collections.abc import Iterable, Sequence
+
+
+class UserError(Exception):
+    """A mistake in config, data or set-up. Each argument is a line: what is wrong, what to do."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
+
+
+class ConfigError(UserError):
+    """A wrong value or combination of values. In a sweep, it makes a trial infeasible."""
+
+    def __init__(self, *lines: str, key: str | None = None) -> None:
+        super().__init__(*lines)
+        self.key = key
+
+    @classmethod
+    def unknown(
+        cls, what: str, name: str, known: Iterable[str], key: str | None = None
+    ) -> "ConfigError":
+        """The error for a name that is not among `known`, with the nearest that is."""
+        options = sorted(known)
+        match = nearest(name, options)
+        guess = f" Did you mean {match}?" if match else ""
+        return cls(f"Unknown {what} '{name}'.{guess}", f"Known: {some(options, 24)}.", key=key)
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    by_spelling = {option.lower(): option for option in known}
+    matches = difflib.get_close_matches(name.lower(), by_spelling, n=1, cutoff=0.6)
+    return by_spelling[matches[0]] if matches else None
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__
+
+
+def without_passwords(text: str) -> str:
+    """Drop the password from each database URL, which then still works with PGPASSWORD."""
+    text = re.sub(r"(postgres[\w+]*://[^\s:/@]*):\S*@", r"\1@", text)
+    return re.sub(r"(postgres[\w+]*://\S*?[?&])password=[^&\s']*&?", r"\1", text)
+
+
+def disk_full(error: BaseException) -> UserError | None:
+    """The message for `error`, if it or its cause says that a disk is full."""
+    cause: BaseException | None = error
+    while cause is not None:
+        code = cause.errno if isinstance(cause, OSError) else None
+        # SQLite and HDF5 report it in words only.
+        words = ("database or disk is full", "No space left on device")
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or any(w in str(cause) for w in words):
+            where = getattr(cause, "filename", None)
+            return UserError(
+                f"The disk is full: cannot write {where}." if where else "The disk is full.",
+                "What had finished is intact. Free some space and run the same command again.",
+                "TPUEXP_CACHE moves the cache to another disk, and out= the results.",
+            )
+        cause = cause.__cause__ or cause.__context__
+    return None

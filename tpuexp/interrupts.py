@@ -1,0 +1,60 @@
+"""Ctrl-C and SIGTERM: raised at once by default, or held back until work has been saved."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int = signal.SIGINT) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+        self.folder: Path | None = None
+        """Where the interrupted work was saved, once that is known."""
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python delivers signals to the main thread alone
+        return
+    previous = {number: signal.signal(number, handler) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    def handler(number: int, frame: FrameType | None) -> None:
+        raise Interrupted(number)
+
+    with _handled_by(handler):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[Callable[[], bool]]:
+    """Yield a test for whether a signal came, and raise it when the block ends.
+
+    A second Ctrl-C is raised at once. A second SIGTERM is not, since a scheduler that signals a
+    whole job and a supervisor that signals its worker send one each.
+    """
+    received: list[int] = []
+
+    def handler(number: int, frame: FrameType | None) -> None:
+        if received and number == signal.SIGINT:
+            raise Interrupted(number)
+        received.append(number)
+
+    with _handled_by(handler):
+        yield lambda: bool(received)
+    if received:
+        raise Interrupted(received[0])
