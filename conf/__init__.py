@@ -1,0 +1,1 @@
+"""The built-in YAML files; installed as `tpuexp.conf`."""

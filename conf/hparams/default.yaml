@@ -1,0 +1,1 @@
+# AdamW with a cosine schedule. Its values are the schema's own.

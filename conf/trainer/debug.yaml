@@ -1,0 +1,5 @@
+# The CPU without XLA, where an error names the op that raised it.
+defaults:
+  - cpu
+
+xla: false

@@ -1,0 +1,1 @@
+"""From overrides and YAML to a validated experiment."""

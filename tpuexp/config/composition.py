@@ -1,0 +1,184 @@
+"""Composes overrides into an experiment, resolving each `auto` and composing again."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from tpuexp.catalog.lookup import find
+from tpuexp.config.experiment import (
+    OUT,
+    Experiment,
+    check_model_accepts,
+    check_top_level,
+    entry_from_config,
+)
+from tpuexp.config.hydra_app import AUTO, config_errors
+from tpuexp.config.keys import assign, flatten
+from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.search import Search
+from tpuexp.config.sources import PRIMARY
+from tpuexp.config.validation import check_value, validate
+from tpuexp.config.yaml_files import escape_interpolation
+from tpuexp.errors import ConfigError
+from tpuexp.events import notify
+
+
+@dataclass(frozen=True)
+class Composition:
+    loader: ConfigLoader
+    overrides: Overrides
+    choices: Mapping[str, str | None]
+    """The option in use for each group."""
+    unresolved: Mapping[str, Any]
+    """The values with their interpolations, which may refer to a key that a trial changes."""
+    is_model_chosen: bool = False
+    """Whether `model=auto` picked the model."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._resolve({})
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        with self.naming_files():
+            return Experiment.from_config(self.config)
+
+    @cached_property
+    def search(self) -> Search:
+        with self.naming_files():
+            return validate(Search, self.config["search"], "search")
+
+    @property
+    def out(self) -> str | None:
+        out: str | None = check_value(OUT, self.config.get("out"), "out")
+        return out
+
+    @property
+    def hydra_arguments(self) -> list[str]:
+        return _arguments(self.overrides, self.choices)
+
+    def announce(self) -> None:
+        experiment = self.experiment
+        chosen = " (chosen for these inputs)" if self.is_model_chosen else ""
+        notify(
+            f"Experiment: problem={experiment.problem.name} model={experiment.model.name}{chosen} "
+            f"hparams={self.choices['hparams']} trainer={experiment.trainer.name}"
+        )
+
+    def variant(self, values: Mapping[str, Any]) -> Experiment:
+        """The experiment with some dotted keys changed."""
+        return Experiment.from_config(self._resolve(values))
+
+    def choosing(self, group: str, option: str) -> "Composition":
+        again = _load(self.loader, self.overrides, {**self.choices, group: option})
+        return replace(again, is_model_chosen=self.is_model_chosen)
+
+    def keys_in_files(self, prefix: str = "") -> dict[str, str]:
+        """The dotted keys set by the configs whose path starts with `prefix`, with their file."""
+        found = {}
+        with config_errors():
+            defaults = self.loader.compute_defaults_list(PRIMARY, self.hydra_arguments, RunMode.RUN)
+        for default in defaults.defaults:
+            path = str(default.config_path)
+            if path.startswith(prefix) and not path.startswith("hydra/"):
+                loaded = self.loader.repository.load_config(path)  # type: ignore[attr-defined]
+                file = loaded.provider if loaded.path.startswith("structured:") else loaded.path
+                values: Any = OmegaConf.to_container(loaded.config)
+                package = f"{default.package}." if default.package else ""
+                found |= {key: file for key in flatten(values, package) if file}
+        return found
+
+    def _resolve(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        values = copy.deepcopy(dict(self.unresolved))
+        for key, value in changes.items():
+            assign(values, key, escape_interpolation(value))
+        with config_errors():
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+        return dict(resolved)
+
+    @contextmanager
+    def naming_files(self, prefix: str = "") -> Iterator[None]:
+        """Add to an error the file that sets its key, which may stand under `prefix` there."""
+        try:
+            yield
+        except ConfigError as error:
+            wrong = f"{error.key}."
+
+            def concerns(key: str) -> bool:
+                return f"{key.removeprefix(prefix)}.".startswith(wrong)
+
+            if error.key and not any(map(concerns, self.overrides.typed)):
+                files = [file for key, file in self.keys_in_files().items() if concerns(key)]
+                if files:
+                    error.args = (*error.args, f"It is set in {files[-1]}.")
+            raise
+
+
+def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
+    """Compose and validate one experiment. `search=auto` is left for a sweep to resolve."""
+    choices = {group: options[0] for group, options in overrides.choices.items()}
+    composed = _load(loader, overrides, choices)
+    _check_hydra_plugins(composed.choices)
+    with composed.naming_files():
+        check_top_level(composed.config)
+        inputs = entry_from_config("problem", composed.config.get("problem")).inputs()
+        name = composed.config.get("model", {}).get("name")
+        if name and (delegate := find("model", str(name)).delegate(inputs)):
+            composed = replace(composed.choosing("model", delegate), is_model_chosen=True)
+    with composed.naming_files():
+        model = entry_from_config("model", composed.config.get("model"))
+    check_model_accepts(model, inputs)
+    if composed.choices["hparams"] == AUTO:
+        composed = composed.choosing("hparams", model.default_hparams())
+    _ = composed.experiment, composed.search, composed.out
+    return composed
+
+
+def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
+    for key in overrides.asks_for_sweep:
+        raise ConfigError(
+            f"{overrides.typed[key]} asks for several values. Add -m to sweep over them.",
+            "For one value that is a list, write [a,b]; for text with a comma, \"'a,b'\".",
+            key=key,
+        )
+    return compose(loader, overrides)
+
+
+def _load(
+    loader: ConfigLoader, overrides: Overrides, choices: Mapping[str, str | None]
+) -> Composition:
+    with config_errors():
+        config = loader.load_configuration(PRIMARY, _arguments(overrides, choices), RunMode.RUN)
+    chosen = dict(config.hydra.runtime.choices)
+    values: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, _task_keys(config)))
+    return Composition(loader, overrides, chosen, values)
+
+
+def _task_keys(config: Any) -> list[str]:
+    return [key for key in config if key != "hydra"]
+
+
+def _arguments(overrides: Overrides, choices: Mapping[str, str | None]) -> list[str]:
+    ours = {group: option for group, option in choices.items() if not group.startswith("hydra/")}
+    chosen = [f"{group}={spell(option)}" for group, option in ours.items() if option is not None]
+    return [*chosen, *overrides.fixed.values()]
+
+
+def _check_hydra_plugins(choices: Mapping[str, str | None]) -> None:
+    if choices["hydra/sweeper"] != "tpuexp":
+        raise ConfigError(
+            "tpuexp brings its own sweeper, so hydra/sweeper cannot be changed.",
+            "Choose the algorithm with search.sampler.",
+        )
+    if choices["hydra/launcher"] != "basic":
+        raise ConfigError(
+            f"hydra/launcher={choices['hydra/launcher']} is not supported.",
+            "Use search.workers on one machine, and search.storage to join several.",
+        )

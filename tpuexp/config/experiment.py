@@ -1,0 +1,97 @@
+"""A validated experiment, and the checks that span its parts."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from tpuexp.catalog.feature import Direction, InputFeature
+from tpuexp.catalog.fields import Location, Seed
+from tpuexp.catalog.lookup import entries, find
+from tpuexp.catalog.model import Model
+from tpuexp.catalog.problem import Problem, Source
+from tpuexp.catalog.trainer import Trainer
+from tpuexp.config.hparams import HParams
+from tpuexp.config.keys import leaf_hints
+from tpuexp.config.validation import check_value, unknown_key, validate
+from tpuexp.errors import ConfigError
+
+ENTRY_KINDS = ("problem", "model", "trainer")
+GROUPS = ("problem", "model", "hparams", "trainer", "search")
+OUT = Annotated[str, Location()] | None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    problem: Problem
+    model: Model
+    hparams: HParams
+    trainer: Trainer
+    seed: int
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Experiment":
+        check_top_level(config)
+        return cls(
+            problem=entry_from_config("problem", config.get("problem")),
+            model=entry_from_config("model", config.get("model")),
+            hparams=validate(HParams, config.get("hparams", {}), "hparams"),
+            trainer=entry_from_config("trainer", config.get("trainer")),
+            seed=check_value(Seed, config.get("seed", 0), "seed"),
+        )
+
+    def to_config(self) -> dict[str, Any]:
+        return {
+            "problem": self.problem.to_config(),
+            "model": self.model.to_config(),
+            "hparams": asdict(self.hparams),
+            "trainer": self.trainer.to_config(),
+            "seed": self.seed,
+        }
+
+    def key_hints(self) -> dict[str, Any]:
+        """The type of each of its dotted keys."""
+        hints: dict[str, Any] = {"seed": Seed}
+        for section in ("problem", "model", "hparams", "trainer"):
+            hints |= leaf_hints(type(getattr(self, section)), f"{section}.")
+        return hints
+
+    def goal(self, source: Source) -> tuple[str, Direction]:
+        """The validation metric that picks the best epoch."""
+        directions = source.features.directions()
+        metric = self.problem.metric or source.metric or next(iter(directions))
+        if metric not in directions:
+            raise ConfigError.unknown("metric", metric, directions, key="problem.metric")
+        return metric, directions[metric]
+
+
+def check_top_level(config: Mapping[str, Any]) -> None:
+    known = [*GROUPS, "seed", "out"]
+    for key in config:
+        if key not in known:
+            # `epochs=3` most likely stands for `hparams.epochs=3`.
+            raise unknown_key(str(key), [*known, "experiment", *leaf_hints(HParams, "hparams.")])
+
+
+def entry_from_config(kind: str, section: Any) -> Any:
+    if not isinstance(section, Mapping) or "name" not in section:
+        raise ConfigError(
+            f"The {kind} config does not say which {kind} it configures.",
+            f"Add `name:` with one of {', '.join(sorted(entries(kind)))}.",
+            key=kind,
+        )
+    fields = {key: value for key, value in section.items() if key != "name"}
+    return validate(find(kind, str(section["name"])), fields, kind)
+
+
+def check_model_accepts(model: Model, inputs: Mapping[str, InputFeature]) -> None:
+    def takes(candidate: Any) -> bool:
+        return candidate.accepts is None or types <= set(candidate.accepts)
+
+    types = {feature.name for feature in inputs.values()}
+    if not takes(model):
+        able = sorted(name for name, candidate in entries("model").items() if takes(candidate))
+        raise ConfigError(
+            f"Model {model.name} does not take this problem's inputs ({', '.join(sorted(types))}).",
+            f"These do: {', '.join(able)}.",
+            key="model",
+        )

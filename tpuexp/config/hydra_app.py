@@ -1,0 +1,85 @@
+"""Sets Hydra up: where it looks for configs, and how its errors are told."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.plugins import BUILT_IN
+from tpuexp.config.experiment import ENTRY_KINDS
+from tpuexp.config.hparams import HParams
+from tpuexp.config.keys import defaults_of
+from tpuexp.config.search import Search
+from tpuexp.config.sources import ConfFolder, built_in_folder, entry_defaults
+from tpuexp.errors import ConfigError, first_line
+
+AUTO = "auto"
+SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"
+
+
+def conf_folders(config_dirs: Sequence[Path]) -> list[Path]:
+    """Where YAML is looked for. The first folder that has a file wins, and entries come last."""
+    own = [folder for folder in (*config_dirs, Path("conf")) if folder.is_dir()]
+    return [*(f for f in own if not f.samefile(built_in_folder())), built_in_folder()]
+
+
+def create_hydra(config_dirs: Sequence[Path] = ()) -> Hydra:
+    version.setbase("1.3")
+    plugins = Plugins.instance()
+    plugins.register(ConfFolder)
+    # Hydra's own scan of hydra_plugins misses an editable install.
+    module, _, name = SWEEPER.rpartition(".")
+    plugins.register(getattr(import_module(module), name))
+    _store_schemas()
+
+    search_path = create_config_search_path(None)
+    for folder in reversed(conf_folders(config_dirs)):
+        provider = BUILT_IN if folder == built_in_folder() else str(folder)
+        search_path.prepend(provider, f"{ConfFolder.scheme()}://{folder.resolve()}")
+    return Hydra(task_name="tpuexp", config_loader=ConfigLoaderImpl(search_path))
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    """Turn what Hydra and OmegaConf raise into a few lines."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=UserWarning, module="hydra")
+            yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        if not error.options:
+            raise ConfigError(f"{first_line(error)} Check the `defaults` list.") from error
+        known = [option for option in error.options if not option.startswith("_")]
+        raise ConfigError.unknown(group, name, known, key=group) from error
+    except (HydraException, OmegaConfBaseException) as error:
+        reasons = [first_line(cause) for cause in (error, error.__cause__) if cause and str(cause)]
+        key = getattr(error, "full_key", None)
+        # Hydra's advice to add a + only hides a typo.
+        text = re.sub(r"\s*To append to .*", "", ": ".join(reasons))
+        raise ConfigError(f"{key}: {text}" if key else text, key=key) from error
+    except RecursionError as error:
+        raise ConfigError("A config inherits from itself through `defaults`.") from error
+
+
+def _store_schemas() -> None:
+    store = ConfigStore.instance()
+    for kind in ENTRY_KINDS:
+        for name in entries(kind):
+            store.store(name, entry_defaults(kind, name), group=kind)
+    for group in ("hparams", "search"):
+        store.store(AUTO, {}, group=group)
+    store.store("schemas", {"hparams": defaults_of(HParams), "search": defaults_of(Search)})
+    store.store("tpuexp", {"_target_": SWEEPER}, group="hydra/sweeper")

@@ -1,0 +1,85 @@
+"""Dotted keys: in nested values, and in the dataclasses that describe them."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from tpuexp.catalog.fields import Location
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+    values[last] = value
+
+
+@cache
+def field_hints(schema: type) -> dict[str, Any]:
+    # Not get_type_hints on the class: that would also resolve its ClassVars.
+    hints = {}
+    for field in dataclasses.fields(schema):
+        owner = next(c for c in schema.__mro__ if field.name in vars(c).get("__annotations__", {}))
+        holder = type(
+            "_", (), {"__annotations__": {"_": field.type}, "__module__": owner.__module__}
+        )
+        hints[field.name] = typing.get_type_hints(holder, include_extras=True)["_"]
+    return hints
+
+
+def leaf_hints(schema: type, prefix: str = "") -> dict[str, Any]:
+    """The type of every dotted key that holds a value and not a section."""
+    leaves = {}
+    for name, hint in field_hints(schema).items():
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            leaves |= leaf_hints(hint, f"{prefix}{name}.")
+        else:
+            leaves[f"{prefix}{name}"] = hint
+    return leaves
+
+
+def defaults_of(schema: type) -> dict[str, Any]:
+    defaults = {}
+    for field in dataclasses.fields(schema):
+        value = field.default_factory() if callable(field.default_factory) else field.default
+        if dataclasses.is_dataclass(value):
+            defaults[field.name] = defaults_of(type(value))
+        elif value is not dataclasses.MISSING:
+            defaults[field.name] = value
+    return defaults
+
+
+def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Each type that a hint allows, with its annotations."""
+    if get_origin(hint) in (typing.Union, types.UnionType):
+        for member in get_args(hint):
+            yield from alternatives(member)
+    elif get_origin(hint) is Annotated:
+        inner, *annotations = get_args(hint)
+        for base, more in alternatives(inner):
+            yield base, (*annotations, *more)
+    else:
+        yield hint, ()
+
+
+def location_of(hint: Any) -> Location | None:
+    marks = (mark for _, annotations in alternatives(hint) for mark in annotations)
+    return next((mark for mark in marks if isinstance(mark, Location)), None)
+
+
+def literals_of(hint: Any) -> list[Any]:
+    bases = (base for base, _ in alternatives(hint) if get_origin(base) is Literal)
+    return [option for base in bases for option in get_args(base)]

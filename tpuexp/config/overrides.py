@@ -1,0 +1,188 @@
+"""KEY=VALUE arguments: made fit for Hydra's grammar, then sorted by what they do."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from tpuexp.catalog.lookup import entries
+from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
+from tpuexp.config.keys import leaf_hints, location_of
+from tpuexp.config.search import Search
+from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
+from tpuexp.config.yaml_files import escape_interpolation
+from tpuexp.errors import ConfigError, first_line
+
+CHOICE_KEYS = (*GROUPS, "experiment")
+
+_ALIASES = {
+    **{f"{group}.name": group for group in GROUPS},
+    "hydra.run.dir": "out",
+    "hydra.sweep.dir": "out",
+}
+_FUNCTION = re.compile(r"\s*(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\s*\(")
+_SPACE = "search.space."
+
+
+@dataclass
+class Overrides:
+    typed: dict[str, str] = field(default_factory=dict)
+    """Every argument as the user typed it, by key."""
+    choices: dict[str, list[str | None]] = field(default_factory=dict)
+    """The options named for each group; more than one is a list of entries."""
+    fixed: dict[str, str] = field(default_factory=dict)
+    """Hydra's form of each override that sets one value."""
+    sweeps: dict[str, str] = field(default_factory=dict)
+    """The expression of each key that is swept."""
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> "Overrides":
+        overrides = cls()
+        for argument in arguments:
+            overrides._add(argument)
+        return overrides
+
+    @property
+    def asks_for_sweep(self) -> list[str]:
+        """The keys that are given several values."""
+        return [*(group for group, names in self.choices.items() if len(names) > 1), *self.sweeps]
+
+    def typed_choices(self, group: str) -> list[str]:
+        """A list of entries as the user named them, with an experiment file by its path."""
+        text = _quoted_if_needed(group, self.typed[group].partition("=")[2])
+        return swept_values(parse_value(group, text))
+
+    def for_hydra(self) -> list[str]:
+        """The same overrides in Hydra's own grammar. Parsing these gives the same again."""
+        choices = [f"{key}={','.join(map(spell, names))}" for key, names in self.choices.items()]
+        swept = [f"{key}={text}" for key, text in self.sweeps.items()]
+        return [*choices, *self.fixed.values(), *swept]
+
+    def _add(self, argument: str) -> None:
+        target, equals, text = argument.partition("=")
+        key = target.strip().lstrip("+~")
+        key = _ALIASES.get(key, key)
+        if not key or not (equals or target.startswith("~")):
+            raise ConfigError(
+                f"'{argument}' is not of the form KEY=VALUE, with no spaces around =."
+            )
+        if target.startswith("~") or key.startswith(("hydra.", "hydra/")):
+            self.typed[key] = self.fixed[key] = argument
+            return
+        in_space = key.startswith(_SPACE) and not text.startswith(("{", "[", "null"))
+        key = key.removeprefix(_SPACE) if in_space else key
+        self.typed[key] = argument
+        text = _quoted_if_needed(key, text)
+        override = parse_value(key, text)
+        self.fixed.pop(key, None)
+        self.sweeps.pop(key, None)
+        if key in CHOICE_KEYS:
+            self.choices[key] = _options(override)
+        elif override.is_sweep_override():
+            self.sweeps[key] = text
+        elif in_space:
+            inner = str(override.value())  # as YAML has it: a sweep in quotes
+            self.sweeps[key] = inner if _FUNCTION.match(inner) else f"choice({inner})"
+        else:
+            # Forced, so that an unknown key reaches our own check, which knows the nearest name.
+            self.fixed[key] = f"++{key}={text}"
+
+
+def parse_value(key: str, text: str) -> Override:
+    try:
+        return _parser().parse_overrides([f"{key}={text}"])[0]
+    except HydraException as error:
+        raise ConfigError(
+            f"Cannot read {key}={text}: {first_line(error)}.",
+            "A sweep looks like 1,2,3 or 'interval(0, 1)' or 'tag(log, interval(1e-4, 1e-1))'.",
+            key=key,
+        ) from error
+
+
+def swept_values(override: Override) -> list[Any]:
+    return [Override._convert_value(value) for value in override.sweep_iterator()]
+
+
+def spell(value: Any) -> str:
+    """A value as the right side of an override, which reads back as the same value."""
+    if isinstance(value, list):
+        return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str):
+        reserved = value.lower() in ("true", "false", "null", "inf", "nan")
+        is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and not reserved
+        return value if is_plain else _quote(value)
+    return "null" if value is None else repr(value).lower()
+
+
+def _quoted_if_needed(key: str, text: str) -> str:
+    if re.fullmatch(r"""'.*'|".*"|null""", text) or _FUNCTION.match(text):
+        return text if not _exists(text) else _quote(text)
+    if key in _location_keys():
+        if text.startswith("${") or (key == "out" and "${now:" in text):
+            return QuotedString(text, Quote.single).with_quotes()
+        is_one = key in ("out", "search.storage") or "://" in text or _exists(text)
+        return ",".join(map(_quote, [text] if is_one else text.split(",")))
+    try:
+        parse_value(key, text)
+    except ConfigError:
+        if not text.startswith(("[", "{")):
+            return ",".join(map(_quote, text.split(",")))
+    return text
+
+
+def _options(override: Override) -> list[str | None]:
+    key = override.key_or_group
+    if override.is_sweep_override() and not override.is_choice_sweep():
+        raise ConfigError(f"{key} takes a name, or a list of names such as a,b.", key=key)
+    values = swept_values(override) if override.is_choice_sweep() else [override.value()]
+    if key == "experiment":
+        return [None if value is None else _experiment_option(str(value)) for value in values]
+    for value in values:
+        if not isinstance(value, str) or not re.fullmatch(r"\w[\w./-]*", value, re.ASCII):
+            raise ConfigError(
+                f"{key} takes a name, not {spell(value)}.", f"See `tpuexp list {key}`.", key=key
+            )
+    return list(values)
+
+
+def _experiment_option(text: str) -> str:
+    file = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on ~nobody
+    if (file / "config.yaml").is_file():
+        file /= "config.yaml"
+    if file.is_file() and (file.suffix in YAML_SUFFIXES or "/" in text):
+        return store_experiment_file(file.resolve())
+    if text.endswith(YAML_SUFFIXES) or not re.fullmatch(r"\w[\w./-]*", text, re.ASCII):
+        raise ConfigError(f"There is no experiment file {file}.", key="experiment")
+    return text
+
+
+def _quote(text: str) -> str:
+    return QuotedString(escape_interpolation(text), Quote.single).with_quotes()
+
+
+def _exists(text: str) -> bool:
+    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 - these never raise
+
+
+def _location_keys() -> set[str]:
+    schemas = [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
+    return {"out", "experiment"} | {
+        key
+        for section, schema in [*schemas, ("search", Search)]
+        for key, hint in leaf_hints(schema, f"{section}.").items()
+        if location_of(hint)
+    }
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()

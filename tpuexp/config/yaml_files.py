@@ -1,0 +1,74 @@
+"""Reading and writing one YAML file."""
+
+import codecs
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
+
+from tpuexp.errors import ConfigError, first_line
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 20_000
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
+    try:
+        # OmegaConf's loader reads 1e-3 as a number and refuses a repeated key; PyYAML's does not.
+        values = yaml.load(_decode(content), Loader=get_yaml_loader())
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tabs = ["Indent with spaces, not tabs."] if "'\\t'" in str(error.problem) else []
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.", *tabs) from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {first_line(error)}.") from error
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
+    _check_size(values, path)
+    return values or {}
+
+
+def to_yaml(config: Mapping[str, Any]) -> str:
+    return OmegaConf.to_yaml(escape_interpolation(config))
+
+
+def escape_interpolation(value: Any) -> Any:
+    """Keep `${` in a finished value from being resolved when it is read again."""
+    if isinstance(value, Mapping):
+        return {key: escape_interpolation(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape_interpolation(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")
+
+
+def _check_size(values: Any, path: Path) -> None:
+    # Aliases let a small file stand for a huge, or endless, config.
+    pending, seen = [values], 0
+    while pending:
+        value = pending.pop()
+        seen += 1
+        if seen > MAX_VALUES:
+            raise ConfigError(f"{path} expands to over {MAX_VALUES:,} values. Check its aliases.")
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
