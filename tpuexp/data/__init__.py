@@ -1,0 +1,1 @@
+"""Sources to prepared shards to batches. Only `batches` imports TensorFlow."""

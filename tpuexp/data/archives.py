@@ -1,0 +1,114 @@
+"""Turns a user's path into a folder to read, unpacking a zip or tar into the cache once."""
+
+import lzma
+import os
+import shutil
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from tpuexp import atomic
+from tpuexp.data.cache import building, cache_root, digest_of, is_url, path_or_url
+from tpuexp.errors import UserError, disk_full, first_line, nearest
+from tpuexp.events import Task
+
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_UTF8_NAME_FLAG = 0x800
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+
+
+def open_location(location: str | Path) -> Path:
+    """The file or folder at a path or URL. For an archive, the folder that it unpacks to."""
+    path = path_or_url(str(location))
+    try:
+        exists = path.exists()
+    except Exception as error:  # each remote file system has its own errors
+        raise UserError(f"Cannot reach {path}: {first_line(error)}") from error
+    if not exists:
+        raise _not_found(path)
+    if not (path.name.lower().endswith(_ARCHIVE_SUFFIXES) and path.is_file()):
+        return path
+    status = path.stat()
+    key = digest_of(str(path), status.st_size, status.st_mtime)
+    folder = cache_root(local=True) / "unpacked" / key / "files"
+    if not folder.is_dir():
+        with building(folder):
+            if not folder.is_dir():
+                atomic.remove_partial(folder.parent)
+                with atomic.replacing(folder) as scratch:
+                    _unpack(path, scratch)
+    return folder
+
+
+def _not_found(path: Path) -> UserError:
+    match = None
+    if not is_url(path) and os.access(path.parent, os.R_OK) and path.parent.is_dir():
+        match = nearest(path.name, (sibling.name for sibling in path.parent.iterdir()))
+    guess = f" Did you mean {path.parent / match}?" if match else ""
+    return UserError(f"There is no file or folder {path}.{guess}")
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    folder.mkdir()
+    unpack = _unzip if archive.name.lower().endswith(".zip") else _untar
+    task = Task(f"Unpacking {archive.name}", archive.stat().st_size, "bytes")
+    try:
+        with archive.open("rb") as file, task:
+            unpack(file, folder, task)
+    except (*_DAMAGE, RuntimeError) as error:  # zipfile's for a password or an unknown method
+        raise disk_full(error) or UserError(
+            f"Cannot unpack {archive}: {first_line(error)}.",
+            "Copy it again, or unpack it yourself and give the folder.",
+        ) from error
+
+
+def _unzip(file: IO[bytes], folder: Path, task: Task) -> None:
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            name = _zip_name(member)
+            if not name.endswith("/"):
+                with archive.open(member) as content:
+                    _extract(name, content, member.file_size, folder)
+            task.advance(member.compress_size)
+
+
+def _untar(file: IO[bytes], folder: Path, task: Task) -> None:
+    with tarfile.open(fileobj=file) as archive:
+        for member in archive:
+            if member.issym() or member.islnk():
+                tarfile.data_filter(member, str(folder))  # refuses a link that leads outside
+            elif not member.isfile():
+                continue
+            # A link becomes a copy, so that nothing is ever written through one.
+            try:
+                content = archive.extractfile(member)
+            except (KeyError, RecursionError):  # a link to nothing, or to itself
+                continue
+            if content:
+                _extract(member.name, content, member.size, folder)
+            task.advance(max(file.tell() - task.done, 0))
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
+    if not member.flag_bits & _UTF8_NAME_FLAG:
+        # macOS and Linux tools write UTF-8 without saying so.
+        try:
+            name = name.encode("cp437").decode("utf-8")
+        except UnicodeError:
+            name = member.filename
+    return name.replace("\\", "/")
+
+
+def _extract(name: str, content: IO[bytes], size: int, folder: Path) -> None:
+    # A leading / is dropped, as tar and unzip do.
+    target = folder.joinpath(*PurePosixPath(name.lstrip("/")).parts)
+    if ".." in target.relative_to(folder).parts or not target.is_relative_to(folder):
+        raise tarfile.TarError(f"its member {name!r} would land outside the archive's folder")
+    if size > shutil.disk_usage(folder).free:
+        raise tarfile.TarError(f"its member {name!r} is larger than the free space in {folder}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as copy:
+        shutil.copyfileobj(content, copy)

@@ -1,0 +1,165 @@
+"""`tf.data` pipelines from shards to batches of one static shape.
+
+A batch has `inputs`, and if it is labelled `targets`, each by feature name. A training batch also
+has `weights` for each output, such that the weighted sum of its losses is the batch's loss.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from tpuexp.catalog.feature import Tensor
+from tpuexp.config.hparams import Augmentation
+from tpuexp.data.shards import ID_KEY, Split, record_key
+
+Batch = dict[str, dict[str, Tensor]]
+
+_FILES_AT_ONCE = 8  # not autotuned, because the order of examples depends on it
+_VALUES_KEPT_IN_MEMORY = 16_000_000
+
+
+@dataclass(frozen=True)
+class EvaluationBatch:
+    ids: list[str]
+    """Of the real examples, which come first. The rest of the batch repeats them."""
+    tensors: Batch
+
+
+class EvaluationBatches:
+    """Every example of a split once, in order. It can be iterated again and again."""
+
+    def __init__(self, split: Split, batch_size: int) -> None:
+        def decode(records: Tensor) -> tuple[Tensor, Batch]:
+            real = tf.shape(records)[0]
+            filled = tf.ensure_shape(tf.gather(records, tf.range(batch_size) % real), [batch_size])
+            ids, batch = _parse(filled, split)
+            return ids[:real], batch
+
+        records = tf.data.TFRecordDataset(list(split.files)).batch(batch_size)
+        decode = tf.autograph.experimental.do_not_convert(decode)
+        self._dataset = records.map(decode, tf.data.AUTOTUNE, deterministic=True).prefetch(2)
+        self._kept: list[EvaluationBatch] | None = None
+        values = sum(math.prod(feature.shape) for feature in split.features.all.values())
+        self._is_small = split.examples * values <= _VALUES_KEPT_IN_MEMORY
+        self.examples = split.examples
+
+    def __iter__(self) -> Iterator[EvaluationBatch]:
+        if self._kept is None and self._is_small:
+            self._kept = list(self._read())
+        return self._read() if self._kept is None else iter(self._kept)
+
+    def _read(self) -> Iterator[EvaluationBatch]:
+        for ids, batch in self._dataset:
+            yield EvaluationBatch([text.decode() for text in ids.numpy()], batch)
+
+
+class TrainingBatches:
+    """An endless stream in which each step's batch depends on the seed and the step alone."""
+
+    def __init__(
+        self,
+        split: Split,
+        batch_size: int,
+        augmentation: Augmentation,
+        class_weights: Mapping[str, Sequence[float] | None],
+    ) -> None:
+        self._split = split
+        self._batch_size = batch_size
+        self._augmentation = augmentation
+        self._class_weights = class_weights
+        self.examples = split.examples
+        self.steps_per_epoch = math.ceil(split.examples / batch_size)
+        # Traced once, so that a trial with another seed or starting point builds nothing.
+        self._traced = tf.function(self._dataset, autograph=False)
+
+    def dataset(self, seed: int, first_step: int = 0) -> Any:
+        tf.random.set_seed(1)  # a shuffle mixes the global seed into its own, so that must not vary
+        return self._traced(tf.constant(seed, tf.int64), tf.constant(first_step, tf.int64))
+
+    def _dataset(self, seed: Tensor, first_step: Tensor) -> Any:
+        plain = tf.autograph.experimental.do_not_convert
+        epochs = tf.data.Dataset.range(first_step // self.steps_per_epoch, 2**31)
+        records = epochs.flat_map(plain(lambda epoch: self._epoch(tf.stack([~seed, epoch]))))
+        steps = records.skip(first_step % self.steps_per_epoch).enumerate(first_step)
+        decode = plain(lambda step, batch: self._decode(batch, step, tf.stack([seed, step])))
+        return steps.map(decode, tf.data.AUTOTUNE, deterministic=True).prefetch(tf.data.AUTOTUNE)
+
+    def _epoch(self, key: Tensor) -> Any:
+        split = self._split
+        seed = tf.random.stateless_uniform([], key, 1, 2**31 - 1, tf.int64)
+        files = tf.data.Dataset.from_tensor_slices(list(split.files))
+        records = files.shuffle(len(split.files), seed, reshuffle_each_iteration=False).interleave(
+            tf.data.TFRecordDataset,
+            cycle_length=min(_FILES_AT_ONCE, len(split.files)),
+            block_length=4,
+            # Threads hide an object store's latency; on a disk they only cost.
+            num_parallel_calls=tf.data.AUTOTUNE if "://" in split.files[0] else None,
+        )
+        records = records.shuffle(split.shuffle_buffer, seed, reshuffle_each_iteration=False)
+        # Real examples fill the last batch, since zeros or one repeated would skew BatchNorm.
+        filling = tf.data.TFRecordDataset(list(split.files)).repeat()
+        filling = filling.take(-split.examples % self._batch_size)
+        return records.concatenate(filling).batch(self._batch_size, drop_remainder=True)
+
+    def _decode(self, records: Tensor, step: Tensor, seed: Tensor) -> Batch:
+        size, features = self._batch_size, self._split.features
+        _, batch = _parse(records, self._split)
+        if self._augmentation.is_on:
+            batch = self._augmented(batch, seed)
+        position = (step % self.steps_per_epoch) * size + tf.range(size, dtype=tf.int64)
+        is_real = tf.cast(position < self._split.examples, tf.float32)
+        # One divisor for all steps: an example in a short last batch counts as any other does.
+        share = is_real / min(size, self._split.examples)
+        batch["weights"] = dict.fromkeys(features.outputs, share)
+        for name, weights in self._class_weights.items():
+            if weights is not None:
+                batch["weights"][name] *= tf.reduce_sum(batch["targets"][name] * weights, axis=-1)
+        return batch
+
+    def _augmented(self, batch: Batch, seed: Tensor) -> Batch:
+        settings, features = self._augmentation, self._split.features.inputs
+        *seeds, mixing_seed = tf.unstack(tf.random.split(seed, len(features) + 1))
+        inputs = {
+            name: feature.augment(batch["inputs"][name], settings, own_seed)
+            for (name, feature), own_seed in zip(features.items(), seeds, strict=True)
+        }
+        targets = batch["targets"]
+        if settings.mixup or settings.cutmix:
+            ((name, feature),) = features.items()
+            mixed = feature.mix(inputs[name], _partners(inputs[name]), settings, mixing_seed)
+            if mixed is not None:
+                inputs[name], share = mixed
+                targets = {key: _blend(target, share) for key, target in targets.items()}
+        return {"inputs": inputs, "targets": targets}
+
+
+def _parse(records: Tensor, split: Split) -> tuple[Tensor, Batch]:
+    groups: dict[str, Mapping[str, Any]] = {"inputs": split.features.inputs}
+    if split.labelled:
+        groups["targets"] = split.features.outputs
+    schema = {ID_KEY: tf.io.FixedLenFeature([], tf.string)}
+    for features in groups.values():
+        for name, feature in features.items():
+            schema[record_key(name)] = tf.io.FixedLenFeature([], tf.as_dtype(feature.stored_as))
+    stored = tf.io.parse_example(records, schema)
+    size = records.shape[0]
+    batch = {
+        group: {
+            name: tf.ensure_shape(feature.parse(stored[record_key(name)]), [size, *feature.shape])
+            for name, feature in features.items()
+        }
+        for group, features in groups.items()
+    }
+    return stored[ID_KEY], batch
+
+
+def _partners(values: Tensor) -> Tensor:
+    return tf.roll(values, 1, axis=0)
+
+
+def _blend(targets: Tensor, share: Tensor) -> Tensor:
+    share = tf.reshape(share, [-1] + [1] * (targets.shape.rank - 1))
+    return share * targets + (1 - share) * _partners(targets)

@@ -1,0 +1,142 @@
+"""The cache: folders of files under a key, which count only once their manifest is written."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from tpuexp import atomic
+from tpuexp.errors import UserError, disk_full, first_line
+from tpuexp.events import notify
+
+FORMAT = 1
+_VARIABLE = "TPUEXP_CACHE"
+
+
+def path_or_url(location: str) -> Path:
+    """A local path, or an object with the same methods for a URL such as `gs://`."""
+    if "://" not in location:
+        return Path(location).expanduser().absolute()
+    from upath import UPath
+
+    try:
+        remote = UPath(location)
+        _ = remote.fs
+    except (ImportError, ValueError) as error:
+        mend = ["In tpuexp's folder: pip install '.[gcs]'"] if location.startswith("gs:") else []
+        raise UserError(f"Cannot open {location}: {first_line(error)}", *mend) from error
+    return cast(Path, remote)
+
+
+def is_url(path: Path) -> bool:
+    return "://" in str(path)
+
+
+def cache_root(*, local: bool = False) -> Path:
+    """With `local`, a remote cache gives way to the user's: archives unpack on a disk."""
+    location = os.environ.get(_VARIABLE, "")
+    if not location or (local and "://" in location):
+        return platformdirs.user_cache_path("tpuexp")
+    return path_or_url(location)
+
+
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def building(target: Path) -> Iterator[None]:
+    """Hold the right to build `target`, so that processes with the same need do it once."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # An object store has no locks, and needs none: every builder writes the same bytes.
+        lock = None if is_url(target) else FileLock(target.with_name(f".{target.name}.lock"))
+        try:
+            if lock:
+                lock.acquire(timeout=2)
+        except Timeout:
+            notify(f"Waiting for another process, which is writing {target}")
+            cast(FileLock, lock).acquire()
+    except OSError as error:
+        raise disk_full(error) or UserError(
+            f"Cannot write to the cache at {target.parent}: {error.strerror or error}.",
+            f"Set {_VARIABLE} to a folder that you can write to.",
+        ) from error
+    try:
+        yield
+    finally:
+        if lock:
+            lock.release()
+
+
+class CacheEntry:
+    def __init__(self, kind: str, key: str) -> None:
+        self.key = key
+        self.folder = cache_root() / f"{kind}-v{FORMAT}" / key
+        self._manifest = self.folder / "manifest.json"
+        self._files: dict[str, dict[str, Any]] = {}
+
+    def read(self) -> Any:
+        """What `commit` recorded, or None if the entry is missing or damaged."""
+        try:
+            manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
+            if all(self._is_intact(name, facts) for name, facts in manifest["files"].items()):
+                return manifest["content"]
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        return None
+
+    def start(self) -> None:
+        """Get ready to write. Call it under `building(entry.folder)`."""
+        if self._manifest.exists():
+            notify(f"The cache entry {self.folder} is damaged, and is built again.", warning=True)
+            self._manifest.unlink()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not is_url(self.folder):
+            atomic.remove_partial(self.folder)
+
+    def write(self, name: str, blocks: Iterable[bytes]) -> str:
+        """Write one file and return its digest. Several threads may do so at once."""
+        digest = hashlib.sha256()
+        with self._replacing(self.folder / name) as scratch, scratch.open("wb") as file:
+            for block in blocks:
+                digest.update(block)
+                file.write(block)
+        self._files[name] = {"sha256": digest.hexdigest(), "stamp": _stamp(self.folder / name)}
+        return digest.hexdigest()
+
+    def commit(self, content: Any) -> None:
+        manifest = {"format": FORMAT, "files": self._files, "content": content}
+        with self._replacing(self._manifest) as scratch:
+            scratch.write_text(json.dumps(manifest), encoding="utf-8")
+
+    def _is_intact(self, name: str, facts: dict[str, Any]) -> bool:
+        file = self.folder / name
+        return bool(_stamp(file) == facts["stamp"] or file_digest(file) == facts["sha256"])
+
+    @contextmanager
+    def _replacing(self, path: Path) -> Iterator[Path]:
+        if is_url(path):
+            yield path  # an object appears only when its upload ends
+        else:
+            with atomic.replacing(path) as scratch:
+                yield scratch
+
+
+def _stamp(file: Path) -> list[float]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime]

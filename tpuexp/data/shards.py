@@ -1,0 +1,82 @@
+"""Prepared data: what is in the shards, and where they are."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tpuexp.catalog.feature import Features
+from tpuexp.catalog.lookup import features_from_config
+from tpuexp.catalog.problem import SPLITS
+from tpuexp.data.cache import CacheEntry
+
+ID_KEY = "id"
+_SHUFFLE_VALUES = 256_000_000
+_SHUFFLE_EXAMPLES = 20_000
+
+
+def record_key(feature_name: str) -> str:
+    return f"values/{feature_name}"
+
+
+@dataclass(frozen=True)
+class Split:
+    features: Features
+    files: tuple[str, ...]
+    examples: int
+    labelled: bool
+    digest: str
+    shuffle_buffer: int
+    """Fixed here, so that a copy with a frozen network's output is read in the same order."""
+
+    def joined(self, other: "Split") -> "Split":
+        return replace(
+            self,
+            files=self.files + other.files,
+            examples=self.examples + other.examples,
+            digest=self.digest + other.digest,
+        )
+
+
+@dataclass(frozen=True)
+class Prepared:
+    key: str
+    features: Features
+    """With the statistics of the training split."""
+    splits: Mapping[str, Split]
+    """Those that have any example."""
+    digest: str
+    """Of the content alone, so it is the same for a copy of the data on another machine."""
+    skipped: int
+    skipped_examples: list[tuple[str, str]]
+    """The first of the skipped examples: an id and a reason."""
+
+    @property
+    def examples(self) -> dict[str, int]:
+        return {name: self.splits[name].examples if name in self.splits else 0 for name in SPLITS}
+
+
+def shards_entry(key: str) -> CacheEntry:
+    return CacheEntry("shards", key)
+
+
+def load_prepared(key: str) -> Prepared | None:
+    entry = shards_entry(key)
+    content: dict[str, Any] | None = entry.read()
+    if content is None:
+        return None
+    features = features_from_config(content["features"])
+    values = sum(math.prod(feature.shape) for feature in features.all.values())
+    splits = {
+        name: Split(
+            features=features,
+            files=tuple(str(entry.folder / file) for file in split["files"]),
+            examples=split["examples"],
+            labelled=split["labelled"],
+            digest=split["digest"],
+            shuffle_buffer=min(max(_SHUFFLE_VALUES // values, 256), _SHUFFLE_EXAMPLES),
+        )
+        for name, split in content["splits"].items()
+    }
+    skipped = [(example, reason) for example, reason in content["skipped_examples"]]
+    return Prepared(key, features, splits, content["digest"], content["skipped"], skipped)

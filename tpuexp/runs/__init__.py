@@ -1,0 +1,1 @@
+"""The run and sweep folders: their only reader and writer."""

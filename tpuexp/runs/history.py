@@ -1,0 +1,83 @@
+"""A run's record as it trains: `metrics.jsonl`, TensorBoard events and `train.log`."""
+
+import io
+import json
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from tpuexp import atomic
+from tpuexp.events import EpochEnded, Event, Notice
+from tpuexp.runs.run_folder import RunFolder
+
+
+class History:
+    """A listener. `rows` are the epochs that a resumed run has behind it."""
+
+    def __init__(self, folder: RunFolder, rows: list[dict[str, Any]]) -> None:
+        self.rows = rows
+        self._folder = folder
+        self._metrics = folder.path / "metrics.jsonl"
+        self._events = folder.path / "tensorboard" / "events.out.tfevents.0.tpuexp"
+        self._events.parent.mkdir(exist_ok=True)
+        # Written anew, since a killed run may have got past its last checkpoint.
+        atomic.write_text(self._metrics, "".join(map(_json_line, rows)))
+        with atomic.replacing(self._events) as scratch:
+            scratch.write_bytes(_framed([{"file_version": "brain.Event:2"}, *map(_event, rows)]))
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            log(self._folder, event.text)
+        elif isinstance(event, EpochEnded):
+            self._add(event)
+
+    def _add(self, ended: EpochEnded) -> None:
+        row = {
+            "epoch": ended.epoch,
+            "step": ended.step,
+            "time": time.time(),
+            "seconds": ended.seconds,
+            "learning_rate": ended.learning_rate,
+            "train": {"loss": ended.train_loss},
+            "validation": ended.validation,
+        }
+        self.rows.append(row)
+        with self._metrics.open("a", encoding="utf-8") as lines:
+            lines.write(_json_line(row))
+        with self._events.open("ab") as events:
+            events.write(_framed([_event(row)]))
+        scalars = ", ".join(f"{name} {value:.5g}" for name, value in _scalars(row))
+        log(self._folder, f"epoch {ended.epoch}: {scalars}")
+
+
+def log(folder: RunFolder, text: str) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    with folder.log_file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
+
+
+def _json_line(row: dict[str, Any]) -> str:
+    return json.dumps(row) + "\n"
+
+
+def _scalars(row: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    yield "learning_rate", row["learning_rate"]
+    for split in ("train", "validation"):
+        yield from ((f"{split}/{name}", value) for name, value in row[split].items())
+
+
+def _event(row: dict[str, Any]) -> dict[str, Any]:
+    values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(row)]
+    return {"wall_time": row["time"], "step": row["epoch"], "summary": {"value": values}}
+
+
+def _framed(events: list[dict[str, Any]]) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event as TensorBoardEvent
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
+    for event in events:
+        writer.write(TensorBoardEvent(**event).SerializeToString())
+    return buffer.getvalue()

@@ -1,0 +1,60 @@
+"""What makes two experiments the same one, so that one may resume the other."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.plugins import BUILT_IN, origin_of
+from tpuexp.config.experiment import ENTRY_KINDS, Experiment
+from tpuexp.config.keys import flatten, location_of
+from tpuexp.errors import UserError
+
+
+def contents(experiment: Experiment, data_digest: str) -> dict[str, str]:
+    """Digests of the data and of the model's files. They count, and not where they lie."""
+    digests = {"the data": f"digest {data_digest[:12]}"}
+    for key, location in _locations(experiment).items():
+        if key.startswith("model.") and Path(location).is_file():
+            with Path(location).open("rb") as file:
+                digests[key] = (
+                    f"a file of digest {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
+                )
+    return digests
+
+
+def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, Any]:
+    """The trainer is left out: a preempted job may come back on other hardware."""
+    data_paths = [key for key in _locations(experiment) if key.startswith("problem.")]
+    values = {
+        key: value
+        for key, value in flatten(experiment.to_config()).items()
+        if not key.startswith("trainer.") and key not in (*data_paths, "hparams.default_search")
+    }
+    return {**values, **digests}
+
+
+def plugins_of(experiment: Experiment) -> list[dict[str, str]]:
+    used = [getattr(experiment, kind) for kind in ENTRY_KINDS]
+    listed = [{"kind": e.kind, "name": e.name, "origin": origin_of(type(e))} for e in used]
+    return [plugin for plugin in listed if plugin["origin"] != BUILT_IN]
+
+
+def check_plugins(plugins: list[dict[str, str]], folder: Path) -> None:
+    for plugin in plugins:
+        if plugin["name"] not in entries(plugin["kind"]):
+            raise UserError(
+                f"{folder} needs the {plugin['kind']} {plugin['name']}, {plugin['origin']}.",
+                "Install that plugin, or run this from the folder that has it.",
+            )
+
+
+def _locations(experiment: Experiment) -> dict[str, str]:
+    values = flatten(experiment.to_config())
+    marks = {key: location_of(hint) for key, hint in experiment.key_hints().items()}
+    return {
+        key: values[key]
+        for key, mark in marks.items()
+        if mark and values.get(key) not in (None, *mark.keywords)
+    }

@@ -1,0 +1,84 @@
+"""The folder of one run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tpuexp import atomic
+from tpuexp.catalog.feature import Features
+from tpuexp.catalog.lookup import features_from_config
+from tpuexp.config.experiment import Experiment
+from tpuexp.errors import UserError
+from tpuexp.runs.folder import Folder, read_json
+from tpuexp.runs.identity import check_plugins, contents, identity, plugins_of
+from tpuexp.runs.result import RunResult
+
+
+class RunFolder(Folder):
+    kind = "run"
+
+    @property
+    def model_file(self) -> Path:
+        return self.path / "model.keras"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def start_run(self, experiment: Experiment, features: Features, key: str, digest: str) -> None:
+        """`key` finds the run's shards in the cache; `digest` is of their content."""
+        self.start(
+            experiment.to_config(),
+            plugins=plugins_of(experiment),
+            contents=contents(experiment, digest),
+            data={"key": key, "digest": digest, "features": features.to_config()},
+        )
+
+    def experiment(self) -> Experiment:
+        check_plugins(self.manifest["plugins"], self.path)
+        return Experiment.from_config(self.read_config())
+
+    def features(self) -> Features:
+        return features_from_config(self.manifest["data"]["features"])
+
+    def check_same(self, experiment: Experiment, data_digest: str) -> None:
+        if self.has_config:
+            self.refuse_differences(
+                identity(self.experiment(), self.manifest["contents"]),
+                identity(experiment, contents(experiment, data_digest)),
+            )
+
+    def read_result(self) -> RunResult | None:
+        file = self.path / "result.json"
+        return RunResult.from_json(read_json(file)) if file.is_file() else None
+
+    def write_result(self, result: RunResult) -> None:
+        atomic.write_json(self.path / "result.json", result.to_json())
+
+    def drop_weights(self) -> None:
+        atomic.remove(self.model_file)
+        atomic.remove(self.checkpoints)
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Keep a second process from training in this folder."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(
+                f"Another tpuexp is training in {self.path}.",
+                "Wait for it, or choose another out=.",
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if not self.is_started:
+                atomic.remove(self.path / ".lock")

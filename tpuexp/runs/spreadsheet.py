@@ -1,0 +1,34 @@
+"""CSV files that a spreadsheet opens without running any cell."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tpuexp import atomic
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Any]], *, verbatim: bool = False) -> int:
+    """Write the rows as they come, and return how many cells had to be escaped."""
+    escaped = 0
+    with (
+        atomic.replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", newline="") as file,
+    ):
+        writer = csv.writer(file, lineterminator="\n")
+        quoting_writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+        for row in rows:
+            cells = [f"'{cell}" if not verbatim and _is_formula(cell) else cell for cell in row]
+            escaped += sum(new is not old for new, old in zip(cells, row, strict=True))
+            # The csv module quotes a carriage return only if its line ending has one.
+            has_return = any(isinstance(cell, str) and "\r" in cell for cell in cells)
+            (quoting_writer if has_return else writer).writerow(cells)
+    return escaped
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)

@@ -1,0 +1,117 @@
+"""The folder of a sweep."""
+
+import contextlib
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tpuexp import atomic
+from tpuexp.config.overrides import spell
+from tpuexp.errors import UserError
+from tpuexp.runs.folder import Folder, read_json
+from tpuexp.runs.result import FORMAT
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.spreadsheet import write_csv
+
+
+class SweepFolder(Folder):
+    kind = "sweep"
+
+    @property
+    def study_file(self) -> Path:
+        return self.path / "study.db"
+
+    @property
+    def locks(self) -> Path:
+        return self.path / ".locks"
+
+    @property
+    def worker_logs(self) -> Path:
+        return self.path / "workers"
+
+    @property
+    def best(self) -> RunFolder:
+        return RunFolder(self.path / "best")
+
+    @property
+    def has_trials(self) -> bool:
+        return (self.path / "trials").is_dir()
+
+    def study(self, name: str) -> "SweepFolder":
+        return SweepFolder(self.path / "studies" / name)
+
+    def trial(self, number: int, seed: int | None = None) -> RunFolder:
+        """A trial's run, or with `seed` one of its further runs."""
+        path = self.path / "trials" / str(number)
+        return RunFolder(path if seed is None else path / "seeds" / str(seed))
+
+    def set_best(self, run: RunFolder) -> None:
+        if self.best.model_file.is_file() and self.best.read_result() == run.read_result():
+            return
+        atomic.remove_partial(self.path)
+        with atomic.replacing(self.best.path) as scratch:
+            scratch.mkdir()
+            for item in run.path.iterdir():
+                if item.is_file():
+                    with atomic.replacing(scratch / item.name) as copy:
+                        shutil.copyfile(item, copy)
+                elif item.name != "seeds":
+                    shutil.copytree(item, scratch / item.name)
+
+    def write_trials(self, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
+        def cell(value: Any) -> Any:
+            return spell(value) if isinstance(value, list | dict | bool) else value
+
+        cells = ([cell(row.get(column)) for column in columns] for row in rows)
+        write_csv(self.path / "trials.csv", [columns, *cells])
+
+    def write_result(self, content: Mapping[str, Any]) -> None:
+        atomic.write_json(self.path / "result.json", {"format": FORMAT, **content})
+
+    def discard_if_untrained(self) -> None:
+        """Leave `out` free for the mended command, if a mistake came before any training."""
+        if not self.has_trials:
+            names = ("study.db", "trials.csv", "result.json", "config.yaml", "manifest.json")
+            for path in (self.worker_logs, self.locks, *(self.path / name for name in names)):
+                atomic.remove(path)
+
+    def tidy(self) -> None:
+        with contextlib.suppress(OSError):  # it holds the log of a worker that died
+            self.worker_logs.rmdir()
+
+
+def open_run(path: Path) -> RunFolder:
+    """The trained run that a run or sweep folder stands for."""
+    folder = SweepFolder(path)
+    if not folder.is_started:
+        state = "is not a run or sweep folder" if path.exists() else "does not exist"
+        raise UserError(f"{path} {state}.", "Give the folder that tpuexp named when it trained.")
+    run = RunFolder(path)
+    if folder.manifest["kind"] == "sweep":
+        run = _best_run(folder)
+    result = run.read_result()
+    if not (result and result.status == "complete"):
+        state = f"{result.status} ({result.reason})" if result else "unfinished"
+        raise UserError(f"{run.path} has no model: the run is {state}.")
+    if not run.model_file.is_file():
+        raise UserError(
+            f"{run.path} has no model.keras; of a sweep's trials, only the best few keep one.",
+            f"This trains it again: tpuexp experiment={run.path / 'config.yaml'}",
+        )
+    return run
+
+
+def _best_run(folder: SweepFolder) -> RunFolder:
+    if folder.best.is_started:
+        return folder.best
+    file = folder.path / "result.json"
+    result = read_json(file) if file.is_file() else {}
+    if "best_trial" in result and "studies" not in result:  # killed while best/ was replaced
+        return folder.trial(result["best_trial"])
+    if studies := folder.manifest.get("studies"):
+        raise UserError(
+            f"{folder.path} has no one best run. Give one of its studies:",
+            *(f"  {folder.study(name).path}" for name in studies[:8]),
+        )
+    raise UserError(f"{folder.path} has no complete trial yet.")
