@@ -1,0 +1,1 @@
+"""Networks, the engine that steps them, and the loop around it."""

@@ -1,0 +1,99 @@
+"""Lays a Keras model out as a flat list of steps, and finds its blocks from the graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from tpuexp.catalog.feature import Tensor
+
+_JOINS = ("Add", "Concatenate")
+_ACTIVATIONS = ("Activation", "ReLU", "LeakyReLU", "ELU")
+_SPATIAL = ("DepthwiseConv2D", "SeparableConv2D", "Conv2D")
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    operation: Any
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    @property
+    def kind(self) -> str:
+        return type(self.operation).__name__
+
+    @property
+    def weights(self) -> list[Any]:
+        return list(getattr(self.operation, "weights", []))
+
+
+def nodes_of(model: Any) -> list[Any]:
+    """A functional model's calls, each after those that it depends on."""
+    by_depth = model._nodes_by_depth  # Keras has no public view of a graph's edges
+    ordered = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [node for node in ordered if not node.is_input]
+
+
+def replay(model: Any, inputs: Any, steps: list[Step]) -> Any:
+    """Call each of a model's layers anew on `inputs`, opening nested models, and record it."""
+    graph = getattr(model, "_functional", None) or model
+    tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
+    for node in nodes_of(graph):
+        args, kwargs = node.arguments.fill_in(tensors)
+        operation = node.operation
+        if is_graph(operation):
+            result = replay(operation, args[0], steps)
+        else:
+            result = operation(*args, **kwargs)
+            used = [tensors[id(tensor)] for tensor in node.input_tensors]
+            steps.append(Step(operation, used, keras.tree.flatten(result)))
+        tensors.update(zip(map(id, node.outputs), keras.tree.flatten(result), strict=True))
+    outputs = [tensors[id(tensor)] for tensor in graph.outputs]
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def is_graph(operation: Any) -> bool:
+    return hasattr(getattr(operation, "_functional", None) or operation, "_nodes_by_depth")
+
+
+def block_starts(steps: list[Step]) -> list[int]:
+    """The index at which each block begins. The stem joins the first block, the top the last.
+
+    A block ends where the whole network narrows to one tensor: after a residual join and its
+    activation, or after a linear bottleneck. A network with neither splits at each spatial
+    convolution.
+    """
+    narrow = _narrow_points(steps)
+    ends = []
+    for index in narrow:
+        step, following = steps[index], steps[index + 1 : index + 2]
+        is_activated = any(s.kind in _ACTIVATIONS for s in following) and index + 1 in narrow
+        if step.kind in _JOINS and len(step.inputs) > 1:
+            ends.append(index + is_activated)
+        elif step.kind == "BatchNormalization" and _feeds_a_convolution(step, steps):
+            ends.append(index)
+    if ends:
+        return [0, *(end + 1 for end in ends[:-1])]
+    spatial = [
+        index
+        for index, step in enumerate(steps)
+        if step.kind in _SPATIAL and max(step.operation.kernel_size) > 1 and index - 1 in narrow
+    ]
+    stem = next((index for index, step in enumerate(steps) if step.kind in _SPATIAL), 0)
+    return [0, *[index for index in spatial if index > stem][1:]]
+
+
+def _narrow_points(steps: list[Step]) -> dict[int, None]:
+    """The steps, in order, whose one output is all that later steps use."""
+    last_use = {id(tensor): index for index, step in enumerate(steps) for tensor in step.inputs}
+    needed_until, narrow = last_use[id(steps[0].inputs[0])], {}
+    for index, step in enumerate(steps):
+        if needed_until <= index and len(step.outputs) == 1:
+            narrow[index] = None
+        needed_until = max([needed_until, *(last_use.get(id(t), 0) for t in step.outputs)])
+    return narrow
+
+
+def _feeds_a_convolution(step: Step, steps: list[Step]) -> bool:
+    users = [user for user in steps if any(tensor is step.outputs[0] for tensor in user.inputs)]
+    return any(user.kind in (*_SPATIAL, "ZeroPadding2D") for user in users)

@@ -1,0 +1,42 @@
+"""What the loop asks of whatever runs the network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from tpuexp.config.hparams import HParams
+
+Arrays = list[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One batch's raw scores for each output, and each example's loss if it is labelled."""
+
+    scores: Mapping[str, NDArray[Any]]
+    losses: NDArray[Any] | None
+
+
+class Engine(Protocol):
+    def stream(self, dataset: Any) -> Any:
+        """Put a dataset of training batches in the form that `train` draws from."""
+
+    def train(
+        self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
+    ) -> NDArray[Any]:
+        """Take one step for each learning rate, and return each step's loss."""
+
+    def score(self, batch: Any) -> Scored: ...
+
+    def get_weights(self) -> Arrays:
+        """All that training changes in the network: weights, statistics and random state."""
+
+    def set_weights(self, weights: Arrays) -> None: ...
+
+    def get_slots(self) -> Arrays:
+        """The optimizer's state."""
+
+    def set_slots(self, slots: Arrays | None) -> None:
+        """None gives a fresh optimizer."""

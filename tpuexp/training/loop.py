@@ -1,0 +1,149 @@
+"""The training loop: steps, validation, the best epoch, checkpoints and reasons to stop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tpuexp.catalog.feature import Direction
+from tpuexp.config.experiment import Experiment
+from tpuexp.events import EpochEnded, Notice, Task, emit
+from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
+from tpuexp.training.engine import Arrays
+from tpuexp.training.evaluation import metrics_of, outcomes
+from tpuexp.training.schedules import learning_rates
+from tpuexp.training.session import Bench
+
+_SECONDS_A_CALL = 0.25  # between looks at progress, signals and divergence
+
+
+class Stopped(Exception):
+    def __init__(self, state: Literal["diverged", "pruned", "interrupted"], reason: str) -> None:
+        super().__init__(reason)
+        self.state = state
+
+
+@dataclass(frozen=True)
+class Hooks:
+    is_interrupted: Callable[[], bool]
+    should_prune: Callable[[int, float], bool]
+
+
+class Loop:
+    def __init__(
+        self,
+        bench: Bench,
+        experiment: Experiment,
+        goal: tuple[str, Direction],
+        checkpoints: Path,
+        start: Checkpoint | None,
+    ) -> None:
+        self._bench, self._engine = bench, bench.engine
+        self._experiment, self._hparams = experiment, experiment.hparams
+        self._metric, self._direction = goal
+        self._checkpoints = checkpoints
+        self._batches = bench.training_batches()
+        self._validation = bench.evaluation_batches("validation")
+        self._steps_a_call = 1
+        self.standing = start.standing if start else Standing()
+        self._best_weights: Arrays = start.best_weights if start else []
+        if start:
+            self._engine.set_weights(start.weights)
+            self._engine.set_slots(start.slots)
+        self._saved_at = self._timed_at = time.monotonic()
+
+    def run(self, hooks: Hooks) -> None:
+        """Train to the end, and leave the network with the weights of its best epoch."""
+        standing, epochs = self.standing, self._hparams.epochs
+        stream = self._engine.stream(self._batches.dataset(self._experiment.seed, standing.step))
+        total = epochs * self._batches.steps_per_epoch
+        with Task("Training", total, "steps", done=standing.step) as task:
+            while standing.epochs < epochs and not self._is_out_of_patience():
+                task.detail = f"epoch {standing.epochs + 1}/{epochs}"
+                started = time.monotonic()
+                self._train_epoch(stream, task, hooks)
+                value = self._validate(started)
+                if standing.epochs < epochs and hooks.should_prune(standing.epochs, value):
+                    raise Stopped("pruned", f"pruned after epoch {standing.epochs}")
+        if standing.epochs < epochs:
+            text = f"Stopped early: no better {self._metric} since epoch {standing.best_epoch}."
+            emit(Notice(text, is_for_all_trials=False))
+        self._engine.set_weights(self._best_weights)
+
+    def seconds(self) -> float:
+        """The time spent training, over every start of this run."""
+        now = time.monotonic()
+        self.standing.seconds += now - self._timed_at
+        self._timed_at = now
+        return self.standing.seconds
+
+    def _train_epoch(self, stream: Any, task: Task, hooks: Hooks) -> None:
+        standing, per_epoch = self.standing, self._batches.steps_per_epoch
+        while (left := (standing.epochs + 1) * per_epoch - standing.step) > 0:
+            self._save_if_due(hooks)
+            steps, started = min(self._steps_a_call, left), time.monotonic()
+            rates = learning_rates(self._hparams, per_epoch, standing.step, steps)
+            for loss in self._engine.train(stream, self._hparams, standing.step, rates).tolist():
+                standing.step += 1
+                standing.epoch_loss += loss
+                if not math.isfinite(loss):
+                    where = f"step {standing.step}, in epoch {standing.epochs + 1}"
+                    raise Stopped("diverged", f"the loss became {loss} at {where}")
+            pace = steps / max(time.monotonic() - started, 1e-6)
+            self._steps_a_call = max(int(pace * _SECONDS_A_CALL), 1)
+            task.advance(steps)
+
+    def _validate(self, started: float) -> float:
+        standing, per_epoch = self.standing, self._batches.steps_per_epoch
+        scored = outcomes(self._engine.score, self._validation)
+        metrics = metrics_of(scored, self._bench.network.features)
+        if not math.isfinite(metrics["loss"]):
+            where = f"after epoch {standing.epochs + 1}"
+            raise Stopped("diverged", f"the validation loss became {metrics['loss']} {where}")
+        standing.epochs += 1
+        if is_best := self._is_best(metrics):
+            standing.best_epoch, standing.best_metrics = standing.epochs, metrics
+            self._best_weights = self._engine.get_weights()
+        examples = self._batches.examples
+        train_loss = standing.epoch_loss * min(self._hparams.batch_size, examples) / examples
+        standing.epoch_loss = 0.0
+        ended = EpochEnded(
+            epoch=standing.epochs,
+            epochs=self._hparams.epochs,
+            step=standing.step,
+            learning_rate=float(learning_rates(self._hparams, per_epoch, standing.step - 1, 1)[0]),
+            train_loss=train_loss,
+            validation=metrics,
+            metric=self._metric,
+            is_best=is_best,
+            seconds=time.monotonic() - started,
+        )
+        emit(ended)
+        return metrics[self._metric]
+
+    def _is_best(self, metrics: dict[str, float]) -> bool:
+        def rank(scores: dict[str, float]) -> tuple[float, float]:
+            sign = -1 if self._direction == "maximize" else 1
+            return sign * scores[self._metric], scores["loss"]
+
+        # Scores on data that was trained on say nothing, so the last epoch is kept.
+        if self._experiment.problem.train_on_validation or not self.standing.best_metrics:
+            return True
+        return rank(metrics) < rank(self.standing.best_metrics)
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self._hparams.patience
+        return patience is not None and self.standing.epochs - self.standing.best_epoch >= patience
+
+    def _save_if_due(self, hooks: Hooks) -> None:
+        is_interrupted = hooks.is_interrupted()
+        is_due = time.monotonic() - self._saved_at >= self._experiment.trainer.checkpoint_seconds
+        if self.standing.step and (is_interrupted or is_due):
+            self.seconds()
+            state = self._engine.get_weights(), self._engine.get_slots(), self._best_weights
+            save_checkpoint(self._checkpoints, Checkpoint(self.standing, *state))
+            self._saved_at = time.monotonic()
+        if is_interrupted:
+            raise Stopped("interrupted", f"interrupted at step {self.standing.step}")

@@ -1,0 +1,87 @@
+"""Update rules as pure functions of tensors.
+
+Keras's optimizers bake momentum and weight decay into the trace, and clip before gradients are
+summed over replicas. Here every setting is a tensor, and each weight has two slots.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from keras import ops
+
+from tpuexp.catalog.feature import Tensor
+
+EPSILON = 1e-7
+ADAM_BETA_2 = 0.999
+RMSPROP_RHO = 0.9
+
+
+class Settings(NamedTuple):
+    learning_rate: Tensor
+    momentum: Tensor
+    weight_decay: Tensor
+    clip_norm: Tensor  # 0 is off
+    step: Tensor  # counted from 1
+
+
+class Slots(NamedTuple):
+    weight: Tensor
+    first: Tensor
+    second: Tensor
+
+
+def update(
+    optimizer: str, states: Sequence[Slots], gradients: Sequence[Tensor], settings: Settings
+) -> list[Slots]:
+    norm = ops.sqrt(sum(ops.sum(ops.square(gradient)) for gradient in gradients))
+    is_clipped = ops.logical_and(settings.clip_norm > 0, norm > settings.clip_norm)
+    scale = ops.where(is_clipped, settings.clip_norm / norm, 1.0)
+    rule = _RULES[optimizer](settings)
+    updated = []
+    for state, gradient in zip(states, gradients, strict=True):
+        gradient = gradient * scale
+        if len(state.weight.shape) > 1:  # biases and normalisation scales do not decay
+            decay = settings.weight_decay * state.weight
+            if optimizer == "adamw":
+                state = state._replace(weight=state.weight - settings.learning_rate * decay)
+            else:
+                gradient = gradient + decay
+        updated.append(rule(state, gradient))
+    return updated
+
+
+Rule = Callable[[Slots, Tensor], Slots]
+
+
+def _adam(settings: Settings) -> Rule:
+    beta_1, step = settings.momentum, settings.step
+    rate = settings.learning_rate * ops.sqrt(1 - ops.power(ADAM_BETA_2, step))
+    rate = rate / (1 - ops.power(beta_1, step))
+
+    def rule(state: Slots, gradient: Tensor) -> Slots:
+        mean = state.first + (1 - beta_1) * (gradient - state.first)
+        square = state.second + (1 - ADAM_BETA_2) * (ops.square(gradient) - state.second)
+        return Slots(state.weight - rate * mean / (ops.sqrt(square) + EPSILON), mean, square)
+
+    return rule
+
+
+def _sgd(settings: Settings) -> Rule:
+    def rule(state: Slots, gradient: Tensor) -> Slots:
+        velocity = settings.momentum * state.first + settings.learning_rate * gradient
+        return Slots(state.weight - velocity, velocity, state.second)
+
+    return rule
+
+
+def _rmsprop(settings: Settings) -> Rule:
+    with_momentum = _sgd(settings)
+
+    def rule(state: Slots, gradient: Tensor) -> Slots:
+        square = RMSPROP_RHO * state.second + (1 - RMSPROP_RHO) * ops.square(gradient)
+        return with_momentum(state._replace(second=square), gradient / ops.sqrt(square + EPSILON))
+
+    return rule
+
+
+_RULES = {"adamw": _adam, "adam": _adam, "sgd": _sgd, "rmsprop": _rmsprop}

@@ -1,0 +1,165 @@
+"""One run, from prepared shards to a finished folder."""
+
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tpuexp import atomic, interrupts
+from tpuexp.catalog.feature import Direction
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.shards import Prepared
+from tpuexp.errors import UserError, disk_full, first_line
+from tpuexp.events import Notice, emit, listening
+from tpuexp.runs.history import History, log
+from tpuexp.runs.result import RunResult
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training.checkpoints import load_checkpoint
+from tpuexp.training.evaluation import metrics_of, outcomes
+from tpuexp.training.loop import Hooks, Loop, Stopped
+from tpuexp.training.session import Bench, Session
+
+
+@dataclass(frozen=True)
+class Run:
+    experiment: Experiment
+    prepared: Prepared
+    goal: tuple[str, Direction]
+    folder: RunFolder
+    should_prune: Callable[[int, float], bool] = lambda epoch, value: False
+    is_worth_saving: Callable[[float], bool] = lambda value: True
+    measures_latency: bool = False
+    earlier_notices: Sequence[str] = ()
+
+
+def train(session: Session, run: Run) -> tuple[str, RunResult]:
+    """Train, or go on from the last checkpoint. Returns a trial's state, and the result.
+
+    Whatever goes wrong in training ends in a result. A user's mistake is raised, and so is an
+    interruption, once the run is saved.
+    """
+    return _Attempt(session, run).make()
+
+
+class _Attempt:
+    def __init__(self, session: Session, run: Run) -> None:
+        self._session, self._run = session, run
+        self._started = time.monotonic()
+        self._notices = list(run.earlier_notices)
+        self._history: History | None = None
+        self._loop: Loop | None = None
+        self._earlier_seconds = 0.0
+        self._facts: dict[str, Any] = {}
+
+    def make(self) -> tuple[str, RunResult]:
+        with listening(self._record):
+            try:
+                bench = self._session.bench_for(self._run.experiment, self._run.prepared)
+                self._facts["parameters"] = bench.network.parameters
+                return self._train(bench)
+            except UserError:
+                raise
+            except Exception as error:
+                return self._fail(error)
+
+    def _train(self, bench: Bench) -> tuple[str, RunResult]:
+        run = self._run
+        start = load_checkpoint(run.folder.checkpoints)
+        self._loop = loop = Loop(bench, run.experiment, run.goal, run.folder.checkpoints, start)
+        self._earlier_seconds = loop.standing.seconds
+        self._open_folder(loop.standing.history)
+        if start:
+            emit(Notice(f"Resuming from step {loop.standing.step}.", is_for_all_trials=False))
+        with interrupts.deferred() as is_interrupted:
+            try:
+                loop.run(Hooks(is_interrupted, run.should_prune))
+            except Stopped as stop:
+                return self._end(stop.state, reason=str(stop))
+            return self._complete(bench, loop)
+
+    def _complete(self, bench: Bench, loop: Loop) -> tuple[str, RunResult]:
+        run = self._run
+        metrics = {"validation": loop.standing.best_metrics}
+        if run.is_worth_saving(metrics["validation"][run.goal[0]]):
+            bench.network.save(run.folder.model_file)
+            if "test" in run.prepared.splits and run.prepared.splits["test"].labelled:
+                scored = outcomes(bench.engine.score, bench.evaluation_batches("test"))
+                metrics["test"] = metrics_of(scored, run.prepared.features)
+        latency_ms = bench.latency_ms() if run.measures_latency else None
+        return self._end("complete", metrics=metrics, latency_ms=latency_ms)
+
+    def _fail(self, error: Exception) -> tuple[str, RunResult]:
+        if full := disk_full(error):
+            raise full from error
+        self._session.discard()
+        is_out_of_memory = isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+        if self._history is None:
+            self._open_folder([])
+        log(self._run.folder, "".join(traceback.format_exception(error)))
+        reason = "out of memory" if is_out_of_memory else f"{type(error).__name__}: {_cause(error)}"
+        return self._end("infeasible" if is_out_of_memory else "failed", reason=reason)
+
+    def _end(self, state: str, **facts: Any) -> tuple[str, RunResult]:
+        result = self._result(state, **facts)
+        self._run.folder.write_result(result)
+        log(self._run.folder, f"{state}: {result.reason or f'{result.metric} {result.value:.5g}'}")
+        if state not in ("interrupted", "failed"):
+            atomic.remove(self._run.folder.checkpoints)
+        return state, result
+
+    def _result(self, state: str, **facts: Any) -> RunResult:
+        run = self._run
+        status: Any = {"pruned": "interrupted", "infeasible": "failed"}.get(state, state)
+        examples = run.prepared.examples
+        if run.experiment.problem.train_on_validation:
+            examples["train"] += examples["validation"]
+        result = RunResult(
+            status=status,
+            metric=run.goal[0],
+            examples=examples,
+            seconds=round(self._earlier_seconds + time.monotonic() - self._started, 3),
+            device=self._session.hardware.description,
+            trained_on_validation=run.experiment.problem.train_on_validation,
+            **self._facts,
+        )
+        if self._loop:
+            standing = self._loop.standing
+            result = replace(result, epochs=standing.epochs)
+            if standing.best_epoch and status in ("complete", "interrupted"):
+                best = standing.best_metrics
+                result = replace(result, value=best[result.metric], best_epoch=standing.best_epoch)
+                result = replace(result, metrics={"validation": best})
+        return replace(result, **facts)
+
+    def _open_folder(self, rows: list[dict[str, Any]]) -> None:
+        # Not before now, so that a mistake in the set-up leaves `out` free for the mended command.
+        run, prepared = self._run, self._run.prepared
+        run.folder.start_run(run.experiment, prepared.features, prepared.key, prepared.digest)
+        atomic.remove_partial(run.folder.path)
+        run.folder.write_result(self._result("interrupted", reason="it has not finished"))
+        self._history = History(run.folder, rows)
+        for text in self._notices:
+            log(run.folder, text)
+
+    def _record(self, event: Any) -> None:
+        if self._history:
+            self._history(event)
+        elif isinstance(event, Notice):
+            self._notices.append(event.text)
+
+
+def _cause(error: Exception) -> str:
+    """Keras and TensorFlow put a preamble before what went wrong."""
+    lines = [
+        line.strip().replace("\x1b[1m", "").replace("\x1b[0m", "")
+        for line in str(error).splitlines()
+    ]
+    lines = [line for line in lines if line]
+    if isinstance(error, tf.errors.OpError):
+        ends = [i for i, line in enumerate(lines) if line.startswith("[[")]
+        return lines[ends[0] - 1][:300] if ends and ends[0] else first_line(error)
+    told = [line for line in lines if not line.startswith("Exception encountered when calling")]
+    return told[0][:300] if told else first_line(error)

@@ -1,0 +1,73 @@
+"""Loads TensorFlow: late, quietly, and set up for the trainer's devices."""
+
+import logging
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+
+from tpuexp.catalog.trainer import Hardware, Trainer
+from tpuexp.errors import UserError, first_line
+from tpuexp.events import Task
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+
+
+def set_environment() -> None:
+    """What must hold before anything, a plugin too, imports TensorFlow."""
+    os.environ.setdefault(_LOG_LEVEL, "3")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if platform.machine() in ("x86_64", "AMD64"):
+        # TensorFlow leaves oneDNN off on AMD processors, where it nearly doubles convolutions.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
+    set_environment()
+    for name, value in (environment or {}).items():
+        os.environ.setdefault(name, value)
+    if "tensorflow" in sys.modules and "keras" in sys.modules:
+        return
+    with Task("Loading TensorFlow"), quietly():
+        try:
+            import_module("tensorflow")
+            import_module("keras")
+        except ImportError as error:
+            raise UserError(
+                f"TensorFlow does not load: {first_line(error)}",
+                "Install tpuexp again in a new virtual environment.",
+            ) from error
+    if os.environ[_LOG_LEVEL] == "3":
+        for name in ("tensorflow", "absl"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def connect(trainer: Trainer) -> Hardware:
+    trainer.check()
+    load_tensorflow(trainer.environment())
+    with quietly():
+        return trainer.connect()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back what native code writes to stderr: TensorFlow's start-up ignores its log level.
+
+    TF_CPP_MIN_LOG_LEVEL=0 lets it through.
+    """
+    if os.environ.get(_LOG_LEVEL) != "3":
+        yield
+        return
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

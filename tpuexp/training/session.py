@@ -1,0 +1,162 @@
+"""What a process keeps from one trial to the next: the network, its traces and its pipelines."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from tpuexp.catalog.trainer import Hardware, Trainer
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.batches import EvaluationBatches, TrainingBatches
+from tpuexp.data.shards import Prepared, Split
+from tpuexp.errors import ConfigError
+from tpuexp.events import Task, notify
+from tpuexp.training.engine import Arrays, Engine
+from tpuexp.training.frozen_outputs import FrozenOutputs, is_worth_caching
+from tpuexp.training.network import Blueprint, Network
+from tpuexp.training.tf_engine import Runner, TensorFlowEngine, replica_id, uses_xla
+
+Kept = TypeVar("Kept")
+_PIPELINES_KEPT = 6
+_LATENCY_CALLS = 30
+
+
+class Session:
+    def __init__(self, trainer: Trainer, hardware: Hardware) -> None:
+        self.trainer, self.hardware = trainer, hardware
+        self._bench: Bench | None = None
+
+    def bench_for(self, experiment: Experiment, prepared: Prepared) -> "Bench":
+        """A network with this experiment's initial weights. It is built only if it must be."""
+        hparams = experiment.hparams
+        check_trainable(experiment, prepared, self.hardware)
+        blueprint = Blueprint(
+            experiment.model, prepared.features, hparams.unfreeze, hparams.train_batch_norm
+        )
+        if self._bench is None or self._bench.network.blueprint != blueprint:
+            self.discard()
+            self._bench = Bench(blueprint, experiment.seed, self.trainer, self.hardware)
+        self._bench.reset(experiment, prepared)
+        return self._bench
+
+    def discard(self) -> None:
+        if self._bench is not None:
+            self._bench = None
+            keras.backend.clear_session(free_memory=False)
+            gc.collect()
+
+
+class Bench:
+    """One network, ready for a trial."""
+
+    engine: Engine
+
+    def __init__(self, blueprint: Blueprint, seed: int, trainer: Trainer, hardware: Hardware):
+        self._xla, self._hardware = trainer.xla, hardware
+        with Task("Building the model"), hardware.strategy.scope():
+            self.network = Network(blueprint, seed, replica_id)
+        if hardware.strategy.num_replicas_in_sync > 1:
+            for layer in self.network.trained.layers:
+                if isinstance(layer, keras.layers.BatchNormalization):
+                    layer.synchronized = True  # or the replicas' statistics drift apart
+        notify(f"Model: {blueprint.model.name}, {self.network.describe()}")
+        self._seed, self._initial = seed, _values(self.network.trained)
+        self._engines: dict[bool, Engine] = {}
+        self._frozen_outputs: FrozenOutputs | None = None
+        self._pipelines: dict[Any, Any] = {}
+        self._latency_ms: float | None = None
+
+    def reset(self, experiment: Experiment, prepared: Prepared) -> None:
+        self._experiment, self._prepared = experiment, prepared
+        if experiment.seed != self._seed:
+            self._reseed(experiment.seed)
+        self._is_cached = is_worth_caching(self.network) and not experiment.hparams.augment.is_on
+        if self._is_cached not in self._engines:
+            self._engines = {self._is_cached: self._new_engine()}
+        self.engine = self._engines[self._is_cached]
+        self.engine.set_weights(self._initial)
+        self.engine.set_slots(None)
+        self.network.set_dropout(experiment.hparams.dropout)
+
+    def training_batches(self) -> TrainingBatches:
+        hparams = self._experiment.hparams
+        split = self._split("train")
+        if self._experiment.problem.train_on_validation:
+            split = split.joined(self._split("validation"))
+        weights = {n: f.class_weights(hparams) for n, f in split.features.outputs.items()}
+        settings = (hparams.batch_size, hparams.augment, weights)
+        return self._kept(repr((split.files, settings)), lambda: TrainingBatches(split, *settings))
+
+    def evaluation_batches(self, name: str) -> EvaluationBatches:
+        split, size = self._split(name), self._experiment.hparams.batch_size
+        return self._kept((split.files, size), lambda: EvaluationBatches(split, size))
+
+    def latency_ms(self) -> float:
+        """The median time of the whole network on one example for each replica."""
+        if self._latency_ms is None:
+            whole, rows = self.network.whole, self._hardware.strategy.num_replicas_in_sync
+            xla = uses_xla(self._xla, self._hardware, [whole])
+            run = Runner(lambda inputs: whole(inputs, training=False), self._hardware, xla)
+            inputs = keras.tree.map_structure(
+                lambda x: keras.ops.zeros((rows, *x.shape[1:]), x.dtype), whole.input
+            )
+            ends = []
+            for _ in range(_LATENCY_CALLS):
+                run(inputs)
+                ends.append(time.perf_counter())
+            self._latency_ms = 1000 * float(statistics.median(np.diff(ends)))
+        return self._latency_ms
+
+    def _new_engine(self) -> Engine:
+        network = self.network
+        frozen = {} if self._is_cached else network.frozen
+        xla = uses_xla(self._xla, self._hardware, [network.trained, *frozen.values()])
+        notify(f"Device: {self._hardware.description}, {'with' if xla else 'without'} XLA")
+        return TensorFlowEngine(network.trained, frozen, network.features, self._hardware, xla)
+
+    def _split(self, name: str) -> Split:
+        split = self._prepared.splits[name]
+        if not self._is_cached:
+            return split
+        if self._frozen_outputs is None:
+            xla = uses_xla(self._xla, self._hardware, list(self.network.frozen.values()))
+            self._frozen_outputs = FrozenOutputs(self.network, self._hardware, xla)
+        return self._frozen_outputs.of(split, name)
+
+    def _reseed(self, seed: int) -> None:
+        # Only the initializers know a seed's weights, so a twin is built, and never traced.
+        twin = Network(self.network.blueprint, seed)
+        self._seed, self._initial = seed, _values(twin.trained)
+        for name, part in self.network.frozen.items():
+            part.set_weights(twin.frozen[name].get_weights())
+        if self._frozen_outputs:
+            self._frozen_outputs.weights_changed()
+
+    def _kept(self, key: Any, make: Callable[[], Kept]) -> Kept:
+        kept: Kept = self._pipelines.pop(key, None) or make()
+        self._pipelines[key] = kept
+        if len(self._pipelines) > _PIPELINES_KEPT:
+            del self._pipelines[next(iter(self._pipelines))]
+        return kept
+
+
+def check_trainable(experiment: Experiment, prepared: Prepared, hardware: Hardware) -> None:
+    hparams, replicas = experiment.hparams, hardware.strategy.num_replicas_in_sync
+    if hparams.batch_size % replicas:
+        raise ConfigError(
+            f"hparams.batch_size={hparams.batch_size} does not divide among {replicas} replicas.",
+            f"Try {max(round(hparams.batch_size / replicas), 1) * replicas}.",
+            key="hparams.batch_size",
+        )
+    if (hparams.augment.mixup or hparams.augment.cutmix) and len(prepared.features.inputs) > 1:
+        raise ConfigError("mixup and cutmix need a problem with one input.", key="hparams.augment")
+    for output in prepared.features.outputs.values():
+        output.class_weights(hparams)
+
+
+def _values(model: Any) -> Arrays:
+    return [np.array(variable.numpy()) for variable in model.variables]
