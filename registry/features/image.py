@@ -1,0 +1,74 @@
+import math
+from typing import Any, Literal
+
+from tpuexp import InputFeature, register
+
+Resize = Literal["crop", "pad", "stretch"]
+
+_ENCODED_SIDE = 32
+
+
+@register("image")
+class Image(InputFeature):
+    """A square image of values from 0 to 255."""
+
+    stored_as = "string"
+
+    size: int
+    channels: int = 3
+    resize: Resize = "crop"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size, self.size, self.channels)
+
+    def describe(self) -> str:
+        return f"{self.size}×{self.size} {'colour' if self.channels == 3 else 'grey'} images"
+
+    def store(self, value: Any) -> bytes:
+        """From a path, a file's bytes or an array. Either pixels or a shorter JPEG are kept."""
+        from .photos import stored_photo
+
+        return stored_photo(value, self.size, self.channels, self.resize)
+
+    def parse(self, stored: Any) -> Any:
+        import tensorflow as tf
+
+        def from_pixels(pixels: Any) -> Any:
+            return tf.reshape(tf.io.decode_raw(pixels, tf.uint8), [-1, *self.shape])
+
+        def from_either(one: Any) -> Any:
+            image = tf.cond(
+                tf.strings.length(one) == length,
+                lambda: from_pixels(one)[0],
+                # Pillow's method, so that a photo gives the same pixels on either path.
+                lambda: tf.io.decode_jpeg(one, self.channels, dct_method="INTEGER_ACCURATE"),
+            )
+            return tf.ensure_shape(image, self.shape)
+
+        length = math.prod(self.shape)
+        images = tf.cond(
+            tf.reduce_all(tf.strings.length(stored) == length),
+            lambda: from_pixels(stored),
+            lambda: tf.map_fn(from_either, stored, fn_output_signature=tf.uint8),
+        )
+        return tf.cast(images, tf.float32)
+
+    def encode(self, value: Any) -> Any:
+        """The pixels, averaged down to at most 32 a side."""
+        from keras import layers
+
+        if self.size > _ENCODED_SIDE:
+            window = math.ceil(self.size / _ENCODED_SIDE)
+            value = layers.AveragePooling2D(window, padding="same")(value)
+        return layers.Flatten()(layers.Rescaling(1 / 127.5, offset=-1)(value))
+
+    def augment(self, values: Any, settings: Any, seed: Any) -> Any:
+        from .image_augmentation import augment
+
+        return augment(values, settings, seed)
+
+    def mix(self, values: Any, others: Any, settings: Any, seed: Any) -> Any:
+        from .image_augmentation import mix
+
+        return mix(values, others, settings, seed)

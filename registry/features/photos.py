@@ -1,0 +1,119 @@
+"""Reads photos as people have them: any size, colour mode, bit depth and EXIF rotation."""
+
+import contextlib
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from tpuexp import UnusableValue
+
+MAX_PIXELS = 250_000_000  # above a 200-megapixel phone camera
+
+# Not every format that Pillow knows: some of the others start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
+_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
+_FILTER = Image.Resampling.BICUBIC
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata that we do not use
+with contextlib.suppress(ImportError):
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+Image.init()
+
+
+def stored_photo(value: Any, size: int, channels: int, resize: str) -> bytes:
+    """The pixels at `size`, or the file itself if it is a shorter JPEG that needs no change."""
+    mode = "RGB" if channels == 3 else "L"
+    if isinstance(value, np.ndarray):
+        return _fitted(_converted(Image.fromarray(value), mode), size, resize).tobytes()
+    content = _content(value)
+    try:
+        with _opened(content) as image:
+            is_ready = (image.format, image.mode, image.size) == ("JPEG", mode, (size, size))
+            image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster when reduced
+            image.load()
+            is_upright = _orientation(image) == 1
+            if is_ready and is_upright and _is_whole_jpeg(content, size * size * channels):
+                return content
+            if not is_upright:
+                ImageOps.exif_transpose(image, in_place=True)
+            return _fitted(_converted(image, mode), size, resize).tobytes()
+    except Image.DecompressionBombError as error:
+        raise UnusableValue(f"it has over {MAX_PIXELS:,} pixels") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UnusableValue(f"it is damaged ({error})") from error
+
+
+def _content(value: Any) -> bytes:
+    try:
+        content: bytes = value if isinstance(value, bytes) else value.read_bytes()
+    except (FileNotFoundError, PermissionError) as error:
+        # Any other error may pass, and must not be cached as a skipped photo.
+        raise UnusableValue(f"it cannot be read ({error.strerror})") from error
+    if not content:
+        raise UnusableValue("the file is empty")
+    return content
+
+
+def _opened(content: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
+    except UnidentifiedImageError:
+        if content[4:12] in _HEIF_BRANDS and "HEIF" not in Image.OPEN:
+            raise UnusableValue("HEIC photos need the heif extra: pip install '.[heif]'") from None
+        raise UnusableValue("it is not an image") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _orientation(image: Image.Image) -> Any:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (OSError, ValueError, SyntaxError):  # broken metadata does not spoil the pixels
+        return 1
+
+
+def _is_whole_jpeg(content: bytes, pixel_bytes: int) -> bool:
+    # Pillow forgives a missing end marker, and TensorFlow may not.
+    return len(content) < pixel_bytes and content.endswith(b"\xff\xd9")
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bit(image)  # Pillow's own conversion clips, to an all-white image
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if image.mode == "LAB":
+        image = image.convert("RGB")
+    return image.convert(mode)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if image.mode.startswith("I;16") or image.format in ("PNG", "PPM"):
+        white = 65535
+    else:
+        # 32-bit files do not say what white is: take the smallest usual range that holds them.
+        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+        white = next((top for top in usual if values.max() <= top), values.max())
+    return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
+
+
+def _fitted(image: Image.Image, size: int, resize: str) -> Image.Image:
+    if resize == "crop":
+        return ImageOps.fit(image, (size, size), _FILTER)
+    if resize == "stretch":
+        return image.resize((size, size), _FILTER)
+    width, height = (max(round(side * size / max(image.size)), 1) for side in image.size)
+    canvas = Image.new(image.mode, (size, size))
+    canvas.paste(
+        image.resize((width, height), _FILTER), ((size - width) // 2, (size - height) // 2)
+    )
+    return canvas

@@ -1,0 +1,183 @@
+"""What the Keras backbones share: their weights, their pixel scaling and their input."""
+
+import os
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import tpuexp
+from tpuexp import ConfigError, Graph, Location, Model, UserError, notify
+
+Scaling = Literal["none", "unit", "symmetric", "torch", "caffe"]
+
+_WEIGHTS_HOST = "https://storage.googleapis.com/"
+_TORCH_MEAN, _TORCH_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_CAFFE_BGR_MEAN = (103.939, 116.779, 123.68)
+
+
+@dataclass(frozen=True)
+class Application:
+    """One of `keras.applications`."""
+
+    name: str
+    scaling: Scaling
+    """What it expects to have been done to the pixels; `none` if it scales them itself."""
+    weights_path: str
+    """Where on Google's storage Keras looks for its ImageNet weights."""
+
+    @property
+    def url(self) -> str:
+        return _WEIGHTS_HOST + self.weights_path
+
+
+@dataclass(kw_only=True)
+class Backbone(Model):
+    accepts = ("image",)
+    smallest_side: ClassVar[int] = 32
+
+    weights: Annotated[str, Location(keywords=("imagenet", "none"))] = "imagenet"
+    scaling: Literal["auto"] | Scaling = "auto"
+
+    @abstractmethod
+    def application(self) -> Application: ...
+
+    def default_hparams(self) -> str:
+        return "from_scratch" if self.weights == "none" else "linear_probe"
+
+    def fetch(self) -> None:
+        if self.weights == "imagenet":
+            # Into Keras's own folder, where it finds the file and checks its hash.
+            folder = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models"
+            url = self.application().url
+            hints = [
+                "Give a copy of the ImageNet weights with model.weights=FILE, "
+                "or train from scratch with model.weights=none.",
+                "This works with no network: tpuexp problem=digits -m",
+            ]
+            tpuexp.download(url, to=folder / url.rpartition("/")[2], hints=hints)
+        elif self.weights != "none":
+            self._check_file()
+
+    def build(self, graph: Graph) -> Any:
+        image, *others = graph.inputs.values()
+        if others:
+            raise ConfigError(f"Model {self.name} takes one image, not {len(graph.inputs)}.")
+        network = self._saved_backbone() if self._is_saved_backbone else self._from_keras()
+        pixels = _scaled(self._fitted(image, network), self._scaling(network))
+        return graph.backbone(network, pixels, pretrained=self.weights != "none")
+
+    def adjust_loaded(self, network: Any) -> None:
+        """Called when a weights file, and not Keras's own download, has been loaded."""
+
+    @property
+    def _is_saved_backbone(self) -> bool:
+        return self.weights.lower().endswith(".keras")
+
+    def _check_file(self) -> None:
+        file = Path(self.weights)
+        if "://" in self.weights:
+            raise UserError(f"model.weights must be a file on this machine, not {self.weights}.")
+        if not file.is_file() or file.suffix.lower() not in (".keras", ".h5", ".hdf5"):
+            problem = "is not a .keras or .h5 file" if file.exists() else "does not exist"
+            raise ConfigError(
+                f"model.weights: {file} {problem}.",
+                "It takes imagenet, none, a weights file (.h5) or a saved backbone (.keras).",
+                key="model.weights",
+            )
+
+    def _from_keras(self) -> Any:
+        import keras
+
+        name = self.application().name
+        weights = "imagenet" if self.weights == "imagenet" else None
+        build = getattr(keras.applications, name)
+        network = build(include_top=False, weights=weights, input_shape=(None, None, 3))
+        if self.weights not in ("imagenet", "none"):
+            try:
+                network.load_weights(self.weights)
+            except (OSError, ValueError, KeyError) as error:
+                raise ConfigError(
+                    f"{self.weights} does not hold weights for {name} without its classifier.",
+                    f"Keras says: {str(error).strip().splitlines()[0][:200]}",
+                    "Check model.variant, or give the whole backbone as a .keras file.",
+                    key="model.weights",
+                ) from error
+            self.adjust_loaded(network)
+        return network
+
+    def _saved_backbone(self) -> Any:
+        import keras
+
+        try:
+            network = keras.saving.load_model(self.weights, compile=False, safe_mode=True)
+            (given,), (result,) = network.inputs, network.outputs
+            if len(given.shape) != 4 or len(result.shape) not in (2, 4):
+                raise ValueError(f"it maps {given.shape} to {result.shape}")
+        except Exception as error:  # Keras, zipfile and h5py each have their own
+            raise ConfigError(
+                f"{self.weights} is not a backbone from one image to a feature map or vector.",
+                f"Cause: {str(error).strip().splitlines()[0][:200]}",
+                key="model.weights",
+            ) from error
+        notify(f"Backbone: {network.name}, as saved in {self.weights}")
+        return network
+
+    def _scaling(self, network: Any) -> Scaling:
+        if self.scaling != "auto":
+            return self.scaling
+        if not self._is_saved_backbone:
+            return self.application().scaling
+        if not _scales_pixels(network):
+            notify(
+                f"{self.weights} has no layer that scales pixels, and gets them as 0 to 255. "
+                "If it expects otherwise, set model.scaling to unit, symmetric, torch or caffe.",
+                warning=True,
+            )
+        return "none"
+
+    def _fitted(self, image: Any, network: Any) -> Any:
+        from keras import layers
+
+        _, height, width, channels = network.inputs[0].shape
+        side = image.shape[1]
+        if not self._is_saved_backbone:
+            height = width = max(side, self.smallest_side)
+        if (height or side, width or side) != (side, side):
+            notify(f"Images are resized from {side} to {height}×{width} pixels for the backbone.")
+            image = layers.Resizing(height, width, name="to_backbone_size")(image)
+        if channels not in (None, image.shape[-1]):
+            if image.shape[-1] != 1:
+                raise ConfigError(
+                    f"{self.weights} takes {channels} channels, not {image.shape[-1]}."
+                )
+            image = layers.Concatenate(name="to_colour")([image] * channels)
+        return image
+
+
+def _scales_pixels(network: Any) -> bool:
+    """Whether anything but padding comes before the first convolution."""
+    first = next(
+        operation
+        for operation in getattr(network, "operations", network.layers)
+        if type(operation).__name__ not in ("InputLayer", "ZeroPadding2D", "Resizing")
+    )
+    return _scales_pixels(first) if hasattr(first, "layers") else "Conv" not in type(first).__name__
+
+
+def _scaled(pixels: Any, scaling: Scaling) -> Any:
+    from keras import layers, ops
+
+    def rescaled(values: Any, scale: Any, offset: Any = 0.0) -> Any:
+        return layers.Rescaling(scale, offset, name="pixel_scaling")(values)
+
+    if scaling == "unit":
+        return rescaled(pixels, 1 / 255)
+    if scaling == "symmetric":
+        return rescaled(pixels, 1 / 127.5, -1.0)
+    if scaling == "torch":
+        offset = [-m / d for m, d in zip(_TORCH_MEAN, _TORCH_DEVIATION, strict=True)]
+        return rescaled(pixels, [1 / (255 * d) for d in _TORCH_DEVIATION], offset)
+    if scaling == "caffe":
+        return rescaled(ops.flip(pixels, axis=-1), [1.0] * 3, [-m for m in _CAFFE_BGR_MEAN])
+    return pixels

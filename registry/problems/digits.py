@@ -1,0 +1,41 @@
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from tpuexp import Example, Features, Part, Problem, Source, register
+
+from ..features.category import Category
+from ..features.image import Image
+from .photo_listing import open_new_photos
+
+_WHITE = 16
+
+
+@register("digits")
+class Digits(Problem):
+    """scikit-learn's 1,797 handwritten digits, 8 pixels a side. Needs no download."""
+
+    def open(self) -> Source:
+        features = Features(
+            inputs={"image": Image(size=8, channels=1)},
+            outputs={"label": Category(classes=list(range(10)))},
+        )
+        return Source("scikit-learn's handwritten digits", "load_digits", features, self._parts)
+
+    def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
+        return open_new_photos(location, features, labelled=labelled)
+
+    def _parts(self) -> dict[str, list[Part]]:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        pixels = (digits.images * 255 / _WHITE).round().astype("uint8")
+        labels = digits.target.tolist()
+        return {
+            name: [Part(partial(_examples, pixels, labels, rows), len(rows))]
+            for name, rows in self.split(labels).items()
+        }
+
+
+def _examples(pixels: Any, labels: list[int], rows: list[int]) -> Iterator[Example]:
+    return (Example(str(row), {"image": pixels[row], "label": labels[row]}) for row in rows)

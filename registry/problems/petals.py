@@ -1,0 +1,110 @@
+"""The TFRecord layout of Kaggle's Petals to the Metal competition."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tpuexp
+from tpuexp import Example, Features, InputFeature, Part, Source, UserError
+
+from ..features.category import Category
+
+_SIZE_FOLDER = re.compile(r"tfrecords-jpeg-(\d+)x\1")
+_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")
+_FOLDERS = {"train": ("train",), "validation": ("val", "validation"), "test": ("test",)}
+
+
+@dataclass(frozen=True)
+class Layout:
+    folder: Path
+    """Holds train/, val/ and test/."""
+    size: int | None
+    """Of its images, if the folder's name tells."""
+
+    def files(self, split: str) -> list[Path]:
+        return [file for name in _FOLDERS[split] for file in records_in(self.folder / name)]
+
+
+def find_layout(root: Path, wanted_size: int) -> Layout | None:
+    """Of several sizes, the smallest that needs no enlarging."""
+    if not root.is_dir():
+        return None
+    if records_in(root / "train"):
+        named = _SIZE_FOLDER.fullmatch(root.name)
+        return Layout(root, int(named[1]) if named else None)
+    folders = [child for child in root.iterdir() if child.is_dir() and child.name[0] not in "._"]
+    sizes = {int(m[1]): child for child in folders if (m := _SIZE_FOLDER.fullmatch(child.name))}
+    if sizes:
+        size = min((size for size in sizes if size >= wanted_size), default=max(sizes))
+        return Layout(sizes[size], size)
+    is_wrapper = len(folders) == 1 and not folders[0].is_symlink()
+    return find_layout(folders[0], wanted_size) if is_wrapper else None
+
+
+def records_in(path: Path) -> list[Path]:
+    files = sorted(path.iterdir()) if path.is_dir() else [path] if path.is_file() else []
+    return [f for f in files if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")]
+
+
+def open_petals(layout: Layout, image: InputFeature) -> Source:
+    files = {split: layout.files(split) for split in _FOLDERS}
+    for split in ("train", "validation"):
+        if not files[split]:
+            raise UserError(
+                f"There are no .tfrec files in {layout.folder / _FOLDERS[split][0]}.",
+                "The Petals to the Metal layout has train, val and test folders of them.",
+            )
+    names = (resources.files(__package__) / "petals_classes.txt").read_text("utf-8").splitlines()
+    label = Category(classes=list(range(len(names))), names=names)
+    return Source(
+        description=f"Petals to the Metal TFRecords in {layout.folder}",
+        fingerprint=_fingerprint([file for group in files.values() for file in group]),
+        features=Features({"image": image}, {"label": label}),
+        parts=lambda: {split: _parts(group, split != "test") for split, group in files.items()},
+        metric="macro_f1",  # what the competition scores
+    )
+
+
+def open_new_records(files: Sequence[Path], features: Features, *, labelled: bool) -> Source:
+    parts = {"test": _parts(files, labelled)}
+    return Source(f"TFRecords in {files[0].parent}", _fingerprint(files), features, lambda: parts)
+
+
+def _fingerprint(files: Sequence[Path]) -> str:
+    listing = [(str(file), file.stat().st_size, file.stat().st_mtime) for file in files]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def _parts(files: Sequence[Path], needs_class: bool) -> list[Part]:
+    counts = (re.search(r"x\d+-(\d+)$", file.stem) for file in files)  # as in 00-224x224-798
+    return [
+        Part(partial(_examples, file, needs_class), int(count[1]) if count else None)
+        for file, count in zip(files, counts, strict=True)
+    ]
+
+
+def _examples(file: Path, needs_class: bool) -> Iterator[Example]:
+    for number, record in enumerate(tpuexp.read_tfrecord(file), start=1):
+        image, label = _first(record, "image", "img"), _first(record, "class", "label")
+        if not isinstance(image, bytes) or (needs_class and label is None):
+            missing = "class (or label)" if isinstance(image, bytes) else "image (or img)"
+            raise UserError(
+                f"Record {number} of {file} has no {missing}.",
+                f"Its keys are {', '.join(sorted(record)) or 'none'}.",
+            )
+        values = {"image": image} if label is None else {"image": image, "label": _text(label)}
+        given_id = _first(record, "id")
+        yield Example(f"{file.name}:{number}" if given_id is None else _text(given_id), values)
+
+
+def _first(record: dict[str, list[Any]], *keys: str) -> Any:
+    return next((record[key][0] for key in keys if record.get(key)), None)
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
