@@ -1,0 +1,3 @@
+from tpuexp.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,106 @@
+"""Joins the parts: one run, a sweep, or a check that trains nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpuexp.config.composition import Composition, compose_run
+from tpuexp.config.hydra_app import config_errors, create_hydra
+from tpuexp.config.overrides import Overrides
+from tpuexp.config.sources import PRIMARY
+from tpuexp.events import Event, Notice, listening, notify
+from tpuexp.interrupts import Interrupted
+from tpuexp.training import runtime
+
+if TYPE_CHECKING:
+    from tpuexp.runs.result import RunResult
+    from tpuexp.search.sweep import SweepResult
+
+
+def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "RunResult"]:
+    """Train once, or resume the run in `out`."""
+    composition = compose_run(create_hydra(config_dirs).config_loader, overrides)
+    from tpuexp.runs.folder import claimed_out
+
+    experiment = composition.experiment
+    experiment.trainer.check()
+    with claimed_out(composition.out, f"{experiment.problem.name}_{experiment.model.name}") as out:
+        try:
+            return out, _train(composition, out)
+        except Interrupted as interruption:
+            interruption.folder = out
+            raise
+
+
+def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResult":
+    """Run a sweep through Hydra, or resume the one in `out`."""
+    with config_errors():
+        # Our sweeper's workers train the trials, so Hydra's task function is never called.
+        result: SweepResult = create_hydra(config_dirs).multirun(
+            PRIMARY, lambda config: None, overrides.for_hydra(), with_log_configuration=False
+        )
+    return result
+
+
+def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: bool) -> None:
+    """Validate the config and the data, and build the model."""
+    from tpuexp.search.plan import plan_studies
+
+    loader = create_hydra(config_dirs).config_loader
+    if not is_sweep:
+        _check(compose_run(loader, overrides))
+        return
+    from tpuexp.search.goals import Goals
+
+    for plan in plan_studies(loader, overrides):
+        Goals.of(plan.search, plan.experiment, plan.experiment.problem.open())
+        plan.experiment.trainer.worker_environments(plan.search.workers)
+        _check(plan.composition)
+        notify(plan.describe())
+
+
+def _train(composition: Composition, out: Path) -> "RunResult":
+    from tpuexp.data.prepare import prepare_problem
+    from tpuexp.runs.run_folder import RunFolder
+
+    experiment, folder = composition.experiment, RunFolder(out)
+    notices: list[str] = []
+
+    def keep(event: Event) -> None:
+        notices.extend([event.text] if isinstance(event, Notice) else [])
+
+    folder.check_is_ours()
+    with folder.owned():
+        with listening(keep):
+            composition.announce()
+            source = experiment.problem.open()
+            goal = experiment.goal(source)
+            experiment.model.fetch()
+            prepared = prepare_problem(experiment.problem, source)
+        folder.check_same(experiment, prepared.digest)
+        earlier = folder.read_result()
+        if earlier and earlier.status in ("complete", "diverged"):
+            notify(f"{out} has ended already, so nothing is trained.")
+            return earlier
+        hardware = runtime.connect(experiment.trainer)
+        from tpuexp.training.run import Run, train
+        from tpuexp.training.session import Session
+
+        job = Run(experiment, prepared, goal, folder, earlier_notices=notices)
+        return train(Session(experiment.trainer, hardware), job)[1]
+
+
+def _check(composition: Composition) -> None:
+    from tpuexp.data.prepare import prepare_problem
+
+    experiment = composition.experiment
+    experiment.trainer.check()
+    composition.announce()
+    source = experiment.problem.open()
+    experiment.goal(source)
+    experiment.model.fetch()
+    prepared = prepare_problem(experiment.problem, source)
+    hardware = runtime.connect(experiment.trainer)
+    from tpuexp.training.session import Session
+
+    Session(experiment.trainer, hardware).bench_for(experiment, prepared)

@@ -1,0 +1,71 @@
+"""Arguments that several commands share."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tpuexp.config.overrides import Overrides
+from tpuexp.config.sources import PRIMARY, YAML_SUFFIXES
+from tpuexp.errors import UserError, nearest
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes flags anywhere among the other arguments, and raises its errors."""
+
+    def __init__(self, command: str, description: str, **options: object) -> None:
+        super().__init__(
+            prog=f"tpuexp {command}".strip(),
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            **options,  # type: ignore[arg-type]
+        )
+
+    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+        options, unknown = self.parse_known_intermixed_args(arguments)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            match = nearest(name, self._option_string_actions) if name.startswith("-") else None
+            self.error(f"unknown argument {name}" + (f". Did you mean {match}?" if match else ""))
+        return options
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{self.prog}: {message}", f"See `{self.prog} --help`.")
+
+
+def add_config_arguments(parser: Parser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="what to change")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        "-cp",
+        "--config-path",
+        action="append",
+        default=[],
+        type=_folder,
+        metavar="DIR",
+        help="another folder of configs, which wins over ./conf",
+    )
+    parser.add_argument(
+        "-cn", "--config-name", metavar="NAME", help="a file in such a folder, as the experiment"
+    )
+
+
+def overrides_of(options: argparse.Namespace) -> Overrides:
+    arguments = list(options.overrides)
+    if options.config_name not in (None, PRIMARY):
+        stem = options.config_name.removesuffix(".yaml").removesuffix(".yml")
+        folders = [*options.config_dir, Path("conf")]
+        files = (folder / f"{stem}{suffix}" for folder in folders for suffix in YAML_SUFFIXES)
+        file = next((file for file in files if file.is_file()), folders[0] / f"{stem}.yaml")
+        arguments.insert(0, f"experiment={file}")
+    return Overrides.parse(arguments)
+
+
+def _folder(text: str) -> Path:
+    folder = Path(text).expanduser()
+    if not folder.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {folder}")
+    return folder

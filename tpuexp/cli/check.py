@@ -1,0 +1,19 @@
+"""`tpuexp check`."""
+
+from tpuexp import api
+from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
+from tpuexp.cli.output import open_terminal
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "check", "Validate the config and the data, build the model, and train nothing."
+    )
+    add_config_arguments(parser)
+    options = parser.read(arguments)
+    overrides = overrides_of(options)
+    with open_terminal() as terminal:
+        is_sweep = options.multirun or overrides.asks_for_sweep or "search" in overrides.choices
+        api.check(overrides, options.config_dir, is_sweep=is_sweep)
+        terminal.line("OK: the config and the data are valid, and the model builds.", "green")
+    return 0

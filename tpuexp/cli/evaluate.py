@@ -1,0 +1,25 @@
+"""`tpuexp evaluate`."""
+
+import json
+import sys
+
+from tpuexp.cli import trained_run
+from tpuexp.cli.arguments import Parser
+from tpuexp.cli.output import open_terminal
+from tpuexp.deploy.inference import evaluate
+from tpuexp.report.summaries import show_metrics
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("evaluate", "Score a trained run on labelled examples.")
+    trained_run.add_arguments(parser, "validation")
+    parser.add_argument("--json", action="store_true", help="print JSON alone on stdout")
+    options = parser.read(arguments)
+    with open_terminal(sys.stderr if options.json else None) as terminal:
+        run, split = trained_run.open_data(options, labelled=True)
+        metrics = evaluate(run, split)
+        if not options.json:
+            show_metrics(terminal, {"value": metrics})
+    if options.json:
+        print(json.dumps({"examples": split.examples, "metrics": metrics}))
+    return 0

@@ -1,0 +1,73 @@
+"""Hydra's flags that show something and train nothing."""
+
+import argparse
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from tpuexp.cli.arguments import Parser, overrides_of
+from tpuexp.config.composition import compose
+from tpuexp.config.hydra_app import config_errors, create_hydra
+from tpuexp.config.sources import PRIMARY
+from tpuexp.config.yaml_files import to_yaml
+from tpuexp.errors import ConfigError, without_passwords
+from tpuexp.search.plan import plan_studies
+
+_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+def add_arguments(parser: Parser) -> None:
+    group = parser.add_argument_group("Hydra's options")
+    group.add_argument("-c", "--cfg", choices=("job", "hydra", "all"), help="show the config")
+    group.add_argument("-p", "--package", metavar="KEY", help="with --cfg: only this section")
+    group.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    group.add_argument(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        choices=_TOPICS,
+        metavar="TOPIC",
+        help="|".join(_TOPICS),
+    )
+    group.add_argument(
+        "-sc", "--shell-completion", action="store_true", help='eval "$(tpuexp -sc install=bash)"'
+    )
+    group.add_argument("-r", "--run", action="store_true", help=argparse.SUPPRESS)
+
+
+def answer(options: argparse.Namespace) -> bool:
+    """Returns whether one of the flags was given."""
+    if not (options.cfg or options.info or options.shell_completion):
+        return False
+    hydra = create_hydra(options.config_dir)
+    with config_errors():
+        if options.shell_completion:
+            hydra.shell_completion(PRIMARY, options.overrides)
+            return True
+        overrides = overrides_of(options)
+        if options.cfg == "job":
+            for plan in plan_studies(hydra.config_loader, overrides):
+                heading = f"---\n# {plan.name}\n" if plan.name else ""
+                config = plan.to_config() | {"out": plan.composition.out}
+                print(heading + _section(config, options.package), end="")
+            return True
+        arguments = list(
+            map(without_passwords, compose(hydra.config_loader, overrides).hydra_arguments)
+        )
+        if options.cfg:
+            hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
+        else:
+            hydra.show_info(options.info, PRIMARY, arguments)
+    return True
+
+
+def _section(config: dict[str, Any], package: str | None) -> str:
+    if package in (None, "_global_"):
+        return to_yaml(config)
+    absent = object()
+    section = OmegaConf.select(OmegaConf.create(to_yaml(config)), package, default=absent)
+    if section is absent:
+        raise ConfigError.unknown("package", package, config)
+    is_section = OmegaConf.is_config(section)
+    return f"# @package {package}\n{OmegaConf.to_yaml(section)}" if is_section else f"{section}\n"

@@ -1,0 +1,60 @@
+"""`tpuexp list`."""
+
+import inspect
+from pathlib import Path
+
+from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.plugins import BUILT_IN, origin_of
+from tpuexp.cli.arguments import Parser
+from tpuexp.cli.output import open_terminal
+from tpuexp.config.hydra_app import conf_folders
+from tpuexp.config.overrides import CHOICE_KEYS
+from tpuexp.config.sources import YAML_SUFFIXES, built_in_folder
+from tpuexp.errors import ConfigError
+
+_KINDS = (*CHOICE_KEYS, "feature")
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("list", "List the entries and sets that can be chosen.")
+    parser.add_argument("kind", nargs="?", metavar="KIND", help=", ".join(_KINDS))
+    parser.add_argument(
+        "-cd", "--config-dir", action="append", default=[], type=Path, metavar="DIR"
+    )
+    options = parser.read(arguments)
+    plurals = {f"{kind}{'es' if kind == 'search' else 's'}": kind for kind in _KINDS}
+    wanted = plurals.get(options.kind, options.kind)
+    if wanted and wanted not in _KINDS:
+        raise ConfigError.unknown("kind", wanted, _KINDS)
+    with open_terminal() as terminal:
+        for position, kind in enumerate([wanted] if wanted else _KINDS):
+            if position:
+                terminal.line()
+            rows = [
+                [name, *facts] for name, facts in sorted(_options(kind, options.config_dir).items())
+            ]
+            terminal.table([kind, "origin", ""], rows, text=3)
+    return 0
+
+
+def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
+    """The origin and summary of each name, as composition would resolve it."""
+    found = {name: (origin_of(entry), _summary(entry)) for name, entry in entries(kind).items()}
+    for folder in reversed(conf_folders(config_dirs)):
+        for file in sorted((folder / kind).rglob("*")):
+            if file.suffix in YAML_SUFFIXES and file.is_file() and not file.name.startswith("."):
+                origin = BUILT_IN if folder == built_in_folder() else f"from {file}"
+                name = file.relative_to(folder / kind).with_suffix("").as_posix()
+                found[name] = (origin, _first_comment(file))
+    return found
+
+
+def _summary(entry: type) -> str:
+    text = inspect.cleandoc(entry.__doc__ or "").partition("\n")[0]
+    return "" if text.startswith(f"{entry.__name__}(") else text  # what dataclass makes up
+
+
+def _first_comment(file: Path) -> str:
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()[:3]
+    comments = (line.lstrip("# ") for line in lines if line.startswith("#"))
+    return next((text for text in comments if not text.startswith("@package")), "")

@@ -1,0 +1,38 @@
+"""`tpuexp predict`."""
+
+import os
+from pathlib import Path
+
+from tpuexp.cli import trained_run
+from tpuexp.cli.arguments import Parser
+from tpuexp.cli.output import open_terminal
+from tpuexp.deploy.inference import predict
+from tpuexp.errors import UserError
+from tpuexp.report.summaries import shown_path
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("predict", "Write a trained run's predictions to a CSV file.")
+    trained_run.add_arguments(parser, "test")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    parser.add_argument(
+        "--verbatim", action="store_true", help="do not escape cells that look like formulas"
+    )
+    options = parser.read(arguments)
+    file = _writable(Path(options.output).expanduser().resolve())
+    with open_terminal() as terminal:
+        run, split = trained_run.open_data(options, labelled=False)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        predict(run, split, file, probabilities=options.probabilities, verbatim=options.verbatim)
+        terminal.line(f"Wrote {split.examples:,} predictions to {shown_path(file)}", "bold")
+    return 0
+
+
+def _writable(file: Path) -> Path:
+    folder = next(parent for parent in file.parents if parent.exists())
+    if file.exists() and not file.is_file():
+        raise UserError(f"Cannot write {file}: it is not a plain file.", "Give -o a file name.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {file}: {folder} is not a folder that you can write to.")
+    return file

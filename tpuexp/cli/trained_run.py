@@ -1,0 +1,33 @@
+"""The RUN and DATA arguments of `evaluate` and `predict`."""
+
+import argparse
+from pathlib import Path
+
+from tpuexp.catalog.problem import SPLITS
+from tpuexp.cli.arguments import Parser
+from tpuexp.data.shards import Split
+from tpuexp.deploy.run_data import new_split, own_split
+from tpuexp.errors import UserError
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.sweep_folder import open_run
+
+
+def add_arguments(parser: Parser, default_split: str) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep folder for its best")
+    parser.add_argument("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
+    parser.add_argument(
+        "--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})"
+    )
+    parser.set_defaults(default_split=default_split)
+
+
+def open_data(options: argparse.Namespace, *, labelled: bool) -> tuple[RunFolder, Split]:
+    run = open_run(Path(options.run).expanduser().absolute())
+    data, split = options.data, options.split
+    if data and split:
+        raise UserError("Give either DATA or --split, not both.")
+    if data in SPLITS and not Path(data).exists():
+        data, split = None, data
+    if data:
+        return run, new_split(run, data, labelled=labelled)
+    return run, own_split(run, split or options.default_split)

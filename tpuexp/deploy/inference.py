@@ -1,0 +1,77 @@
+"""`evaluate` and `predict`: a saved model over a split, streamed batch by batch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tpuexp.catalog.lookup import find
+from tpuexp.data.shards import ID_KEY, Split
+from tpuexp.errors import UserError
+from tpuexp.events import Task, notify
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.spreadsheet import write_csv
+from tpuexp.training import runtime
+
+if TYPE_CHECKING:
+    from tpuexp.training.evaluation import Outcomes
+
+_BATCH_PER_REPLICA = 32
+
+
+def evaluate(run: RunFolder, split: Split) -> dict[str, float]:
+    if not split.labelled:
+        raise UserError("These examples have no labels to score against. Use `tpuexp predict`.")
+    runtime.load_tensorflow(_trainer(run).environment())
+    from tpuexp.training.evaluation import metrics_of
+
+    return metrics_of(_outcomes(run, split, "Evaluating"), split.features)
+
+
+def predict(
+    run: RunFolder, split: Split, file: Path, *, probabilities: bool, verbatim: bool
+) -> None:
+    def rows() -> Iterator[Any]:
+        for number, batch in enumerate(
+            _outcomes(run, replace(split, labelled=False), "Predicting")
+        ):
+            columns: dict[str, Any] = {ID_KEY: batch.ids}
+            outputs = split.features.outputs
+            columns |= {name: output.decode(batch.scores[name]) for name, output in outputs.items()}
+            for name, output in outputs.items() if probabilities else ():
+                extra = output.probabilities(batch.scores[name])
+                columns |= {split.features.metric_name(name, c): p for c, p in extra.items()}
+            if number == 0:
+                yield list(columns)
+            yield from zip(*columns.values(), strict=True)
+
+    if escaped := write_csv(file, rows(), verbatim=verbatim):
+        notify(
+            f"Put a ' before {escaped:,} cell{'s' * (escaped > 1)} that a spreadsheet would run as "
+            "a formula. --verbatim leaves them as they are.",
+            warning=True,
+        )
+
+
+def _trainer(run: RunFolder) -> Any:
+    """A run predicts wherever it is copied to, so only a choice of the CPU is kept."""
+    trained_with = run.experiment().trainer
+    return trained_with if trained_with.name == "cpu" else find("trainer", "auto")()
+
+
+def _outcomes(run: RunFolder, split: Split, label: str) -> Iterator["Outcomes"]:
+    trainer = _trainer(run)
+    hardware = runtime.connect(trainer)
+    from tpuexp.data.batches import EvaluationBatches
+    from tpuexp.training.evaluation import outcomes
+    from tpuexp.training.network import load_scoring_model
+    from tpuexp.training.tf_engine import Scoring, uses_xla
+
+    with hardware.strategy.scope():
+        model = load_scoring_model(run.model_file, split.features)
+    scoring = Scoring(model, {}, split.features, hardware, uses_xla(trainer.xla, hardware, [model]))
+    batches = EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync)
+    with Task(label, split.examples, "examples") as task:
+        for batch in outcomes(scoring.score, batches):
+            task.advance(len(batch.ids))
+            yield batch

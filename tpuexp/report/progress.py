@@ -1,0 +1,98 @@
+"""Progress of running tasks: live bars on a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn
+from rich.progress import Progress as RichProgress
+from rich.table import Column
+
+from tpuexp.events import Progress
+from tpuexp.report.text import duration, printable
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@dataclass
+class _Clock:
+    """Estimates from the mean pace: Rich's own looks back 30 s, less than many a trial takes."""
+
+    started: float
+    done_at_start: float
+
+    def status(self, progress: Progress) -> str:
+        def amount(value: float) -> str:
+            return f"{value / 1e6:,.1f}" if progress.unit == "bytes" else f"{value:,.0f}"
+
+        unit = "MB" if progress.unit == "bytes" else progress.unit
+        total = f"/{amount(progress.total)}" if progress.total else ""
+        parts = [f"{amount(progress.done)}{total} {unit}" if unit else "", progress.detail]
+        elapsed, advanced = time.monotonic() - self.started, progress.done - self.done_at_start
+        if progress.ended:
+            parts.append(f"in {duration(elapsed)}")
+        elif progress.total and advanced > 0:
+            parts.append(
+                f"ETA {duration(max(progress.total - progress.done, 0) * elapsed / advanced)}"
+            )
+        return printable(", ".join(filter(None, parts)))
+
+
+class Bars:
+    def __init__(self, console: Console) -> None:
+        one_line = Column(no_wrap=True, overflow="ellipsis")
+        self._display = RichProgress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False, table_column=one_line),
+            BarColumn(bar_width=16 if console.width < 100 else 32),
+            TextColumn(
+                "{task.fields[status]}", style="dim", markup=False, table_column=one_line.copy()
+            ),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._tasks: dict[str, tuple[TaskID, _Clock]] = {}
+
+    def show(self, progress: Progress) -> None:
+        if progress.label not in self._tasks:
+            self._display.start()
+            task = self._display.add_task(
+                printable(progress.label), total=progress.total, status=""
+            )
+            self._tasks[progress.label] = task, _Clock(time.monotonic(), progress.done)
+        task, clock = self._tasks[progress.label]
+        self._display.update(task, completed=progress.done, status=clock.status(progress))
+        if progress.ended:
+            self._display.remove_task(self._tasks.pop(progress.label)[0])
+            if not self._tasks:
+                self.close()
+
+    def close(self) -> None:
+        self._display.stop()
+
+
+class Lines:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        self._clocks: dict[str, _Clock] = {}
+        self._written_at: dict[str, float] = {}
+
+    def show(self, progress: Progress) -> None:
+        now, label = time.monotonic(), progress.label
+        clock = self._clocks.setdefault(label, _Clock(now, progress.done))
+        is_due = now - self._written_at.get(label, clock.started) >= _SECONDS_BETWEEN_LINES
+        # Epochs and trials get a line of their own when they end.
+        is_worth_closing = progress.unit == "bytes" or (
+            progress.unit == "examples" and now - clock.started >= 1
+        )
+        if is_worth_closing if progress.ended else is_due:
+            self._write(f"{label}: {clock.status(progress)}")
+            self._written_at[label] = now
+        if progress.ended:
+            del self._clocks[label]
+            self._written_at.pop(label, None)
+
+    def close(self) -> None:
+        pass

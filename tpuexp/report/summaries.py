@@ -1,0 +1,105 @@
+"""What is printed when a run or a sweep ends."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpuexp.report.terminal import Terminal
+from tpuexp.report.text import duration, score, setting, short_keys
+from tpuexp.runs.result import RunResult, TrialRecord
+
+if TYPE_CHECKING:
+    from tpuexp.search.standings import Standings
+
+_PLACES = 5
+
+
+def shown_path(path: Path) -> str:
+    """As short as it can be, and fit to paste into a shell."""
+    is_inside = path.is_relative_to(Path.cwd())
+    return shlex.quote(os.path.relpath(path) if is_inside else str(path))
+
+
+def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]) -> None:
+    names = list(next(iter(by_split.values())))
+    rows = [[name, *(score(metrics[name]) for metrics in by_split.values())] for name in names]
+    terminal.table(["metric", *by_split], rows)
+
+
+def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
+    terminal.line()
+    show_metrics(terminal, result.metrics)
+    terminal.line()
+    if result.trained_on_validation:
+        terminal.line("The validation split was trained on, so its scores are too high.", "yellow")
+    epoch = f"epoch {result.best_epoch} of {result.epochs}"
+    assert result.value is not None
+    terminal.line(
+        f"Validation {result.metric} {score(result.value)} ({epoch}), in {duration(result.seconds)}",
+        "bold",
+    )
+    terminal.line(f"Saved in {shown_path(folder)}")
+
+
+def show_leaderboard(
+    terminal: Terminal,
+    studies: Sequence["Standings"],
+    ranked: Sequence[tuple["Standings", TrialRecord]],
+) -> None:
+    """`studies` share a problem. Each shows its best trial, even if that is not in the top few."""
+    goals = studies[0].goals
+    if len(goals.directions) > 1:
+        front = {id(trial) for trial in goals.pareto_front([trial for _, trial in ranked])}
+        title, shown = "Pareto front", [pair for pair in ranked if id(pair[1]) in front]
+    else:
+        shown = [
+            (s, t) for place, (s, t) in enumerate(ranked) if place < _PLACES or t is s.ranked[0]
+        ]
+        title = "Leaderboard"
+    keys = short_keys(list(dict.fromkeys(key for s in studies for key in s.plan.space.keys)))
+    names = ["study"] * (len(studies) > 1)
+
+    def row(study: "Standings", trial: TrialRecord) -> list[str]:
+        scores = [
+            _with_spread(trial.measures[m], trial.deviations.get(m)) for m in goals.directions
+        ]
+        params = [setting(trial.params[key]) if key in trial.params else "" for key in keys]
+        return [*(study.plan.name for _ in names), str(trial.number), *scores, *params]
+
+    terminal.line()
+    terminal.line(f"{title} for {studies[0].plan.composition.choices['problem']}", "bold")
+    header = [*names, "trial", *goals.directions, *keys.values()]
+    terminal.table(header, [row(*pair) for pair in shown], text=len(names))
+    for study in studies:
+        for spread in study.spreads():
+            name = f"{study.plan.name} trial".strip().capitalize()
+            seeds = f"{len(spread.values)} of {spread.seeds} seeds"
+            value = _with_spread(spread.mean, spread.deviation)
+            terminal.line(f"{name} {spread.trial} on {seeds}: {goals.first} {value}")
+
+
+def failure_lines(studies: Sequence["Standings"], folder: Path) -> list[str]:
+    """Why no trial completed, and what to try."""
+    trials = [trial for study in studies for trial in study.trials]
+    states = Counter(trial.state for trial in trials)
+    causes = Counter(
+        f"{t.state}: {t.reason}" for t in trials if t.state in ("failed", "infeasible")
+    )
+    counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+    hints = {
+        "diverged": "The loss was not finite: lower hparams.learning_rate, or set hparams.clip_norm=1.",
+        "failed": f"Each trial's traceback is in its train.log, under {shown_path(folder)}.",
+        "infeasible": "Narrow the space or loosen search.constraints; for memory, lower the batch size.",
+    }
+    return [
+        f"No trial completed: {counts or 'none was started'}.",
+        *(f"  {count} × {cause}" for cause, count in causes.most_common(4)),
+        *(hint for state, hint in hints.items() if states[state]),
+    ]
+
+
+def _with_spread(mean: float, deviation: float | None) -> str:
+    return f"{score(mean)} ± {score(deviation)}" if deviation is not None else score(mean)

@@ -1,0 +1,92 @@
+"""Shows events and results on a terminal, or as plain lines when output is piped."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tpuexp.events import EpochEnded, Event, Notice, Progress, TrialEnded
+from tpuexp.report.progress import Bars, Lines
+from tpuexp.report.text import duration, printable, score, setting, short_keys
+
+_PIPED_WIDTH = 10_000
+_STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "failed": "red"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # `| head` or a closed terminal must not end a sweep that is being paid for.
+        self.quiet = True
+        with contextlib.suppress(OSError, ValueError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class Terminal:
+    """A listener. All text goes out as `Text`, so that Rich never reads markup in it."""
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        file = file or sys.stdout
+        self._is_live = file.isatty() and os.environ.get("TERM") != "dumb"
+        self._console = _Console(file=file, width=None if self._is_live else _PIPED_WIDTH)
+        self._progress = Bars(self._console) if self._is_live else Lines(self.line)
+        self._told: set[str] = set()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._progress.show(event)
+        elif isinstance(event, Notice) and event.text not in self._told:
+            self._told.add(event.text)
+            self.line(f"Warning: {event.text}", "yellow") if event.warning else self.line(
+                event.text
+            )
+        elif isinstance(event, EpochEnded):
+            self._epoch(event)
+        elif isinstance(event, TrialEnded):
+            self._trial(event)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        """Never broken across lines, so that a path or command can be copied."""
+        self._console.print(Text(printable(text), style), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], *, text: int = 1) -> None:
+        """The first `text` columns are aligned left, and the rest as numbers."""
+        lines = box.SIMPLE_HEAD if self._is_live else None
+        table = Table(box=lines, show_edge=False, pad_edge=False, collapse_padding=self._is_live)
+        for position, title in enumerate(header):
+            justify = "left" if position < text else "right"
+            table.add_column(Text(printable(title)), justify=justify, overflow="fold")  # type: ignore[arg-type]
+        for row in rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        self._console.print(table)
+
+    def close(self) -> None:
+        self._progress.close()
+
+    def _epoch(self, ended: EpochEnded) -> None:
+        shown = dict.fromkeys([ended.metric, "loss"])
+        scores = "  ".join(f"{name} {score(ended.validation[name])}" for name in shown)
+        count = f"{ended.epoch:>{len(str(ended.epochs))}}/{ended.epochs}"
+        self.line(
+            f"Epoch {count}  loss {score(ended.train_loss)}  validation {scores}  "
+            f"{duration(ended.seconds)}{' *' * ended.is_best}"
+        )
+
+    def _trial(self, ended: TrialEnded) -> None:
+        scores = "  ".join(f"{name} {score(value)}" for name, value in ended.values.items())
+        names = short_keys(list(ended.params))
+        params = " ".join(f"{names[key]}={setting(value)}" for key, value in ended.params.items())
+        reason = f"({ended.reason})" if ended.reason and ended.state != "pruned" else ""
+        state = f"{'new best' if ended.is_best else ended.state:<8}"
+        parts = (f"Trial {ended.number:>2}", state, scores, duration(ended.seconds), reason, params)
+        text = "  ".join(filter(None, parts))
+        style = "green" if ended.is_best else _STATE_STYLES.get(ended.state, "")
+        if self._is_live and not reason:
+            self._console.print(Text(printable(text), style), no_wrap=True, overflow="ellipsis")
+        else:
+            self.line(text, style)

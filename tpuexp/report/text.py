@@ -1,0 +1,45 @@
+"""Numbers and users' text, made fit to print."""
+
+import re
+from typing import Any
+
+from tpuexp.config.overrides import spell
+from tpuexp.errors import without_passwords
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A file or class name must not be able to move the cursor or set the title."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_passwords(text))
+
+
+def score(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4f}" if abs(value) < 1e4 else f"{value:.4g}"
+
+
+def setting(value: Any) -> str:
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float)
+        else value
+        if isinstance(value, str)
+        else spell(value)
+    )
+
+
+def short_keys(keys: list[str]) -> dict[str, str]:
+    """Each key without its section, where that leaves no doubt."""
+    tails = [key.partition(".")[2] or key for key in keys]
+    return {
+        key: tail if tails.count(tail) == 1 else key for key, tail in zip(keys, tails, strict=True)
+    }
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"

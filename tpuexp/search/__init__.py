@@ -1,0 +1,1 @@
+"""Sweeps: the space, the Optuna study, and the workers that train its trials."""

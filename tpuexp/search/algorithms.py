@@ -1,0 +1,133 @@
+"""Optuna's samplers and pruners by name, and a space in Optuna's terms."""
+
+import zlib
+from typing import Any
+
+from optuna import Trial, pruners, samplers
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from tpuexp.config.overrides import spell
+from tpuexp.search.space import Interval, Parameter, Point, Space
+
+# Optuna's 10 would be half of a default sweep.
+_RANDOM_TRIALS = 6
+_UNPRUNED_TRIALS = 4
+
+
+def make_sampler(
+    name: str, seed: int, trial_number: int, budget: int | None
+) -> samplers.BaseSampler:
+    """A sampler for one trial. One seeded once would replay the same points after a resume."""
+    own_seed = zlib.crc32(f"{seed}:{trial_number}".encode()) >> 1
+    random = samplers.RandomSampler(own_seed)
+    if name in ("auto", "tpe"):
+        return samplers.TPESampler(seed=own_seed, n_startup_trials=_RANDOM_TRIALS)
+    if name == "quasi_random":  # it keeps its place in the sequence in the study
+        return samplers.QMCSampler(
+            scramble=True, seed=seed, independent_sampler=random, warn_independent_sampling=False
+        )
+    if name == "cmaes":
+        return samplers.CmaEsSampler(
+            seed=own_seed, independent_sampler=random, warn_independent_sampling=False
+        )
+    if name == "nsga2":
+        population = min(max((budget or 80) // 4, 4), 50)
+        return samplers.NSGAIISampler(seed=own_seed, population_size=population)
+    return random
+
+
+def make_pruner(name: str, epochs: int) -> pruners.BasePruner:
+    grace = max(epochs // 4, 1)  # a high rate looks bad until the schedule brings it down
+    if name in ("auto", "median"):
+        return pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS, n_warmup_steps=grace)
+    if name == "successive_halving":
+        return pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=2)
+    if name == "hyperband":
+        return pruners.HyperbandPruner(min_resource=max(epochs // 9, 1), max_resource=epochs)
+    return pruners.NopPruner()
+
+
+def suggest(trial: Trial, space: Space) -> Point:
+    point: Point = {}
+    for parameter in space.parameters:
+        if parameter.applies(point, space.fixed):
+            sampled = _suggest(trial, _name(parameter), _distribution(parameter))
+            point[parameter.key] = _from_optuna(parameter, sampled)
+    return point
+
+
+def optuna_params(space: Space, point: Point) -> dict[str, Any]:
+    return {_name(p): _to_optuna(p, point[p.key]) for p in space.parameters if p.key in point}
+
+
+def optuna_distributions(space: Space, point: Point) -> dict[str, BaseDistribution]:
+    return {_name(p): _distribution(p) for p in space.parameters if p.key in point}
+
+
+def _name(parameter: Parameter) -> str:
+    return f"{parameter.key} (mirrored)" if _is_mirrored(parameter) else parameter.key
+
+
+def _is_mirrored(parameter: Parameter) -> bool:
+    """Optuna has no reverse-log scale, so it samples the mirror image on a log scale."""
+    return isinstance(parameter.domain, Interval) and parameter.domain.scale == "reverse_log"
+
+
+def _distribution(parameter: Parameter) -> BaseDistribution:
+    domain = parameter.domain
+    if isinstance(domain, Interval):
+        is_log = domain.scale != "linear"
+        if domain.is_whole:
+            return IntDistribution(int(domain.low), int(domain.high), log=is_log)
+        return FloatDistribution(domain.low, domain.high, log=is_log)
+    if domain.step is None:
+        return CategoricalDistribution([_label(value) for value in domain.values])
+    low, high = domain.values[0], domain.values[-1]
+    if isinstance(low, int):
+        return IntDistribution(low, high, step=int(domain.step))
+    return FloatDistribution(low, high, step=domain.step)
+
+
+def _suggest(trial: Trial, name: str, wanted: BaseDistribution) -> Any:
+    if isinstance(wanted, IntDistribution):
+        return trial.suggest_int(name, wanted.low, wanted.high, step=wanted.step, log=wanted.log)
+    if isinstance(wanted, FloatDistribution):
+        return trial.suggest_float(name, wanted.low, wanted.high, step=wanted.step, log=wanted.log)
+    assert isinstance(wanted, CategoricalDistribution)
+    return trial.suggest_categorical(name, wanted.choices)
+
+
+def _to_optuna(parameter: Parameter, value: Any) -> Any:
+    domain = parameter.domain
+    if isinstance(domain, Interval) and _is_mirrored(parameter):
+        return min(max(domain.low + domain.high - value, domain.low), domain.high)
+    return _label(value)
+
+
+def _from_optuna(parameter: Parameter, sampled: Any) -> Any:
+    domain = parameter.domain
+    if isinstance(domain, Interval):
+        return _rounded(_to_optuna(parameter, sampled), domain)
+    if domain.step is None:
+        return next(value for value in domain.values if _label(value) == sampled)
+    return min(domain.values, key=lambda value: abs(value - sampled))
+
+
+def _rounded(value: float, domain: Interval) -> float:
+    """Enough digits to tell trials apart, and few enough to read in the command that repeats one."""
+    if domain.is_whole:
+        return value
+    for digits in (6, 9, 12):
+        short = float(f"{value:.{digits}g}")
+        if short in domain and abs(short - value) <= 1e-5 * (domain.high - domain.low):
+            return short
+    return value
+
+
+def _label(value: Any) -> Any:
+    return spell(value) if isinstance(value, list | dict) else value

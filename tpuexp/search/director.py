@@ -1,0 +1,225 @@
+"""Turns a study's trials into jobs, and the jobs' outcomes into finished trials."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.shards import Prepared
+from tpuexp.errors import ConfigError, UserError
+from tpuexp.events import Task, TrialEnded, emit
+from tpuexp.runs.history import log
+from tpuexp.runs.result import RunResult, TrialRecord
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.search.goals import Goals, measures_of
+from tpuexp.search.jobs import Job, Outcome
+from tpuexp.search.plan import StudyPlan
+from tpuexp.search.space import Point
+from tpuexp.search.standings import Standings
+from tpuexp.search.study import Claim, Study
+
+_LOOK_AGAIN_SECONDS = 1.0  # at the study, while there is nothing to claim
+
+
+@dataclass
+class _OpenTrial:
+    claim: Claim
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    """By seed."""
+
+
+class StudyDirector:
+    def __init__(
+        self,
+        plan: StudyPlan,
+        goals: Goals,
+        study: Study,
+        standings: Standings,
+        prepare: Callable[[Experiment], Prepared],
+        task: Task,
+    ) -> None:
+        self._plan, self._goals, self._study, self._standings = plan, goals, study, standings
+        self._folder: SweepFolder = standings.folder
+        self._prepare, self._task = prepare, task
+        self._open: dict[int, _OpenTrial] = {}
+        self._ready: deque[Job] = deque()
+        self._reruns: set[tuple[int, int]] = set()
+        self._failures: list[TrialRecord] = []
+        self._started = time.monotonic() - study.seconds
+        self._next_look = 0.0
+        self._show_progress()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def reason_to_stop(self) -> str:
+        """Why no new trial starts, other than that all have."""
+        search = self._plan.search
+        if len(self._failures) >= search.max_failures:
+            last = self._failures[-1].reason
+            return f"{len(self._failures)} trials failed (search.max_failures); the last: {last}"
+        if self._goals.is_met(self._standings.trials):
+            return f"{self._goals.first} reached search.target={search.target:g}"
+        if search.timeout is not None and self.seconds >= search.timeout:
+            return f"search.timeout={search.timeout:g} seconds have passed"
+        return ""
+
+    def next_job(self) -> Job | None:
+        while not self._ready and time.monotonic() >= self._next_look:
+            if claim := self._study.claim(may_start=not self.reason_to_stop()):
+                self._open_trial(claim)
+            else:
+                self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
+                self._standings.refresh()
+                self._show_progress()
+                if not self._standings.has_running_trials:
+                    self._queue_reruns()
+        return self._ready.popleft() if self._ready else None
+
+    def is_waiting(self) -> bool:
+        return self._standings.has_running_trials or bool(self._missing_reruns())
+
+    def scored(self, job: Job, epoch: int, value: float) -> bool:
+        return self._study.report(self._open[job.trial].claim, epoch, value)
+
+    def ended(self, job: Job, outcome: Outcome) -> None:
+        if outcome.state == "interrupted":
+            return
+        self._next_look = 0.0
+        if (job.trial, job.seed) in self._reruns:
+            self._reruns.remove((job.trial, job.seed))
+            self._study.storage.release(f"rerun-{job.trial}-{job.seed}")
+            return
+        outcomes = self._open[job.trial].outcomes
+        outcomes[job.seed] = outcome
+        if len(outcomes) == len(self._plan.seeds):
+            self._close_trial(job.trial, [outcomes[seed] for seed in self._plan.seeds])
+
+    def refused(self, job: Job, error: UserError) -> None:
+        if not self._may_be_the_trials_fault(error):
+            raise error
+        self._end_without_worker(job, "infeasible", error.args[0])
+
+    def lost(self, job: Job, reason: str, evidence: str, *, is_final: bool) -> None:
+        log(RunFolder(job.folder), f"{reason}. The end of the worker's log:\n{evidence}")
+        if is_final:
+            self._end_without_worker(job, "failed", reason)
+
+    def _open_trial(self, claim: Claim) -> None:
+        self._open[claim.number] = _OpenTrial(claim)
+        try:
+            jobs = [self._job(claim.number, claim.params, seed) for seed in self._plan.seeds]
+        except ConfigError as error:
+            if not self._may_be_the_trials_fault(error):
+                raise
+            self._close_trial(claim.number, [self._unfinished("infeasible", error.args[0])])
+            return
+        for job in jobs:
+            result = RunFolder(job.folder).read_result()
+            if result and result.status in ("complete", "diverged"):  # the study never heard
+                self.ended(job, Outcome(result.status, result))
+            else:
+                self._ready.append(job)
+
+    def _job(self, number: int, params: Point, seed: int) -> Job:
+        plan, goals = self._plan, self._goals
+        metric = {"problem.metric": goals.epoch_goal[0]}
+        experiment = plan.composition.variant({**params, **metric, "seed": seed})
+        experiment.model.fetch()
+        is_first = seed == plan.seeds[0]
+        is_alone = is_first and len(plan.seeds) == 1
+        return Job(
+            label=f"Trial {number}" + ("" if is_alone else f", seed {seed}"),
+            trial=number,
+            seed=seed,
+            config=experiment.to_config(),
+            data_key=self._prepare(experiment).key,
+            goal=goals.epoch_goal,
+            folder=self._folder.trial(number, None if is_first else seed).path,
+            reports_epochs=is_alone,
+            can_be_pruned=is_alone and self._study.prunes,
+            saves_model=is_first,
+            value_to_save=self._standings.value_to_keep() if is_alone else None,
+            measures_latency=goals.needs_latency,
+        )
+
+    def _close_trial(self, number: int, outcomes: Sequence[Outcome]) -> None:
+        claim = self._open.pop(number).claim
+        record = self._record(claim, outcomes)
+        with self._study.locked():
+            self._study.finish(claim, record)
+            self._study.keep_time(self.seconds)
+            self._standings.publish()
+        if record.state == "failed":
+            self._failures.append(record)
+        values = {m: record.measures[m] for m in self._goals.directions if m in record.measures}
+        is_best = record in self._standings.ranked[:1]
+        emit(
+            TrialEnded(
+                number, record.state, values, claim.params, record.seconds, record.reason, is_best
+            )
+        )
+        self._show_progress()
+
+    def _record(self, claim: Claim, outcomes: Sequence[Outcome]) -> TrialRecord:
+        seconds = round(sum(outcome.result.seconds for outcome in outcomes), 3)
+        record = TrialRecord(claim.number, "complete", claim.params, seconds=seconds)
+        for outcome in outcomes:
+            if outcome.state != "complete":
+                so_far = measures_of(outcome.result) if outcome.state == "pruned" else {}
+                return replace(
+                    record, state=outcome.state, measures=so_far, reason=outcome.result.reason
+                )
+        runs = [measures_of(outcome.result) for outcome in outcomes]
+        columns = {name: [run[name] for run in runs] for name in runs[0]}
+        record = replace(record, measures={n: statistics.mean(v) for n, v in columns.items()})
+        if len(runs) > 1:
+            record = replace(
+                record, deviations={n: statistics.stdev(v) for n, v in columns.items()}
+            )
+        broken = [name for name, by in self._goals.violations(record.measures).items() if by > 0]
+        return replace(record, state="infeasible", reason="; ".join(broken)) if broken else record
+
+    def _missing_reruns(self) -> list[tuple[TrialRecord, int]]:
+        if len(self._failures) >= self._plan.search.max_failures:
+            return []
+        return [
+            (trial, seed)
+            for trial, results in self._standings.reruns()
+            for seed, result in results.items()
+            if result is None
+        ]
+
+    def _queue_reruns(self) -> None:
+        for trial, seed in self._missing_reruns():
+            key, lock = (trial.number, seed), f"rerun-{trial.number}-{seed}"
+            if key not in self._reruns and self._study.storage.acquire(lock, wait=False):
+                self._reruns.add(key)
+                self._ready.append(self._job(trial.number, trial.params, seed))
+
+    def _end_without_worker(self, job: Job, state: str, reason: str) -> None:
+        outcome = self._unfinished(state, reason)
+        folder = RunFolder(job.folder)
+        log(folder, f"{state}: {reason}")
+        folder.write_result(outcome.result)
+        self.ended(job, outcome)
+
+    def _unfinished(self, state: str, reason: str) -> Outcome:
+        return Outcome(state, RunResult("failed", self._goals.epoch_goal[0], reason=reason))
+
+    def _may_be_the_trials_fault(self, error: UserError) -> bool:
+        """Otherwise every trial would meet the same mistake, and the sweep must not go on."""
+        keys = self._plan.space.keys
+        shapes_the_model = any(key.startswith(("model.", "problem.")) for key in keys)
+        return isinstance(error, ConfigError) and (shapes_the_model or error.key in keys)
+
+    def _show_progress(self) -> None:
+        if ranked := self._standings.ranked:
+            first = self._goals.first
+            self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
+        ended = sum(trial.state != "interrupted" for trial in self._standings.trials)
+        self._task.advance(ended - self._task.done)

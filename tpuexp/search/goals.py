@@ -1,0 +1,109 @@
+"""What a sweep aims for, and so which trials are feasible, best, or on the Pareto front."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tpuexp.catalog.feature import Direction
+from tpuexp.catalog.problem import Source
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.search import Bounds, Search
+from tpuexp.errors import ConfigError
+from tpuexp.runs.result import RunResult, TrialRecord
+
+COSTS: Mapping[str, Direction] = dict.fromkeys(("parameters", "latency_ms", "seconds"), "minimize")
+
+
+@dataclass(frozen=True)
+class Goals:
+    directions: Mapping[str, Direction]
+    """Of each goal. The first decides which trial is best."""
+    epoch_goal: tuple[str, Direction]
+    """The validation metric that picks each trial's best epoch."""
+    constraints: Mapping[str, Bounds]
+    target: float | None
+
+    @classmethod
+    def of(cls, search: Search, experiment: Experiment, source: Source) -> "Goals":
+        if experiment.problem.train_on_validation:
+            raise ConfigError(
+                "problem.train_on_validation leaves nothing to compare trials on.",
+                "Sweep without it, then add it to the command that repeats the best trial.",
+            )
+        known = {**source.features.directions(), **COSTS}
+        default = experiment.goal(source)
+        named = [search.metric] if isinstance(search.metric, str) else search.metric or [default[0]]
+        for metric in (*named, *search.constraints):
+            if metric not in known:
+                raise ConfigError.unknown("metric", metric, known, "search.metric")
+        directions = {metric: known[metric] for metric in named}
+        epoch_goal = next((goal for goal in directions.items() if goal[0] not in COSTS), default)
+        goals = cls(directions, epoch_goal, search.constraints, search.target)
+        if search.pruner not in ("auto", "none") and not goals.is_one_curve:
+            raise ConfigError(
+                "Pruning needs one goal, a validation metric. Set search.pruner=none."
+            )
+        if search.sampler == "cmaes" and len(directions) > 1:
+            raise ConfigError("search.sampler=cmaes takes one goal. Use tpe or nsga2 for several.")
+        return goals
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.directions))
+
+    @property
+    def is_one_curve(self) -> bool:
+        """Whether a trial's worth shows epoch by epoch."""
+        return list(self.directions) == [self.epoch_goal[0]]
+
+    @property
+    def needs_latency(self) -> bool:
+        return "latency_ms" in (*self.directions, *self.constraints)
+
+    def worst_values(self) -> list[float]:
+        return [-math.inf if d == "maximize" else math.inf for d in self.directions.values()]
+
+    def violations(self, measures: Mapping[str, float]) -> dict[str, float]:
+        """By how much each constraint is broken, relative to its bound; 0 or less if it holds."""
+        amounts = {}
+        for metric, bounds in self.constraints.items():
+            if bounds.min is not None:
+                excess = bounds.min - measures[metric]
+                amounts[f"{metric} is below {bounds.min:g}"] = excess / (abs(bounds.min) or 1)
+            if bounds.max is not None:
+                excess = measures[metric] - bounds.max
+                amounts[f"{metric} is above {bounds.max:g}"] = excess / (abs(bounds.max) or 1)
+        return amounts
+
+    def ranked(self, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
+        """The complete trials, best first. Ties go to the lower validation loss."""
+        complete = [trial for trial in trials if trial.state == "complete"]
+        return sorted(complete, key=lambda trial: (self._costs(trial), trial.measures["loss"]))
+
+    def pareto_front(self, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
+        front: list[TrialRecord] = []
+        for trial in self.ranked(trials):  # in this order, none is beaten by a later one
+            costs = self._costs(trial)
+            if not any(all(map(float.__le__, self._costs(other), costs)) for other in front):
+                front.append(trial)
+        return front
+
+    def is_met(self, trials: Sequence[TrialRecord]) -> bool:
+        ranked = self.ranked(trials)
+        if self.target is None or not ranked:
+            return False
+        return self._costs(ranked[0])[0] <= _sign(self.directions[self.first]) * self.target
+
+    def _costs(self, trial: TrialRecord) -> tuple[float, ...]:
+        return tuple(_sign(d) * trial.measures[metric] for metric, d in self.directions.items())
+
+
+def measures_of(result: RunResult) -> dict[str, float]:
+    """All that a goal or constraint can name. The test split is never among it."""
+    costs = {name: getattr(result, name) for name in COSTS}
+    known = {name: value for name, value in costs.items() if value is not None}
+    return {**result.metrics.get("validation", {}), **known}
+
+
+def _sign(direction: Direction) -> float:
+    return -1.0 if direction == "maximize" else 1.0

@@ -1,0 +1,140 @@
+"""From overrides to the studies of a sweep: each an experiment, a space and its seeds."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+
+from tpuexp.config.composition import Composition, compose
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.hydra_app import AUTO
+from tpuexp.config.keys import assign, flatten
+from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.search import Search
+from tpuexp.errors import ConfigError, without_passwords
+from tpuexp.search.space import Choices, Space, parse_space, space_entries
+
+DEFAULT_TRIALS = 20
+
+
+@dataclass(frozen=True)
+class StudyPlan:
+    name: str
+    """Empty, unless the sweep lists entries and so has several studies."""
+    listed: Mapping[str, int]
+    """For each group with a list of entries, which one this study takes."""
+    composition: Composition
+    space: Space
+    seeds: tuple[int, ...]
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.composition.experiment
+
+    @property
+    def search(self) -> Search:
+        return self.composition.search
+
+    @property
+    def trials(self) -> int | None:
+        """The budget. None leaves it to `search.timeout`."""
+        if self.space.is_discrete:
+            points = len(self.space.points())
+            return min(self.search.trials or points, points)
+        return self.search.trials or (None if self.search.timeout else DEFAULT_TRIALS)
+
+    def describe(self) -> str:
+        if not self.space.is_discrete:
+            sampler = "tpe" if self.search.sampler == "auto" else self.search.sampler
+            budget = f"{self.trials} trials" if self.trials else f"{self.search.timeout:g} seconds"
+            how = f"{budget} by {sampler}"
+        elif (points := len(self.space.points())) == self.trials:
+            how = f"a grid of {points} point{'s' * (points > 1)}"
+        else:
+            how = f"{self.trials} of the grid's {points} points, sampled at random"
+        lines = [f"Search{self.name and f' ({self.name})'}: {how}"]
+        for parameter in self.space.parameters:
+            when = " and ".join(f"{key} is in {spell(v)}" for key, v in parameter.when.items())
+            lines.append(f"  {parameter.key}: {parameter.domain}" + (when and f", when {when}"))
+        if len(self.seeds) > 1:
+            lines.append(f"  each averaged over the seeds {', '.join(map(str, self.seeds))}")
+        return "\n".join(lines)
+
+    def space_config(self) -> dict[str, Any]:
+        swept = {parameter.key: parameter.to_config() for parameter in self.space.parameters}
+        return swept | ({"seed": str(Choices(self.seeds))} if len(self.seeds) > 1 else {})
+
+    def to_config(self) -> dict[str, Any]:
+        space: dict[str, Any] = {}
+        for key, entry in self.space_config().items():
+            assign(space, key, entry)
+        storage = self.search.storage and without_passwords(self.search.storage)
+        search = asdict(self.search) | {"storage": storage, "space": space}
+        return self.experiment.to_config() | {"search": search}
+
+
+def plan_studies(loader: ConfigLoader, overrides: Overrides) -> list[StudyPlan]:
+    lists = {group: options for group, options in overrides.choices.items() if len(options) > 1}
+    plans = []
+    for positions in itertools.product(*(range(len(options)) for options in lists.values())):
+        listed = dict(zip(lists, positions, strict=True))
+        chosen = {group: [lists[group][position]] for group, position in listed.items()}
+        own = replace(overrides, choices=overrides.choices | chosen)
+        name = "-".join(_folder_name(str(option)) for (option,) in chosen.values())
+        if any(plan.name == name for plan in plans):
+            name += f"-{len(plans) + 1}"
+        plans.append(_plan(name, listed, compose(loader, own)))
+    return plans
+
+
+def _plan(name: str, listed: Mapping[str, int], composition: Composition) -> StudyPlan:
+    composition, entries = _choose_space(composition)
+    experiment, search = composition.experiment, composition.search
+    with composition.naming_files("search.space."):
+        space = parse_space(entries, experiment.key_hints(), flatten(experiment.to_config()))
+    seeds = (experiment.seed,)
+    for parameter in space.parameters:
+        if parameter.key == "seed":
+            if not isinstance(parameter.domain, Choices) or parameter.when:
+                raise ConfigError("Seeds are replicates, never tuned. List them: seed=1,2,3")
+            seeds = parameter.domain.values
+            space = replace(
+                space, parameters=tuple(p for p in space.parameters if p is not parameter)
+            )
+    if search.sampler == "grid" and not space.is_discrete:
+        raise ConfigError(
+            "search.sampler=grid needs a space of choices and ranges, of at most 100,000 points.",
+            "Replace each interval, or use another sampler.",
+        )
+    if search.storage and not re.match(r"postgres(ql)?(\+\w+)?://", search.storage):
+        raise ConfigError("search.storage takes a URL such as postgresql://user@host/database.")
+    if search.storage and not composition.out:
+        raise ConfigError(
+            "search.storage needs an out= that every machine of the sweep shares.",
+            "The database holds the trials' scores, and that folder their models.",
+        )
+    return StudyPlan(name, listed, composition, space, seeds)
+
+
+def _choose_space(composition: Composition) -> tuple[Composition, dict[str, Any]]:
+    """The default space, unless a search is named or the user brings a space of their own."""
+    overrides = composition.overrides
+    taken_out = set(overrides.fixed)
+    has_own = overrides.sweeps or space_entries(composition.search.space)
+    if composition.choices["search"] == AUTO and not has_own:
+        experiment = composition.experiment
+        default = experiment.hparams.default_search or experiment.model.default_search()
+        composition = composition.choosing("search", default)
+        taken_out |= composition.keys_in_files("experiment/").keys()
+    entries = space_entries(composition.search.space)
+    kept = {key: entry for key, entry in entries.items() if key not in taken_out}
+    return composition, kept | overrides.sweeps
+
+
+def _folder_name(option: str) -> str:
+    # An experiment file from elsewhere is stored as _STEM-DIGEST.
+    stored = re.fullmatch(r"_(.*)-[0-9a-f]{6}", option)
+    return (stored[1] if stored else option).replace("/", "_")

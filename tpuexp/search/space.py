@@ -1,0 +1,227 @@
+"""A search space: Hydra's sweep grammar, checked against the keys that it sweeps."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from hydra.core.override_parser.types import IntervalSweep, RangeSweep
+
+from tpuexp.catalog.problem import SPLIT_KEYS
+from tpuexp.config.experiment import GROUPS
+from tpuexp.config.keys import alternatives
+from tpuexp.config.overrides import parse_value, spell, swept_values
+from tpuexp.config.validation import check_value, describe, unknown_key
+from tpuexp.errors import ConfigError
+
+Point = dict[str, Any]
+
+MAX_VALUES = 100_000
+_SCALES = ("log", "reverse_log")
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+    scale: str = "linear"
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.low, int)
+
+    def __contains__(self, value: Any) -> bool:
+        is_number = type(value) is int or (type(value) is float and not self.is_whole)
+        return is_number and bool(self.low <= value <= self.high)
+
+    def __str__(self) -> str:
+        text = f"interval({self.low}, {self.high})"
+        text = f"int({text})" if self.is_whole else text
+        return text if self.scale == "linear" else f"tag({self.scale}, {text})"
+
+
+@dataclass(frozen=True)
+class Choices:
+    values: tuple[Any, ...]
+    step: float | None = None
+    """Set for a `range`, whose values a sampler may treat as ordered."""
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self.values
+
+    def __str__(self) -> str:
+        if self.step is None:
+            return f"choice({', '.join(map(spell, self.values))})"
+        end = self.values[-1] + (self.step if isinstance(self.step, int) else self.step / 2)
+        return f"range({self.values[0]}, {round(end, 12)}, {self.step})"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    key: str
+    domain: Interval | Choices
+    when: Mapping[str, list[Any]] = field(default_factory=dict)
+    """It is sampled only where each of these keys has one of its listed values."""
+
+    def applies(self, point: Point, fixed: Mapping[str, Any]) -> bool:
+        known = {**fixed, **point}
+        return all(key in known and known[key] in values for key, values in self.when.items())
+
+    def to_config(self) -> Any:
+        return (
+            {"sweep": str(self.domain), "when": dict(self.when)} if self.when else str(self.domain)
+        )
+
+
+@dataclass(frozen=True)
+class Space:
+    parameters: tuple[Parameter, ...]
+    """Each comes after those that its condition names."""
+    fixed: Mapping[str, Any]
+    """The values of the keys that are not swept."""
+
+    @property
+    def keys(self) -> list[str]:
+        return [parameter.key for parameter in self.parameters]
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether its points can be listed."""
+        domains = [parameter.domain for parameter in self.parameters]
+        sizes = [len(d.values) if isinstance(d, Choices) else math.inf for d in domains]
+        return math.prod(sizes) <= MAX_VALUES
+
+    def points(self) -> list[Point]:
+        """Every point of a discrete space, once."""
+        points: list[Point] = [{}]
+        for parameter in self.parameters:
+            points = [longer for point in points for longer in self._extended(point, parameter)]
+        return points
+
+    def within(self, values: Mapping[str, Any]) -> Point:
+        """Those of `values` that lie in the space."""
+        point: Point = {}
+        for parameter in self.parameters:
+            is_inside = parameter.key in values and values[parameter.key] in parameter.domain
+            if is_inside and parameter.applies(point, self.fixed):
+                point[parameter.key] = values[parameter.key]
+        return point
+
+    def _extended(self, point: Point, parameter: Parameter) -> Iterator[Point]:
+        assert isinstance(parameter.domain, Choices)
+        if parameter.applies(point, self.fixed):
+            yield from ({**point, parameter.key: value} for value in parameter.domain.values)
+        else:
+            yield point
+
+
+def space_entries(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """What `search.space` says of each dotted key: an expression, or one with a condition."""
+    entries = {}
+    for name, value in section.items():
+        if isinstance(value, Mapping) and not {"sweep", "when"} & value.keys():
+            entries |= space_entries(value, f"{prefix}{name}.")
+        elif value is not None:  # null takes an inherited key out
+            entries[f"{prefix}{name}"] = value
+    return entries
+
+
+def parse_space(
+    entries: Mapping[str, Any], hints: Mapping[str, Any], values: Mapping[str, Any]
+) -> Space:
+    """`hints` has the type of every key of the experiment, and `values` its value."""
+    parameters = {key: _parameter(key, entry, hints) for key, entry in entries.items()}
+    order = TopologicalSorter(
+        {key: p.when.keys() & parameters.keys() for key, p in parameters.items()}
+    )
+    try:
+        ordered = tuple(parameters[key] for key in order.static_order())
+    except CycleError as error:
+        cycle = " and ".join(dict.fromkeys(error.args[1]))
+        raise ConfigError(f"The conditions of {cycle} go in a circle.") from None
+    fixed = {key: value for key, value in values.items() if key not in parameters}
+
+    def is_ruled_out(parameter: Parameter) -> bool:
+        return any(k in fixed and fixed[k] not in wanted for k, wanted in parameter.when.items())
+
+    return Space(tuple(p for p in ordered if not is_ruled_out(p)), fixed)
+
+
+def _parameter(key: str, entry: Any, hints: Mapping[str, Any]) -> Parameter:
+    _check_sweepable(key, hints)
+    conditions: Any = {}
+    if isinstance(entry, Mapping):
+        conditions = entry.get("when", {})
+        if entry.keys() - {"when"} != {"sweep"} or not isinstance(conditions, Mapping):
+            raise ConfigError(
+                f"The space's entry for {key} takes `sweep` and `when`, like this:",
+                '  {sweep: "interval(0.8, 0.99)", when: {hparams.optimizer: [sgd]}}',
+                key=f"search.space.{key}",
+            )
+        entry = entry["sweep"]
+    when = {}
+    for other, wanted in space_entries(conditions).items():
+        if other not in hints:
+            raise unknown_key(other, list(hints))
+        listed = wanted if isinstance(wanted, list) else [wanted]
+        when[other] = [check_value(hints[other], value, other) for value in listed]
+    return Parameter(key, _domain(key, entry, hints[key]), when)
+
+
+def _check_sweepable(key: str, hints: Mapping[str, Any]) -> None:
+    section, _, name = key.partition(".")
+    if section in ("search", "trainer", "out") or key in GROUPS:
+        raise ConfigError(
+            f"{key} cannot be swept: a space holds keys of problem, model and hparams, and seed.",
+            "To compare entries, list them on the command line: model=cnn,mlp -m",
+        )
+    if key not in hints:
+        raise unknown_key(key, list(hints))
+    if section == "problem" and name in (*SPLIT_KEYS, "metric"):
+        raise ConfigError(f"{key} cannot be swept: every trial must be scored in the same way.")
+
+
+def _domain(key: str, entry: Any, hint: Any) -> Interval | Choices:
+    text = f"choice({','.join(map(spell, entry))})" if isinstance(entry, list) else str(entry)
+    override = parse_value(key, text)
+    if not override.is_sweep_override():
+        return Choices((check_value(hint, override.value(), key),))
+    sweep: Any = override.value()
+    if override.value_type and override.value_type.name.startswith("GLOB"):
+        raise ConfigError(f"{key}={text}: list the values, as in choice(a, b).", key=key)
+    if unknown := sweep.tags - set(_SCALES):
+        raise ConfigError.unknown(f"scale for {key}", unknown.pop(), _SCALES, key)
+    if isinstance(sweep, IntervalSweep):
+        return _interval(key, text, sweep, hint)
+    if sweep.tags:
+        raise ConfigError(f"{key}={text}: only an interval has a scale.", key=key)
+    step = sweep.step if isinstance(sweep, RangeSweep) else None
+    if step == 0 or (step and abs((sweep.stop - sweep.start) / step) > MAX_VALUES):
+        raise ConfigError(f"{key}={text} has over {MAX_VALUES:,} values. Use an interval.", key=key)
+    values = swept_values(override)
+    if step is not None:
+        # Steps of 0.1 drift: 0.30000000000000004, and sometimes the end itself.
+        rounded = (round(value, 12) for value in values)
+        values, step = sorted(value for value in rounded if value != sweep.stop), abs(step)
+    checked = {repr(v): v for v in (check_value(hint, value, key) for value in values)}
+    if not checked:
+        raise ConfigError(f"{key}={text} has no values.", key=key)
+    return Choices(tuple(checked.values()), step)
+
+
+def _interval(key: str, text: str, sweep: Any, hint: Any) -> Interval:
+    types = {base for base, _ in alternatives(hint)}
+    low, high = sweep.start, sweep.end
+    if float not in types:
+        if int not in types or not all(float(end).is_integer() for end in (low, high)):
+            raise ConfigError(f"{key} cannot be {text}.", f"It takes {describe(hint)}.", key=key)
+        low, high = int(low), int(high)
+    for end in (low, high):
+        check_value(hint, end, key)
+    scale = next(iter(sweep.tags), "linear")
+    if low >= high or len(sweep.tags) > 1:
+        raise ConfigError(f"{key}={text} must go from low to high, on one scale.", key=key)
+    if scale != "linear" and low <= 0:
+        raise ConfigError(f"{key}={text}: a {scale} scale must start above 0.", key=key)
+    return Interval(low, high, scale)

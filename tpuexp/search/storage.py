@@ -1,0 +1,143 @@
+"""Where a study is kept, with locks that their holder's death releases.
+
+A running trial whose lock is free has lost its sweep, and can be taken up at once. Optuna's
+heartbeats would take a grace period to tell.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+import sqlalchemy
+from filelock import FileLock, Timeout
+from optuna.exceptions import StorageInternalError
+from optuna.storages import RDBStorage
+
+from tpuexp import atomic
+from tpuexp.errors import UserError, disk_full, first_line
+
+_BUSY_SECONDS = 120
+
+
+class Storage(Protocol):
+    optuna: RDBStorage
+
+    def acquire(self, lock: str, *, wait: bool) -> bool: ...
+
+    def release(self, lock: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@contextmanager
+def holding(storage: Storage, lock: str) -> Iterator[None]:
+    storage.acquire(lock, wait=True)
+    try:
+        yield
+    finally:
+        storage.release(lock)
+
+
+@contextmanager
+def sqlite_file(path: Path) -> Iterator[RDBStorage]:
+    # A creator, since a URL cannot spell every path.
+    def connect() -> sqlite3.Connection:
+        return sqlite3.connect(path, timeout=_BUSY_SECONDS)
+
+    storage = RDBStorage("sqlite:///study.db", engine_kwargs={"creator": connect})
+    try:
+        yield storage
+    finally:
+        storage.remove_session()
+        storage.engine.dispose()
+
+
+class SqliteStorage:
+    def __init__(self, path: Path, lock_folder: Path) -> None:
+        lock_folder.mkdir(exist_ok=True)
+        self._lock_folder = lock_folder
+        self._held: dict[str, FileLock] = {}
+        with holding(self, "tables"):
+            if not path.exists():
+                with atomic.replacing(path) as scratch, sqlite_file(scratch):
+                    pass  # opening makes the tables, in many transactions
+        self._opened = sqlite_file(path)
+        self.optuna = self._opened.__enter__()
+
+    def acquire(self, lock: str, *, wait: bool) -> bool:
+        file_lock = FileLock(self._lock_folder / lock)
+        try:
+            file_lock.acquire(timeout=-1 if wait else 0, poll_interval=0.01)
+        except Timeout:
+            return False
+        self._held[lock] = file_lock
+        return True
+
+    def release(self, lock: str) -> None:
+        self._held.pop(lock).release()
+
+    def close(self) -> None:
+        for lock in list(self._held):
+            self.release(lock)
+        self._opened.__exit__(None, None, None)
+
+
+class PostgresStorage:
+    def __init__(self, url: str, study_name: str) -> None:
+        self._study_name = study_name
+        address = "postgresql+psycopg://" + url.partition("://")[2]
+        options = {"connect_args": {"connect_timeout": 10}}
+        try:
+            self._engine = sqlalchemy.create_engine(
+                address, isolation_level="AUTOCOMMIT", **options
+            )
+        except ImportError as error:
+            raise UserError(
+                "search.storage needs a PostgreSQL driver.",
+                "In tpuexp's folder: pip install '.[postgres]'",
+            ) from error
+        except (ValueError, sqlalchemy.exc.ArgumentError):
+            raise UserError(
+                "search.storage is not a URL such as postgresql://user@host:5432/database.",
+                "Write a password's special characters as %XX, or put it in PGPASSWORD.",
+            ) from None
+        self._locks = self._engine.connect()
+        # So that the server frees the locks of a machine that vanished within about a minute.
+        for setting, value in (("idle", 30), ("interval", 10), ("count", 3)):
+            self._locks.exec_driver_sql(f"SET tcp_keepalives_{setting} = {value}")
+        self._call("pg_advisory_lock", "tpuexp tables")
+        self.optuna = RDBStorage(address, engine_kwargs={**options, "pool_pre_ping": True})
+        self._call("pg_advisory_unlock", "tpuexp tables")
+
+    def acquire(self, lock: str, *, wait: bool) -> bool:
+        function = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
+        return self._call(function, f"{self._study_name} {lock}") is not False
+
+    def release(self, lock: str) -> None:
+        self._call("pg_advisory_unlock", f"{self._study_name} {lock}")
+
+    def close(self) -> None:
+        self.optuna.remove_session()
+        self.optuna.engine.dispose()
+        self._locks.close()
+        self._engine.dispose()
+
+    def _call(self, function: str, name: str) -> object:
+        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
+        query = sqlalchemy.text(f"SELECT {function}(CAST(:key AS bigint))")
+        return self._locks.execute(query, {"key": key}).scalar()
+
+
+@contextmanager
+def storage_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlalchemy.exc.SQLAlchemyError, StorageInternalError) as error:
+        cause = error.__cause__ if isinstance(error, StorageInternalError) else error
+        raise disk_full(error) or UserError(
+            f"Cannot use the study in {name}: {first_line(getattr(cause, 'orig', None) or error)}",
+            "Finished trials are intact. Once that is mended, the same command resumes.",
+        ) from error

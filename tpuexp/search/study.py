@@ -1,0 +1,240 @@
+"""The Optuna study, as any number of sweeps on any machines share it."""
+
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from tpuexp import atomic
+from tpuexp.config.keys import flatten
+from tpuexp.runs.result import TrialRecord
+from tpuexp.search.algorithms import (
+    make_pruner,
+    make_sampler,
+    optuna_distributions,
+    optuna_params,
+    suggest,
+)
+from tpuexp.search.goals import Goals
+from tpuexp.search.plan import StudyPlan
+from tpuexp.search.space import Point
+from tpuexp.search.storage import Storage, holding, sqlite_file
+
+FORMAT = 1
+_UNUSABLE = "diverged or could not run"
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A running trial that this process holds the lock of."""
+
+    trial: optuna.Trial
+    params: Point
+
+    @property
+    def number(self) -> int:
+        return self.trial.number
+
+
+class Study:
+    def __init__(self, storage: Storage, name: str, plan: StudyPlan, goals: Goals) -> None:
+        self.storage, self._plan, self._goals = storage, plan, goals
+        self._claimed: set[int] = set()
+        self._budget = plan.trials
+        self._grid = self._listed_points() if plan.space.is_discrete else None
+        pruner = plan.search.pruner
+        is_whole_grid = self._grid is not None and len(self._grid) == self._budget
+        if not goals.is_one_curve or len(plan.seeds) > 1 or (is_whole_grid and pruner == "auto"):
+            pruner = "none"
+        self.prunes = pruner != "none"
+        self._study = optuna.create_study(
+            storage=storage.optuna,
+            study_name=name,
+            directions=list(goals.directions.values()),
+            pruner=make_pruner(pruner, plan.experiment.hparams.epochs),
+            load_if_exists=True,
+        )
+        if "format" not in self._study.user_attrs:
+            self._study.set_metric_names(list(goals.directions))
+            self._study.set_user_attr("format", FORMAT)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with holding(self.storage, "study"):
+            yield
+
+    def records(self) -> list[TrialRecord]:
+        """This sweep's trials. One that has not ended is `interrupted`."""
+        return records_of(self._study.get_trials(deepcopy=False))
+
+    def claim(self, *, may_start: bool) -> Claim | None:
+        """A trial that lost its sweep, or else a new one if the budget allows."""
+        with self.locked():
+            records = self.records()
+            for record in records:
+                if record.state == "interrupted" and self._try_lock(record.number):
+                    return self._take_up(record.number)
+            if not may_start or (self._budget is not None and len(records) >= self._budget):
+                return None
+            return self._start(records)
+
+    def report(self, claim: Claim, epoch: int, value: float) -> bool:
+        """Record a point of the trial's curve. Returns whether to prune it."""
+        if not self._goals.is_one_curve:
+            return False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # a resumed trial may report an epoch again
+            claim.trial.report(value, epoch)
+        return self.prunes and claim.trial.should_prune()
+
+    def finish(self, claim: Claim, record: TrialRecord) -> None:
+        """Call it under `locked`."""
+        trial = claim.trial
+        trial.set_user_attr("outcome", _outcome(record))
+        if record.state == "failed":  # a crash says nothing about the values
+            self._study.tell(trial, state=TrialState.FAIL)
+        elif record.state == "pruned":
+            self._study.tell(trial, state=TrialState.PRUNED)
+        else:
+            values, constraints = self._judged(record)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # set already, by a sweep that was then killed
+                for name, amount in constraints.items():
+                    trial.set_constraint(name, amount)
+            self._study.tell(trial, values)
+        self._claimed.remove(claim.number)
+        self.storage.release(f"trial-{claim.number}")
+
+    def inherit(self, earlier: Sequence[TrialRecord]) -> int:
+        """Let the sampler learn from another sweep's trials, and try their best point first.
+
+        They take no part in the budget or the ranking. Returns how many lie in this space.
+        """
+        space = self._plan.space
+        usable = [record for record in earlier if self._can_learn_from(record)]
+        with self.locked():
+            trials = self._study.get_trials(deepcopy=False)
+            if all("inherited" in trial.user_attrs for trial in trials):
+                for record in usable[len(trials) :]:
+                    self._study.add_trial(self._inherited(record))
+                for best in self._goals.ranked(usable)[:1]:
+                    self._study.enqueue_trial(optuna_params(space, space.within(best.params)))
+        return len(usable)
+
+    @property
+    def seconds(self) -> float:
+        """How long the sweep has run, over all its starts."""
+        return float(self._study.user_attrs.get("seconds", 0.0))
+
+    def keep_time(self, seconds: float) -> None:
+        self._study.set_user_attr("seconds", max(seconds, self.seconds))
+
+    def copy_to(self, path: Path) -> None:
+        with atomic.replacing(path) as scratch, sqlite_file(scratch) as copy:
+            name, original = self._study.study_name, self.storage.optuna
+            optuna.copy_study(from_study_name=name, from_storage=original, to_storage=copy)
+
+    def _start(self, records: list[TrialRecord]) -> Claim | None:
+        plan, trials = self._plan, self._study.get_trials(deepcopy=False)
+        waiting = [trial.number for trial in trials if trial.state == TrialState.WAITING]
+        if not waiting and self._grid is not None:
+            tried = {repr(sorted(record.params.items())) for record in records}
+            point = next(p for p in self._grid if repr(sorted(p.items())) not in tried)
+            self._study.enqueue_trial(optuna_params(plan.space, point))
+        elif not waiting and not records and (own := self._own_values()):
+            self._study.enqueue_trial(optuna_params(plan.space, own))
+        number = waiting[0] if waiting else len(trials)
+        self._try_lock(number)
+        self._seed_sampler(number)
+        return self._claim_of(self._study.ask())
+
+    def _take_up(self, number: int) -> Claim:
+        backend = self.storage.optuna
+        study_id = backend.get_study_id_from_name(self._study.study_name)
+        self._seed_sampler(number)
+        trial_id = backend.get_trial_id_from_study_id_trial_number(study_id, number)
+        return self._claim_of(optuna.Trial(self._study, trial_id))
+
+    def _claim_of(self, trial: optuna.Trial) -> Claim:
+        params = suggest(trial, self._plan.space)  # a trial that is taken up keeps what it had
+        trial.set_user_attr("params", params)
+        return Claim(trial, params)
+
+    def _try_lock(self, number: int) -> bool:
+        if number in self._claimed or not self.storage.acquire(f"trial-{number}", wait=False):
+            return False
+        self._claimed.add(number)
+        return True
+
+    def _seed_sampler(self, number: int) -> None:
+        search, seed = self._plan.search, self._plan.experiment.seed
+        self._study.sampler = make_sampler(search.sampler, seed, number, self._budget)
+
+    def _own_values(self) -> Point:
+        return self._plan.space.within(flatten(self._plan.experiment.to_config()))
+
+    def _listed_points(self) -> list[Point]:
+        """The experiment's own values first; then in order, or shuffled if some must be left out."""
+        points, own = self._plan.space.points(), self._own_values()
+        if self._budget is not None and self._budget < len(points):
+            random.Random(self._plan.experiment.seed).shuffle(points)
+        return sorted(points, key=lambda point: point != own)
+
+    def _judged(self, record: TrialRecord) -> tuple[list[float], dict[str, float]]:
+        """Told NaN, a sampler learns nothing; told the worst value, it keeps away."""
+        if not record.measures:
+            return self._goals.worst_values(), {_UNUSABLE: 1e9}
+        values = [record.measures[metric] for metric in self._goals.directions]
+        return values, self._goals.violations(record.measures)
+
+    def _can_learn_from(self, record: TrialRecord) -> bool:
+        shared = {key: record.params[key] for key in self._plan.space.keys if key in record.params}
+        is_inside = bool(shared) and self._plan.space.within(shared) == shared
+        is_measured = {*self._goals.directions, *self._goals.constraints} <= record.measures.keys()
+        return is_inside and (
+            record.state == "diverged" or (record.state == "complete" and is_measured)
+        )
+
+    def _inherited(self, record: TrialRecord) -> FrozenTrial:
+        space = self._plan.space
+        point = space.within(record.params)
+        values, constraints = self._judged(record)
+        return optuna.create_trial(
+            params=optuna_params(space, point),
+            distributions=optuna_distributions(space, point),
+            values=values,
+            constraints=constraints,
+            user_attrs={"inherited": record.number},
+        )
+
+
+def read_records(study_file: Path) -> list[TrialRecord]:
+    with sqlite_file(study_file) as storage:
+        study = optuna.load_study(study_name=None, storage=storage)
+        return records_of(study.get_trials(deepcopy=False))
+
+
+def records_of(trials: Sequence[FrozenTrial]) -> list[TrialRecord]:
+    def record(trial: FrozenTrial) -> TrialRecord:
+        outcome: dict[str, Any] = {"state": "interrupted"}
+        if trial.state.is_finished():  # with no outcome if it was ended by hand, in a dashboard
+            outcome = trial.user_attrs.get(
+                "outcome", {"state": "failed", "reason": "ended by hand"}
+            )
+        return TrialRecord(trial.number, params=trial.user_attrs.get("params", {}), **outcome)
+
+    ours = (trial for trial in trials if "inherited" not in trial.user_attrs)
+    return [record(trial) for trial in ours if trial.state != TrialState.WAITING]
+
+
+def _outcome(record: TrialRecord) -> dict[str, Any]:
+    return {key: value for key, value in asdict(record).items() if key not in ("number", "params")}

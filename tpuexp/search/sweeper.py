@@ -1,0 +1,25 @@
+"""The Hydra sweeper. Every Hydra app in the environment imports this, so it must stay light."""
+
+from typing import Any
+
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class OptunaSweeper(Sweeper):
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._loader = hydra_context.config_loader
+        self._hydra_overrides = list(config.hydra.overrides.hydra)
+
+    def sweep(self, arguments: list[str]) -> Any:
+        from tpuexp.config.overrides import Overrides
+        from tpuexp.search.plan import plan_studies
+
+        plans = plan_studies(self._loader, Overrides.parse([*self._hydra_overrides, *arguments]))
+
+        from tpuexp.search.sweep import run_sweep  # Optuna loads once the config has passed
+
+        return run_sweep(plans)

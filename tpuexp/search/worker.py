@@ -1,0 +1,118 @@
+"""A worker process: it trains job after job, keeping TensorFlow and its traced step between them.
+
+Messages are pickled on stdin and stdout, which only the supervisor that started it holds.
+"""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from tpuexp import events, interrupts
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.shards import load_prepared
+from tpuexp.errors import UserError, disk_full
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.search.jobs import EpochScored, Job, Outcome, Started
+from tpuexp.training import runtime
+
+if TYPE_CHECKING:
+    from tpuexp.training.session import Session
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._outbox = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # whatever a library prints goes to the log
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._session: Session | None = None
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def serve(self) -> None:
+        with events.listening(self._send):
+            while True:
+                job = self._inbox.get()
+                try:
+                    self._send(self._train(job))
+                except UserError as error:
+                    self._send(error)
+                except OSError as error:
+                    if not (full := disk_full(error)):
+                        raise
+                    self._send(full)
+
+    def _train(self, job: Job) -> Outcome:
+        experiment = Experiment.from_config(job.config)
+        hardware = self._session.hardware if self._session else runtime.connect(experiment.trainer)
+
+        from tpuexp.training.run import Run, train
+        from tpuexp.training.session import Session
+
+        self._session = self._session or Session(experiment.trainer, hardware)
+        self._send(Started())
+        prepared = load_prepared(job.data_key)
+        if prepared is None:
+            raise UserError(
+                "The prepared data has gone from the cache, or is damaged.",
+                "Run the same command again: it is rebuilt, and the sweep resumes.",
+            )
+
+        def should_prune(epoch: int, value: float) -> bool:
+            if job.reports_epochs:
+                self._send(EpochScored(epoch, value))
+            return job.can_be_pruned and self._inbox.get()
+
+        def is_worth_saving(value: float) -> bool:
+            sign = 1 if job.goal[1] == "maximize" else -1
+            return job.saves_model and (
+                job.value_to_save is None or sign * value >= sign * job.value_to_save
+            )
+
+        run = Run(
+            experiment,
+            prepared,
+            job.goal,
+            RunFolder(job.folder),
+            should_prune=should_prune,
+            is_worth_saving=is_worth_saving,
+            measures_latency=job.measures_latency,
+        )
+        return Outcome(*train(self._session, run))
+
+    def _send(self, message: object) -> None:
+        self._outbox.write(pickle.dumps(message))
+        self._outbox.flush()
+
+    def _listen(self) -> None:
+        with os.fdopen(os.dup(0), "rb") as pipe:
+            try:
+                while True:
+                    self._inbox.put(pickle.load(pipe))
+            except (EOFError, pickle.UnpicklingError):
+                os._exit(0)  # the supervisor is gone
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # Unlike the listening thread, this works while native code hangs with the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable()
+    if hasattr(signal, "SIGUSR1"):
+        faulthandler.register(signal.SIGUSR1, all_threads=False)
+    runtime.set_environment()
+    try:
+        with interrupts.raising():
+            Worker().serve()
+    except interrupts.Interrupted as interruption:
+        os._exit(128 + interruption.signal_number)
+
+
+if __name__ == "__main__":
+    main()
