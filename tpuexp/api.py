@@ -87,7 +87,7 @@ def _train(composition: Composition, out: Path) -> "RunResult":
         from tpuexp.training.session import Session
 
         job = Run(experiment, prepared, goal, folder, earlier_notices=notices)
-        return train(Session(experiment.trainer, hardware), job)[1]
+        return train(Session(hardware), job)[1]
 
 
 def _check(composition: Composition) -> None:
@@ -103,4 +103,4 @@ def _check(composition: Composition) -> None:
     hardware = runtime.connect(experiment.trainer)
     from tpuexp.training.session import Session
 
-    Session(experiment.trainer, hardware).bench_for(experiment, prepared)
+    Session(hardware).bench_for(experiment, prepared)

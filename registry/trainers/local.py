@@ -20,6 +20,7 @@ class Cpu(Trainer):
             tf.config.set_visible_devices([], "GPU")
         if tf.config.list_logical_devices("GPU"):
             raise UserError("This process already uses a GPU. Start a new one for trainer=cpu.")
+        # XLA is no faster here, and often several times slower: benchmarks/step_time.py.
         return Hardware("cpu", "CPU", tf.distribute.get_strategy())
 
 
@@ -46,7 +47,7 @@ class Gpu(Trainer):
             tf.config.set_visible_devices(gpus[0], "GPU")
             tf.config.experimental.set_memory_growth(gpus[0], True)  # workers may share it
         name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unnamed")
-        return Hardware("gpu", f"GPU ({name})", tf.distribute.get_strategy())
+        return Hardware("gpu", f"GPU ({name})", tf.distribute.get_strategy(), xla=True)
 
 
 @register("auto")

@@ -55,4 +55,4 @@ class Tpu(Trainer):
                 f"Cannot open the TPU: {str(error).strip().splitlines()[0][:300]}",
                 "Only one process can use it at a time. To train without it, use trainer=cpu.",
             ) from error
-        return Hardware("tpu", f"TPU ({strategy.num_replicas_in_sync} cores)", strategy)
+        return Hardware("tpu", f"TPU ({strategy.num_replicas_in_sync} cores)", strategy, xla=True)

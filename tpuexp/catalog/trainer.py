@@ -16,6 +16,8 @@ class Hardware:
     description: str
     strategy: Any
     """A `tf.distribute.Strategy`."""
+    xla: bool = False
+    """Whether to compile with XLA, unless `trainer.xla` says."""
 
 
 @dataclass(kw_only=True)

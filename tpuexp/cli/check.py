@@ -14,6 +14,6 @@ def main(arguments: list[str]) -> int:
     overrides = overrides_of(options)
     with open_terminal() as terminal:
         is_sweep = options.multirun or overrides.asks_for_sweep or "search" in overrides.choices
-        api.check(overrides, options.config_dir, is_sweep=is_sweep)
+        api.check(overrides, options.config_dir, is_sweep=bool(is_sweep))
         terminal.line("OK: the config and the data are valid, and the model builds.", "green")
     return 0

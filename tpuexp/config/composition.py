@@ -82,7 +82,7 @@ class Composition:
 
     def keys_in_files(self, prefix: str = "") -> dict[str, str]:
         """The dotted keys set by the configs whose path starts with `prefix`, with their file."""
-        found = {}
+        found: dict[str, str] = {}
         with config_errors():
             defaults = self.loader.compute_defaults_list(PRIMARY, self.hydra_arguments, RunMode.RUN)
         for default in defaults.defaults:

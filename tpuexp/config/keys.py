@@ -11,7 +11,7 @@ from tpuexp.catalog.fields import Location
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{key}.")
@@ -42,7 +42,7 @@ def field_hints(schema: type) -> dict[str, Any]:
 
 def leaf_hints(schema: type, prefix: str = "") -> dict[str, Any]:
     """The type of every dotted key that holds a value and not a section."""
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for name, hint in field_hints(schema).items():
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             leaves |= leaf_hints(hint, f"{prefix}{name}.")

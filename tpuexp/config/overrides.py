@@ -143,7 +143,7 @@ def _options(override: Override) -> list[str | None]:
     key = override.key_or_group
     if override.is_sweep_override() and not override.is_choice_sweep():
         raise ConfigError(f"{key} takes a name, or a list of names such as a,b.", key=key)
-    values = swept_values(override) if override.is_choice_sweep() else [override.value()]
+    values: list[Any] = swept_values(override) if override.is_choice_sweep() else [override.value()]
     if key == "experiment":
         return [None if value is None else _experiment_option(str(value)) for value in values]
     for value in values:
@@ -151,7 +151,7 @@ def _options(override: Override) -> list[str | None]:
             raise ConfigError(
                 f"{key} takes a name, not {spell(value)}.", f"See `tpuexp list {key}`.", key=key
             )
-    return list(values)
+    return values
 
 
 def _experiment_option(text: str) -> str:
@@ -174,10 +174,11 @@ def _exists(text: str) -> bool:
 
 
 def _location_keys() -> set[str]:
-    schemas = [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
+    schemas: list[tuple[str, type]] = [("search", Search)]
+    schemas += [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
     return {"out", "experiment"} | {
         key
-        for section, schema in [*schemas, ("search", Search)]
+        for section, schema in schemas
         for key, hint in leaf_hints(schema, f"{section}.").items()
         if location_of(hint)
     }

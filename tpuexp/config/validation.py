@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -26,7 +26,7 @@ def validate(schema: type[Schema], values: Any, section: str) -> Schema:
     """Build `schema` from the values under the key `section`."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{section} must be a section of keys, not {values!r}.", key=section)
-    hints = field_hints(schema)
+    hints = field_hints(cast(type, schema))
     for name in values:
         if name not in hints:
             known = leaf_hints(schema, f"{section}.")

@@ -60,16 +60,15 @@ def _trainer(run: RunFolder) -> Any:
 
 
 def _outcomes(run: RunFolder, split: Split, label: str) -> Iterator["Outcomes"]:
-    trainer = _trainer(run)
-    hardware = runtime.connect(trainer)
+    hardware = runtime.connect(_trainer(run))
     from tpuexp.data.batches import EvaluationBatches
     from tpuexp.training.evaluation import outcomes
     from tpuexp.training.network import load_scoring_model
-    from tpuexp.training.tf_engine import Scoring, uses_xla
+    from tpuexp.training.tf_engine import Scoring
 
     with hardware.strategy.scope():
         model = load_scoring_model(run.model_file, split.features)
-    scoring = Scoring(model, {}, split.features, hardware, uses_xla(trainer.xla, hardware, [model]))
+    scoring = Scoring(model, {}, split.features, hardware)
     batches = EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync)
     with Task(label, split.examples, "examples") as task:
         for batch in outcomes(scoring.score, batches):

@@ -20,7 +20,7 @@ def own_split(run: RunFolder, name: str) -> Split:
             raise UserError(error.args[0], hint) from error
     if prepared.digest != trained_on["digest"]:
         raise UserError(
-            f"The data has changed since {run.path} was trained, so its {name} split is not the same.",
+            f"The data has changed since {run.path} was trained, and with it the {name} split.",
             "Give the path of the examples to use, after the run.",
         )
     if name not in prepared.splits:

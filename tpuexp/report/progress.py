@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn
@@ -15,12 +14,25 @@ from tpuexp.report.text import duration, printable
 _SECONDS_BETWEEN_LINES = 10
 
 
-@dataclass
 class _Clock:
     """Estimates from the mean pace: Rich's own looks back 30 s, less than many a trial takes."""
 
-    started: float
-    done_at_start: float
+    def __init__(self, progress: Progress) -> None:
+        self.started = time.monotonic()
+        self._marks = [(self.started, progress.done)]
+
+    def tick(self, progress: Progress) -> None:
+        if progress.done > self._marks[-1][1]:
+            self._marks[2:] = []
+            self._marks.append((time.monotonic(), progress.done))
+
+    def _seconds_left(self, progress: Progress) -> float | None:
+        if not progress.total or len(self._marks) < 2:
+            return None
+        # The first step pays for tracing and caching, so it counts only until there is another.
+        (since, done_then), (until, done) = self._marks[-2:]
+        left = (progress.total - done) * (until - since) / (done - done_then)
+        return max(left - (time.monotonic() - until), 0)
 
     def status(self, progress: Progress) -> str:
         def amount(value: float) -> str:
@@ -29,13 +41,10 @@ class _Clock:
         unit = "MB" if progress.unit == "bytes" else progress.unit
         total = f"/{amount(progress.total)}" if progress.total else ""
         parts = [f"{amount(progress.done)}{total} {unit}" if unit else "", progress.detail]
-        elapsed, advanced = time.monotonic() - self.started, progress.done - self.done_at_start
         if progress.ended:
-            parts.append(f"in {duration(elapsed)}")
-        elif progress.total and advanced > 0:
-            parts.append(
-                f"ETA {duration(max(progress.total - progress.done, 0) * elapsed / advanced)}"
-            )
+            parts.append(f"in {duration(time.monotonic() - self.started)}")
+        elif left := self._seconds_left(progress):
+            parts.append(f"ETA {duration(left)}")
         return printable(", ".join(filter(None, parts)))
 
 
@@ -61,8 +70,9 @@ class Bars:
             task = self._display.add_task(
                 printable(progress.label), total=progress.total, status=""
             )
-            self._tasks[progress.label] = task, _Clock(time.monotonic(), progress.done)
+            self._tasks[progress.label] = task, _Clock(progress)
         task, clock = self._tasks[progress.label]
+        clock.tick(progress)
         self._display.update(task, completed=progress.done, status=clock.status(progress))
         if progress.ended:
             self._display.remove_task(self._tasks.pop(progress.label)[0])
@@ -81,7 +91,8 @@ class Lines:
 
     def show(self, progress: Progress) -> None:
         now, label = time.monotonic(), progress.label
-        clock = self._clocks.setdefault(label, _Clock(now, progress.done))
+        clock = self._clocks.setdefault(label, _Clock(progress))
+        clock.tick(progress)
         is_due = now - self._written_at.get(label, clock.started) >= _SECONDS_BETWEEN_LINES
         # Epochs and trials get a line of their own when they end.
         is_worth_closing = progress.unit == "bytes" or (

@@ -37,10 +37,8 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
         terminal.line("The validation split was trained on, so its scores are too high.", "yellow")
     epoch = f"epoch {result.best_epoch} of {result.epochs}"
     assert result.value is not None
-    terminal.line(
-        f"Validation {result.metric} {score(result.value)} ({epoch}), in {duration(result.seconds)}",
-        "bold",
-    )
+    outcome = f"Validation {result.metric} {score(result.value)}"
+    terminal.line(f"{outcome} ({epoch}), in {duration(result.seconds)}", "bold")
     terminal.line(f"Saved in {shown_path(folder)}")
 
 
@@ -90,9 +88,9 @@ def failure_lines(studies: Sequence["Standings"], folder: Path) -> list[str]:
     )
     counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
     hints = {
-        "diverged": "The loss was not finite: lower hparams.learning_rate, or set hparams.clip_norm=1.",
+        "diverged": "The loss was not finite: lower hparams.learning_rate, or set clip_norm.",
         "failed": f"Each trial's traceback is in its train.log, under {shown_path(folder)}.",
-        "infeasible": "Narrow the space or loosen search.constraints; for memory, lower the batch size.",
+        "infeasible": "Narrow the space, loosen the constraints or lower the batch size.",
     }
     return [
         f"No trial completed: {counts or 'none was started'}.",

@@ -63,7 +63,10 @@ class Terminal:
             table.add_column(Text(printable(title)), justify=justify, overflow="fold")  # type: ignore[arg-type]
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
-        self._console.print(table)
+        for segments in self._console.render_lines(table, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self._console.print(line)
 
     def close(self) -> None:
         self._progress.close()

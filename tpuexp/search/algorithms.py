@@ -119,7 +119,7 @@ def _from_optuna(parameter: Parameter, sampled: Any) -> Any:
 
 
 def _rounded(value: float, domain: Interval) -> float:
-    """Enough digits to tell trials apart, and few enough to read in the command that repeats one."""
+    """Enough digits to tell trials apart, and few enough to read in a command."""
     if domain.is_whole:
         return value
     for digits in (6, 9, 12):

@@ -78,7 +78,7 @@ class StudyPlan:
 
 def plan_studies(loader: ConfigLoader, overrides: Overrides) -> list[StudyPlan]:
     lists = {group: options for group, options in overrides.choices.items() if len(options) > 1}
-    plans = []
+    plans: list[StudyPlan] = []
     for positions in itertools.product(*(range(len(options)) for options in lists.values())):
         listed = dict(zip(lists, positions, strict=True))
         chosen = {group: [lists[group][position]] for group, position in listed.items()}

@@ -118,7 +118,7 @@ class Space:
 
 def space_entries(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """What `search.space` says of each dotted key: an expression, or one with a condition."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for name, value in section.items():
         if isinstance(value, Mapping) and not {"sweep", "when"} & value.keys():
             entries |= space_entries(value, f"{prefix}{name}.")

@@ -183,7 +183,7 @@ class Study:
         return self._plan.space.within(flatten(self._plan.experiment.to_config()))
 
     def _listed_points(self) -> list[Point]:
-        """The experiment's own values first; then in order, or shuffled if some must be left out."""
+        """The experiment's own values first; then in order, or shuffled if some are left out."""
         points, own = self._plan.space.points(), self._own_values()
         if self._budget is not None and self._budget < len(points):
             random.Random(self._plan.experiment.seed).shuffle(points)

@@ -55,7 +55,7 @@ class Worker:
         from tpuexp.training.run import Run, train
         from tpuexp.training.session import Session
 
-        self._session = self._session or Session(experiment.trainer, hardware)
+        self._session = self._session or Session(hardware)
         self._send(Started())
         prepared = load_prepared(job.data_key)
         if prepared is None:

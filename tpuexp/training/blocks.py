@@ -83,13 +83,14 @@ def block_starts(steps: list[Step]) -> list[int]:
     return [0, *[index for index in spatial if index > stem][1:]]
 
 
-def _narrow_points(steps: list[Step]) -> dict[int, None]:
+def _narrow_points(steps: list[Step]) -> list[int]:
     """The steps, in order, whose one output is all that later steps use."""
     last_use = {id(tensor): index for index, step in enumerate(steps) for tensor in step.inputs}
-    needed_until, narrow = last_use[id(steps[0].inputs[0])], {}
+    needed_until = last_use[id(steps[0].inputs[0])]
+    narrow = []
     for index, step in enumerate(steps):
         if needed_until <= index and len(step.outputs) == 1:
-            narrow[index] = None
+            narrow.append(index)
         needed_until = max([needed_until, *(last_use.get(id(t), 0) for t in step.outputs)])
     return narrow
 

@@ -57,18 +57,18 @@ def is_worth_caching(network: Network) -> bool:
 
 
 class FrozenOutputs:
-    def __init__(self, network: Network, hardware: Hardware, xla: bool) -> None:
+    def __init__(self, network: Network, hardware: Hardware) -> None:
         self._network = network
         self._batch_size = _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync
-        self._needs_full_batches = xla or hardware.strategy.num_replicas_in_sync > 1
+        self._needs_full_batches = hardware.xla or hardware.strategy.num_replicas_in_sync > 1
         any_size = {name: tf.TensorSpec(part.input.shape) for name, part in network.frozen.items()}
         signature = None if self._needs_full_batches else [any_size]
-        self._runner = Runner(self._forward, hardware, xla, signature)
+        self._runner = Runner(self._forward, hardware, signature)
         self._inputs = {
             name: _FrozenOutput(dimensions=tuple(part.output.shape[1:]))
             for name, part in network.frozen.items()
         }
-        self._computation = [hardware.kind, xla]
+        self._computation = [hardware.kind, hardware.xla]
         self.weights_changed()
 
     def weights_changed(self) -> None:

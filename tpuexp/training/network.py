@@ -56,7 +56,7 @@ class Network:
             id(layer): (layer, TunableDropout(replica_id)) for layer in graph.dropouts
         }
         self.trained = keras.models.clone_model(
-            keras.Model({**graph.inputs, **graph.cuts}, scores),
+            keras.Model(list({**graph.inputs, **graph.cuts}.values()), scores),
             clone_function=lambda layer: self._dropouts.get(id(layer), (layer, layer))[1],
         )
 
@@ -83,15 +83,13 @@ class Network:
 
 
 def load_scoring_model(path: Path, features: Features) -> Any:
-    """A saved `Network.whole`, as a model from inputs to raw scores, each by name."""
+    """A saved `Network.whole`, as a model from a list of inputs to raw scores by name."""
     try:
         whole = keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # Keras, zipfile and h5py each have their own
         raise UserError(f"Cannot load {path}: {first_line(error)}") from error
     layers = (whole.get_layer(_scores_layer(i)) for i in range(len(features.outputs)))
-    inputs = (
-        whole.input if isinstance(whole.input, dict) else {next(iter(features.inputs)): whole.input}
-    )
+    inputs = [whole.get_layer(name).output for name in features.inputs]
     return keras.Model(inputs, {n: x.output for n, x in zip(features.outputs, layers, strict=True)})
 
 

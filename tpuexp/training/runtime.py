@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 
 from tpuexp.catalog.trainer import Hardware, Trainer
@@ -49,7 +50,10 @@ def connect(trainer: Trainer) -> Hardware:
     trainer.check()
     load_tensorflow(trainer.environment())
     with quietly():
-        return trainer.connect()
+        hardware = trainer.connect()
+    if trainer.xla == "auto" or hardware.kind == "tpu":  # a TPU runs nothing but XLA
+        return hardware
+    return replace(hardware, xla=trainer.xla)
 
 
 @contextmanager

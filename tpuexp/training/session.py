@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from tpuexp.catalog.trainer import Hardware, Trainer
+from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.data.batches import EvaluationBatches, TrainingBatches
 from tpuexp.data.shards import Prepared, Split
@@ -18,7 +18,7 @@ from tpuexp.events import Task, notify
 from tpuexp.training.engine import Arrays, Engine
 from tpuexp.training.frozen_outputs import FrozenOutputs, is_worth_caching
 from tpuexp.training.network import Blueprint, Network
-from tpuexp.training.tf_engine import Runner, TensorFlowEngine, replica_id, uses_xla
+from tpuexp.training.tf_engine import Runner, TensorFlowEngine, replica_id
 
 Kept = TypeVar("Kept")
 _PIPELINES_KEPT = 6
@@ -26,8 +26,9 @@ _LATENCY_CALLS = 30
 
 
 class Session:
-    def __init__(self, trainer: Trainer, hardware: Hardware) -> None:
-        self.trainer, self.hardware = trainer, hardware
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        notify(f"Device: {hardware.description}{', with XLA' * hardware.xla}")
         self._bench: Bench | None = None
 
     def bench_for(self, experiment: Experiment, prepared: Prepared) -> "Bench":
@@ -39,7 +40,7 @@ class Session:
         )
         if self._bench is None or self._bench.network.blueprint != blueprint:
             self.discard()
-            self._bench = Bench(blueprint, experiment.seed, self.trainer, self.hardware)
+            self._bench = Bench(blueprint, experiment.seed, self.hardware)
         self._bench.reset(experiment, prepared)
         return self._bench
 
@@ -55,8 +56,8 @@ class Bench:
 
     engine: Engine
 
-    def __init__(self, blueprint: Blueprint, seed: int, trainer: Trainer, hardware: Hardware):
-        self._xla, self._hardware = trainer.xla, hardware
+    def __init__(self, blueprint: Blueprint, seed: int, hardware: Hardware) -> None:
+        self._hardware = hardware
         with Task("Building the model"), hardware.strategy.scope():
             self.network = Network(blueprint, seed, replica_id)
         if hardware.strategy.num_replicas_in_sync > 1:
@@ -99,8 +100,7 @@ class Bench:
         """The median time of the whole network on one example for each replica."""
         if self._latency_ms is None:
             whole, rows = self.network.whole, self._hardware.strategy.num_replicas_in_sync
-            xla = uses_xla(self._xla, self._hardware, [whole])
-            run = Runner(lambda inputs: whole(inputs, training=False), self._hardware, xla)
+            run = Runner(lambda inputs: whole(inputs, training=False), self._hardware)
             inputs = keras.tree.map_structure(
                 lambda x: keras.ops.zeros((rows, *x.shape[1:]), x.dtype), whole.input
             )
@@ -114,17 +114,14 @@ class Bench:
     def _new_engine(self) -> Engine:
         network = self.network
         frozen = {} if self._is_cached else network.frozen
-        xla = uses_xla(self._xla, self._hardware, [network.trained, *frozen.values()])
-        notify(f"Device: {self._hardware.description}, {'with' if xla else 'without'} XLA")
-        return TensorFlowEngine(network.trained, frozen, network.features, self._hardware, xla)
+        return TensorFlowEngine(network.trained, frozen, network.features, self._hardware)
 
     def _split(self, name: str) -> Split:
         split = self._prepared.splits[name]
         if not self._is_cached:
             return split
         if self._frozen_outputs is None:
-            xla = uses_xla(self._xla, self._hardware, list(self.network.frozen.values()))
-            self._frozen_outputs = FrozenOutputs(self.network, self._hardware, xla)
+            self._frozen_outputs = FrozenOutputs(self.network, self._hardware)
         return self._frozen_outputs.of(split, name)
 
     def _reseed(self, seed: int) -> None:

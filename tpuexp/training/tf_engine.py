@@ -24,22 +24,12 @@ def replica_id() -> Any:
     return context.replica_id_in_sync_group if context else 0
 
 
-def uses_xla(setting: bool | str, hardware: Hardware, models: list[Any]) -> bool:
-    if setting != "auto":
-        return bool(setting)
-    # On a CPU, XLA's convolutions are several times slower than oneDNN's.
-    layers = [layer for model in models for layer in model.layers]
-    return hardware.kind != "cpu" or not any("Conv" in type(layer).__name__ for layer in layers)
-
-
 class Runner:
     """Runs a function of a batch on every replica, and gathers the results on the host."""
 
-    def __init__(
-        self, function: Callable[[Any], Any], hardware: Hardware, xla: bool, signature: Any = None
-    ) -> None:
+    def __init__(self, function: Callable[[Any], Any], hardware: Hardware, signature: Any = None):
         self._strategy = hardware.strategy
-        self._function = _compiled(function, xla and hardware.kind != "tpu", signature)
+        self._function = _compiled(function, _needs_jit(hardware), signature)
         is_plain = self._strategy is tf.distribute.get_strategy()
         self._traced = self._function if is_plain else _compiled(self._on_replicas, False)
 
@@ -62,23 +52,18 @@ class Scoring:
     """Runs a model in inference mode. `frozen` models come first, each on its own input."""
 
     def __init__(
-        self,
-        model: Any,
-        frozen: Mapping[str, Any],
-        features: Features,
-        hardware: Hardware,
-        xla: bool,
+        self, model: Any, frozen: Mapping[str, Any], features: Features, hardware: Hardware
     ) -> None:
         self._model, self._frozen, self._features = model, frozen, features
-        self._runner = Runner(self._score, hardware, xla)
+        self._runner = Runner(self._score, hardware)
 
     def score(self, batch: Batch) -> Scored:
         result = self._runner(batch)
         return Scored(result["scores"], result.get("losses"))
 
-    def _boundary(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _boundary(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         frozen = {name: part(inputs[name], training=False) for name, part in self._frozen.items()}
-        return {**inputs, **frozen}
+        return [frozen.get(name, inputs[name]) for name in self._features.inputs]
 
     def _losses(self, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
         return {
@@ -97,14 +82,9 @@ class Scoring:
 
 class TensorFlowEngine(Scoring):
     def __init__(
-        self,
-        model: Any,
-        frozen: Mapping[str, Any],
-        features: Features,
-        hardware: Hardware,
-        xla: bool,
+        self, model: Any, frozen: Mapping[str, Any], features: Features, hardware: Hardware
     ) -> None:
-        super().__init__(model, frozen, features, hardware, xla)
+        super().__init__(model, frozen, features, hardware)
         self._strategy = hardware.strategy
         self._weights = [variable.value for variable in model.trainable_variables]
         with self._strategy.scope():
@@ -112,9 +92,8 @@ class TensorFlowEngine(Scoring):
                 [tf.Variable(tf.zeros(w.shape, w.dtype), trainable=False) for w in self._weights]
                 for _ in range(2)
             ]
-        xla = xla and hardware.kind != "tpu"  # TPUStrategy compiles whatever it runs
         if self._strategy.num_replicas_in_sync == 1:
-            self._step = _compiled(self._one_step, xla)
+            self._step = _compiled(self._one_step, _needs_jit(hardware))
         else:
             self._step = self._one_step  # XLA cannot hold the all-reduce of other strategies
         self._steps = tf.function(self._many_steps, autograph=False)
@@ -179,6 +158,10 @@ class TensorFlowEngine(Scoring):
             for variable, value in zip(group, state, strict=True):
                 variable.assign(value)
         return loss
+
+
+def _needs_jit(hardware: Hardware) -> bool:
+    return hardware.xla and hardware.kind != "tpu"  # TPUStrategy compiles whatever it runs
 
 
 def _compiled(function: Callable[..., Any], xla: bool, signature: Any = None) -> Any:
