@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpuexp.config.composition import Composition, compose_run
+from tpuexp.config.composition import Composition, compose, compose_run
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import PRIMARY
@@ -34,9 +34,11 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
 
 def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResult":
     """Run a sweep through Hydra, or resume the one in `out`."""
+    hydra = create_hydra(config_dirs)
+    compose(hydra.config_loader, overrides)  # refuses another sweeper, before Hydra would start it
     with config_errors():
         # Our sweeper's workers train the trials, so Hydra's task function is never called.
-        result: SweepResult = create_hydra(config_dirs).multirun(
+        result: SweepResult = hydra.multirun(
             PRIMARY, lambda config: None, overrides.for_hydra(), with_log_configuration=False
         )
     return result

@@ -56,7 +56,8 @@ def config_errors() -> Iterator[None]:
     """Turn what Hydra and OmegaConf raise into a few lines."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", category=UserWarning, module="hydra")
+            # A user's conf/model/cnn.yaml is meant to have the name of the entry.
+            warnings.filterwarnings("ignore", message=r"\s*'.*' is validated against ConfigStore")
             yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).partition("/")

@@ -37,7 +37,11 @@ def make_sampler(
         )
     if name == "nsga2":
         population = min(max((budget or 80) // 4, 4), 50)
-        return samplers.NSGAIISampler(seed=own_seed, population_size=population)
+        # The default crossover only swaps values, and so often trains a parent's point again.
+        crossover = samplers.nsgaii.BLXAlphaCrossover()
+        return samplers.NSGAIISampler(
+            seed=own_seed, population_size=population, crossover=crossover, crossover_prob=1.0
+        )
     return random
 
 

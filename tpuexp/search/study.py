@@ -91,8 +91,7 @@ class Study:
         """Record a point of the trial's curve. Returns whether to prune it."""
         if not self._goals.is_one_curve:
             return False
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # a resumed trial may report an epoch again
+        with warnings.catch_warnings(action="ignore"):  # a resumed trial may report an epoch again
             claim.trial.report(value, epoch)
         return self.prunes and claim.trial.should_prune()
 
@@ -106,11 +105,11 @@ class Study:
             self._study.tell(trial, state=TrialState.PRUNED)
         else:
             values, constraints = self._judged(record)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # set already, by a sweep that was then killed
+            # A killed sweep may have set a constraint already, and CMA-ES warns that it has none.
+            with warnings.catch_warnings(action="ignore"):
                 for name, amount in constraints.items():
                     trial.set_constraint(name, amount)
-            self._study.tell(trial, values)
+                self._study.tell(trial, values)
         self._claimed.remove(claim.number)
         self.storage.release(f"trial-{claim.number}")
 

@@ -155,6 +155,7 @@ class _Graph:
 def _built(model: Model, graph: _Graph) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"keras\.src\.applications")
+        warnings.filterwarnings("ignore", message="Skipping nested container")  # holds no weights
         representation = model.build(graph)
     if not keras.backend.is_keras_tensor(representation) or len(representation.shape) != 2:
         raise UserError(

@@ -1,0 +1,43 @@
+import shutil
+
+from commands import in_a_process, write
+
+PLUGIN = """
+import tpuexp
+
+@tpuexp.register("{name}")
+class Mine(tpuexp.Model):
+    '''My own model.'''
+
+    accepts = {accepts}
+    units: int = 8
+
+    def build(self, graph):
+        import keras
+        return keras.layers.Dense(self.units)(graph.encoded())
+"""
+
+
+def test_a_plugin_is_listed_and_validated_and_a_run_names_it_when_it_is_gone():
+    write("plugins/mine.py", PLUGIN.format(name="mine", accepts=None))
+    listed = in_a_process("list", "model").succeeded().out
+    assert "from plugins/mine.py" in listed and "My own model." in listed
+    in_a_process("model=mine", "model.unit=3").refused("Did you mean model.units?")
+    in_a_process("model=mine", "hparams.epochs=1", "out=run").succeeded()
+    shutil.rmtree("plugins")
+    in_a_process("evaluate", "run").refused("needs the model mine, from plugins/mine.py")
+
+
+def test_a_model_that_does_not_take_the_inputs_is_refused_with_those_that_do():
+    write("plugins/mine.py", PLUGIN.format(name="mine", accepts=("text",)))
+    in_a_process("model=mine").refused("mine does not take", "image", "cnn")
+
+
+def test_a_name_clash_names_both_owners():
+    write("plugins/mine.py", PLUGIN.format(name="cnn", accepts=None))
+    in_a_process("list").refused("built in", "plugins/mine.py")
+
+
+def test_a_broken_plugin_is_named_with_its_own_error():
+    write("plugins/mine.py", "\nimport no_such_package\n")
+    in_a_process("list").refused("plugins/mine.py, line 2", "no_such_package")

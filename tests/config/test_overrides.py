@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tpuexp.config.overrides import Overrides, parse_value, spell
+
+from commands import composed
+
+names = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters=","))
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | names.filter(lambda text: "${" not in text),
+    st.lists,
+    max_leaves=4,
+)
+
+
+@given(values)
+@example("007")
+@example("true")
+@example("a\\")
+def test_a_spelled_value_reads_back_the_same(value):
+    assert repr(parse_value("key", spell(value)).value()) == repr(value)
+
+
+@given(names.filter(lambda text: "${" not in text))
+def test_any_path_is_quoted_into_one_value(name):
+    override = Overrides.parse([f"problem.path=/{name}"]).fixed["problem.path"]
+    assert parse_value(*override.split("=", 1)).value() == f"/{name}"
+
+
+@pytest.mark.parametrize("name", ["données/花", "train (1).csv", 'a=b [x] {y}\'s "z"\\', "${HOME}"])
+def test_a_path_reaches_the_problem_as_typed(name):
+    problem = composed("problem=images", f"problem.path=/x/{name}").experiment.problem
+    assert problem.path == f"/x/{name}"
+
+
+@pytest.mark.parametrize("name", ["2024", "1e3", "true", "roses, red", "range(1)"])
+def test_a_folder_whose_name_looks_like_a_value_stays_a_folder(name):
+    Path(name).mkdir()
+    problem = composed("problem=images", f"problem.path={name}").experiment.problem
+    assert problem.path == str(Path(name).absolute())
+
+
+def test_a_tilde_is_expanded_and_a_url_is_left_alone():
+    url = "postgresql://me@host/db?sslmode=require&a=b,c"
+    composition = composed("problem=images", "problem.path=~/x", f"search.storage={url}")
+    assert composition.experiment.problem.path == str(Path.home() / "x")
+    assert composition.search.storage == url
+
+
+def test_hydras_form_of_the_overrides_parses_to_the_same():
+    typed = ["model=cnn,mlp", "out=花 (1)", "+seed=1,2", "hparams.dropout=interval(0, 0.5)"]
+    first = Overrides.parse(typed)
+    again = Overrides.parse(first.for_hydra())
+    assert (again.choices, again.fixed, again.sweeps) == (first.choices, first.fixed, first.sweeps)

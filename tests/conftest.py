@@ -1,0 +1,95 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tpuexp import events
+from tpuexp.training.runtime import set_environment
+
+import commands
+import samples
+
+set_environment()
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# Package installs need the real settings back.
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline(tmp_path_factory):
+    """A cache of the tests' own, and every request but to loopback refused on loopback."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TPUEXP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            patch.setenv(name, f"http://127.0.0.1:{samples.free_port()}")
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.setenv(name, "127.0.0.1,localhost")
+        for name in ("TPU_NAME", "HYDRA_FULL_ERROR", "FORCE_COLOR"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def online_environment():
+    return dict(ORIGINAL_ENVIRONMENT)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUEXP_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def plugins(tmp_path):
+    """The test plugins, for a command that runs in a process of its own."""
+    shutil.copytree(commands.PLUGINS, tmp_path / "plugins")
+
+
+@pytest.fixture
+def notices():
+    texts = []
+
+    def keep(event):
+        if isinstance(event, events.Notice):
+            texts.append(event.text)
+
+    with events.listening(keep):
+        yield texts
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return samples.class_folders(tmp_path / "photos")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return samples.small_backbone(tmp_path_factory.mktemp("backbone") / "small.keras")
+
+
+@pytest.fixture
+def assets():
+    """The folder with data/flower_photos, data/petals and weights/efficientnet_lite0.keras."""
+    folder = os.environ.get("TPUEXP_TEST_ASSETS")
+    if not folder or not Path(folder, "data").is_dir():
+        pytest.skip("TPUEXP_TEST_ASSETS does not name a folder with the public data sets")
+    return Path(folder)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+from tpuexp.config.hparams import Augmentation
+from tpuexp.data.batches import EvaluationBatches, TrainingBatches
+
+from commands import prepared
+from samples import class_folders, ids_of, images
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """264 photos, in two shards."""
+    split = prepared(*images(class_folders(tmp_path_factory.mktemp("many"), 110), 4)).splits[
+        "train"
+    ]
+    assert (split.examples, len(split.files)) == (264, 2)
+    return split
+
+
+def steps(batches, count, seed=0, first=0):
+    return list(batches.dataset(seed, first).take(count).as_numpy_iterator())
+
+
+def keys(batch):
+    return [image.tobytes() for image in batch["inputs"]["image"]]
+
+
+@pytest.mark.parametrize("size", [50, 88, 300])
+def test_an_epoch_counts_each_example_once_and_is_filled_with_real_ones(train, size):
+    batches = TrainingBatches(train, size, Augmentation(), {})
+    epoch = steps(batches, batches.steps_per_epoch)
+    seen = [key for batch in epoch for key in keys(batch)]
+    weights = np.concatenate([batch["weights"]["label"] for batch in epoch])
+    assert {len(keys(batch)) for batch in epoch} == {size}
+    assert len(set(seen[:264])) == len(set(seen)) == 264
+    np.testing.assert_allclose(weights[:264], 1 / min(size, 264), rtol=1e-6)
+    assert not weights[264:].any()
+
+
+def test_the_order_follows_the_seed_and_the_epoch(train):
+    batches = TrainingBatches(train, 264, Augmentation(), {})
+    orders = [tuple(keys(batch)) for seed in (0, 1) for batch in steps(batches, 2, seed)]
+    assert len(set(orders)) == 4
+    assert tuple(keys(steps(batches, 1)[0])) == orders[0]
+
+
+def test_a_stream_can_start_at_any_step_with_augmentation_too(train):
+    batches = TrainingBatches(train, 100, Augmentation(flip="both", crop=0.3, mixup=1.0), {})
+    assert list(map(keys, steps(batches, 4, first=4))) == list(map(keys, steps(batches, 8)))[4:]
+
+
+def test_mixed_labels_follow_the_mixed_pixels(train):
+    (batch,) = steps(TrainingBatches(train, 64, Augmentation(mixup=1.0, cutmix=1.0), {}), 1)
+    targets = batch["targets"]["label"]
+    assert (targets.max(axis=1) < 0.95).sum() > 10
+    # Classes are blue, green and red, each 210 in its own channel and 40 in the others.
+    from_pixels = (batch["inputs"]["image"].mean(axis=(1, 2))[:, ::-1] - 40) / 170
+    np.testing.assert_allclose(from_pixels, targets, atol=0.07)
+
+
+def test_class_weights_scale_their_examples(train):
+    (batch,) = steps(TrainingBatches(train, 64, Augmentation(), {"label": [1.0, 3.0, 0.0]}), 1)
+    expected = np.array([1, 3, 0])[batch["targets"]["label"].argmax(axis=1)] / 64
+    np.testing.assert_allclose(batch["weights"]["label"], expected)
+
+
+def test_evaluation_gives_each_id_once_in_batches_of_one_shape(train):
+    batches = list(EvaluationBatches(train, 100))
+    assert [name for batch in batches for name in batch.ids] == ids_of(train)
+    assert {tuple(batch.tensors["inputs"]["image"].shape) for batch in batches} == {(100, 4, 4, 3)}

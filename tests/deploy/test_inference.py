@@ -1,0 +1,86 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from commands import QUICK, model_of, result_of, rows_of, tpuexp
+from samples import class_folders, images, photo, save
+
+
+@pytest.fixture
+def run(photos):
+    tpuexp(*images(photos), "model=linear", "out=run").succeeded()
+    return "run"
+
+
+def test_a_copied_run_predicts_new_photos_without_its_data_or_cache(run, photos, own_cache):
+    shutil.move(run, "elsewhere")
+    shutil.rmtree(photos)
+    expected = {"007.png": "red", "a, b/花.jpg": "green", "z.JPG": "blue"}
+    for name, colour in expected.items():
+        save(f"new/{name}", photo(colour, size=(50, 70)))
+    tpuexp("predict", "elsewhere", "new", "-o", "out/all.csv").succeeded()
+    assert rows_of("out/all.csv") == [{"id": i, "label": c} for i, c in expected.items()]
+    tpuexp("predict", "elsewhere", "new/z.JPG", "-o", "one.csv").succeeded()
+    assert rows_of("one.csv") == [{"id": "z.JPG", "label": "blue"}]
+    tpuexp("evaluate", "elsewhere").refused("no file or folder", "give its path")
+
+
+def test_the_saved_model_takes_pixels_and_gives_the_probabilities_of_the_file(run):
+    save("new/a.png", image := photo((120, 125, 118), size=(16, 16)), "PNG")
+    tpuexp("predict", run, "new", "--probabilities", "-o", "p.csv").succeeded()
+    (row,) = rows_of("p.csv")
+    written = [float(row[f"probability_{colour}"]) for colour in ("blue", "green", "red")]
+    np.testing.assert_allclose(written, model_of(run)(np.array(image)[None])[0], atol=1e-5)
+
+
+def test_reported_metrics_equal_scikit_learns_on_the_predictions():
+    from sklearn.datasets import load_digits
+
+    tpuexp(*QUICK, "hparams.label_smoothing=0.2", "out=run").succeeded()
+    tpuexp("predict", "run", "validation", "--probabilities", "-o", "p.csv").succeeded()
+    rows = rows_of("p.csv")
+    truth = load_digits().target[[int(row["id"]) for row in rows]]
+    odds = np.array([[float(row[f"probability_{digit}"]) for digit in range(10)] for row in rows])
+    reported = result_of("run")["metrics"]["validation"]
+    assert reported["loss"] == pytest.approx(metrics.log_loss(truth, odds), rel=1e-5)
+    guesses = [int(row["label"]) for row in rows]
+    assert reported["macro_f1"] == pytest.approx(metrics.f1_score(truth, guesses, average="macro"))
+
+
+def test_new_class_folders_are_scored_by_the_runs_classes(run):
+    class_folders("new", 2, seed=50)
+    shutil.rmtree("new/blue")
+    save("new/red/odd.jpg", photo("green"))
+    evaluated = json.loads(tpuexp("evaluate", run, "new", "--json").succeeded().out)
+    assert (evaluated["examples"], evaluated["metrics"]["accuracy"]) == (5, 0.8)
+    Path("new/red").rename("new/reds")
+    tpuexp("evaluate", run, "new").refused("Did you mean red?")
+
+
+def test_a_cell_that_would_run_as_a_formula_is_escaped_unless_told_not_to(run):
+    save("new/=1+1.jpg", photo("red"))
+    assert "--verbatim" in tpuexp("predict", run, "new", "-o", "p.csv").succeeded().out
+    assert rows_of("p.csv")[0]["id"] == "'=1+1.jpg"
+    tpuexp("predict", run, "new", "--verbatim", "-o", "p.csv").succeeded()
+    assert rows_of("p.csv")[0]["id"] == "=1+1.jpg"
+
+
+def test_changed_data_is_not_passed_off_as_the_validation_split(run, photos, own_cache):
+    save(photos / "red/new.jpg", photo("red"))
+    tpuexp("evaluate", run).refused("data has changed")
+
+
+def test_mistakes_are_named(run):
+    tpuexp("predict", run, "-o", "p.csv").refused("no test split", "--split validation")
+    tpuexp("predict", run).refused("-o")
+    tpuexp("predict", run, "validation", "-o", "photos").refused("not a plain file")
+    tpuexp("evaluate", "photos").refused("not a run or sweep folder")
+    Path(run, "model.keras").write_bytes(b"x")
+    tpuexp("predict", run, "validation", "-o", "p.csv").refused("Cannot load")
+    assert not Path("p.csv").exists()
+    Path(run, "result.json").write_text('{"format": 2}')
+    tpuexp("evaluate", run).refused("newer tpuexp")

@@ -1,0 +1,170 @@
+"""Real processes and real signals."""
+
+import os
+import resource
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from commands import (
+    QUICK,
+    ROOT,
+    finish,
+    have_same_weights,
+    history_of,
+    in_a_process,
+    processes_of,
+    result_of,
+    start,
+    states_of,
+    tpuexp,
+    trials_of,
+    wait_until,
+)
+from samples import free_port, snapshot
+
+FAULTY = ("model=faulty", "hparams.epochs=1", "out=sweep", "-m")
+SIX = ("hparams.epochs=8", "search.trials=6", "search.pruner=none", "search.keep=6", "-m")
+
+
+def faults_built():
+    return [line.split()[0] for line in Path("builds.txt").read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_a_trial_that_goes_wrong_keeps_its_evidence_and_the_next_one_runs(plugins):
+    in_a_process(*FAULTY, "model.fault=raise,memory,invalid,kill,segfault_once").succeeded()
+    assert states_of("sweep") == ["failed", "infeasible", "infeasible", "failed", "complete"]
+    assert faults_built() == ["raise", "memory", "kill", "kill", "segfault_once", "segfault_once"]
+    logs = [Path(f"sweep/trials/{number}/train.log").read_text() for number in (0, 1, 3, 4)]
+    assert "Traceback" in logs[0] and "the plugin broke" in logs[0] and "out of memory" in logs[1]
+    assert "SIGKILL" in logs[2] and "SIGKILL" in result_of("sweep/trials/3")["reason"]
+    assert "SIGSEGV" in logs[3] and "models.py" in logs[3]
+
+
+@pytest.mark.slow
+def test_a_worker_that_hangs_is_replaced(plugins):
+    in_a_process(*FAULTY, "model.fault=hang,segfault_once", "search.trial_timeout=15").succeeded()
+    assert states_of("sweep") == ["failed", "complete"] and faults_built()[:2] == ["hang", "hang"]
+    log = Path("sweep/trials/0/train.log").read_text()
+    assert "search.trial_timeout" in log and "in build" in log
+
+
+def test_crashes_have_a_budget(plugins):
+    ended = in_a_process(
+        *FAULTY, "model.fault=raise", "model.variant=range(9)", "search.max_failures=2"
+    )
+    assert ended.code == 1 and states_of("sweep") == ["failed"] * 2
+    assert (
+        "search.max_failures" in ended.out and "the plugin broke" in result_of("sweep")["stopped"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("number", "to_group", "code"),
+    [
+        (signal.SIGKILL, False, -9),
+        pytest.param(signal.SIGINT, True, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, False, 143, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, True, 143, marks=pytest.mark.slow),
+    ],
+)
+def test_a_sweep_stopped_after_three_of_six_trials_resumes(number, to_group, code):
+    process = start(*SIX, "out=sweep")
+    wait_until(lambda: history_of("sweep/trials/3"), process)
+    (os.killpg if to_group else os.kill)(process.pid, number)
+    ended = finish(process)
+    wait_until(lambda: not processes_of(process), timeout=20)
+    assert (ended.code, ended.err, result_of("sweep")["status"]) == (code, "", "interrupted")
+    command = [*SIX, "out=sweep"]
+    if number != signal.SIGKILL:
+        assert "Leaderboard" in ended.out and list(Path("sweep/trials").glob("*/checkpoints/step*"))
+        command = shlex.split(ended.out.splitlines()[-1])[1:]
+    finished = [snapshot(f"sweep/trials/{n}") for n in range(3)]
+    cut_off = Path("sweep/trials/3/config.yaml").read_text()
+
+    tpuexp(*command).succeeded()
+    assert states_of("sweep") == ["complete"] * 6
+    assert len({trial["hparams.learning_rate"] for trial in trials_of("sweep")}) == 6
+    assert [snapshot(f"sweep/trials/{n}") for n in range(3)] == finished
+    assert Path("sweep/trials/3/config.yaml").read_text() == cut_off
+    tpuexp("experiment=sweep/trials/3", "out=alone").succeeded()
+    assert have_same_weights("alone", "sweep/trials/3")
+
+
+@pytest.mark.slow
+def test_a_sweep_with_no_room_says_so_and_loses_nothing():
+    arguments = ("model=mlp", "hparams.epochs=1", "model.width=4,1024", "out=sweep", "-m")
+    tpuexp("check").succeeded()
+    limit = (1_000_000, 1_000_000)  # room for the study and the small model
+    ended = in_a_process(
+        *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    )
+    ended.refused("disk is full")
+    tpuexp("evaluate", "sweep").succeeded()
+    tpuexp(*arguments).succeeded()
+    assert states_of("sweep") == ["complete"] * 2
+
+
+@pytest.mark.extras
+def test_eight_workers_in_two_sweeps_and_a_dashboard_share_a_study(plugins):
+    import requests
+
+    arguments = (
+        "model=faulty",
+        "hparams.epochs=3",
+        "search.trials=24",
+        "search.workers=4",
+        "out=sweep",
+        "-m",
+    )
+    sweeps = [start(*arguments) for _ in range(2)]
+    wait_until(Path("sweep/trials.csv").exists, sweeps[0])
+    port = free_port()
+    program = Path(sys.executable).with_name("optuna-dashboard")
+    dashboard = subprocess.Popen([program, "sqlite:///sweep/study.db", f"--port={port}", "--quiet"])
+
+    def shown_trials():
+        try:
+            answer = requests.get(f"http://127.0.0.1:{port}/api/studies/1", timeout=60)
+        except requests.ConnectionError:
+            return []
+        answer.raise_for_status()
+        return [trial for trial in answer.json()["trials"] if trial["state"] != "Running"]
+
+    try:
+        wait_until(lambda: len(shown_trials()) == 24, dashboard, timeout=800)
+    finally:
+        dashboard.kill()
+        dashboard.wait()
+        ended = [finish(sweep) for sweep in sweeps]
+    assert [(sweep.code, sweep.err) for sweep in ended] == [(0, "")] * 2
+    assert [int(trial["number"]) for trial in trials_of("sweep")] == list(range(24))
+    assert set(states_of("sweep")) <= {"complete", "pruned"}
+    assert len(set(Path("builds.txt").read_text().splitlines())) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_two_hundred_trials():
+    process = start(*QUICK, "search.trials=205", "search.pruner=none", "out=sweep", "-m")
+
+    def memory_after(trials):
+        wait_until(lambda: len(trials_of("sweep")) >= trials, process, timeout=800)
+        statuses = (Path(f"/proc/{pid}/statm").read_text() for pid in processes_of(process))
+        return sum(int(status.split()[1]) for status in statuses)
+
+    early, late = memory_after(10), memory_after(200)
+    finish(process).succeeded()
+    assert late < 1.1 * early
+    assert len(list(Path("sweep").glob("trials/*/model.keras"))) == 3
+
+
+@pytest.mark.slow
+def test_a_short_chaos_run():
+    command = [sys.executable, ROOT / "benchmarks/chaos.py"]
+    assert "4 of 4" in in_a_process("--kills=4", command=command).succeeded().out

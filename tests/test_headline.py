@@ -1,0 +1,39 @@
+"""The sweeps that the README shows, at their full size."""
+
+import json
+
+import pytest
+
+from commands import in_a_process, result_of, rows_of
+
+
+def flowers(assets, data):
+    weights = f"model.weights={assets}/weights/efficientnet_lite0.keras"
+    return "problem=flowers", f"problem.path={assets}/data/{data}", "model=efficientnet", weights
+
+
+@pytest.mark.slow
+def test_digits():
+    in_a_process("-m", "out=sweep").succeeded()
+    assert result_of("sweep")["value"] >= 0.97
+
+
+@pytest.mark.real_data
+def test_flower_photos(assets):
+    in_a_process(*flowers(assets, "flower_photos"), "-m", "out=sweep").succeeded()
+    result = result_of("sweep")
+    assert result["metric"] == "accuracy" and result["value"] >= 0.90
+    assert result["examples"] == {"train": 2936, "validation": 734, "test": 0}
+
+
+@pytest.mark.real_data
+def test_petals_to_a_submission(assets):
+    in_a_process(*flowers(assets, "petals"), "hparams=linear_probe", "-m", "out=sweep").succeeded()
+    result = result_of("sweep")
+    assert result["metric"] == "macro_f1" and result["value"] >= 0.87
+    evaluated = json.loads(in_a_process("evaluate", "sweep", "--json").succeeded().out)
+    assert evaluated["metrics"] == pytest.approx(result["metrics"]["validation"], rel=1e-4)
+    in_a_process("predict", "sweep", "-o", "submission.csv").succeeded()
+    rows, sample = rows_of("submission.csv"), rows_of(assets / "data/petals/sample_submission.csv")
+    assert sorted(row["id"] for row in rows) == sorted(row["id"] for row in sample)
+    assert list(rows[0]) == ["id", "label"] and all(0 <= int(row["label"]) < 104 for row in rows)

@@ -1,0 +1,52 @@
+import keras
+import numpy as np
+import pytest
+
+from tpuexp.config.hparams import HParams
+from tpuexp.training.optimizers import Settings, Slots, update
+from tpuexp.training.schedules import learning_rates
+
+RANDOM = np.random.default_rng(0)
+START = [RANDOM.normal(size=shape).astype("float32") for shape in ((3, 4), (4,))]
+GRADIENTS = [[RANDOM.normal(size=w.shape).astype("float32") for w in START] for _ in range(6)]
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.5, 100.0])
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "rmsprop"])
+def test_updates_equal_those_of_keras(name, clip_norm):
+    options = {"beta_1" if "adam" in name else "momentum": 0.8, "global_clipnorm": clip_norm}
+    decay = 0.1 if name == "adamw" else 0.0
+    theirs = keras.optimizers.get(
+        {"class_name": name, "config": {"learning_rate": 0.05, "weight_decay": decay, **options}}
+    )
+    variables = [keras.Variable(weight) for weight in START]
+    theirs.exclude_from_weight_decay(variables[1:])
+    states = [Slots(*map(keras.ops.convert_to_tensor, (w, 0 * w, 0 * w))) for w in START]
+    for step, gradients in enumerate(GRADIENTS, start=1):
+        gradients = list(map(keras.ops.convert_to_tensor, gradients))
+        theirs.apply(gradients, variables)
+        settings = map(
+            keras.ops.convert_to_tensor, (0.05, 0.8, decay, clip_norm or 0.0, 1.0 * step)
+        )
+        states = update(name, states, gradients, Settings(*settings))
+    for state, variable in zip(states, variables, strict=True):
+        np.testing.assert_allclose(state.weight, variable.numpy(), atol=2e-5)
+
+
+def test_other_optimizers_add_the_decay_to_the_gradient_of_kernels_alone():
+    states = [Slots(w, 0 * w, 0 * w) for w in START]
+    kernel, bias = update("sgd", states, [0 * w for w in START], Settings(0.5, 0.0, 0.1, 0.0, 1.0))
+    np.testing.assert_allclose(kernel.weight, 0.95 * START[0], rtol=1e-6)
+    np.testing.assert_array_equal(bias.weight, START[1])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "at_60", "at_99"),
+    [("constant", 2, 2), ("cosine", 1, 0.00077), ("ramp_decay", 2 * 0.5**4, 2 * 0.5**7.9)],
+)
+def test_schedules_warm_up_and_then_follow_their_shape(schedule, at_60, at_99):
+    hparams = HParams(learning_rate=2.0, schedule=schedule, epochs=10, warmup=0.2, decay=0.5)
+    rates = learning_rates(hparams, 10, 0, 100)
+    np.testing.assert_allclose(rates[:21], np.arange(1, 22) * 2 / 21)
+    np.testing.assert_allclose(rates[[60, 99]], [at_60, at_99], atol=1e-5)
+    np.testing.assert_array_equal(learning_rates(hparams, 10, 37, 5), rates[37:42])
