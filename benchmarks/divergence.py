@@ -62,6 +62,4 @@ if __name__ == "__main__":
     for name, search in (("tpuexp", ours), ("Optuna told NaN", told_nan)):
         later = [loss for seed in range(SEEDS) for loss in search(seed)[COUNTED_FROM:]]
         diverged = sum(map(math.isnan, later))
-        print(
-            f"{name}: {diverged} of {len(later)} later trials diverged ({diverged / len(later):.0%})"
-        )
+        print(f"{name}: {diverged} of {len(later)} diverged ({diverged / len(later):.0%})")

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tpuexp.catalog.feature import Direction
 from tpuexp.config.composition import Composition, compose, compose_run
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
+from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.events import Event, Notice, listening, notify
 from tpuexp.interrupts import Interrupted
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
+    from tpuexp.data.shards import Prepared
     from tpuexp.runs.result import RunResult
     from tpuexp.search.sweep import SweepResult
 
@@ -24,6 +27,8 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
 
     experiment = composition.experiment
     experiment.trainer.check()
+    if composition.search != Search():
+        notify("Without -m this trains once, and the search is unused.", warning=True)
     with claimed_out(composition.out, f"{experiment.problem.name}_{experiment.model.name}") as out:
         try:
             return out, _train(composition, out)
@@ -45,15 +50,19 @@ def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResul
 
 
 def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: bool) -> None:
-    """Validate the config and the data, and build the model."""
+    """Validate the config and the data, and build the model. A search that is set is checked."""
+    from tpuexp.runs.folder import claimed_out
+    from tpuexp.search.goals import Goals
     from tpuexp.search.plan import plan_studies
 
     loader = create_hydra(config_dirs).config_loader
-    if not is_sweep:
-        _check(compose_run(loader, overrides))
+    composition = compose(loader, overrides)
+    if composition.out:
+        with claimed_out(composition.out, ""):
+            pass
+    if not (is_sweep or overrides.asks_for_sweep or composition.search != Search()):
+        _check(composition)
         return
-    from tpuexp.search.goals import Goals
-
     for plan in plan_studies(loader, overrides):
         Goals.of(plan.search, plan.experiment, plan.experiment.problem.open())
         plan.experiment.trainer.worker_environments(plan.search.workers)
@@ -61,8 +70,21 @@ def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: b
         notify(plan.describe())
 
 
-def _train(composition: Composition, out: Path) -> "RunResult":
+def _prepare(composition: Composition) -> tuple["Prepared", tuple[str, Direction]]:
+    """All that can be refused without TensorFlow, the quickest first."""
     from tpuexp.data.prepare import prepare_problem
+
+    experiment = composition.experiment
+    composition.announce()
+    source = experiment.problem.open()
+    goal = experiment.goal(source)
+    experiment.model.fetch()
+    prepared = prepare_problem(experiment.problem, source)
+    experiment.check_against(prepared.features)
+    return prepared, goal
+
+
+def _train(composition: Composition, out: Path) -> "RunResult":
     from tpuexp.runs.run_folder import RunFolder
 
     experiment, folder = composition.experiment, RunFolder(out)
@@ -74,11 +96,7 @@ def _train(composition: Composition, out: Path) -> "RunResult":
     folder.check_is_ours()
     with folder.owned():
         with listening(keep):
-            composition.announce()
-            source = experiment.problem.open()
-            goal = experiment.goal(source)
-            experiment.model.fetch()
-            prepared = prepare_problem(experiment.problem, source)
+            prepared, goal = _prepare(composition)
         folder.check_same(experiment, prepared.digest)
         earlier = folder.read_result()
         if earlier and earlier.status in ("complete", "diverged"):
@@ -93,15 +111,9 @@ def _train(composition: Composition, out: Path) -> "RunResult":
 
 
 def _check(composition: Composition) -> None:
-    from tpuexp.data.prepare import prepare_problem
-
     experiment = composition.experiment
     experiment.trainer.check()
-    composition.announce()
-    source = experiment.problem.open()
-    experiment.goal(source)
-    experiment.model.fetch()
-    prepared = prepare_problem(experiment.problem, source)
+    prepared, _ = _prepare(composition)
     hardware = runtime.connect(experiment.trainer)
     from tpuexp.training.session import Session
 

@@ -48,10 +48,18 @@ def first_line(error: BaseException, limit: int = 300) -> str:
     return lines[0][:limit] if lines else type(error).__name__
 
 
+def split_password(url: str) -> tuple[str, str | None]:
+    """A database URL without its password, and the password, which may hold any character."""
+    # A colon before a port and a path is no password, whatever follows it.
+    if match := re.fullmatch(r"(.*?://[^:/]*):(?!\d+/[^@]*\?)(.*)(@[^@]*)", url, re.DOTALL):
+        return match[1] + match[3], match[2]
+    if match := re.fullmatch(r"(.*?[?&])password=([^&]*)&?(.*)", url, re.DOTALL):
+        return (match[1] + match[3]).rstrip("?&"), match[2]
+    return url, None
+
+
 def without_passwords(text: str) -> str:
-    """Drop the password from each database URL, which then still works with PGPASSWORD."""
-    text = re.sub(r"(postgres[\w+]*://[^\s:/@]*):\S*@", r"\1@", text)
-    return re.sub(r"(postgres[\w+]*://\S*?[?&])password=[^&\s']*&?", r"\1", text)
+    return re.sub(r"postgres[\w+]*://\S+", lambda url: split_password(url[0])[0], text)
 
 
 def disk_full(error: BaseException) -> UserError | None:

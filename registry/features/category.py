@@ -35,7 +35,9 @@ class Category(OutputFeature):
         }
 
     def describe(self) -> str:
-        return f"{len(self.classes):,} classes"
+        spellings = [str(name) for name in self.names or self.classes]
+        first = ", ".join(spellings[:5]) + ", ..." * (len(spellings) > 5)
+        return f"{len(spellings):,} classes ({first})"
 
     def store(self, value: Any) -> int:
         if str(value) not in self.positions:

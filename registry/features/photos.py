@@ -1,6 +1,7 @@
 """Reads photos as people have them: any size, colour mode, bit depth and EXIF rotation."""
 
 import contextlib
+import errno
 import io
 import warnings
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from tpuexp import UnusableValue
+from tpuexp import UnusableValue, UserError
 
 MAX_PIXELS = 250_000_000  # above a 200-megapixel phone camera
 
@@ -52,8 +53,10 @@ def stored_photo(value: Any, size: int, channels: int, resize: str) -> bytes:
 def _content(value: Any) -> bytes:
     try:
         content: bytes = value if isinstance(value, bytes) else value.read_bytes()
-    except (FileNotFoundError, PermissionError) as error:
+    except OSError as error:
         # Any other error may pass, and must not be cached as a skipped photo.
+        if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
+            raise UserError(f"Cannot read {value}: {error.strerror or error}.") from error
         raise UnusableValue(f"it cannot be read ({error.strerror})") from error
     if not content:
         raise UnusableValue("the file is empty")

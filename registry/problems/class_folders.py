@@ -1,16 +1,18 @@
 """Reads class folders, with or without train, validation and test folders above them."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
-from tpuexp import Features, InputFeature, Part, Problem, Source, UserError, notify
+from tpuexp import ConfigError, Features, InputFeature, Part, Problem, Source, UserError, notify
 
 from ..features.category import Category
 from .photo_listing import Photo, as_parts, fingerprint, in_class_folders, list_photos, unwrapped
 
-# Also as one word of a longer name, such as seg_train or "Test Set".
+# Also as one word of a longer name, such as seg_train, TrainSet or "Test data".
 _SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
@@ -19,19 +21,15 @@ _SPLIT_WORDS = {
 def open_class_folders(problem: Problem, root: Path, image: InputFeature, name: str) -> Source:
     photos = list_photos(root)
     given = _given_splits(unwrapped(photos)) or {"train": unwrapped(photos)}
-    train = in_class_folders(given["train"], name)
+    train = in_class_folders(given.pop("train"), name)
     classes = {str(photo.label) for photo in train}
-    if len(classes) < 2:
-        raise UserError(
-            f"There is only one class folder, {classes.pop()}, in {name}.",
-            "Give the folder that holds a folder for each class.",
-        )
-    is_test_labelled = any(photo.label in classes for photo in given.get("test", []))
-    for split in given.keys() - {"train"} - (set() if is_test_labelled else {"test"}):
+    _check_classes(train, name)
+    labelled = {split for split in given if _is_labelled(split, given[split], classes)}
+    for split in labelled:
         given[split] = in_class_folders(given[split], f"the {split} folder of {name}")
-    scored = [*given.get("validation", []), *(given["test"] if is_test_labelled else [])]
-    if unseen := sorted({str(photo.label) for photo in scored} - classes):
+    if unseen := sorted({str(p.label) for split in labelled for p in given[split]} - classes):
         notify(f"No training photos for the class {', '.join(unseen[:5])}", warning=True)
+    warn_of_unused_fractions(problem, given)
 
     def parts() -> dict[str, list[Part]]:
         labels = [photo.label for photo in train]
@@ -39,17 +37,51 @@ def open_class_folders(problem: Problem, root: Path, image: InputFeature, name: 
             labels, validation="validation" not in given, test="test" not in given
         )
         found = {split: as_parts([train[row] for row in rows]) for split, rows in drawn.items()}
-        for split in given.keys() - {"train"}:
-            found[split] = as_parts(given[split], labelled=split != "test" or is_test_labelled)
-        return found
+        return found | {
+            split: as_parts(given[split], labelled=split in labelled) for split in given
+        }
 
     label = Category(classes=sorted({*classes, *unseen}, key=_natural_order))
-    own = [split for split in ("validation", "test") if split in given]
-    description = f"class folders in {name}" + (
-        f", with its own {' and '.join(own)} split" * bool(own)
-    )
+    own = f", with its own {' and '.join(sorted(given, reverse=True))} split" if given else ""
     features = Features({"image": image}, {"label": label})
-    return Source(description, fingerprint(photos), features, parts)
+    return Source(f"class folders in {name}{own}", fingerprint(photos), features, parts)
+
+
+def warn_of_unused_fractions(problem: Problem, own_splits: Iterable[str]) -> None:
+    for split in own_splits:
+        key = f"{split}_fraction"
+        if getattr(problem, key) != getattr(Problem, key):
+            notify(f"The data has its own {split} split, so problem.{key} is unused.", warning=True)
+
+
+def _check_classes(train: list[Photo], name: str) -> None:
+    inner: dict[str, set[str]] = defaultdict(set)
+    for photo in train:
+        inner[photo.folders[0]].update(photo.folders[1:2])
+    if len(inner) < 2:
+        raise UserError(
+            f"There is only one class folder, {train[0].label}, in {name}.",
+            "Give the folder that holds a folder for each class.",
+        )
+    nested = [folder for folder, names in inner.items() if len(names) > 1]
+    is_copy = any(inner[folder] <= inner.keys() for folder in nested)
+    if nested and (is_copy or len(inner) == 2 or any(map(_split_of, inner))):
+        notify(
+            f"{nested[0]} is taken as one class, with all the folders in it. If those are the "
+            "classes, give that folder, or name the top folders train, val and test.",
+            warning=True,
+        )
+
+
+def _is_labelled(split: str, photos: list[Photo], classes: set[str]) -> bool:
+    folders = sorted({photo.label for photo in photos if photo.label})
+    if classes.intersection(folders) or (split == "validation" and not folders):
+        return True
+    if split == "validation":
+        raise ConfigError.unknown("class folder in the validation split", folders[0], classes)
+    if len(folders) > 1:
+        notify(f"No test folder, such as {folders[0]}, is a class. None is scored.", warning=True)
+    return False
 
 
 def _given_splits(photos: list[Photo]) -> dict[str, list[Photo]] | None:
@@ -84,7 +116,8 @@ def _given_splits(photos: list[Photo]) -> dict[str, list[Photo]] | None:
 
 
 def _split_of(folder: str) -> str | None:
-    splits = {_SPLIT_WORDS.get(word) for word in re.findall("[a-z]+", folder.lower())} - {None}
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder).lower())
+    splits = {_SPLIT_WORDS.get(re.sub("(set|data|images)$", "", word)) for word in words} - {None}
     return splits.pop() if len(splits) == 1 else None
 
 

@@ -6,7 +6,7 @@ import tpuexp
 from tpuexp import Features, InputFeature, Location, Problem, Source, register
 
 from ..features.image import Image, Resize
-from .class_folders import open_class_folders
+from .class_folders import open_class_folders, warn_of_unused_fractions
 from .images import DEFAULT_SIZE, ImageSize
 from .petals import find_layout, open_new_records, open_petals, records_in
 from .photo_listing import open_new_photos
@@ -37,6 +37,7 @@ class Flowers(Problem):
         else:
             root, name = tpuexp.open_location(self._download()), f"flower_photos, from {self.url}"
         if layout := find_layout(root, self._image().size):
+            warn_of_unused_fractions(self, ("validation", "test"))
             return open_petals(layout, self._image(layout.size))
         return open_class_folders(self, root, self._image(), name)
 

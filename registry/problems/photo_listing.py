@@ -52,6 +52,7 @@ def list_photos(root: Path) -> list[Photo]:
         raise UserError(
             f"There are no photos in {root}.",
             "Give a folder, zip or tar that has a folder of photos for each class.",
+            "For the TFRecords of Petals to the Metal, use problem=flowers.",
         )
     return sorted(photos, key=lambda photo: unicodedata.normalize("NFC", photo.id))
 
@@ -98,6 +99,11 @@ def open_new_photos(location: str, features: Features, *, labelled: bool) -> Sou
             photos = unwrapped(photos)
         photos = in_class_folders(photos, location)
         for photo in photos:
+            if photo.label not in known and len(photo.folders) > 1 and photo.folders[1] in known:
+                raise UserError(
+                    f"The classes in {location} lie one folder further down.",
+                    f"Give the folder to score, such as {location.rstrip('/')}/{photos[-1].label}.",
+                )
             if photo.label not in known:
                 raise ConfigError.unknown("class folder", str(photo.label), known)
     parts = {"test": as_parts(photos, labelled=labelled)}

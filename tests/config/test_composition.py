@@ -116,6 +116,26 @@ def test_yaml_as_editors_save_it(encoding):
     assert (experiment.problem.path, experiment.hparams.learning_rate) == ("/données", 0.001)
 
 
+def test_a_number_may_come_as_text_or_with_an_exponent(monkeypatch):
+    monkeypatch.setenv("RATE", "0.5")
+    hparams = composed(
+        "hparams.learning_rate=${oc.env:RATE}", "hparams.epochs=1e2"
+    ).experiment.hparams
+    assert (hparams.learning_rate, repr(hparams.epochs)) == (0.5, "100")
+
+
+def test_class_names_in_yaml_stay_as_they_are_written():
+    write("mine.yaml", "hparams: {class_weights: {007: 2, no: 3, 花: 4}}")
+    weights = composed("experiment=mine.yaml").experiment.hparams.class_weights
+    assert weights == {"007": 2, "no": 3, "花": 4}
+
+
+def test_a_set_that_the_experiment_file_overrides_draws_a_warning(notices):
+    write("mine.yaml", "hparams: {epochs: 3}")
+    composed("experiment=mine.yaml", "hparams=linear").announce()
+    assert "hparams.epochs win over hparams=linear" in notices[-1]
+
+
 def test_an_interpolation_follows_a_trials_value():
     composition = composed("hparams.weight_decay=${hparams.learning_rate}")
     assert composition.variant({"hparams.learning_rate": 0.25}).hparams.weight_decay == 0.25

@@ -78,6 +78,10 @@ def test_mistakes_are_named(run):
     tpuexp("predict", run, "-o", "p.csv").refused("no test split", "--split validation")
     tpuexp("predict", run).refused("-o")
     tpuexp("predict", run, "validation", "-o", "photos").refused("not a plain file")
+    tpuexp("predict", run, "photos", "-o", "photos/red/0.jpg").refused("CSV")
+    for split in ("train", "val"):
+        class_folders(f"both/{split}", 1)
+    tpuexp("evaluate", run, "both").refused("both/val")
     tpuexp("evaluate", "photos").refused("not a run or sweep folder")
     Path(run, "model.keras").write_bytes(b"x")
     tpuexp("predict", run, "validation", "-o", "p.csv").refused("Cannot load")

@@ -1,6 +1,7 @@
 import functools
 import http.server
 import shutil
+import socket
 import threading
 from pathlib import Path
 
@@ -112,6 +113,13 @@ def test_a_download_that_breaks_off_is_not_kept(server, own_cache):
     tpuexp("check", *SMALL, f"problem.url={server.url}").refused("Cannot download", "1,000 of")
     server.bytes_sent = -1
     tpuexp("check", *SMALL, f"problem.url={server.url}").succeeded()
+
+
+def test_a_network_that_never_answers_is_given_up_on(server, monkeypatch):
+    monkeypatch.setattr("tpuexp.data.downloads.CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/photos.tgz"
+        tpuexp("check", *SMALL, f"problem.url={url}").refused("no answer", "problem.path=")
 
 
 def test_the_official_address_must_give_the_official_file(server, own_cache, monkeypatch):

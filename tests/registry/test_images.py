@@ -61,6 +61,7 @@ def test_linked_class_folders_are_followed(photos):
     [
         ("train", "val", "test"),
         ("Training", "Validation", "Testing"),
+        ("TrainSet", "valset", "Test data"),
         ("wrapper/train", "wrapper/valid", "wrapper/test"),
         ("seg_train/seg_train", "seg_val/seg_val", "seg_test/seg_test"),
     ],
@@ -94,6 +95,26 @@ def test_a_class_with_no_training_photos_draws_a_warning(notices):
     Path("photos/val/red").rename("photos/val/Red")
     prepared(*images("photos"))
     assert "No training photos for the class Red" in notices
+
+
+def test_a_layout_that_may_be_misread_draws_a_warning(notices):
+    class_folders("odd/first", 3)
+    class_folders("odd/second", 3)
+    prepared(*images("odd"))
+    assert "first is taken as one class" in notices[0] and "(first, second)" in notices[-1]
+    Path("odd/first").rename("odd/train")
+    Path("odd/second").rename("odd/val")
+    prepared(*images("odd"), "problem.validation_fraction=0.5")
+    assert any("problem.validation_fraction is unused" in notice for notice in notices)
+    for folder in Path("odd/val").iterdir():
+        folder.rename(folder.with_name(folder.name.title()))
+    tpuexp(*images("odd")).refused("'Blue'. Did you mean blue?")
+
+
+def test_a_broken_link_is_skipped(photos):
+    (photos / "red/gone.jpg").symlink_to("nothing")
+    (photos / "red/self.jpg").symlink_to("self.jpg")
+    assert prepared(*images(photos)).skipped == 2
 
 
 def test_folders_that_cannot_train_say_why(photos):

@@ -4,6 +4,8 @@ import pty
 import re
 import subprocess
 
+import pytest
+
 from tpuexp.events import Notice, Progress
 from tpuexp.report import progress
 from tpuexp.report.terminal import Terminal

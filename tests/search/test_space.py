@@ -32,7 +32,7 @@ def domain(entry, hint=float):
     ],
 )
 def test_which_space_is_searched(file, arguments, keys):
-    write("mine.yaml", file)
+    write("mine.yaml", file or "seed: 0")
     (plan,) = planned("experiment=mine.yaml", *arguments.split())
     assert sorted(key.rpartition(".")[2] for key in plan.space.keys) == sorted(keys)
 

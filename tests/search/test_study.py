@@ -2,6 +2,7 @@ import math
 import statistics
 from pathlib import Path
 
+import optuna
 import pytest
 
 from tpuexp.runs.result import TrialRecord
@@ -117,6 +118,16 @@ def test_a_trial_is_taken_up_once_its_holder_is_gone_and_not_before():
             assert [r.state for r in spend(other)] == ["complete", "interrupted", "complete"]
         taken = other.claim(may_start=True)
     assert (taken.number, taken.params) == (lost.number, lost.params)
+
+
+def test_a_trial_ended_in_a_dashboard_is_given_up():
+    with opened(WIDE, "search.trials=2") as study:
+        claim = study.claim(may_start=True)
+        study._study.tell(claim.number, state=optuna.trial.TrialState.FAIL)
+        assert study.report(claim, 1, 0.5)
+        with study.locked():
+            study.finish(claim, TrialRecord(claim.number, "pruned", claim.params))
+        assert [record.state for record in spend(study)] == ["failed", "complete"]
 
 
 def test_a_new_study_learns_from_an_earlier_one():

@@ -63,6 +63,19 @@ def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
     tpuexp(*arguments, "search.trials=10", "-m").succeeded()
     assert trials_of(sweep)[:9] == trials and len(trials_of(sweep)) == 10
 
+    (sweep / "trials").rename("moved")
+    tpuexp(*arguments, "-m").refused("is gone")
+    Path("moved").rename(sweep / "trials")
+    (sweep / "study.db").unlink()
+    tpuexp(*arguments, "-m").refused("its study does not know")
+    tpuexp("evaluate", sweep).succeeded()
+
+
+def test_a_mistake_that_every_trial_would_meet_ends_the_sweep_and_frees_its_folder():
+    grid = ("model=cnn,mlp", "model.width=4,8", "trainer=gpu")
+    tpuexp(*grid, "out=sweep", "-m").refused("needs a GPU")
+    assert not Path("sweep").exists()
+
 
 def test_the_backbone_sees_each_image_once_and_the_step_is_traced_once(plugins, own_cache):
     arguments = ("problem=flowers", f"problem.path={petals('petals')}", "model=counting")
@@ -174,6 +187,8 @@ def test_a_list_of_models_is_one_study_each_with_its_own_defaults():
     assert f"model={result['best_study']}" in repeat_command(ended.out)
     tpuexp("predict", "sweep", "validation", "-o", "p.csv").succeeded()
     assert len(rows_of("p.csv")) == 359
+    tpuexp("model=linear,mlp", "out=sweep", "-m").refused("a sweep over linear, cnn")
+    tpuexp("model=linear", "out=sweep", "-m").refused("a sweep over linear, cnn")
 
 
 @pytest.mark.slow
@@ -199,3 +214,5 @@ def test_a_problem_key_can_be_swept_and_a_sweep_can_start_from_another(photos):
     ended = tpuexp(*arguments, "search.trials=1", "search.start_from=first", "out=second", "-m")
     assert "Starting from 4 trials" in ended.succeeded().out
     assert result_of("second")["params"] == result_of("first")["params"]
+    Path("first").rename("moved")
+    tpuexp(*arguments, "search.trials=1", "search.start_from=first", "out=second", "-m").succeeded()

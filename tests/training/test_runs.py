@@ -172,6 +172,7 @@ def stopped_run(number, *arguments):
 def test_an_interrupted_run_resumes_to_the_same_weights(number, code):
     ended = stopped_run(number)
     assert (ended.code, ended.err, result_of("run")["status"]) == (code, "", "interrupted")
+    assert "Best so far" in ended.out
     command = ended.out.splitlines()[-1].split()
     assert "Resuming from step" in tpuexp(*command[1:]).succeeded().out
     tpuexp(*LONG, "out=whole").succeeded()

@@ -22,7 +22,9 @@ class Location:
     keywords: tuple[str, ...] = ()
 
     def resolve(self, value: str) -> str:
-        if value in self.keywords or "://" in value:
+        if value.lower() in self.keywords:
+            return value.lower()
+        if "://" in value:
             return value
         if not value:
             raise ValueError("an empty path")

@@ -13,7 +13,6 @@ def main(arguments: list[str]) -> int:
     options = parser.read(arguments)
     overrides = overrides_of(options)
     with open_terminal() as terminal:
-        is_sweep = options.multirun or overrides.asks_for_sweep or "search" in overrides.choices
-        api.check(overrides, options.config_dir, is_sweep=bool(is_sweep))
+        api.check(overrides, options.config_dir, is_sweep=options.multirun)
         terminal.line("OK: the config and the data are valid, and the model builds.", "green")
     return 0

@@ -8,9 +8,10 @@ from omegaconf import OmegaConf
 from tpuexp.cli.arguments import Parser, overrides_of
 from tpuexp.config.composition import compose
 from tpuexp.config.hydra_app import config_errors, create_hydra
+from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.yaml_files import to_yaml
-from tpuexp.errors import ConfigError, without_passwords
+from tpuexp.errors import ConfigError
 from tpuexp.search.plan import plan_studies
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -52,9 +53,8 @@ def answer(options: argparse.Namespace) -> bool:
                 config = plan.to_config() | {"out": plan.composition.out}
                 print(heading + _section(config, options.package), end="")
             return True
-        arguments = list(
-            map(without_passwords, compose(hydra.config_loader, overrides).hydra_arguments)
-        )
+        shown = Overrides.parse(list(overrides.typed.values()))  # without any password
+        arguments = compose(hydra.config_loader, shown).hydra_arguments
         if options.cfg:
             hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
         else:

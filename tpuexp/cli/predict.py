@@ -33,6 +33,8 @@ def _writable(file: Path) -> Path:
     folder = next(parent for parent in file.parents if parent.exists())
     if file.exists() and not file.is_file():
         raise UserError(f"Cannot write {file}: it is not a plain file.", "Give -o a file name.")
+    if file.suffix.lower() not in (".csv", ".txt", "") or file.name == "-":
+        raise UserError(f"Predictions go to a CSV file, not {file.name}.", "Give -o a .csv name.")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write {file}: {folder} is not a folder that you can write to.")
     return file

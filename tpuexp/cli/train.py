@@ -60,6 +60,7 @@ def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) 
     except Interrupted as interruption:
         if not (interruption.folder and interruption.folder.exists()):
             raise
+        summaries.show_standing(terminal, interruption.folder)
         return _interrupted(terminal, options, overrides, interruption.folder, interruption)
     if result.status == "complete":
         summaries.show_run(terminal, folder, result)
@@ -75,9 +76,9 @@ def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) 
 
 def _sweep(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) -> int:
     result = api.sweep(overrides, options.config_dir)
-    from tpuexp.search.standings import leaderboard
+    from tpuexp.search.standings import by_problem, leaderboard
 
-    for studies in result.by_problem():
+    for studies in by_problem(result.studies):
         if ranked := leaderboard(studies):
             summaries.show_leaderboard(terminal, studies, ranked)
             _show_best(terminal, options, overrides, *ranked[0])
@@ -129,9 +130,9 @@ def _show_counts(terminal: Terminal, result: "SweepResult") -> None:
     from tpuexp.search.standings import count_states
 
     terminal.line()
-    for name, reason in result.stopped.items():
-        if reason:
-            terminal.line(f"Stopped{name and f' {name}'}: {reason}.", "yellow")
+    for study in result.studies:
+        if study.stopped:
+            terminal.line(f"Stopped {study.plan.name}".strip() + f": {study.stopped}.", "yellow")
     counts = ", ".join(f"{n} {state}" for state, n in count_states(result.studies).items() if n)
     seconds = sum(study.seconds for study in result.studies)
     terminal.line(f"Trials: {counts or 'none'}, in {duration(seconds)}")

@@ -26,8 +26,8 @@ def open_data(options: argparse.Namespace, *, labelled: bool) -> tuple[RunFolder
     data, split = options.data, options.split
     if data and split:
         raise UserError("Give either DATA or --split, not both.")
-    if data in SPLITS and not Path(data).exists():
-        data, split = None, data
+    if data in (*SPLITS, "val") and not Path(data).exists():
+        data, split = None, "validation" if data == "val" else data
     if data:
         return run, new_split(run, data, labelled=labelled)
     return run, own_split(run, split or options.default_split)

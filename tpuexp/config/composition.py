@@ -26,7 +26,7 @@ from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
 from tpuexp.config.yaml_files import escape_interpolation
-from tpuexp.errors import ConfigError
+from tpuexp.errors import ConfigError, some
 from tpuexp.events import notify
 
 
@@ -71,6 +71,11 @@ class Composition:
             f"Experiment: problem={experiment.problem.name} model={experiment.model.name}{chosen} "
             f"hparams={self.choices['hparams']} trainer={experiment.trainer.name}"
         )
+        if "hparams" in self.overrides.choices and self.choices["experiment"]:
+            in_file = self.keys_in_files("experiment/").keys() - self.overrides.typed.keys()
+            if kept := sorted(key for key in in_file if key.startswith("hparams.")):
+                named = f"hparams={self.choices['hparams']}"
+                notify(f"The experiment file's {some(kept, 3)} win over {named}.", warning=True)
 
     def variant(self, values: Mapping[str, Any]) -> Experiment:
         """The experiment with some dotted keys changed."""
@@ -80,7 +85,7 @@ class Composition:
         again = _load(self.loader, self.overrides, {**self.choices, group: option})
         return replace(again, is_model_chosen=self.is_model_chosen)
 
-    def keys_in_files(self, prefix: str = "") -> dict[str, str]:
+    def keys_in_files(self, prefix: str | tuple[str, ...] = "") -> dict[str, str]:
         """The dotted keys set by the configs whose path starts with `prefix`, with their file."""
         found: dict[str, str] = {}
         with config_errors():

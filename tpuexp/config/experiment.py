@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from tpuexp.catalog.feature import Direction, InputFeature
+from tpuexp.catalog.feature import Direction, Features, InputFeature
 from tpuexp.catalog.fields import Location, Seed
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.model import Model
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
-from tpuexp.config.keys import leaf_hints
+from tpuexp.config.keys import field_hints, leaf_hints
 from tpuexp.config.validation import check_value, unknown_key, validate
-from tpuexp.errors import ConfigError
+from tpuexp.errors import ConfigError, some
 
 ENTRY_KINDS = ("problem", "model", "trainer")
 GROUPS = ("problem", "model", "hparams", "trainer", "search")
@@ -48,12 +48,27 @@ class Experiment:
             "seed": self.seed,
         }
 
+    @property
+    def data_name(self) -> str:
+        """The same for experiments that train on the same examples."""
+        return repr(self.problem.to_config() | {"metric": None})
+
     def key_hints(self) -> dict[str, Any]:
         """The type of each of its dotted keys."""
         hints: dict[str, Any] = {"seed": Seed}
         for section in ("problem", "model", "hparams", "trainer"):
             hints |= leaf_hints(type(getattr(self, section)), f"{section}.")
         return hints
+
+    def check_against(self, features: Features) -> None:
+        """The hparams that depend on the prepared data."""
+        augment = self.hparams.augment
+        if (augment.mixup or augment.cutmix) and len(features.inputs) > 1:
+            raise ConfigError(
+                "mixup and cutmix need a problem with one input.", key="hparams.augment"
+            )
+        for output in features.outputs.values():
+            output.class_weights(self.hparams)
 
     def goal(self, source: Source) -> tuple[str, Direction]:
         """The validation metric that picks the best epoch."""
@@ -80,7 +95,17 @@ def entry_from_config(kind: str, section: Any) -> Any:
             key=kind,
         )
     fields = {key: value for key, value in section.items() if key != "name"}
-    return validate(find(kind, str(section["name"])), fields, kind)
+    entry = find(kind, str(section["name"]))
+    try:
+        return validate(entry, fields, kind)
+    except ConfigError as error:
+        name = (error.key or "").removeprefix(f"{kind}.")
+        owners = [other for other, cls in entries(kind).items() if name in field_hints(cls)]
+        if owners and name not in field_hints(entry):
+            error.args += (
+                f"{kind}={entry.name} lacks it; these have it: {some(sorted(owners), 8)}.",
+            )
+        raise
 
 
 def check_model_accepts(model: Model, inputs: Mapping[str, InputFeature]) -> None:

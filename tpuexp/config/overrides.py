@@ -18,7 +18,7 @@ from tpuexp.config.keys import leaf_hints, location_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
 from tpuexp.config.yaml_files import escape_interpolation
-from tpuexp.errors import ConfigError, first_line
+from tpuexp.errors import ConfigError, first_line, split_password
 
 CHOICE_KEYS = (*GROUPS, "experiment")
 
@@ -29,12 +29,13 @@ _ALIASES = {
 }
 _FUNCTION = re.compile(r"\s*(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\s*\(")
 _SPACE = "search.space."
+_STORAGE = "search.storage"
 
 
 @dataclass
 class Overrides:
     typed: dict[str, str] = field(default_factory=dict)
-    """Every argument as the user typed it, by key."""
+    """Every argument as the user typed it, by key, but for a password."""
     choices: dict[str, list[str | None]] = field(default_factory=dict)
     """The options named for each group; more than one is a list of entries."""
     fixed: dict[str, str] = field(default_factory=dict)
@@ -78,7 +79,7 @@ class Overrides:
             return
         in_space = key.startswith(_SPACE) and not text.startswith(("{", "[", "null"))
         key = key.removeprefix(_SPACE) if in_space else key
-        self.typed[key] = argument
+        self.typed[key] = split_password(argument)[0] if key == _STORAGE else argument
         text = _quoted_if_needed(key, text)
         override = parse_value(key, text)
         self.fixed.pop(key, None)
@@ -99,10 +100,11 @@ def parse_value(key: str, text: str) -> Override:
     try:
         return _parser().parse_overrides([f"{key}={text}"])[0]
     except HydraException as error:
+        hint = "A sweep looks like 1,2,3 or 'interval(0, 1)' or 'tag(log, interval(1e-4, 1e-1))'."
+        if text.startswith(("{", "[")):
+            hint = "Here, names in {} and [] are of ASCII letters. An experiment file takes any."
         raise ConfigError(
-            f"Cannot read {key}={text}: {first_line(error)}.",
-            "A sweep looks like 1,2,3 or 'interval(0, 1)' or 'tag(log, interval(1e-4, 1e-1))'.",
-            key=key,
+            f"Cannot read {key}={text}: {first_line(error)}.", hint, key=key
         ) from error
 
 
@@ -129,7 +131,9 @@ def _quoted_if_needed(key: str, text: str) -> str:
     if key in _location_keys():
         if text.startswith("${") or (key == "out" and "${now:" in text):
             return QuotedString(text, Quote.single).with_quotes()
-        is_one = key in ("out", "search.storage") or "://" in text or _exists(text)
+        is_one = (
+            key in ("out", _STORAGE) or key.startswith("problem.") or "://" in text or _exists(text)
+        )
         return ",".join(map(_quote, [text] if is_one else text.split(",")))
     try:
         parse_value(key, text)
@@ -149,7 +153,9 @@ def _options(override: Override) -> list[str | None]:
     for value in values:
         if not isinstance(value, str) or not re.fullmatch(r"\w[\w./-]*", value, re.ASCII):
             raise ConfigError(
-                f"{key} takes a name, not {spell(value)}.", f"See `tpuexp list {key}`.", key=key
+                f"{key} takes a name of ASCII letters, digits, _ and -, not {spell(value)}.",
+                f"See `tpuexp list {key}`.",
+                key=key,
             )
     return values
 

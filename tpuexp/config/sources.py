@@ -78,11 +78,11 @@ def store_experiment_file(file: Path, parents: tuple[Path, ...] = ()) -> str:
         raise ConfigError(f"{file} inherits from itself through `defaults`.")
     values = _as_experiment(_read(file), file)
     for position, item in enumerate(values["defaults"]):
-        sibling = (
-            file.with_name(f"{item}.yaml") if isinstance(item, str) and "/" not in item else None
-        )
-        if sibling and sibling.is_file():
-            values["defaults"][position] = store_experiment_file(sibling, (*parents, file))
+        siblings = (file.parent / f"{item}{suffix}" for suffix in YAML_SUFFIXES)
+        if sibling := next((path for path in siblings if path.is_file()), None):
+            values["defaults"][position] = store_experiment_file(
+                sibling.resolve(), (*parents, file)
+            )
     name = "_" + re.sub(r"\W", "_", file.stem, flags=re.ASCII)
     name += "-" + hashlib.sha256(bytes(file)).hexdigest()[:6]
     store = ConfigStore.instance()
@@ -94,7 +94,11 @@ def _read(file: Path) -> dict[str, Any]:
     values = read_yaml(file)
     if not isinstance(values.setdefault("defaults", []), list):
         raise ConfigError(f"`defaults` in {file} must be a list, such as [linear_probe].")
-    values["defaults"] = [item for item in values["defaults"] if item != "_self_"]
+    values["defaults"] = [
+        item if isinstance(item, dict) else str(item)
+        for item in values["defaults"]
+        if item != "_self_"
+    ]
     return values
 
 
@@ -119,6 +123,8 @@ def _as_option(group: str, values: dict[str, Any], file: Path) -> dict[str, Any]
 
 
 def _as_experiment(values: dict[str, Any], file: Path) -> dict[str, Any]:
+    if values == {"defaults": []}:
+        raise ConfigError(f"{file} is empty. An experiment sets something, as in `model: cnn`.")
     choices = _take_choices(values, file)
     overrides = [{f"override /{group}": option} for group, option in choices.items()]
     return values | {"defaults": [*values["defaults"], "_self_", *overrides]}
@@ -149,6 +155,8 @@ def _take_choices(values: dict[str, Any], file: Path) -> dict[str, Any]:
             others.append(item)
     values["defaults"] = others
     for key in values:
+        if key == "experiment":
+            raise ConfigError(f"To build on another experiment, {file} needs `defaults: [NAME]`.")
         if "." in str(key):
             example = "{}: {{{}: ...}}".format(*str(key).split(".", 1))
             raise ConfigError(f"Write {key} in {file} as nested keys: {example}.")

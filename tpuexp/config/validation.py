@@ -1,7 +1,8 @@
 """Checks values against a dataclass, and says in a line or two what is wrong with them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
@@ -47,24 +48,35 @@ def check_value(hint: Any, value: Any, key: str) -> Any:
     if _is_section(hint):
         return validate(hint, value, key)
     if isinstance(value, Mapping):
-        value = {str(name): item for name, item in value.items()}  # YAML reads `3:` as a number
+        value = {str(name): item for name, item in value.items()}  # {3: 2} on the command line
         if get_origin(hint) is dict and _is_section(item_hint := get_args(hint)[1]):
             return {name: validate(item_hint, v, f"{key}.{name}") for name, v in value.items()}
     if get_origin(hint) is list and isinstance(value, list) and _is_section(get_args(hint)[0]):
         return [validate(get_args(hint)[0], v, f"{key}.{i}") for i, v in enumerate(value)]
-    takes_int = any(base is int for base, _ in alternatives(hint))
-    if takes_int and isinstance(value, float) and value.is_integer():
-        value = int(value)  # 1e3 and 128.0
-    try:
-        return _adapter(hint).validate_python(value)
-    except ValidationError:
-        words = [option for option in literals_of(hint) if isinstance(option, str)]
-        match = nearest(value, words) if isinstance(value, str) else None
-        raise ConfigError(
-            f"{key} cannot be {_shown(value)}." + (f" Did you mean {match}?" if match else ""),
-            f"It takes {describe(hint)}.",
-            key=key,
-        ) from None
+    for reading in _readings(value):
+        with suppress(ValidationError):
+            return _adapter(hint).validate_python(reading)
+    words = [option for option in literals_of(hint) if isinstance(option, str)]
+    match = nearest(value, words) if isinstance(value, str) else None
+    is_unquoted = isinstance(value, int | float) and any(t is str for t, _ in alternatives(hint))
+    raise ConfigError(
+        f"{key} cannot be {_shown(value)}." + (f" Did you mean {match}?" if match else ""),
+        f"It takes {describe(hint)}." + " Put it in quotes." * is_unquoted,
+        key=key,
+    )
+
+
+def _readings(value: Any) -> Iterator[Any]:
+    """The value, and then what it plainly means: "10" from the environment, or 1e3 epochs."""
+    yield value
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return
+        yield value
+    if isinstance(value, float) and value.is_integer():
+        yield int(value)
 
 
 def unknown_key(key: str, known: list[str]) -> ConfigError:

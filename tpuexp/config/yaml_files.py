@@ -15,6 +15,16 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
 
 
+class _Loader(get_yaml_loader()):  # type: ignore[misc]
+    """OmegaConf's safe loader, which reads 1e-3 as a number and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        for key, _ in node.value:  # a class may be named 007 or no
+            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
+                key.tag = yaml.resolver.BaseResolver.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -24,8 +34,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
     try:
-        # OmegaConf's loader reads 1e-3 as a number and refuses a repeated key; PyYAML's does not.
-        values = yaml.load(_decode(content), Loader=get_yaml_loader())
+        values = yaml.load(_decode(content), Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = ["Indent with spaces, not tabs."] if "'\\t'" in str(error.problem) else []

@@ -1,10 +1,13 @@
 """Downloads a file once, with progress."""
 
 import hashlib
+import threading
 import urllib.request
 from collections.abc import Sequence
+from concurrent.futures import Future
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from tpuexp import atomic
@@ -12,7 +15,8 @@ from tpuexp.data.cache import building, cache_root, digest_of
 from tpuexp.errors import UserError, disk_full, first_line
 from tpuexp.events import Task
 
-TIMEOUT_SECONDS = 8
+CONNECT_SECONDS = 10
+_STALL_SECONDS = 60
 
 
 def download(
@@ -36,12 +40,29 @@ def download(
     return target
 
 
+def _connect(url: str) -> Any:
+    """A socket's own timeout leaves out the name lookup, and starts anew for each address."""
+    response: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            # A new opener reads the proxy settings as they are now.
+            response.set_result(urllib.request.build_opener().open(url, timeout=_STALL_SECONDS))
+        except Exception as error:
+            response.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        return response.result(CONNECT_SECONDS)
+    except TimeoutError:
+        raise TimeoutError(f"no answer in {CONNECT_SECONDS} seconds") from None
+
+
 def _fetch(url: str, target: Path, label: str, sha256: str | None) -> None:
     if urlsplit(url).scheme not in ("http", "https"):
         raise ValueError("it is not an http or https address")
     digest = hashlib.sha256()
-    # A new opener reads the proxy settings as they are now.
-    with urllib.request.build_opener().open(url, timeout=TIMEOUT_SECONDS) as response:
+    with _connect(url) as response:
         size = int(response.headers.get("Content-Length") or 0) or None
         with target.open("wb") as file, Task(label, size, "bytes") as task:
             while block := response.read(1 << 18):

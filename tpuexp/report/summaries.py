@@ -42,6 +42,16 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     terminal.line(f"Saved in {shown_path(folder)}")
 
 
+def show_standing(terminal: Terminal, folder: Path) -> None:
+    """Of a run that was interrupted."""
+    from tpuexp.runs.run_folder import RunFolder
+
+    result = RunFolder(folder).read_result()
+    if result and result.value is not None:
+        best = f"{result.metric} {score(result.value)} (epoch {result.best_epoch})"
+        terminal.line(f"Best so far: validation {best}")
+
+
 def show_leaderboard(
     terminal: Terminal,
     studies: Sequence["Standings"],

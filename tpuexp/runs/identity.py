@@ -17,11 +17,13 @@ def contents(experiment: Experiment, data_digest: str) -> dict[str, str]:
     digests = {"the data": f"digest {data_digest[:12]}"}
     for key, location in _locations(experiment).items():
         if key.startswith("model.") and Path(location).is_file():
-            with Path(location).open("rb") as file:
-                digests[key] = (
-                    f"a file of digest {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
-                )
+            digests[key] = file_content(Path(location))
     return digests
+
+
+def file_content(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"a file of digest {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
 
 
 def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, Any]:

@@ -59,6 +59,9 @@ class SweepFolder(Folder):
                 elif item.name != "seeds":
                     shutil.copytree(item, scratch / item.name)
 
+    def drop_best(self) -> None:
+        atomic.remove(self.best.path)
+
     def write_trials(self, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
         def cell(value: Any) -> Any:
             return spell(value) if isinstance(value, list | dict | bool) else value
@@ -71,7 +74,11 @@ class SweepFolder(Folder):
 
     def discard_if_untrained(self) -> None:
         """Leave `out` free for the mended command, if a mistake came before any training."""
-        if not self.has_trials:
+        with contextlib.suppress(OSError):  # a study in it was trained
+            for study in (self.path / "studies").iterdir():
+                study.rmdir()
+            (self.path / "studies").rmdir()
+        if not self.has_trials and not (self.path / "studies").exists():
             names = ("study.db", "trials.csv", "result.json", "config.yaml", "manifest.json")
             for path in (self.worker_logs, self.locks, *(self.path / name for name in names)):
                 atomic.remove(path)

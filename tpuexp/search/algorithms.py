@@ -48,7 +48,9 @@ def make_sampler(
 def make_pruner(name: str, epochs: int) -> pruners.BasePruner:
     grace = max(epochs // 4, 1)  # a high rate looks bad until the schedule brings it down
     if name in ("auto", "median"):
-        return pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS, n_warmup_steps=grace)
+        return pruners.MedianPruner(
+            n_startup_trials=0, n_warmup_steps=grace, n_min_trials=_UNPRUNED_TRIALS
+        )
     if name == "successive_halving":
         return pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=2)
     if name == "hyperband":

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tpuexp import interrupts
 from tpuexp.config.experiment import Experiment
 from tpuexp.data.shards import Prepared
 from tpuexp.errors import ConfigError, UserError
@@ -13,13 +14,11 @@ from tpuexp.events import Task, TrialEnded, emit
 from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.goals import Goals, measures_of
+from tpuexp.search.goals import measures_of
 from tpuexp.search.jobs import Job, Outcome
-from tpuexp.search.plan import StudyPlan
 from tpuexp.search.space import Point
 from tpuexp.search.standings import Standings
-from tpuexp.search.study import Claim, Study
+from tpuexp.search.study import Claim
 
 _LOOK_AGAIN_SECONDS = 1.0  # at the study, while there is nothing to claim
 
@@ -32,23 +31,16 @@ class _OpenTrial:
 
 
 class StudyDirector:
-    def __init__(
-        self,
-        plan: StudyPlan,
-        goals: Goals,
-        study: Study,
-        standings: Standings,
-        prepare: Callable[[Experiment], Prepared],
-        task: Task,
-    ) -> None:
-        self._plan, self._goals, self._study, self._standings = plan, goals, study, standings
-        self._folder: SweepFolder = standings.folder
+    def __init__(self, standings: Standings, prepare: Callable[[Experiment], Prepared], task: Task):
+        self._plan, self._goals, self._study = standings.plan, standings.goals, standings.study
+        self._standings, self._folder = standings, standings.folder
         self._prepare, self._task = prepare, task
         self._open: dict[int, _OpenTrial] = {}
         self._ready: deque[Job] = deque()
         self._reruns: set[tuple[int, int]] = set()
         self._failures: list[TrialRecord] = []
-        self._started = time.monotonic() - study.seconds
+        self._started = time.monotonic() - standings.seconds
+        self._has_worked = False
         self._next_look = 0.0
         self._show_progress()
 
@@ -69,7 +61,8 @@ class StudyDirector:
         return ""
 
     def next_job(self) -> Job | None:
-        while not self._ready and time.monotonic() >= self._next_look:
+        if not self._ready and time.monotonic() >= self._next_look:
+            self._next_look = 0.0
             if claim := self._study.claim(may_start=not self.reason_to_stop()):
                 self._open_trial(claim)
             else:
@@ -81,7 +74,19 @@ class StudyDirector:
         return self._ready.popleft() if self._ready else None
 
     def is_waiting(self) -> bool:
-        return self._standings.has_running_trials or bool(self._missing_reruns())
+        may_have_more = not self._next_look
+        return may_have_more or self._standings.has_running_trials or bool(self._missing_reruns())
+
+    def conclude(self, *, is_interrupted: bool) -> None:
+        """Call it with the study locked."""
+        standings, budget = self._standings, self._plan.trials
+        if self._has_worked:
+            self._study.keep_time(self.seconds)
+        standings.refresh()
+        if budget is None or len(standings.trials) < budget:
+            standings.stopped = self.reason_to_stop()
+        standings.is_over = not is_interrupted
+        standings.publish()
 
     def scored(self, job: Job, epoch: int, value: float) -> bool:
         return self._study.report(self._open[job.trial].claim, epoch, value)
@@ -129,7 +134,10 @@ class StudyDirector:
         plan, goals = self._plan, self._goals
         metric = {"problem.metric": goals.epoch_goal[0]}
         experiment = plan.composition.variant({**params, **metric, "seed": seed})
-        experiment.model.fetch()
+        with interrupts.raising():  # these can take minutes, and have nothing to save
+            experiment.model.fetch()
+            data_key = self._prepare(experiment).key
+        self._has_worked = True
         is_first = seed == plan.seeds[0]
         is_alone = is_first and len(plan.seeds) == 1
         return Job(
@@ -137,7 +145,7 @@ class StudyDirector:
             trial=number,
             seed=seed,
             config=experiment.to_config(),
-            data_key=self._prepare(experiment).key,
+            data_key=data_key,
             goal=goals.epoch_goal,
             folder=self._folder.trial(number, None if is_first else seed).path,
             reports_epochs=is_alone,
@@ -213,13 +221,16 @@ class StudyDirector:
 
     def _may_be_the_trials_fault(self, error: UserError) -> bool:
         """Otherwise every trial would meet the same mistake, and the sweep must not go on."""
+        if not isinstance(error, ConfigError):
+            return False
         keys = self._plan.space.keys
-        shapes_the_model = any(key.startswith(("model.", "problem.")) for key in keys)
-        return isinstance(error, ConfigError) and (shapes_the_model or error.key in keys)
+        # An entry checks its keys against each other, and the model decides how many blocks it has.
+        blamed = "model" if error.key == "hparams.unfreeze" else (error.key or "").partition(".")[0]
+        entries = {key.partition(".")[0] for key in keys} - {"hparams"}
+        return error.key in keys or (blamed in entries if blamed else bool(entries))
 
     def _show_progress(self) -> None:
         if ranked := self._standings.ranked:
             first = self._goals.first
             self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
-        ended = sum(trial.state != "interrupted" for trial in self._standings.trials)
-        self._task.advance(ended - self._task.done)
+        self._task.advance(self._standings.ended - self._task.done)

@@ -11,7 +11,7 @@ from tpuexp.config.search import Bounds, Search
 from tpuexp.errors import ConfigError
 from tpuexp.runs.result import RunResult, TrialRecord
 
-COSTS: Mapping[str, Direction] = dict.fromkeys(("parameters", "latency_ms", "seconds"), "minimize")
+COSTS: Mapping[str, Direction] = dict.fromkeys(("parameters", "latency_ms"), "minimize")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from tpuexp.config.hydra_app import AUTO
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.config.search import Search
-from tpuexp.errors import ConfigError, without_passwords
+from tpuexp.config.sources import PRIMARY
+from tpuexp.errors import ConfigError, split_password
 from tpuexp.search.space import Choices, Space, parse_space, space_entries
 
 DEFAULT_TRIALS = 20
@@ -71,7 +72,7 @@ class StudyPlan:
         space: dict[str, Any] = {}
         for key, entry in self.space_config().items():
             assign(space, key, entry)
-        storage = self.search.storage and without_passwords(self.search.storage)
+        storage = self.search.storage and split_password(self.search.storage)[0]
         search = asdict(self.search) | {"storage": storage, "space": space}
         return self.experiment.to_config() | {"search": search}
 
@@ -123,12 +124,12 @@ def _choose_space(composition: Composition) -> tuple[Composition, dict[str, Any]
     """The default space, unless a search is named or the user brings a space of their own."""
     overrides = composition.overrides
     taken_out = set(overrides.fixed)
-    has_own = overrides.sweeps or space_entries(composition.search.space)
+    has_own = overrides.sweeps or any(space_entries(composition.search.space).values())
     if composition.choices["search"] == AUTO and not has_own:
         experiment = composition.experiment
         default = experiment.hparams.default_search or experiment.model.default_search()
         composition = composition.choosing("search", default)
-        taken_out |= composition.keys_in_files("experiment/").keys()
+        taken_out |= composition.keys_in_files(("experiment/", PRIMARY)).keys()
     entries = space_entries(composition.search.space)
     kept = {key: entry for key, entry in entries.items() if key not in taken_out}
     return composition, kept | overrides.sweeps

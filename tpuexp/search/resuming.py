@@ -2,18 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.keys import location_of
 from tpuexp.config.search import Search
 from tpuexp.config.validation import validate
-from tpuexp.runs.identity import check_plugins, identity
+from tpuexp.runs.identity import check_plugins, contents, file_content, identity
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.space import space_entries
+from tpuexp.search.space import Choices, space_entries
 
 # Budgets, workers and what is done with the best may change; these may not.
-_DEFINING = ("metric", "constraints", "sampler", "pruner", "start_from")
+_DEFINING = ("metric", "constraints", "sampler", "pruner")
+
+
+def sweep_contents(plan: StudyPlan, data_digest: str) -> dict[str, str]:
+    """Digests of the data, and of each file that the model reads in any trial."""
+    digests = contents(plan.experiment, data_digest)
+    hints = plan.experiment.key_hints()
+    for parameter in plan.space.parameters:
+        if location_of(hints[parameter.key]) and isinstance(parameter.domain, Choices):
+            for value in filter(None, parameter.domain.values):
+                if Path(value).is_file():
+                    digests[f"{parameter.key}={value}"] = file_content(Path(value))
+    return digests
 
 
 def check_same_sweep(folder: SweepFolder, plan: StudyPlan, digests: Mapping[str, str]) -> None:

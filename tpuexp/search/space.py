@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 
 from tpuexp.catalog.problem import SPLIT_KEYS
 from tpuexp.config.experiment import GROUPS
-from tpuexp.config.keys import alternatives
+from tpuexp.config.keys import alternatives, location_of
 from tpuexp.config.overrides import parse_value, spell, swept_values
 from tpuexp.config.validation import check_value, describe, unknown_key
 from tpuexp.errors import ConfigError
@@ -122,7 +122,7 @@ def space_entries(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any
     for name, value in section.items():
         if isinstance(value, Mapping) and not {"sweep", "when"} & value.keys():
             entries |= space_entries(value, f"{prefix}{name}.")
-        elif value is not None:  # null takes an inherited key out
+        else:
             entries[f"{prefix}{name}"] = value
     return entries
 
@@ -131,7 +131,12 @@ def parse_space(
     entries: Mapping[str, Any], hints: Mapping[str, Any], values: Mapping[str, Any]
 ) -> Space:
     """`hints` has the type of every key of the experiment, and `values` its value."""
-    parameters = {key: _parameter(key, entry, hints) for key, entry in entries.items()}
+    for key in entries:
+        _check_sweepable(key, hints)
+    # null takes an inherited key out.
+    parameters = {
+        k: _parameter(k, entry, hints) for k, entry in entries.items() if entry is not None
+    }
     order = TopologicalSorter(
         {key: p.when.keys() & parameters.keys() for key, p in parameters.items()}
     )
@@ -149,7 +154,6 @@ def parse_space(
 
 
 def _parameter(key: str, entry: Any, hints: Mapping[str, Any]) -> Parameter:
-    _check_sweepable(key, hints)
     conditions: Any = {}
     if isinstance(entry, Mapping):
         conditions = entry.get("when", {})
@@ -174,11 +178,11 @@ def _check_sweepable(key: str, hints: Mapping[str, Any]) -> None:
     if section in ("search", "trainer", "out") or key in GROUPS:
         raise ConfigError(
             f"{key} cannot be swept: a space holds keys of problem, model and hparams, and seed.",
-            "To compare entries, list them on the command line: model=cnn,mlp -m",
+            "Entries are compared as in model=cnn,mlp, and one value that is a list is [a,b].",
         )
     if key not in hints:
         raise unknown_key(key, list(hints))
-    if section == "problem" and name in (*SPLIT_KEYS, "metric"):
+    if section == "problem" and (name in (*SPLIT_KEYS, "metric") or location_of(hints[key])):
         raise ConfigError(f"{key} cannot be swept: every trial must be scored in the same way.")
 
 

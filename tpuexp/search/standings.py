@@ -2,10 +2,11 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tpuexp.errors import UserError
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder
@@ -38,17 +39,26 @@ class Spread:
 class Standings:
     def __init__(self, plan: StudyPlan, goals: Goals, study: Study, folder: SweepFolder) -> None:
         self.plan, self.goals, self.folder = plan, goals, folder
-        self._study = study
+        self.study = study
+        self.is_over = False
+        """Until it is, the status is `interrupted`."""
+        self.stopped = ""
+        """Why it ended short of its trials."""
+        self.after_publishing: Callable[[], object] = lambda: None
         self.refresh()
 
     def refresh(self) -> None:
-        self.trials = self._study.records()
+        self.trials = self.study.records()
         self.ranked = self.goals.ranked(self.trials)
-        self.seconds = self._study.seconds
+        self.seconds = self.study.seconds
+
+    @property
+    def ended(self) -> int:
+        return sum(trial.state != "interrupted" for trial in self.trials)
 
     @property
     def has_running_trials(self) -> bool:
-        return any(trial.state == "interrupted" for trial in self.trials)
+        return self.ended < len(self.trials)
 
     @property
     def front(self) -> list[TrialRecord]:
@@ -84,21 +94,22 @@ class Standings:
 
         return [Spread(t.number, values(results), len(results)) for t, results in self.reruns()]
 
-    def publish(self, *, is_over: bool = False, stopped: str = "") -> None:
-        """Call it with the study locked. Until `is_over`, the status is `interrupted`."""
+    def publish(self) -> None:
+        """Call it with the study locked."""
         self.refresh()
+        result = summary([self]) | self._facts()
         if best := self.best_run:
             self.folder.set_best(best)
         self.folder.write_trials(*table([self]))
-        facts = self._facts() | {"stopped": stopped}
-        self.folder.write_result(summary([self], is_over=is_over) | facts)
+        self.folder.write_result(result)
+        self.after_publishing()
         kept = {trial.number for trial in (*self.ranked[: self.plan.search.keep], *self.front)}
         for trial in self.trials:
             if trial.number not in kept and trial.state != "interrupted":
                 self.folder.trial(trial.number).drop_weights()
 
     def _facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {}
+        facts: dict[str, Any] = {"stopped": self.stopped}
         if len(self.goals.directions) > 1:
             facts["pareto_front"] = [trial.number for trial in self.front]
         if self.ranked and len(self.plan.seeds) > 1:
@@ -113,6 +124,15 @@ class Standings:
         return facts
 
 
+def by_problem(studies: Sequence[Standings]) -> list[list[Standings]]:
+    """The studies whose scores can be compared."""
+    groups: dict[str, list[Standings]] = {}
+    for study in studies:
+        key = f"{study.plan.experiment.data_name} {study.goals.directions}"
+        groups.setdefault(key, []).append(study)
+    return list(groups.values())
+
+
 def leaderboard(studies: Sequence[Standings]) -> list[tuple[Standings, TrialRecord]]:
     """The complete trials of studies that share a problem and its goals, best first."""
     owners = {id(trial): study for study in studies for trial in study.ranked}
@@ -125,7 +145,7 @@ def count_states(studies: Sequence[Standings]) -> dict[str, int]:
     return {state: counts[state] for state in STATES}
 
 
-def summary(studies: Sequence[Standings], *, is_over: bool) -> dict[str, Any]:
+def summary(studies: Sequence[Standings]) -> dict[str, Any]:
     """`result.json`: the best run's own, with the sweep's status, time and counts."""
     counts = count_states(studies)
     has_only_diverged = counts["diverged"] and not (counts["failed"] or counts["infeasible"])
@@ -133,11 +153,16 @@ def summary(studies: Sequence[Standings], *, is_over: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {"trials": counts}
     for study, trial in leaderboard(studies)[:1]:
         run = study.folder.trial(trial.number).read_result()
-        assert run
+        if run is None:
+            raise UserError(
+                f"{study.folder.trial(trial.number).path} is gone, so the sweep cannot go on.",
+                "Its best/ is intact. For more trials, use a new out= with search.start_from.",
+            )
         result = replace(run, metric=result.metric, value=measures_of(run)[result.metric])
         facts |= {"best_trial": trial.number, "params": trial.params}
         facts |= {"best_study": study.plan.name} if len(studies) > 1 else {}
     seconds = round(sum(study.seconds for study in studies), 3)
+    is_over = all(study.is_over for study in studies)
     result = replace(result, status=result.status if is_over else "interrupted", seconds=seconds)
     return result.to_json() | facts
 
@@ -148,7 +173,7 @@ def table(studies: Sequence[Standings]) -> tuple[list[str], list[dict[str, Any]]
     rows = []
     for study in studies:
         first, *others = goals = list(study.goals.directions)
-        measured = [name for name in (*others, *study.goals.constraints) if name != "seconds"]
+        measured = [*others, *study.goals.constraints]
         extras = ["std"] * (len(study.plan.seeds) > 1) + ["study"] * (len(studies) > 1)
         columns |= dict.fromkeys([*study.plan.space.keys, *measured, *extras])
         rows += [

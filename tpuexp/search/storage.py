@@ -9,7 +9,8 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+from urllib.parse import unquote
 
 import sqlalchemy
 from filelock import FileLock, Timeout
@@ -17,7 +18,7 @@ from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
 
 from tpuexp import atomic
-from tpuexp.errors import UserError, disk_full, first_line
+from tpuexp.errors import UserError, disk_full, first_line, split_password
 
 _BUSY_SECONDS = 120
 
@@ -88,8 +89,11 @@ class SqliteStorage:
 class PostgresStorage:
     def __init__(self, url: str, study_name: str) -> None:
         self._study_name = study_name
-        address = "postgresql+psycopg://" + url.partition("://")[2]
-        options = {"connect_args": {"connect_timeout": 10}}
+        public, password = split_password(url)
+        options: dict[str, Any] = {"connect_args": {"connect_timeout": 10}}
+        if password is not None:  # kept out of the address, which libraries print
+            options["connect_args"]["password"] = unquote(password)
+        address = "postgresql+psycopg://" + public.partition("://")[2]
         try:
             self._engine = sqlalchemy.create_engine(
                 address, isolation_level="AUTOCOMMIT", **options
@@ -101,8 +105,7 @@ class PostgresStorage:
             ) from error
         except (ValueError, sqlalchemy.exc.ArgumentError):
             raise UserError(
-                "search.storage is not a URL such as postgresql://user@host:5432/database.",
-                "Write a password's special characters as %XX, or put it in PGPASSWORD.",
+                "search.storage is not a URL such as postgresql://user@host:5432/database."
             ) from None
         self._locks = self._engine.connect()
         # So that the server frees the locks of a machine that vanished within about a minute.
@@ -137,7 +140,8 @@ def storage_errors(name: str) -> Iterator[None]:
         yield
     except (sqlalchemy.exc.SQLAlchemyError, StorageInternalError) as error:
         cause = error.__cause__ if isinstance(error, StorageInternalError) else error
+        reason = first_line(getattr(cause, "orig", None) or error)
         raise disk_full(error) or UserError(
-            f"Cannot use the study in {name}: {first_line(getattr(cause, 'orig', None) or error)}",
+            f"Cannot use the study in {split_password(name)[0]}: {reason}",
             "Finished trials are intact. Once that is mended, the same command resumes.",
         ) from error

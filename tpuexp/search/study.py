@@ -3,12 +3,13 @@
 import random
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from tpuexp import atomic
@@ -53,7 +54,9 @@ class Study:
         self._grid = self._listed_points() if plan.space.is_discrete else None
         pruner = plan.search.pruner
         is_whole_grid = self._grid is not None and len(self._grid) == self._budget
-        if not goals.is_one_curve or len(plan.seeds) > 1 or (is_whole_grid and pruner == "auto"):
+        # Trials that break a constraint would set the bar for those that keep it.
+        is_unwise = pruner == "auto" and (is_whole_grid or bool(goals.constraints))
+        if is_unwise or not goals.is_one_curve or len(plan.seeds) > 1:
             pruner = "none"
         self.prunes = pruner != "none"
         self._study = optuna.create_study(
@@ -91,13 +94,21 @@ class Study:
         """Record a point of the trial's curve. Returns whether to prune it."""
         if not self._goals.is_one_curve:
             return False
-        with warnings.catch_warnings(action="ignore"):  # a resumed trial may report an epoch again
-            claim.trial.report(value, epoch)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # a resumed trial may repeat an epoch
+                claim.trial.report(value, epoch)
+        except UpdateFinishedTrialError:  # ended by hand, in a dashboard
+            return True
         return self.prunes and claim.trial.should_prune()
 
     def finish(self, claim: Claim, record: TrialRecord) -> None:
         """Call it under `locked`."""
-        trial = claim.trial
+        with suppress(UpdateFinishedTrialError):  # ended by hand, in a dashboard
+            self._tell(claim.trial, record)
+        self._claimed.remove(claim.number)
+        self.storage.release(f"trial-{claim.number}")
+
+    def _tell(self, trial: optuna.Trial, record: TrialRecord) -> None:
         trial.set_user_attr("outcome", _outcome(record))
         if record.state == "failed":  # a crash says nothing about the values
             self._study.tell(trial, state=TrialState.FAIL)
@@ -110,8 +121,6 @@ class Study:
                 for name, amount in constraints.items():
                     trial.set_constraint(name, amount)
                 self._study.tell(trial, values)
-        self._claimed.remove(claim.number)
-        self.storage.release(f"trial-{claim.number}")
 
     def inherit(self, earlier: Sequence[TrialRecord]) -> int:
         """Let the sampler learn from another sweep's trials, and try their best point first.

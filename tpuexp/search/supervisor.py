@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from tpuexp.errors import UserError
 from tpuexp.events import Notice, Progress, emit, notify
+from tpuexp.interrupts import Interrupted
 from tpuexp.search.jobs import EpochScored, Job, Outcome, Started
 from tpuexp.search.worker_process import Died, WorkerProcess
 
@@ -61,7 +62,11 @@ class Supervisor:
     def run(self, director: Director, is_interrupted: Callable[[], bool]) -> None:
         try:
             while not is_interrupted():
-                self._hand_out(director)
+                try:
+                    self._hand_out(director)
+                except Interrupted:
+                    self._let_workers_save(director)
+                    raise
                 if not self._busy() and not director.is_waiting():
                     return
                 self._hear(director, is_interrupted)
@@ -81,7 +86,7 @@ class Supervisor:
         for slot in sorted(range(len(self._environments)), key=lambda s: s not in self._workers):
             if slot in self._workers and self._workers[slot].job:
                 continue
-            job = self._retries.popleft() if self._retries else director.next_job()
+            job = self._retries.popleft() if self._retries else self._next_job(director)
             if job is None:
                 return
             if slot not in self._workers:
@@ -91,6 +96,15 @@ class Supervisor:
             worker.job = job
             worker.deadline = self._deadline(_START_UP_SECONDS)
             worker.send(job)
+
+    def _next_job(self, director: Director) -> Job | None:
+        """Preparing a job's data keeps other workers waiting, which is not their hanging."""
+        began = time.monotonic()
+        job = director.next_job()
+        for worker in self._busy():
+            if worker.deadline is not None:
+                worker.deadline += time.monotonic() - began
+        return job
 
     def _hear(self, director: Director, is_interrupted: Callable[[], bool]) -> None:
         """Deal with messages until a worker is free, or for a moment."""

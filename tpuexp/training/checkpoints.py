@@ -1,8 +1,7 @@
 """Where a run stands, saved so that it goes on exactly as if it had never stopped."""
 
+import io
 import json
-import zipfile
-import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuexp import atomic
+from tpuexp.errors import UserError
 from tpuexp.events import notify
 from tpuexp.training.engine import Arrays
 
@@ -58,15 +58,19 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
 def load_checkpoint(folder: Path) -> Checkpoint | None:
     for file in _newest_first(folder):
         try:
-            return _read(file)
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+            content = file.read_bytes()
+        except OSError as error:  # this may pass, so it is not taken for damage
+            raise UserError(f"Cannot read the checkpoint {file}: {error.strerror}.") from error
+        try:
+            return _parse(content)
+        except Exception:  # what damage raises depends on where it is
             notify(f"The checkpoint {file} is damaged; going back to before it.", warning=True)
             file.unlink()
     return None
 
 
-def _read(file: Path) -> Checkpoint:
-    with np.load(file, allow_pickle=False) as stored:
+def _parse(content: bytes) -> Checkpoint:
+    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
         if stored.zip.testzip() is not None:
             raise ValueError("checksum mismatch")
         facts = json.loads(stored["facts"].tobytes())

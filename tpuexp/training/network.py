@@ -52,6 +52,9 @@ class Network:
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
         }
         self.blocks = graph.blocks
+        if blueprint.unfreeze != "all" and not graph.blocks:
+            name = blueprint.model.name
+            notify(f"{name} has no backbone, so hparams.unfreeze freezes nothing.", warning=True)
         self._dropouts = {
             id(layer): (layer, TunableDropout(replica_id)) for layer in graph.dropouts
         }

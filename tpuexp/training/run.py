@@ -96,7 +96,7 @@ class _Attempt:
             raise full from error
         self._session.discard()
         is_out_of_memory = isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
-        if self._history is None:
+        if not self._run.folder.has_config:
             self._open_folder([])
         log(self._run.folder, "".join(traceback.format_exception(error)))
         reason = "out of memory" if is_out_of_memory else f"{type(error).__name__}: {_cause(error)}"
@@ -106,7 +106,7 @@ class _Attempt:
         result = self._result(state, **facts)
         self._run.folder.write_result(result)
         log(self._run.folder, f"{state}: {result.reason or f'{result.metric} {result.value:.5g}'}")
-        if state not in ("interrupted", "failed"):
+        if state in ("complete", "diverged", "pruned"):
             atomic.remove(self._run.folder.checkpoints)
         return state, result
 

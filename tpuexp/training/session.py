@@ -34,7 +34,8 @@ class Session:
     def bench_for(self, experiment: Experiment, prepared: Prepared) -> "Bench":
         """A network with this experiment's initial weights. It is built only if it must be."""
         hparams = experiment.hparams
-        check_trainable(experiment, prepared, self.hardware)
+        _check_batch_divides(experiment, self.hardware)
+        experiment.check_against(prepared.features)
         blueprint = Blueprint(
             experiment.model, prepared.features, hparams.unfreeze, hparams.train_batch_norm
         )
@@ -141,7 +142,7 @@ class Bench:
         return kept
 
 
-def check_trainable(experiment: Experiment, prepared: Prepared, hardware: Hardware) -> None:
+def _check_batch_divides(experiment: Experiment, hardware: Hardware) -> None:
     hparams, replicas = experiment.hparams, hardware.strategy.num_replicas_in_sync
     if hparams.batch_size % replicas:
         raise ConfigError(
@@ -149,10 +150,6 @@ def check_trainable(experiment: Experiment, prepared: Prepared, hardware: Hardwa
             f"Try {max(round(hparams.batch_size / replicas), 1) * replicas}.",
             key="hparams.batch_size",
         )
-    if (hparams.augment.mixup or hparams.augment.cutmix) and len(prepared.features.inputs) > 1:
-        raise ConfigError("mixup and cutmix need a problem with one input.", key="hparams.augment")
-    for output in prepared.features.outputs.values():
-        output.class_weights(hparams)
 
 
 def _values(model: Any) -> Arrays:

@@ -1,0 +1,147 @@
+"""One study of a sweep: checked, opened in its folder, and searched."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+
+from tpuexp import interrupts
+from tpuexp.catalog.problem import Source
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.cache import digest_of
+from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.shards import Prepared
+from tpuexp.errors import ConfigError, UserError
+from tpuexp.events import Task, notify
+from tpuexp.runs.identity import plugins_of
+from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.search.director import StudyDirector
+from tpuexp.search.goals import Goals
+from tpuexp.search.plan import StudyPlan
+from tpuexp.search.resuming import check_same_sweep, sweep_contents
+from tpuexp.search.standings import Standings
+from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, holding, storage_errors
+from tpuexp.search.study import Study, read_records
+from tpuexp.search.supervisor import Supervisor
+
+
+class Problems:
+    """Opens and prepares each distinct problem once."""
+
+    def __init__(self) -> None:
+        self._sources: dict[str, Source] = {}
+        self._prepared: dict[str, Prepared] = {}
+
+    def source(self, experiment: Experiment) -> Source:
+        if experiment.data_name not in self._sources:
+            self._sources[experiment.data_name] = experiment.problem.open()
+        return self._sources[experiment.data_name]
+
+    def prepared(self, experiment: Experiment) -> Prepared:
+        if experiment.data_name not in self._prepared:
+            prepared = prepare_problem(experiment.problem, self.source(experiment))
+            self._prepared[experiment.data_name] = prepared
+        return self._prepared[experiment.data_name]
+
+
+class StudyRun:
+    def __init__(self, plan: StudyPlan, root: SweepFolder, problems: Problems) -> None:
+        self.plan, self._problems = plan, problems
+        self.folder = root.study(plan.name) if plan.name else root
+        experiment = plan.experiment
+        experiment.trainer.check()
+        self._environments = experiment.trainer.worker_environments(plan.search.workers)
+        plan.composition.announce()
+        self._goals = Goals.of(plan.search, experiment, problems.source(experiment))
+        if not {"model.variant", "model.weights"} & set(plan.space.keys):
+            experiment.model.fetch()
+        # Once it has trials of its own, a study holds all that it needs of the earlier one.
+        self._earlier = None if self.folder.has_trials else _earlier_study(plan)
+        prepared = problems.prepared(experiment)
+        experiment.check_against(prepared.features)
+        self._digests = sweep_contents(plan, prepared.digest)
+        check_same_sweep(self.folder, plan, self._digests)
+
+    @contextmanager
+    def opened(self) -> Iterator[Standings]:
+        plan, folder = self.plan, self.folder
+        # Machines find one study by the folder's path, until the folder can tell them its name.
+        name = f"tpuexp-{digest_of(str(folder.path))[:12]}" if plan.search.storage else "tpuexp"
+        name = folder.manifest["study"] if folder.is_started else name
+        with self._storage_errors(), closing(self._storage(name)) as storage:
+            with holding(storage, "study"):
+                self._check_belong_together(storage, name)
+                self._start_folder(name)
+                study = Study(storage, name, plan, self._goals)
+            yield Standings(plan, self._goals, study, folder)
+
+    def search(self, standings: Standings) -> None:
+        plan, study = self.plan, standings.study
+        task = Task(f"Sweep {plan.name}".strip(), plan.trials, "trials", standings.ended)
+        supervisor = Supervisor(
+            self._environments, self.folder.worker_logs, plan.search.trial_timeout
+        )
+        with self._storage_errors():
+            self._announce(standings)
+            with interrupts.deferred() as is_interrupted, task:
+                with study.locked():
+                    standings.publish()
+                director = StudyDirector(standings, self._problems.prepared, task)
+                supervisor.run(director, is_interrupted)
+                with study.locked():
+                    director.conclude(is_interrupted=is_interrupted())
+                    if plan.search.storage:
+                        study.copy_to(self.folder.study_file)
+                self.folder.tidy()
+
+    def _storage(self, name: str) -> Storage:
+        if self.plan.search.storage:
+            return PostgresStorage(self.plan.search.storage, name)
+        if not self.folder.is_started:
+            self._start_folder(name)  # the manifest marks the folder as ours, so it comes first
+        return SqliteStorage(self.folder.study_file, self.folder.locks)
+
+    def _storage_errors(self) -> AbstractContextManager[None]:
+        return storage_errors(self.plan.search.storage or str(self.folder.study_file))
+
+    def _start_folder(self, name: str) -> None:
+        check_same_sweep(self.folder, self.plan, self._digests)
+        facts = {"contents": self._digests, "plugins": plugins_of(self.plan.experiment)}
+        self.folder.start(self.plan.to_config(), study=name, **facts)
+
+    def _check_belong_together(self, storage: Storage, name: str) -> None:
+        is_stored = name in (study.study_name for study in storage.optuna.get_all_studies())
+        if is_stored and not self.folder.is_started:
+            raise UserError(
+                f"The database has a sweep for {self.folder.path}, but here that folder is empty.",
+                "Every machine must see the same folder. For a new sweep, choose another out=.",
+            )
+        if not is_stored and self.folder.has_trials:
+            raise UserError(
+                f"{self.folder.path} holds trials that its study does not know.",
+                "Restore its study.db or search.storage, or choose another out=.",
+                "Its best model is intact, and `tpuexp predict` takes it as it is.",
+            )
+
+    def _announce(self, standings: Standings) -> None:
+        aims = " and ".join(f"{way} {metric}" for metric, way in self._goals.directions.items())
+        notify(f"{self.plan.describe()}\nGoal: {aims}, on the validation split")
+        if not (self.plan.space.keys or self.plan.name or len(self.plan.seeds) > 1):
+            text = "The space's keys are all fixed, so there is one trial. Try search=default."
+            notify(text, warning=True)
+        if standings.ended:
+            notify(f"Resuming {self.folder.path}, where {standings.ended} trials have ended.")
+        if self._earlier and self.plan.space.is_discrete:
+            notify("A grid has no sampler to learn from search.start_from.", warning=True)
+        elif self._earlier:
+            inherited = standings.study.inherit(read_records(self._earlier))
+            notify(f"Starting from {inherited} trials of {self.plan.search.start_from}")
+
+
+def _earlier_study(plan: StudyPlan) -> Path | None:
+    if plan.search.start_from is None:
+        return None
+    earlier = SweepFolder(Path(plan.search.start_from))
+    for folder in (earlier.study(plan.name), earlier):
+        if folder.study_file.is_file():
+            return folder.study_file
+    raise ConfigError(f"search.start_from: {earlier.path} is not a sweep folder with a study.db.")
