@@ -28,7 +28,7 @@ from commands import (
 from samples import free_port, snapshot
 
 FAULTY = ("model=faulty", "hparams.epochs=1", "out=sweep", "-m")
-SIX = ("hparams.epochs=8", "search.trials=6", "search.pruner=none", "search.keep=6", "-m")
+SIX = ("hparams.epochs=12", "search.trials=6", "search.pruner=none", "search.keep=6", "-m")
 
 
 def faults_built():

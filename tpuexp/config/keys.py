@@ -1,6 +1,7 @@
 """Dotted keys: in nested values, and in the dataclasses that describe them."""
 
 import dataclasses
+import inspect
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -32,7 +33,7 @@ def field_hints(schema: type) -> dict[str, Any]:
     # Not get_type_hints on the class: that would also resolve its ClassVars.
     hints = {}
     for field in dataclasses.fields(schema):
-        owner = next(c for c in schema.__mro__ if field.name in vars(c).get("__annotations__", {}))
+        owner = next(c for c in schema.__mro__ if field.name in inspect.get_annotations(c))
         holder = type(
             "_", (), {"__annotations__": {"_": field.type}, "__module__": owner.__module__}
         )

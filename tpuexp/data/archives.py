@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import posixpath
 import shutil
 import tarfile
 import zipfile
@@ -77,9 +78,11 @@ def _unzip(file: IO[bytes], folder: Path, task: Task) -> None:
 def _untar(file: IO[bytes], folder: Path, task: Task) -> None:
     with tarfile.open(fileobj=file) as archive:
         for member in archive:
-            if member.issym() or member.islnk():
-                tarfile.data_filter(member, str(folder))  # refuses a link that leads outside
-            elif not member.isfile():
+            if member.issym():
+                target = posixpath.join(posixpath.dirname(member.name), member.linkname)
+                if posixpath.normpath(target).partition("/")[0] in ("", ".."):
+                    raise tarfile.TarError(f"its member {member.name!r} links outside the archive")
+            elif not (member.isfile() or member.islnk()):
                 continue
             # A link becomes a copy, so that nothing is ever written through one.
             try:
