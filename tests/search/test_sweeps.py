@@ -71,6 +71,13 @@ def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
     tpuexp("evaluate", sweep).succeeded()
 
 
+def test_a_sweep_whose_data_has_changed_is_not_resumed(photos):
+    arguments = (*images(photos), *QUICK, "search.trials=1", "out=sweep", "-m")
+    tpuexp(*arguments).succeeded()
+    save(photos / "red/0.jpg", photo("red", seed=77))
+    tpuexp(*arguments).refused("a different experiment", "the data")
+
+
 def test_a_mistake_that_every_trial_would_meet_ends_the_sweep_and_frees_its_folder():
     grid = ("model=cnn,mlp", "model.width=4,8", "trainer=gpu")
     tpuexp(*grid, "out=sweep", "-m").refused("needs a GPU")
