@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from tpuexp.catalog.problem import Example, Part, Problem, Source
     from tpuexp.catalog.trainer import Hardware, Trainer
     from tpuexp.data.archives import open_location
+    from tpuexp.data.cache import cached, path_or_url
     from tpuexp.data.downloads import download
     from tpuexp.data.records import read_tfrecord
     from tpuexp.errors import ConfigError, UserError
-    from tpuexp.events import notify
+    from tpuexp.events import Task, notify
 
 __all__ = [
     "ConfigError",
@@ -36,12 +37,15 @@ __all__ = [
     "Problem",
     "Scorer",
     "Source",
+    "Task",
     "Trainer",
     "UnusableValue",
     "UserError",
+    "cached",
     "download",
     "notify",
     "open_location",
+    "path_or_url",
     "read_tfrecord",
     "register",
 ]
@@ -56,6 +60,7 @@ _MODULES = (
     "catalog.problem",
     "catalog.trainer",
     "catalog.lookup",
+    "data.cache",
     "data.archives",
     "data.downloads",
     "data.records",

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -135,6 +135,20 @@ class CacheEntry:
         else:
             with atomic.replacing(path) as scratch:
                 yield scratch
+
+
+def cached(key: Any, build: Callable[[], bytes]) -> bytes:
+    """What `build` returns, kept in the cache under `key`, which is anything that JSON holds."""
+    entry = CacheEntry("notes", digest_of(key))
+    if entry.read() is None:
+        with building(entry.folder):
+            if entry.read() is None:
+                content = build()
+                entry.start()
+                entry.write("content", [content])
+                entry.commit({})
+                return content
+    return (entry.folder / "content").read_bytes()
 
 
 def _stamp(file: Path) -> list[float]:

@@ -1,0 +1,1 @@
+"""Reading tables as people save them, for the problems that take one."""
