@@ -1,0 +1,105 @@
+"""One pass over one file, and what it finds in a form that the cache can hold."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tpuexp import UserError
+
+from .blocks import Integers, evenly
+from .files import layouts_of, read_rows
+from .grid import BadRow
+from .header import column_names
+from .layout import EmptyFile, Layout, check_width
+from .notices import notices_of
+from .reading import Reading
+from .sampling import Sampler, lots_of
+from .streams import Visit
+from .tally import Tally
+
+
+@dataclass(frozen=True)
+class Findings:
+    layout: Layout
+    rows: int
+    tallies: dict[str, Tally]
+    """For each column, in the file's order."""
+    notices: list[str]
+    sample: pa.Table
+    labels: Integers
+    """The index and the line of each row of the sample."""
+
+    def to_bytes(self) -> bytes:
+        tallies = {name: vars(tally) for name, tally in self.tallies.items()}
+        facts = json.dumps([asdict(self.layout), self.rows, tallies, self.notices])
+        columns = [*self.labels.T, *self.sample.columns]
+        table = pa.table(columns, names=["index", "line", *self.tallies], metadata={"facts": facts})
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+            writer.write_table(table)
+        return bytes(sink.getvalue())
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Findings":
+        table = pa.ipc.open_stream(content).read_all()
+        layout, rows, facts, notices = json.loads(table.schema.metadata[b"facts"])
+        tallies = {name: Tally(**tally) for name, tally in facts.items()}
+        labels = np.column_stack([table[0].to_numpy(), table[1].to_numpy()])
+        sample = pa.table(table.columns[2:], names=list(tallies))
+        return cls(Layout(**layout), rows, tallies, notices, sample, labels)
+
+
+def examine(visit: Visit, reading: Reading, expected: Sequence[str]) -> Findings:
+    try:
+        layouts = layouts_of(visit, reading, expected)
+    except EmptyFile:  # among many parts, as Spark writes them, one may well be
+        return _without_rows(Layout("delimited"), [f"Passed over {visit.name}, which is empty."])
+    faults: dict[str, BadRow] = {}
+    met = visit.counts.copy(), visit.first_lines.copy()
+    for layout in layouts:
+        visit.counts, visit.first_lines = met[0].copy(), met[1].copy()
+        try:
+            return _one_pass(visit, layout, reading)
+        except BadRow as fault:
+            faults[layout.quoting] = fault
+    fault, verbatim = faults.get("standard") or faults["none"], faults.get("none")
+    if verbatim is None or verbatim.args[0] == fault.args[0]:
+        raise fault
+    raise UserError(*fault.args, f"With quotes as plain text it fails too. {verbatim.args[0]}")
+
+
+def _one_pass(visit: Visit, layout: Layout, reading: Reading) -> Findings:
+    tallies = {name: Tally() for name in column_names(layout.header)}
+    sampler, count = Sampler(), 0
+    for rows in evenly(visit.checking(read_rows(visit, layout))):
+        check_width(len(tallies.keys() | set(rows.table.column_names)), visit.name)
+        for name, cells in zip(rows.table.column_names, rows.table.columns, strict=True):
+            visit.check()
+            tallies.setdefault(name, Tally()).add(cells, rows.lines, reading)
+        indices = np.arange(count, count + len(rows))
+        sampler.add(rows.table, lots_of(indices), np.column_stack([indices, rows.lines]))
+        count += len(rows)
+    if not count:
+        return _without_rows(layout, [f"Passed over {visit.name}, which has no rows."])
+    for name in _leftovers(layout, tallies):
+        del tallies[name]
+    sample, labels = sampler.result()
+    notices = notices_of(visit, layout, reading, tallies)
+    return Findings(layout, count, tallies, notices, sample.select(list(tallies)), labels)
+
+
+def _leftovers(layout: Layout, tallies: dict[str, Tally]) -> list[str]:
+    """Empty columns that no one meant: from trailing separators, or a null for a JSON object."""
+    empty = [name for name, tally in tallies.items() if tally.distinct == []]
+    if not layout.header:
+        parents = {name[:at] for name in tallies for at, mark in enumerate(name) if mark == "."}
+        return [name for name in empty if not name or name in parents]
+    return [name for name in empty if name not in layout.header and len(tallies) > 1]
+
+
+def _without_rows(layout: Layout, notices: list[str]) -> Findings:
+    return Findings(layout, 0, {}, notices, pa.table({}), np.zeros((0, 2), np.int64))

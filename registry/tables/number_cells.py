@@ -1,0 +1,68 @@
+"""Numbers as people write them: 1,234.5, 1.234,5, 1 234, $12, 12 %, (12), 1e-3."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .blocks import Floats, Mask, as_array, as_mask
+
+_GAP = r"[ \x{a0}\x{202f}\x{2009}]"
+_MINUS = r"\-\x{2212}\x{2013}"
+_CURRENCY = r"(?:\p{Sc}|(?:US|AU|CA|NZ|HK|[ACRS])\$|USD|EUR|GBP|CHF|JPY|INR|kr|zł|Kč)"
+
+
+def _form(decimal: str, thousands: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:(?:{thousands}\d{{3}})+|(?:(?:{_GAP}|['\x{{2019}}])\d{{3}})+)"
+    if thousands == ",":
+        grouped += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # lakhs and crores
+    fraction = r"\.\d*" if decimal == r"\." else r",\d+"
+    plain = rf"(?:\d+(?:{fraction})?|{decimal}\d+)(?:[eE][+{_MINUS}]?\d+)?"
+    digits = rf"(?:{plain}|(?:{grouped})(?:{fraction})?)"
+    before, after = rf"(?:{_CURRENCY}{_GAP}?)?", rf"(?:{_GAP}?(?:{_CURRENCY}|%))?"
+    sign = rf"[+{_MINUS}]"
+    return (
+        rf"^(?:(?:{sign}?{before}|{before}{sign}){digits}{after}"
+        rf"|{before}\({before}{digits}{after}\){after})$"
+    )
+
+
+_WITH_POINT, _WITH_COMMA = _form(r"\.", ","), _form(",", r"\.")
+
+
+def is_number(cells: pa.Array) -> pa.Array:
+    """By shape, with either decimal mark. A null is not one."""
+    return _matching(as_array(cells), f"{_WITH_POINT}|{_WITH_COMMA}")
+
+
+def plain_numbers(cells: pa.Array) -> Floats | None:
+    """The values, if every cell is spelt as a program would, with NaN for a null."""
+    try:
+        cells[:64].cast(pa.float64())  # a cast is slow to fail: it goes on to the last cell
+        values: Floats = as_array(cells.cast(pa.float64())).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+    return values
+
+
+def decimal_marks(cells: pa.Array) -> tuple[Mask, Mask]:
+    """Which cells can be read with a decimal point, and which with a decimal comma."""
+    return as_mask(_matching(cells, _WITH_POINT)), as_mask(_matching(cells, _WITH_COMMA))
+
+
+def has_mark(cells: pa.Array) -> Mask:
+    return as_mask(_matching(cells, "[.,]"))
+
+
+def number_values(cells: pa.Array, with_comma: Mask) -> Floats:
+    """The values of cells that are all numbers or null."""
+    digits = pc.replace_substring_regex(cells, rf"{_CURRENCY}|{_GAP}|['\x{{2019}}%)]", "")
+    digits = pc.replace_substring_regex(digits, rf"[({_MINUS}]", "-")
+    by_comma = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
+    digits = pc.if_else(with_comma, by_comma, pc.replace_substring(digits, ",", ""))
+    return np.asarray(digits.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def _matching(cells: pa.Array, pattern: str) -> pa.Array:
+    if cells.type != pa.string():
+        return pa.array(np.zeros(len(cells), bool))
+    return pc.match_substring_regex(cells, pattern).fill_null(False)
