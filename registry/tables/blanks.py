@@ -1,5 +1,6 @@
 """The ways in which people spell that a value is missing."""
 
+import re
 from functools import lru_cache
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ _AMONG_NUMBERS = {
     *("inf", "+inf", "-inf", "infinity", "+infinity", "-infinity", "\u221e", "-\u221e"),
     *("1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan", "0000-00-00", "0000-00-00 00:00:00"),
 }
+_NO_FRACTIONS = ("", ",0", ",00", *("." + "0" * count for count in range(1, 7)))
 _WORDS = ("Na", "Nan", "Nat")  # sodium, and two first names
 
 
@@ -38,6 +40,9 @@ def blanked(cells: pa.Array, reading: Reading, *, wide: bool) -> pa.Array:
 @lru_cache(maxsize=16)
 def _spellings(more: tuple[str, ...], fewer: tuple[str, ...], wide: bool) -> tuple[pa.Array, ...]:
     added, removed = ({_lower(cell) for cell in cells} for cells in (more, fewer))
+    # A program that writes -999 in one column writes -999.0 in the next.
+    whole = {match[1] for cell in added if (match := re.fullmatch(r"(-?\d+)(\.0+)?", cell))}
+    added |= {number + end for number in whole for end in _NO_FRACTIONS}
     spellings = (_ANYWHERE | added | (_AMONG_NUMBERS if wide else set())) - removed
     words = [word for word in _WORDS if not wide and word.lower() not in added]
     return pa.array(sorted(spellings), pa.string()), pa.array(words, pa.string())

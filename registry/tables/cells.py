@@ -55,13 +55,13 @@ def dates(block: Block, column: str, reading: Reading, fallback: Conventions) ->
     day_first, month_first = parts.orders()
     if (unsure := parts.ambiguous()).any():
         own = orders_shown(day_first, month_first)
-        if not own and parts.dotted()[unsure].all():
+        if not own and reading.date_order == "auto" and parts.dotted()[unsure].all():
             own = {"day_first"}
         if _date_order(block, column, reading, fallback, own, unsure[codes]) == "day_first":
             day_first = day_first | unsure
-    seconds = parts.seconds(day_first)[codes]
-    _refuse_others(block, column, as_mask(cells.is_valid()) & np.isnan(seconds), "date")
-    return seconds
+    values: Floats = parts.seconds(day_first)[codes]
+    _refuse_others(block, column, as_mask(cells.is_valid()) & np.isnan(values), "date")
+    return values
 
 
 def _cells(block: Block, column: str, reading: Reading, kind: str) -> pa.Array:
@@ -88,6 +88,7 @@ def _decimal(
     block: Block, column: str, reading: Reading, fallback: Conventions, own: set[str], unsure: Mask
 ) -> str:
     if reading.decimal != "auto":
+        _refuse_contradiction(block, column, "decimal", reading.decimal, own, unsure)
         return reading.decimal
     if mark := only(own) if own else decimal_of_block(block, reading) or fallback.decimal:
         return str(mark)
@@ -107,6 +108,7 @@ def _date_order(
     block: Block, column: str, reading: Reading, fallback: Conventions, own: set[str], unsure: Mask
 ) -> str:
     if reading.date_order != "auto":
+        _refuse_contradiction(block, column, "date_order", reading.date_order, own, unsure)
         return reading.date_order
     if order := only(own) if own else date_order_of_block(block, reading) or fallback.date_order:
         return str(order)
@@ -118,13 +120,26 @@ def _date_order(
     )
 
 
+def _refuse_contradiction(
+    block: Block, column: str, key: str, value: str, own: set[str], unsure: Mask
+) -> None:
+    """A run's key also meets the files that it predicts for, which others may have saved."""
+    if own and value not in own:
+        cell, place = _first(block, column, unsure)
+        raise UserError(
+            f"{shown(cell)} in the column {column}, at {place}, can be read in two ways:"
+            f" problem.{key}={value}, but other cells of the column fit only {only(own)}.",
+            f"Set problem.{key}={only(own)}, or save the column as the key says.",
+        )
+
+
 def _refuse_others(block: Block, column: str, others: Mask, kind: str) -> None:
     if others.any():
         cell, place = _first(block, column, others)
         raise UserError(
             f"{shown(cell)} in the column {column}, at {place}, is not a {kind}.",
             f'Mend it. If it stands for a blank, set "problem.blanks=[{shown(cell)}]".',
-            f"If the column does not hold {kind}s, set problem.columns.{column}.type=category.",
+            f"If the column does not hold {kind}s, set problem.features.{column}.type=category.",
         )
 
 

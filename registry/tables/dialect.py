@@ -8,7 +8,7 @@ from dataclasses import replace
 from tpuexp import ConfigError
 
 from .blocks import SPACE
-from .header import TITLE_LINES, Head, Record, find_header
+from .header import Head, Record, find_header
 from .layout import Layout
 from .quotes import NO_SEPARATOR, Malformed, Splitter, Unclosed
 from .reading import Reading
@@ -37,9 +37,9 @@ def delimited_layouts(
     if not separator:
         heads[NO_SEPARATOR] = _head(text, NO_SEPARATOR, reading)
         separator = max(heads, key=lambda mark: _merit(heads[mark], mark, reading, expected))
-    header, first_line, titles = find_header(heads[separator], reading, expected, visit.name)
-    if titles and reading.header_row is None:
-        visit.note(TITLE_LINES, titles[0].line, len(titles))
+        if separator == NO_SEPARATOR and _is_spaced(heads[separator], text, reading, expected):
+            separator, heads[" "] = " ", _head(text, " ", reading)
+    header, first_line = find_header(heads[separator], reading, expected, visit)
     layout = Layout(
         "delimited",
         encoding,
@@ -109,10 +109,18 @@ def _head(text: str, separator: str, reading: Reading) -> Head:
     return Head(records)
 
 
+def _is_spaced(whole: Head, text: str, reading: Reading, expected: Sequence[str]) -> bool:
+    """Any sentence has spaces, so only the expected names can show that they part columns."""
+    if not expected or _merit(whole, NO_SEPARATOR, reading, expected)[1]:
+        return False
+    is_table, has_names, fitting = _merit(_head(text, " ", reading), " ", reading, expected)
+    return is_table and has_names and fitting > 0.9
+
+
 def _merit(
     head: Head, separator: str, reading: Reading, expected: Sequence[str]
 ) -> tuple[bool, bool, float]:
-    """Whether it gives a table, whether one with the expected names, and how even its rows are."""
+    """Whether it gives a table, whether one with the expected names, and how many rows fit it."""
     index = head.header_index(reading.header_row, expected) if head.records else None
     if index is None:
         return False, False, 0
@@ -125,4 +133,6 @@ def _merit(
         is_table = evenness > 0.7 and not (index and header.is_all_values and separator == ",")
     else:
         is_table = True
-    return is_table and len(header.cells) > 1, header.matches(expected) > 0, evenness
+    # Titles count against it: to a mark inside each row's tags, the true header is a title.
+    explained = even / len(head.records)
+    return is_table and len(header.cells) > 1, header.matches(expected) > 0, explained

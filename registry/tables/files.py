@@ -90,6 +90,10 @@ def layouts_of(visit: Visit, reading: Reading, expected: Sequence[str]) -> list[
 
 
 def read_rows(visit: Visit, layout: Layout) -> Iterator[Rows]:
+    return (rows.where(rows.lines != layout.totals_line) for rows in _all_rows(visit, layout))
+
+
+def _all_rows(visit: Visit, layout: Layout) -> Iterator[Rows]:
     if layout.format == "parquet":
         from .parquet import parquet_rows
 

@@ -1,24 +1,29 @@
 """One pass over one file, and what it finds in a form that the cache can hold."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from .blocks import Integers, evenly
+from .blocks import Integers, Rows, evenly
 from .files import layouts_of, read_rows
 from .grid import BadRow
 from .header import column_names
 from .layout import EmptyFile, Layout, check_width
-from .notices import notices_of
+from .notices import TOTALS, notices_of
+from .number_cells import is_number
 from .reading import Reading
 from .sampling import Sampler, lots_of
 from .streams import Visit
 from .tally import Tally
+
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,8 @@ def examine(visit: Visit, reading: Reading, expected: Sequence[str]) -> Findings
         visit.counts, visit.first_lines = met[0].copy(), met[1].copy()
         try:
             return _one_pass(visit, layout, reading)
-        except BadRow as fault:
-            faults[layout.quoting] = fault
+        except BadRow as error:
+            faults[layout.quoting] = error
     fault, verbatim = faults.get("standard") or faults["none"], faults.get("none")
     if verbatim is None or verbatim.args[0] == fault.args[0]:
         raise fault
@@ -74,7 +79,7 @@ def examine(visit: Visit, reading: Reading, expected: Sequence[str]) -> Findings
 
 def _one_pass(visit: Visit, layout: Layout, reading: Reading) -> Findings:
     tallies = {name: Tally() for name in column_names(layout.header)}
-    sampler, count = Sampler(), 0
+    sampler, count, counts_before = Sampler(), 0, visit.counts.copy()
     for rows in evenly(visit.checking(read_rows(visit, layout))):
         check_width(len(tallies.keys() | set(rows.table.column_names)), visit.name)
         for name, cells in zip(rows.table.column_names, rows.table.columns, strict=True):
@@ -85,11 +90,24 @@ def _one_pass(visit: Visit, layout: Layout, reading: Reading) -> Findings:
         count += len(rows)
     if not count:
         return _without_rows(layout, [f"Passed over {visit.name}, which has no rows."])
+    if layout.header and not layout.totals_line and count > 2 and _ends_in_totals(rows):
+        visit.counts, line = counts_before, int(rows.lines[-1])
+        visit.note(TOTALS, line)
+        return _one_pass(visit, replace(layout, totals_line=line), reading)
     for name in _leftovers(layout, tallies):
         del tallies[name]
     sample, labels = sampler.result()
     notices = notices_of(visit, layout, reading, tallies)
     return Findings(layout, count, tallies, notices, sample.select(list(tallies)), labels)
+
+
+def _ends_in_totals(rows: Rows) -> bool:
+    """The word and then only numbers. Where other rows have the word too, it is a category."""
+    filled = [cells for cells in rows.table.columns if cells[-1].is_valid]
+    if len(filled) < 2 or not _TOTAL.fullmatch(word := filled[0][-1].as_py()):
+        return False
+    sums = pa.array([cells[-1].as_py() for cells in filled[1:]])
+    return not is_number(sums).false_count and pc.index(filled[0], word).as_py() == len(rows) - 1
 
 
 def _leftovers(layout: Layout, tallies: dict[str, Tally]) -> list[str]:

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tpuexp import UserError
 
@@ -16,8 +18,9 @@ from .layout import EmptyFile, check_width, shown
 from .names import match_columns
 from .number_cells import is_number
 from .reading import Reading
+from .streams import Visit
 
-TITLE_LINES = "title"
+TITLE_LINES, UNITS = "title", "units"
 _MOST_TITLES = 100
 
 
@@ -66,7 +69,8 @@ class Head:
     @cached_property
     def width(self) -> int:
         """The usual number of cells, by the later rows, since titles come first."""
-        return Counter(len(record.cells) for record in self._body).most_common(1)[0][0]
+        late, anywhere = (Counter(len(r.cells) for r in rs) for rs in (self._body, self.records))
+        return max(late, key=lambda width: (late[width], anywhere[width]))
 
     def header_index(self, header_row: int | None, expected: Sequence[str]) -> int | None:
         """None if the line that the user named is not among the records."""
@@ -86,6 +90,30 @@ class Head:
             )
             return next(named, index)
         return index
+
+    def is_data(self, index: int) -> bool:
+        """Whether the row is like those below. Its numbers alone may be names: city,2023,2024."""
+        record, below = self.records[index], self.records[index + 1 :]
+        if record.is_all_values:
+            return True
+        if not record.values or not record.values <= self._value_columns(index + 1):
+            return False
+        words = [(i, cell) for i, cell in enumerate(record.cells[:200]) if i not in record.values]
+        rows = [row.cells for row in below if row.cells != record.cells]
+        return any(cell and row[i : i + 1] == [cell] for i, cell in words for row in rows)
+
+    def holds_units(self, index: int) -> bool:
+        """Whether the row has words, such as kg, and only above numbers and dates."""
+        if index >= len(self.records) or self._columns < 2 or self.records[index].values:
+            return False
+        cells = pa.array(self.records[index].cells, pa.string())
+        filled = set(as_mask(pc.not_equal(cells, "")).nonzero()[0].tolist())
+        is_blank = blanked(cells, Reading(), wide=False).null_count == len(cells)
+        return not is_blank and filled <= self._value_columns(index + 1)
+
+    def _value_columns(self, start: int) -> set[int]:
+        rows = [record.values for record in self.records[start : start + 5]]
+        return {column for column, count in Counter(chain(*rows)).items() if 2 * count > len(rows)}
 
     @cached_property
     def _body(self) -> list[Record]:
@@ -107,7 +135,7 @@ class Head:
         below = next((i for i in later if self._is_full(self.records[i])), None)
         if below is None:
             return False
-        if record.filled == 1 and self._columns > 1:
+        if record.filled == 1 and max(self._columns, self.records[below].filled) > 1:
             return not (self._columns == record.extent == 2)  # an unnamed index and one column
         set_apart = record.cells[0].startswith("#") or self.records[below].line > record.end
         if self._is_full(record):
@@ -124,9 +152,10 @@ class Head:
 
 
 def find_header(
-    head: Head, reading: Reading, expected: Sequence[str], name: str
-) -> tuple[list[str], int, list[Record]]:
-    """The header's cells, the line where the rows start, and the titles above."""
+    head: Head, reading: Reading, expected: Sequence[str], visit: Visit
+) -> tuple[list[str], int]:
+    """The header's cells, and the line where the rows start."""
+    name = visit.name
     if not head.records:
         raise EmptyFile(name)
     index = head.header_index(reading.header_row, expected)
@@ -138,16 +167,22 @@ def find_header(
     record = head.records[index]
     if reading.header_row == 0:
         check_width(head.width, name)
-        return [""] * head.width, record.line, []
+        return [""] * head.width, record.line
     check_width(record.extent, name)
-    if reading.header_row is None and record.is_all_values and not record.matches(expected):
-        raise UserError(
-            f"{name} seems to have no header: line {record.line} holds only numbers or dates,"
-            f" such as {shown(record.cells[record.extent - 1])}.",
-            "With problem.header_row=0 it is data, and the columns are column_1, column_2...",
-            f"If those are the columns' names, set problem.header_row={record.line}.",
-        )
-    return record.cells, record.end, head.records[:index]
+    if reading.header_row is None:
+        if head.is_data(index) and not record.matches(expected):
+            raise UserError(
+                f"{name} seems to have no header: line {record.line} holds values,"
+                f" such as {shown(record.cells[max(record.values, default=-1)])}.",
+                "With problem.header_row=0 it is data, and the columns are column_1, column_2...",
+                f"If those are the columns' names, set problem.header_row={record.line}.",
+            )
+        if index:
+            visit.note(TITLE_LINES, head.records[0].line, index)
+        if head.holds_units(index + 1):
+            visit.note(UNITS, head.records[index + 1].line)
+            return record.cells, head.records[index + 1].end
+    return record.cells, record.end
 
 
 def column_names(header: Sequence[str]) -> list[str]:

@@ -22,7 +22,10 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 8192, 4 << 20
 
 def json_rows(visit: Visit, layout: Layout) -> Iterator[Rows]:
     records, numbers, size = [], [], 0
+    item, value = 0, None
     for item, (line, length, value) in enumerate(_values(visit, layout), 1):
+        if item == 1 and length > _BATCH_CHARACTERS and layout.format == "json":
+            _refuse_whole_table(value, visit)  # before it meets the limits, which would mislead
         number = item if layout.format == "json_array" else line
         if not isinstance(value, dict):
             raise UserError(
@@ -36,8 +39,23 @@ def json_rows(visit: Visit, layout: Layout) -> Iterator[Rows]:
         if len(records) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
             yield _rows(records, numbers, visit, layout)
             records, numbers, size = [], [], 0
+    if item == 1 and layout.format == "json":
+        _refuse_whole_table(value, visit)
     if records:
         yield _rows(records, numbers, visit, layout)
+
+
+def _refuse_whole_table(only: Any, visit: Visit) -> None:
+    """A web service's answer, or pandas' default, would pass for one row."""
+    parts = list(only.values())
+    has_rows = any(isinstance(part, list) and dict in map(type, part) for part in parts)
+    by_column = parts and all(isinstance(p, dict) and all(map(str.isdigit, p)) for p in parts)
+    if has_rows or by_column or {"columns", "data"} <= only.keys():
+        raise UserError(
+            f"{visit.name} is one JSON object with a whole table inside.",
+            "Save the rows as JSON Lines, or as an array of objects.",
+            'In pandas that is to_json(orient="records", lines=True).',
+        )
 
 
 def _values(visit: Visit, layout: Layout) -> Iterator[tuple[int, int, Any]]:

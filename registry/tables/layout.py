@@ -26,6 +26,8 @@ class Layout:
     """As the file has it, with blank and repeated names."""
     first_line: int = 1
     """Where the rows start."""
+    totals_line: int = 0
+    """Where a last row of totals is, which is left out."""
     width: int = 0
     """How many cells a row usually has: more than the header, with trailing separators."""
     ragged_rows: str = "refuse"

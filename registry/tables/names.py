@@ -14,7 +14,7 @@ def match_columns(names: Iterable[str], columns: Iterable[str]) -> dict[str, str
     """As `match_column` for each of `names` that has a match, in linear time."""
     known, wanted = list(columns), list(names)
     matches: dict[str, str] = {}
-    for spell in (str, _folded, _plain):
+    for spell in (str, _folded, _plain, _joined):
         by_spelling: dict[str, set[str]] = {}
         for column in known:
             by_spelling.setdefault(spell(column), set()).add(column)
@@ -32,3 +32,8 @@ def _folded(name: str) -> str:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", _folded(name)).strip("_")
+
+
+def _joined(name: str) -> str:
+    """Passenger Id is PassengerId, but x_1_1 is not x_11."""
+    return re.sub(r"(?<!\d)_|_(?!\d)", "", _plain(name))

@@ -4,19 +4,22 @@ from collections.abc import Collection
 
 from .delimited import PLAIN_QUOTES
 from .grid import COMMENTS, EMPTY_ROWS, PADDED_ROWS, REPEATED_HEADERS, SKIPPED_ROWS, TRIMMED_ROWS
-from .header import TITLE_LINES, column_names
+from .header import TITLE_LINES, UNITS, column_names
 from .layout import Layout
 from .reading import Reading
 from .streams import Visit
 from .text import WINDOWS_LINES
 
-OTHER_SHEETS = "sheets"
+OTHER_SHEETS, TOTALS = "sheets", "totals"
 _TEXTS = {
     WINDOWS_LINES: "{name} is not UTF-8 (see line {line}), and was read as Windows-1252."
     " If its letters look wrong, set problem.encoding=.",
     OTHER_SHEETS: "Read the sheet '{sheet}' of {name}. problem.sheet= picks another.",
     TITLE_LINES: "Passed over {count:,} {unit}{s} above the header of {name}."
     " problem.header_row= names another {unit} as the header.",
+    UNITS: "Passed over {unit} {line} of {name}, which seems to hold units."
+    " With problem.header_row= set, the rows start right below the header.",
+    TOTALS: "Passed over {unit} {line} of {name}, the last, which seems to hold totals.",
     PLAIN_QUOTES: "The quotes in {name} do not all enclose cells, and were kept as plain text.",
     EMPTY_ROWS: "Passed over {count:,} empty row{s} in {name}, {first}.",
     REPEATED_HEADERS: "Passed over {count:,} repeat{s} of the header in {name}, {first}.",

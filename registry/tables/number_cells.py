@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1,234.5, 1.234,5, 1 234, $12, 12 %, (12), 1e-3."""
+"""Numbers as people write them: 1,234.5, 1.234,5, 1 234, $12, 12 %, (12), 12-, 1e-3."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +8,7 @@ from .blocks import Floats, Mask, as_array, as_mask
 
 _GAP = r"[ \x{a0}\x{202f}\x{2009}]"
 _MINUS = r"\-\x{2212}\x{2013}"
+_FULL_WIDTH = r"^[+-]?[\x{ff05}\x{ff0b}-\x{ff19}][\x{ff05}\x{ff0b}-\x{ff19}0-9.,]*$"
 _CURRENCY = r"(?:\p{Sc}|(?:US|AU|CA|NZ|HK|[ACRS])\$|USD|EUR|GBP|CHF|JPY|INR|kr|zł|Kč)"
 
 
@@ -22,6 +23,7 @@ def _form(decimal: str, thousands: str) -> str:
     sign = rf"[+{_MINUS}]"
     return (
         rf"^(?:(?:{sign}?{before}|{before}{sign}){digits}{after}"
+        rf"|{before}{digits}-{after}"  # as accounting systems write it
         rf"|{before}\({before}{digits}{after}\){after})$"
     )
 
@@ -55,7 +57,8 @@ def has_mark(cells: pa.Array) -> Mask:
 
 def number_values(cells: pa.Array, with_comma: Mask) -> Floats:
     """The values of cells that are all numbers or null."""
-    digits = pc.replace_substring_regex(cells, rf"{_CURRENCY}|{_GAP}|['\x{{2019}}%)]", "")
+    digits = pc.replace_substring_regex(_narrow(cells), rf"{_CURRENCY}|{_GAP}|['\x{{2019}}%)]", "")
+    digits = pc.replace_substring_regex(digits, r"^(.+)-$", r"-\1")
     digits = pc.replace_substring_regex(digits, rf"[({_MINUS}]", "-")
     by_comma = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
     digits = pc.if_else(with_comma, by_comma, pc.replace_substring(digits, ",", ""))
@@ -65,4 +68,12 @@ def number_values(cells: pa.Array, with_comma: Mask) -> Floats:
 def _matching(cells: pa.Array, pattern: str) -> pa.Array:
     if cells.type != pa.string():
         return pa.array(np.zeros(len(cells), bool))
-    return pc.match_substring_regex(cells, pattern).fill_null(False)
+    return pc.match_substring_regex(_narrow(cells), pattern).fill_null(False)
+
+
+def _narrow(cells: pa.Array) -> pa.Array:
+    """Full-width numbers in ASCII. Only those, since NFKC also makes 102 of 10²."""
+    is_wide = pc.match_substring_regex(cells, _FULL_WIDTH)
+    if not is_wide.true_count:
+        return cells
+    return pc.if_else(is_wide, pc.utf8_normalize(cells, "NFKC"), cells)

@@ -32,7 +32,7 @@ def encoding_of(start: bytes, key: str) -> str:
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return marked
     even, odd = start[0::2].count(0), start[1::2].count(0)
-    if key != "auto" or max(even, odd) > 4 * min(even, odd) + len(start) // 50:
+    if key != "auto" or max(even, odd) > 4 * min(even, odd) + len(start) // 50 + 1:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "auto"
 

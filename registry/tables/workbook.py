@@ -13,7 +13,7 @@ from tpuexp import ConfigError, UserError
 from .blocks import SPACE, Rows
 from .dialect import HEAD_ROWS
 from .grid import Grid
-from .header import TITLE_LINES, Head, Record, find_header
+from .header import Head, Record, find_header
 from .layout import EmptyFile, Layout
 from .notices import OTHER_SHEETS
 from .reading import Reading
@@ -35,9 +35,7 @@ def workbook_layout(visit: Visit, reading: Reading, expected: Sequence[str]) -> 
             visit.name if reading.sheet is None else f"Sheet {reading.sheet} of {visit.name}"
         )
     title = max(heads, key=lambda title: _merit(heads[title], reading, expected))
-    header, first_line, titles = find_header(heads[title], reading, expected, visit.name)
-    if titles and reading.header_row is None:
-        visit.note(TITLE_LINES, titles[0].line, len(titles))
+    header, first_line = find_header(heads[title], reading, expected, visit)
     if len(heads) > 1:
         visit.note(OTHER_SHEETS, 0, len(heads))
     _refuse_uncomputed(visit, title, heads[title], first_line)
