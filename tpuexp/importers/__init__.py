@@ -1,0 +1,1 @@
+"""Turns the config of another tool into an experiment."""

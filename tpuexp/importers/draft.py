@@ -1,0 +1,124 @@
+"""An experiment in the making, which takes only valid values and knows what each came from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpuexp.catalog.lookup import INPUT, OUTPUT, find
+from tpuexp.catalog.names import escaped
+from tpuexp.config.hparams import HParams
+from tpuexp.config.keys import assign, field_hints
+from tpuexp.config.search import Search
+from tpuexp.config.validation import check_value, describe, unknown_key
+from tpuexp.errors import ConfigError
+from tpuexp.importers.settings import Setting
+from tpuexp.search.space import parse_space
+
+Key = tuple[str, ...]
+"""A key of the experiment, in parts, since a column's name may hold a dot."""
+
+
+class NotCarried(Exception):
+    """Its argument is the reason."""
+
+
+@dataclass
+class Draft:
+    tool: str
+    settings: list[Setting]
+    values: dict[str, Any] = field(default_factory=dict)
+    carried: set[Setting] = field(default_factory=set)
+    changes: dict[Setting, str] = field(default_factory=dict)
+    """For those that were carried as the nearest thing, how that differs."""
+    reasons: dict[Setting, str] = field(default_factory=dict)
+    """For those that were not, why, if there is more to say than that we have no such key."""
+
+    def left_out(self) -> list[Setting]:
+        # One default may reach some features and not others.
+        return [s for s in self.settings if s not in self.carried or s in self.reasons]
+
+    @contextmanager
+    def carrying(self, *settings: Setting | None) -> Iterator[None]:
+        """Counts the settings as carried, unless the block raises `NotCarried`."""
+        try:
+            yield
+        except NotCarried as error:
+            self.reasons |= dict.fromkeys(filter(None, settings), str(error))
+        else:
+            self.carry(*settings)
+
+    def carry(self, *settings: Setting | None) -> None:
+        self.carried.update(filter(None, settings))
+
+    def get(self, key: Key) -> Any:
+        found: Any = self.values
+        for part in key:
+            found = found.get(part) if isinstance(found, dict) else None
+        return found
+
+    def put(self, key: Key, value: Any) -> None:
+        section = self.values
+        for part in key[:-1]:
+            section = section.setdefault(part, {})
+        section[key[-1]] = value
+
+    def take(self, key: Key, value: Any) -> None:
+        """As `put`, if the key takes the value and has no other yet."""
+        value = self.checked(key, value)
+        if (earlier := self.get(key)) not in (None, value):
+            raise NotCarried(f"{'.'.join(key)} is already {earlier}")
+        self.put(key, value)
+
+    def checked(self, key: Key, value: Any) -> Any:
+        hint = self._hint(key)
+        try:
+            return check_value(hint, value, ".".join(key))
+        except ConfigError:
+            raise NotCarried(f"{'.'.join(key)} takes {describe(hint)}") from None
+
+    def sweep(self, key: Key, expression: str) -> None:
+        dotted = ".".join(map(escaped, key))
+        is_of_output = len(key) > 2 and key[2] in self.targets
+        if is_of_output and key[3] not in self.schema(key)().network_settings():
+            raise NotCarried("it would change what is scored")
+        if self.get(("search", "space", *dotted.split("."))):
+            raise NotCarried(f"{'.'.join(key)} is already swept")
+        try:
+            parse_space({dotted: expression}, {dotted: self._hint(key)}, {})
+        except ConfigError as error:
+            raise NotCarried(" ".join(error.args)) from None
+        assign(self.values, f"search.space.{dotted}", expression)
+
+    def override_problem(self, values: dict[str, Any]) -> None:
+        """With what the user gave on the command line."""
+        hints = field_hints(self.schema(("problem", "")))
+        for name, value in values.items():
+            if name not in hints:
+                raise unknown_key(f"problem.{name}", [f"problem.{known}" for known in hints])
+            check_value(hints[name], value, f"problem.{name}")  # its result has absolute paths
+            if name != "features":
+                self.put(("problem", name), value)
+                continue
+            by_part = {escaped(column): column for column in self.get(("problem", name)) or {}}
+            for part, settings in value.items():
+                for key, item in settings.items():
+                    self.put(("problem", name, by_part.get(part, part), key), item)
+
+    @property
+    def targets(self) -> list[str]:
+        return list(self.get(("problem", "target")) or [])
+
+    def has(self, key: Key) -> bool:
+        """Whether the entry or feature type that was chosen has this key."""
+        return key[-1] in field_hints(self.schema(key))
+
+    def schema(self, key: Key) -> Any:
+        if len(key) > 2:
+            return find(OUTPUT if key[2] in self.targets else INPUT, self.get((*key[:3], "type")))
+        if key[0] in ("problem", "model"):
+            return find(key[0], self.get((key[0], "name")) or "auto")
+        return {"hparams": HParams, "search": Search}[key[0]]
+
+    def _hint(self, key: Key) -> Any:
+        return field_hints(self.schema(key))[key[-1]]

@@ -1,0 +1,49 @@
+"""A draft as an experiment file, headed by all that did not come through as it was."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+
+from tpuexp.config.yaml_files import to_yaml
+from tpuexp.errors import without_passwords
+from tpuexp.importers.draft import Draft
+from tpuexp.importers.settings import Setting
+
+_ORDER = ("problem", "model", "hparams", "search")
+
+_short = reprlib.Repr()
+_short.maxstring, _short.maxdict, _short.maxlevel = 80, 8, 3
+
+
+def experiment_text(draft: Draft, source: str) -> str:
+    path = "" if draft.get(("problem", "path")) else " problem.path=DATA"
+    sweep = " -m" if draft.get(("search", "space")) else ""
+    lines = [
+        f"Imported from {source}, a {draft.tool} config. What it leaves unset has our defaults.",
+        f"  tpuexp experiment=THIS_FILE.yaml{path}{sweep}",
+    ]
+    left_out = draft.left_out()
+    changed = [s for s in draft.settings if s in draft.changes and s not in left_out]
+    lines += _listing("Carried over with a change:", changed, draft.changes)
+    lines += _listing("Not carried over:", left_out, draft.reasons)
+    comments = "".join(f"# {_one_line(line)}".rstrip() + "\n" for line in lines)
+    return comments + to_yaml({name: draft.values[name] for name in _ORDER if name in draft.values})
+
+
+def _listing(title: str, settings: Iterable[Setting], remarks: Mapping[Setting, str]) -> list[str]:
+    lines = [
+        f"  {setting.label}: {_shown(setting)}"
+        + (f" ({remarks[setting]})" if setting in remarks else "")
+        for setting in settings
+    ]
+    return ["", title, *lines] if lines else []
+
+
+def _shown(setting: Setting) -> str:
+    """An experiment file gets committed and shared, so a backend's credentials stay out of it."""
+    is_secret = any(word in setting.label.lower() for word in ("credential", "secret", "password"))
+    return "..." if is_secret else without_passwords(_short.repr(setting.value))
+
+
+def _one_line(text: str) -> str:
+    """YAML ends a comment at more characters than a line feed, and refuses others."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
