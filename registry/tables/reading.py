@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge
 
+from tpuexp import Names
+
 
 @dataclass(kw_only=True)
 class Reading:
@@ -21,7 +23,7 @@ class Reading:
     ragged_rows: Literal["refuse", "pad", "skip"] = "refuse"
     decimal: Literal["auto", "point", "comma"] = "auto"
     date_order: Literal["auto", "day_first", "month_first"] = "auto"
-    blanks: list[str] = field(default_factory=list)
+    blanks: Annotated[list[str], Names()] = field(default_factory=list)
     """More spellings of a blank, such as -999."""
-    not_blanks: list[str] = field(default_factory=list)
+    not_blanks: Annotated[list[str], Names()] = field(default_factory=list)
     """Usual spellings of a blank that are values here, such as NA for North America."""
