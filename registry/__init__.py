@@ -3,21 +3,15 @@
 Every command imports this, so heavy libraries are imported where they are used.
 """
 
-from .features import category, image
-from .models import auto, cnn, dense, keras_backbones
-from .problems import digits, flowers, images
-from .trainers import local, tpu
+from importlib import import_module
 
-__all__ = [
-    "auto",
-    "category",
-    "cnn",
-    "dense",
-    "digits",
-    "flowers",
-    "image",
-    "images",
-    "keras_backbones",
-    "local",
-    "tpu",
-]
+_MODULES = {
+    "features": "audio binary category date image label_set number sequence timeseries vector",
+    "models": "auto cnn dense keras_backbones transformers",
+    "problems": "digits flowers forecast images recordings table",
+    "trainers": "local tpu",
+}
+
+for _package, _names in _MODULES.items():
+    for _name in _names.split():
+        import_module(f".{_package}.{_name}", __name__)

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpuexp.catalog.feature import (
         Features,
+        GeneratedFeature,
         InputFeature,
         OutputFeature,
         Scorer,
         UnusableValue,
     )
-    from tpuexp.catalog.fields import Location
+    from tpuexp.catalog.fields import Location, Names
     from tpuexp.catalog.lookup import register
-    from tpuexp.catalog.model import Graph, Model
-    from tpuexp.catalog.problem import Example, Part, Problem, Source
+    from tpuexp.catalog.model import Graph, Memory, Model
+    from tpuexp.catalog.problem import Example, Part, Problem, Rows, Source
     from tpuexp.catalog.trainer import Hardware, Trainer
+    from tpuexp.config.features import declare_feature
     from tpuexp.data.archives import open_location
     from tpuexp.data.cache import cached, path_or_url
     from tpuexp.data.downloads import download
@@ -27,14 +29,18 @@ __all__ = [
     "ConfigError",
     "Example",
     "Features",
+    "GeneratedFeature",
     "Graph",
     "Hardware",
     "InputFeature",
     "Location",
+    "Memory",
     "Model",
+    "Names",
     "OutputFeature",
     "Part",
     "Problem",
+    "Rows",
     "Scorer",
     "Source",
     "Task",
@@ -42,6 +48,7 @@ __all__ = [
     "UnusableValue",
     "UserError",
     "cached",
+    "declare_feature",
     "download",
     "notify",
     "open_location",
@@ -60,6 +67,7 @@ _MODULES = (
     "catalog.problem",
     "catalog.trainer",
     "catalog.lookup",
+    "config.features",
     "data.cache",
     "data.archives",
     "data.downloads",

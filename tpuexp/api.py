@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.composition import Composition, compose, compose_run
+from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.search import Search
@@ -64,10 +65,18 @@ def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: b
         _check(composition)
         return
     for plan in plan_studies(loader, overrides):
-        Goals.of(plan.search, plan.experiment, plan.experiment.problem.open())
+        Goals.of(plan.search, plan.experiment, open_source(plan.experiment.problem))
         plan.experiment.trainer.worker_environments(plan.search.workers)
         _check(plan.composition)
         notify(plan.describe())
+
+
+def prepare(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared":
+    """Write the shards that this experiment would train on, without TensorFlow."""
+    from tpuexp.data.prepare import prepare_problem
+
+    experiment = compose_run(create_hydra(config_dirs).config_loader, overrides).experiment
+    return prepare_problem(experiment.problem, experiment.adapted(open_source(experiment.problem)))
 
 
 def _prepare(composition: Composition) -> tuple["Prepared", tuple[str, Direction]]:
@@ -76,10 +85,10 @@ def _prepare(composition: Composition) -> tuple["Prepared", tuple[str, Direction
 
     experiment = composition.experiment
     composition.announce()
-    source = experiment.problem.open()
+    source = open_source(experiment.problem)
     goal = experiment.goal(source)
     experiment.model.fetch()
-    prepared = prepare_problem(experiment.problem, source)
+    prepared = prepare_problem(experiment.problem, experiment.adapted(source))
     experiment.check_against(prepared.features)
     return prepared, goal
 

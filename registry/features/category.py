@@ -1,27 +1,104 @@
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from tpuexp import ConfigError, OutputFeature, Scorer, UnusableValue, register
+import numpy as np
+from annotated_types import Ge
+
+from tpuexp import Graph, InputFeature, OutputFeature, Scorer, UnusableValue, UserError, register
+
+from .class_scores import ClassScores
+from .spellings import grouped, natural_order, plain, positions_of
+from .vocabulary import Counts, as_text, as_texts, commonest, counted, listed, looked_up, merged
+
+Metrics = Mapping[str, Literal["maximize", "minimize"]]
+
+_FEW_VALUES = 32
+_MOST_CLASSES = 50_000
+
+
+@dataclass(kw_only=True)
+class Counted:
+    """Stored as text, since the classes are known only once the training split has been read."""
+
+    stored_as: ClassVar[Literal["string", "int64", "float32"]] = "string"
+
+    def store(self, value: Any) -> bytes:
+        return as_text(value).encode()
+
+    def store_all(self, values: Any) -> Any:
+        return as_texts(values)
+
+    def summarize(self, stored: Any) -> Counts:
+        return counted(stored)
+
+    def merge(self, summary: Counts, other: Counts) -> Counts:
+        return merged(summary, other)
 
 
 @register("category")
-class Category(OutputFeature):
+class CategoryInput(Counted, InputFeature):
+    """One of a set of values. Rare and unseen ones share a place; a blank has its own."""
+
+    dtype = "int32"
+    fitted_keys = ("values",)
+    network_keys = ("encoder", "width")
+
+    encoder: Literal["auto", "one_hot", "embedding"] = "auto"
+    width: Annotated[int, Ge(1)] = 16
+    min_count: Annotated[int, Ge(1)] | None = None
+    max_values: Annotated[int, Ge(1)] = 20_000
+    values: list[str] = field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def places(self) -> int:
+        return len(self.values) + 1
+
+    def describe(self) -> str:
+        return listed(self.values, "value")
+
+    def fit(self, summary: Counts) -> Self:
+        counts = grouped(summary, plain)
+        # Leaving the rarest out also trains the place that unseen values will get.
+        min_count = self.min_count or (1 if len(counts) <= _FEW_VALUES else 3)
+        return replace(self, values=commonest(counts, min_count, self.max_values))
+
+    def parse(self, stored: Any) -> Any:
+        return looked_up(stored, positions_of(self.values, first=1), default=0)
+
+    def encode(self, value: Any, graph: Graph) -> Any:
+        from keras import layers, ops
+
+        if self.encoder == "embedding" or (
+            self.encoder == "auto" and self.places > 2 * _FEW_VALUES
+        ):
+            return layers.Embedding(self.places, self.width)(value)
+        # An unseen value is all zeros, which no untrained weight can turn into noise.
+        return ops.one_hot(value - 1, max(len(self.values), 1), dtype="float32")
+
+
+@register("category")
+class Category(Counted, OutputFeature):
     """One of a fixed set of classes."""
 
-    stored_as = "int64"
-    metrics: ClassVar[Mapping[str, Literal["maximize", "minimize"]]] = dict.fromkeys(
+    metrics: ClassVar[Metrics] = dict.fromkeys(
         ("accuracy", "top5_accuracy", "macro_f1", "precision", "recall"), "maximize"
     )
+    fitted_keys: ClassVar[tuple[str, ...]] = ("classes", "names", "counts", "is_closed")
 
-    classes: list[str] | list[int]
-    """As the data spells them, and so as predictions do."""
+    classes: list[str] | list[int] = field(default_factory=list)
+    """As the data spells them, and so as predictions do. By default, the training split's."""
     names: list[str] = field(default_factory=list)
     """Another spelling of each, where the classes are numbers."""
     counts: list[int] = field(default_factory=list)
     """In the training split."""
+    is_closed: bool = True
+    """Whether the problem gave the classes. If not, an unseen one is scored, as a miss."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -30,33 +107,45 @@ class Category(OutputFeature):
     @cached_property
     def positions(self) -> dict[str, int]:
         """The position of each class, under each of its spellings."""
-        return {
-            str(c): i for spellings in (self.names, self.classes) for i, c in enumerate(spellings)
-        }
+        return positions_of(self.names) | positions_of(self.classes)
 
     def describe(self) -> str:
-        spellings = [str(name) for name in self.names or self.classes]
-        first = ", ".join(spellings[:5]) + ", ..." * (len(spellings) > 5)
-        return f"{len(spellings):,} classes ({first})"
+        return listed(self.names or self.classes, "class", "classes")
 
-    def store(self, value: Any) -> int:
-        if str(value) not in self.positions:
+    def store_all(self, values: Any) -> Any:
+        return None if self.classes and self.is_closed else as_texts(values)
+
+    def store(self, value: Any) -> bytes:
+        is_known = value is None or as_text(value) in self.positions
+        if self.classes and self.is_closed and not is_known:
             raise UnusableValue(f"its class {value!r} is not one of the {len(self.classes)} known")
-        return self.positions[str(value)]
+        return super().store(value)
 
-    def summarize(self, stored: Sequence[Any]) -> Counter[int]:
-        return Counter(stored)
+    def fit(self, summary: Counts) -> Self:
+        fitted = self
+        if not self.classes:
+            fitted = replace(self, classes=self.classes_of(summary), is_closed=False)
+        counts = [0] * len(fitted.classes)
+        for value, count in summary.items():
+            if value in fitted.positions:
+                counts[fitted.positions[value]] += count
+        return replace(fitted, counts=counts)
 
-    def fit(self, summaries: Sequence[Counter[int]]) -> Self:
-        total = sum(summaries, Counter[int]())
-        return replace(self, counts=[total[position] for position in range(len(self.classes))])
+    def classes_of(self, counts: Counts) -> list[str]:
+        classes = sorted(grouped(counts, plain), key=natural_order)
+        if not 1 < len(classes) <= _MOST_CLASSES:
+            raise UserError(
+                f"the training split has {listed(classes, 'class', 'classes')}.",
+                f"A category needs from 2 to {_MOST_CLASSES:,}.",
+            )
+        return classes
 
     def parse(self, stored: Any) -> Any:
         import tensorflow as tf
 
-        return tf.one_hot(stored, len(self.classes))
+        return tf.one_hot(looked_up(stored, self.positions, default=-1), len(self.classes))
 
-    def head(self, representation: Any) -> Any:
+    def head(self, representation: Any, graph: Graph) -> Any:
         from keras import layers
 
         return layers.Dense(len(self.classes), dtype="float32")(representation)
@@ -72,6 +161,9 @@ class Category(OutputFeature):
         smoothed = targets * (1 - label_smoothing) + label_smoothing / len(self.classes)
         return -ops.sum(smoothed * ops.log_softmax(scores), axis=-1)
 
+    def class_names(self) -> Collection[str]:
+        return [str(name) for name in (*self.classes, *self.names)]
+
     def class_weights(self, hparams: Any) -> Sequence[float] | None:
         if hparams.class_weights == "none":
             return None
@@ -79,23 +171,17 @@ class Category(OutputFeature):
             mean = sum(self.counts) / sum(count > 0 for count in self.counts)
             return [mean / count if count else 1.0 for count in self.counts]
         weights = [1.0] * len(self.classes)
-        for name, weight in hparams.class_weights.items():
-            if name not in self.positions:
-                raise ConfigError.unknown("class", name, self.positions, "hparams.class_weights")
-            weights[self.positions[name]] = weight
+        for name in hparams.class_weights.keys() & self.class_names():
+            weights[self.positions[name]] = hparams.class_weights[name]
         return weights
 
     def scorer(self) -> Scorer:
-        from .class_scores import ClassScores
-
         return ClassScores(len(self.classes))
 
     def decode(self, scores: Any) -> Sequence[Any]:
         return [self.classes[position] for position in scores.argmax(axis=-1)]
 
     def probabilities(self, scores: Any) -> Mapping[str, Sequence[float]]:
-        import numpy as np
-
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
         columns = (odds / odds.sum(axis=-1, keepdims=True)).T.tolist()
         return {f"probability_{c}": p for c, p in zip(self.classes, columns, strict=True)}

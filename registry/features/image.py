@@ -1,21 +1,25 @@
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from tpuexp import InputFeature, register
+from annotated_types import Interval
+
+from tpuexp import Graph, InputFeature, register
 
 Resize = Literal["crop", "pad", "stretch"]
+ImageSize = Annotated[int, Interval(ge=4, le=2048)]
 
+DEFAULT_SIZE = 224
 _ENCODED_SIDE = 32
 
 
 @register("image")
 class Image(InputFeature):
-    """A square image of values from 0 to 255."""
+    """A square image of values from 0 to 255. A blank is an even grey."""
 
     stored_as = "string"
 
-    size: int
-    channels: int = 3
+    size: ImageSize = DEFAULT_SIZE
+    channels: Literal[1, 3] = 3
     resize: Resize = "crop"
 
     @property
@@ -29,6 +33,8 @@ class Image(InputFeature):
         """From a path, a file's bytes or an array. Either pixels or a shorter JPEG are kept."""
         from .photos import stored_photo
 
+        if value is None:
+            return b"\x80" * math.prod(self.shape)
         return stored_photo(value, self.size, self.channels, self.resize)
 
     def parse(self, stored: Any) -> Any:
@@ -54,7 +60,7 @@ class Image(InputFeature):
         )
         return tf.cast(images, tf.float32)
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any, graph: Graph) -> Any:
         """The pixels, averaged down to at most 32 a side."""
         from keras import layers
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import tpuexp
-from tpuexp import ConfigError, Graph, Location, Model, UserError, notify
+from tpuexp import ConfigError, Features, Graph, Location, Model, UserError, notify
+
+from .mixed_inputs import inputs_of_type, with_other_inputs
 
 Scaling = Literal["none", "unit", "symmetric", "torch", "caffe"]
 
@@ -33,7 +35,7 @@ class Application:
 
 @dataclass(kw_only=True)
 class Backbone(Model):
-    accepts = ("image",)
+    needs = ("image",)
     smallest_side: ClassVar[int] = 32
 
     weights: Annotated[str, Location(keywords=("imagenet", "none"))] = "imagenet"
@@ -42,7 +44,7 @@ class Backbone(Model):
     @abstractmethod
     def application(self) -> Application: ...
 
-    def default_hparams(self) -> str:
+    def default_hparams(self, features: Features) -> str:
         return "from_scratch" if self.weights == "none" else "linear_probe"
 
     def fetch(self) -> None:
@@ -60,12 +62,13 @@ class Backbone(Model):
             self._check_file()
 
     def build(self, graph: Graph) -> Any:
-        image, *others = graph.inputs.values()
+        name, *others = inputs_of_type(graph, "image")
         if others:
-            raise ConfigError(f"Model {self.name} takes one image, not {len(graph.inputs)}.")
+            raise ConfigError(f"Model {self.name} takes one image, not {1 + len(others)}.")
         network = self._saved_backbone() if self._is_saved_backbone else self._from_keras()
-        pixels = _scaled(self._fitted(image, network), self._scaling(network))
-        return graph.backbone(network, pixels, pretrained=self.weights != "none")
+        pixels = _scaled(self._fitted(graph.inputs[name], network), self._scaling(network))
+        pooled = graph.backbone(network, pixels, pretrained=self.weights != "none")
+        return with_other_inputs(graph, {name: pooled})
 
     def adjust_loaded(self, network: Any) -> None:
         """Called when a weights file, and not Keras's own download, has been loaded."""

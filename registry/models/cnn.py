@@ -2,7 +2,9 @@ from typing import Annotated, Any
 
 from annotated_types import Ge
 
-from tpuexp import Graph, Model, register
+from tpuexp import Features, Graph, Model, register
+
+from .mixed_inputs import inputs_of_type, with_other_inputs
 
 _LAST_SIDE = 4  # halving stops here
 _MOST_WIDENING = 8
@@ -12,18 +14,16 @@ _MOST_WIDENING = 8
 class Cnn(Model):
     """A small convolutional network with BatchNorm, trained from scratch."""
 
-    accepts = ("image",)
+    needs = ("image",)
 
     width: Annotated[int, Ge(1)] = 16  # filters in the first stage; they double in each later one
     depth: Annotated[int, Ge(1)] | None = None  # stages; by default, as the image size allows
 
     def build(self, graph: Graph) -> Any:
-        from keras import layers
+        names = inputs_of_type(graph, "image")
+        return with_other_inputs(graph, {name: self._tower(graph.inputs[name]) for name in names})
 
-        towers = [self._tower(image) for image in graph.inputs.values()]
-        return towers[0] if len(towers) == 1 else layers.Concatenate()(towers)
-
-    def default_hparams(self) -> str:
+    def default_hparams(self, features: Features) -> str:
         return "from_scratch"
 
     def _tower(self, image: Any) -> Any:

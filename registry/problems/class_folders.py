@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 
 from tpuexp import ConfigError, Features, InputFeature, Part, Problem, Source, UserError, notify
 
 from ..features.category import Category
-from .photo_listing import Photo, as_parts, fingerprint, in_class_folders, list_photos, unwrapped
+from ..features.spellings import natural_order
+from .media import MEDIA
+from .media_listing import MediaFile, as_parts, fingerprint, in_class_folders, list_files, unwrapped
+from .row_splits import unused_fractions
 
 # Also as one word of a longer name, such as seg_train, TrainSet or "Test data".
 _SPLIT_WORDS = {
@@ -18,46 +20,47 @@ _SPLIT_WORDS = {
 }
 
 
-def open_class_folders(problem: Problem, root: Path, image: InputFeature, name: str) -> Source:
-    photos = list_photos(root)
-    given = _given_splits(unwrapped(photos)) or {"train": unwrapped(photos)}
-    train = in_class_folders(given.pop("train"), name)
-    classes = {str(photo.label) for photo in train}
+def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name: str) -> Source:
+    medium = next(medium for medium in MEDIA if medium.type_name == feature.name)
+    files = list_files(root, medium)
+    given = _given_splits(unwrapped(files)) or {"train": unwrapped(files)}
+    train = in_class_folders(given.pop("train"), name, medium)
+    classes = {str(file.label) for file in train}
     _check_classes(train, name)
     labelled = {split for split in given if _is_labelled(split, given[split], classes)}
     for split in labelled:
-        given[split] = in_class_folders(given[split], f"the {split} folder of {name}")
+        given[split] = in_class_folders(given[split], f"the {split} folder of {name}", medium)
     if unseen := sorted({str(p.label) for split in labelled for p in given[split]} - classes):
-        notify(f"No training photos for the class {', '.join(unseen[:5])}", warning=True)
-    warn_of_unused_fractions(problem, given)
+        notify(f"No training {medium.noun} for the class {', '.join(unseen[:5])}", warning=True)
 
     def parts() -> dict[str, list[Part]]:
-        labels = [photo.label for photo in train]
-        drawn = problem.split(
+        labels = [file.label for file in train]
+        drawn = problem.stratified(
             labels, validation="validation" not in given, test="test" not in given
         )
-        found = {split: as_parts([train[row] for row in rows]) for split, rows in drawn.items()}
+        found = {
+            split: as_parts([train[row] for row in rows], medium) for split, rows in drawn.items()
+        }
         return found | {
-            split: as_parts(given[split], labelled=split in labelled) for split in given
+            split: as_parts(given[split], medium, labelled=split in labelled) for split in given
         }
 
-    label = Category(classes=sorted({*classes, *unseen}, key=_natural_order))
+    label = Category(classes=sorted({*classes, *unseen}, key=natural_order))
     own = f", with its own {' and '.join(sorted(given, reverse=True))} split" if given else ""
-    features = Features({"image": image}, {"label": label})
-    return Source(f"class folders in {name}{own}", fingerprint(photos), features, parts)
+    features = Features({feature.name: feature}, {"label": label})
+    return Source(
+        f"class folders in {name}{own}",
+        fingerprint(files),
+        features,
+        parts,
+        warnings=unused_fractions(problem, given),
+    )
 
 
-def warn_of_unused_fractions(problem: Problem, own_splits: Iterable[str]) -> None:
-    for split in own_splits:
-        key = f"{split}_fraction"
-        if getattr(problem, key) != getattr(Problem, key):
-            notify(f"The data has its own {split} split, so problem.{key} is unused.", warning=True)
-
-
-def _check_classes(train: list[Photo], name: str) -> None:
+def _check_classes(train: list[MediaFile], name: str) -> None:
     inner: dict[str, set[str]] = defaultdict(set)
-    for photo in train:
-        inner[photo.folders[0]].update(photo.folders[1:2])
+    for file in train:
+        inner[file.folders[0]].update(file.folders[1:2])
     if len(inner) < 2:
         raise UserError(
             f"There is only one class folder, {train[0].label}, in {name}.",
@@ -73,8 +76,8 @@ def _check_classes(train: list[Photo], name: str) -> None:
         )
 
 
-def _is_labelled(split: str, photos: list[Photo], classes: set[str]) -> bool:
-    folders = sorted({photo.label for photo in photos if photo.label})
+def _is_labelled(split: str, files: list[MediaFile], classes: set[str]) -> bool:
+    folders = sorted({file.label for file in files if file.label})
     if classes.intersection(folders) or (split == "validation" and not folders):
         return True
     if split == "validation":
@@ -84,21 +87,21 @@ def _is_labelled(split: str, photos: list[Photo], classes: set[str]) -> bool:
     return False
 
 
-def _given_splits(photos: list[Photo]) -> dict[str, list[Photo]] | None:
+def _given_splits(files: list[MediaFile]) -> dict[str, list[MediaFile]] | None:
     """None, unless the top folders are splits: `train` may also be a class, beside `bus`."""
-    by_folder: dict[str, list[Photo]] = {}
-    for photo in photos:
-        if photo.label:
-            by_folder.setdefault(photo.label, []).append(photo.inside())
+    by_folder: dict[str, list[MediaFile]] = {}
+    for file in files:
+        if file.label:
+            by_folder.setdefault(file.label, []).append(file.inside())
     splits = {folder: _split_of(folder) for folder in by_folder}
     train = [
-        photo for folder in by_folder if splits[folder] == "train" for photo in by_folder[folder]
+        file for folder in by_folder if splits[folder] == "train" for file in by_folder[folder]
     ]
-    has_classes = len({photo.label for photo in unwrapped(train)} - {None}) > 1
+    has_classes = len({file.label for file in unwrapped(train)} - {None}) > 1
     if not train or not (has_classes or None not in splits.values()):
         return None
 
-    given: dict[str, list[Photo]] = {}
+    given: dict[str, list[MediaFile]] = {}
     for folder, split in splits.items():
         if split is None:
             notify(f"Passed over the folder {folder}: it is not train, val or test.", warning=True)
@@ -108,9 +111,9 @@ def _given_splits(photos: list[Photo]) -> dict[str, list[Photo]] | None:
         else:
             given[split] = by_folder[folder]
     given["train"] = unwrapped(given["train"])
-    classes = {photo.label for photo in given["train"]} - {None}
+    classes = {file.label for file in given["train"]} - {None}
     return {
-        split: members if any(photo.label in classes for photo in members) else unwrapped(members)
+        split: members if any(file.label in classes for file in members) else unwrapped(members)
         for split, members in given.items()
     }
 
@@ -119,9 +122,3 @@ def _split_of(folder: str) -> str | None:
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder).lower())
     splits = {_SPLIT_WORDS.get(re.sub("(set|data|images)$", "", word)) for word in words} - {None}
     return splits.pop() if len(splits) == 1 else None
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    """2 before 10."""
-    pieces = re.split("([0-9]+)", name)
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name

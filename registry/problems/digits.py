@@ -6,7 +6,8 @@ from tpuexp import Example, Features, Part, Problem, Source, register
 
 from ..features.category import Category
 from ..features.image import Image
-from .photo_listing import open_new_photos
+from .media import PHOTOS
+from .media_listing import open_new_files
 
 _WHITE = 16
 
@@ -23,7 +24,7 @@ class Digits(Problem):
         return Source("scikit-learn's handwritten digits", "load_digits", features, self._parts)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
-        return open_new_photos(location, features, labelled=labelled)
+        return open_new_files(location, features, PHOTOS, labelled=labelled)
 
     def _parts(self) -> dict[str, list[Part]]:
         from sklearn.datasets import load_digits
@@ -33,7 +34,7 @@ class Digits(Problem):
         labels = digits.target.tolist()
         return {
             name: [Part(partial(_examples, pixels, labels, rows), len(rows))]
-            for name, rows in self.split(labels).items()
+            for name, rows in self.stratified(labels).items()
         }
 
 

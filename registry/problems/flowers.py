@@ -1,15 +1,17 @@
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import tpuexp
-from tpuexp import Features, InputFeature, Location, Problem, Source, register
+from tpuexp import Features, Location, Problem, Source, register
 
-from ..features.image import Image, Resize
-from .class_folders import open_class_folders, warn_of_unused_fractions
-from .images import DEFAULT_SIZE, ImageSize
+from ..features.category import Category
+from ..features.image import DEFAULT_SIZE, Image, ImageSize, Resize
+from .class_folders import open_class_folders
+from .media import PHOTOS
+from .media_listing import open_new_files
 from .petals import find_layout, open_new_records, open_petals, records_in
-from .photo_listing import open_new_photos
+from .row_splits import unused_fractions
 
 KAGGLE_INPUT = Path("/kaggle/input")
 _COMPETITIONS = ("tpu-getting-started", "flower-classification-with-tpus")
@@ -28,8 +30,8 @@ class Flowers(Problem):
     image_size: ImageSize | None = None  # that of the Petals folder, or else 224
     resize: Resize = "crop"
 
-    def inputs(self) -> Mapping[str, InputFeature]:
-        return {"image": self._image()}
+    def declared(self) -> Features:
+        return Features({"image": self._image()}, {"label": Category()})
 
     def open(self) -> Source:
         if location := self.path or _on_kaggle():
@@ -37,8 +39,8 @@ class Flowers(Problem):
         else:
             root, name = tpuexp.open_location(self._download()), f"flower_photos, from {self.url}"
         if layout := find_layout(root, self._image().size):
-            warn_of_unused_fractions(self, ("validation", "test"))
-            return open_petals(layout, self._image(layout.size))
+            source = open_petals(layout, self._image(layout.size))
+            return replace(source, warnings=unused_fractions(self, ("validation", "test")))
         return open_class_folders(self, root, self._image(), name)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
@@ -47,7 +49,7 @@ class Flowers(Problem):
         files = layout.files("validation" if labelled else "test") if layout else records_in(root)
         if files:
             return open_new_records(files, features, labelled=labelled)
-        return open_new_photos(location, features, labelled=labelled)
+        return open_new_files(location, features, PHOTOS, labelled=labelled)
 
     def _image(self, native_size: int | None = None) -> Image:
         return Image(size=self.image_size or native_size or DEFAULT_SIZE, resize=self.resize)

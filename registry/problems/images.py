@@ -1,17 +1,14 @@
 from collections.abc import Mapping
-from typing import Annotated
-
-from annotated_types import Interval
+from typing import Annotated, Any
 
 import tpuexp
-from tpuexp import Features, InputFeature, Location, Problem, Source, register
+from tpuexp import Features, Location, Problem, Source, register
 
-from ..features.image import Image, Resize
+from ..features.category import Category
+from ..features.image import DEFAULT_SIZE, Image, ImageSize, Resize
 from .class_folders import open_class_folders
-from .photo_listing import open_new_photos
-
-ImageSize = Annotated[int, Interval(ge=4, le=2048)]
-DEFAULT_SIZE = 224
+from .media import PHOTOS
+from .media_listing import holds, open_new_files
 
 
 @register("images")
@@ -22,12 +19,17 @@ class Images(Problem):
     image_size: ImageSize = DEFAULT_SIZE
     resize: Resize = "crop"
 
-    def inputs(self) -> Mapping[str, InputFeature]:
-        return {"image": Image(size=self.image_size, resize=self.resize)}
+    def declared(self) -> Features:
+        image = Image(size=self.image_size, resize=self.resize)
+        return Features({"image": image}, {"label": Category()})
 
     def open(self) -> Source:
         root = tpuexp.open_location(self.path)
-        return open_class_folders(self, root, self.inputs()["image"], self.path)
+        return open_class_folders(self, root, self.declared().inputs["image"], self.path)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
-        return open_new_photos(location, features, labelled=labelled)
+        return open_new_files(location, features, PHOTOS, labelled=labelled)
+
+    @classmethod
+    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        return {**values, "image_size": DEFAULT_SIZE} if holds(values["path"], PHOTOS) else None

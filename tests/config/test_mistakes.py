@@ -14,7 +14,7 @@ from commands import in_a_process, tpuexp, write
         ("hparams.mixup=0.2", "Did you mean hparams.augment.mixup?"),
         ("epochs=3", "Did you mean hparams.epochs?"),
         ("trainr=cpu", "Did you mean trainer?"),
-        ("problem.path=photos", "these have it: flowers, images"),
+        ("problem.path=photos", "these have it: audio, flowers"),
         ("problem=images problem.path=a,b -m", "no file or folder"),
         ("check search.metric=acuracy", "Did you mean accuracy?"),
         ("search.space.hparams.dropuot=null -m", "Did you mean hparams.dropout?"),

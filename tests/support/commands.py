@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tpuexp.cli.main import main
 from tpuexp.config.composition import compose
+from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.prepare import prepare_problem
@@ -98,7 +99,7 @@ def planned(*arguments):
 
 def prepared(*arguments):
     problem = composed(*arguments).experiment.problem
-    return prepare_problem(problem, problem.open())
+    return prepare_problem(problem, open_source(problem))
 
 
 def result_of(folder):

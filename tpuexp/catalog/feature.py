@@ -7,18 +7,22 @@ in `tf.data`, on whole batches. The rest build the network, with `keras` and `ke
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self
+
+from annotated_types import Ge
 
 from tpuexp.catalog.entry import Entry
 
 if TYPE_CHECKING:
+    from tpuexp.catalog.model import Graph
     from tpuexp.config.hparams import Augmentation, HParams
 
 Tensor = Any
 Stored = bytes | int | float
 Direction = Literal["maximize", "minimize"]
+Settings = Mapping[str, Mapping[str, Any]]
 
 
 class UnusableValue(Exception):
@@ -31,6 +35,12 @@ class Feature(Entry):
 
     kind = "feature"
     stored_as: ClassVar[Literal["string", "int64", "float32"]]
+    dtype: ClassVar[Literal["float32", "int32"]] = "float32"
+    """Of a parsed value."""
+    fitted_keys: ClassVar[tuple[str, ...]] = ()
+    """The fields that `fit` or the problem fills in. Users set the others."""
+    network_keys: ClassVar[tuple[str, ...]] = ()
+    """The fields that shape only the network, so that changing one prepares no new shards."""
 
     @property
     @abstractmethod
@@ -39,29 +49,45 @@ class Feature(Entry):
 
     @abstractmethod
     def store(self, value: Any) -> Stored:
-        """Turn a problem's value into what a shard holds."""
+        """Turn a problem's value into what a shard holds. A blank is None."""
 
     @abstractmethod
     def parse(self, stored: Tensor) -> Tensor:
-        """Turn a batch of stored values into a float tensor."""
+        """Turn a batch of stored values into a tensor."""
 
-    def summarize(self, stored: Sequence[Stored]) -> Any:
-        """What `fit` needs to know about one shard of the training split."""
+    def store_all(self, values: Any) -> Any:
+        """A faster `store`, from a column of `Rows` to a pyarrow array. None declines."""
         return None
 
-    def fit(self, summaries: Sequence[Any]) -> Self:
+    def summarize(self, stored: Any) -> Any:
+        """What `fit` needs to know of a pyarrow array of training values, in JSON's types."""
+        return None
+
+    def merge(self, summary: Any, other: Any) -> Any:
+        """Two summaries as one. By default they are lists, and are joined."""
+        return summary + other
+
+    def fit(self, summary: Any) -> Self:
         """A copy that holds the statistics of the training split."""
         return self
 
     def describe(self) -> str:
-        return self.name
+        return ""
+
+    def network_settings(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.network_keys}
 
 
 @dataclass(kw_only=True)
 class InputFeature(Feature):
     @abstractmethod
-    def encode(self, value: Tensor) -> Tensor:
-        """The default encoder: a Keras tensor of values to one vector each."""
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+        """The encoder: a Keras tensor of values to one vector each."""
+
+    @classmethod
+    def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
+        """Vectors for all the inputs of this type. Hundreds of columns may share their layers."""
+        return [feature.encode(value, graph) for feature, value in values]
 
     def augment(self, values: Tensor, settings: Augmentation, seed: Tensor) -> Tensor:
         """Vary a training batch. `seed` is for stateless random ops."""
@@ -73,7 +99,7 @@ class InputFeature(Feature):
 
 
 class Scorer(Protocol):
-    """Gathers metrics over batches of NumPy arrays, in constant memory."""
+    """Gathers metrics over batches of NumPy arrays. It leaves out one that is undefined."""
 
     def update(self, targets: Any, scores: Any) -> None: ...
 
@@ -85,8 +111,11 @@ class OutputFeature(Feature):
     metrics: ClassVar[Mapping[str, Direction]]
     """What its scorer reports. The first is the default goal."""
 
+    weight: Annotated[float, Ge(0)] = 1.0
+    """Of its loss, among several outputs."""
+
     @abstractmethod
-    def head(self, representation: Tensor) -> Tensor:
+    def head(self, representation: Tensor, graph: Graph) -> Tensor:
         """The layers from a model's representation to raw scores."""
 
     @abstractmethod
@@ -108,21 +137,59 @@ class OutputFeature(Feature):
         """The columns that `predict --probabilities` adds."""
         return {}
 
+    def class_names(self) -> Collection[str]:
+        """What `hparams.class_weights` may name."""
+        return ()
+
     def class_weights(self, hparams: HParams) -> Sequence[float] | None:
         """A weight for each position in a parsed target, or None to weigh examples equally."""
         return None
+
+    def network_settings(self) -> dict[str, Any]:
+        return super().network_settings() | {"weight": self.weight}
+
+
+@dataclass(kw_only=True)
+class GeneratedFeature(OutputFeature):
+    """An output that its head writes step by step, and that learns from the true earlier steps."""
+
+    @abstractmethod
+    def taught(
+        self, generated: Tensor, targets: Tensor, dropout: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The scores for `loss`: the layers behind what `head` returned, fed the targets."""
 
 
 @dataclass(frozen=True)
 class Features:
     """A problem's inputs and outputs, by name."""
 
+    id_separator: ClassVar[str] = "\x1f"
+    """Between the cells of an id that has several columns."""
+
     inputs: Mapping[str, InputFeature]
     outputs: Mapping[str, OutputFeature]
+    id_columns: tuple[str, ...] = ("id",)
+    """The names of an example's id in a prediction file. With none, ids are left out."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What the problem must remember of its data, to read new data in the same way."""
 
     @property
     def all(self) -> dict[str, Feature]:
         return {**self.inputs, **self.outputs}
+
+    def mapped(self, change: Callable[[str, Any], Any]) -> Features:
+        return replace(
+            self,
+            inputs={name: change(name, feature) for name, feature in self.inputs.items()},
+            outputs={name: change(name, feature) for name, feature in self.outputs.items()},
+        )
+
+    def network_settings(self) -> Settings:
+        return {name: feature.network_settings() for name, feature in self.all.items()}
+
+    def with_settings(self, settings: Settings) -> Features:
+        return self.mapped(lambda name, feature: replace(feature, **settings.get(name, {})))
 
     def metric_name(self, output: str, metric: str) -> str:
         return metric if len(self.outputs) == 1 else f"{output}/{metric}"
@@ -136,8 +203,14 @@ class Features:
         }
         return {**reported, "loss": "minimize"}
 
-    def to_config(self) -> dict[str, Any]:
+    def to_config(self, *, with_network: bool = True) -> dict[str, Any]:
+        def config(feature: Feature) -> dict[str, Any]:
+            left_out = {} if with_network else feature.network_settings()
+            return {key: v for key, v in feature.to_config().items() if key not in left_out}
+
         return {
-            "inputs": {name: feature.to_config() for name, feature in self.inputs.items()},
-            "outputs": {name: feature.to_config() for name, feature in self.outputs.items()},
+            "inputs": {name: config(feature) for name, feature in self.inputs.items()},
+            "outputs": {name: config(feature) for name, feature in self.outputs.items()},
+            "id_columns": list(self.id_columns),
+            "notes": dict(self.notes),
         }

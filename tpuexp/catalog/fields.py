@@ -34,3 +34,22 @@ class Location:
         from pydantic_core import core_schema
 
         return core_schema.no_info_after_validator_function(self.resolve, handler(source))
+
+
+@dataclass(frozen=True)
+class Names:
+    """Marks a field that holds one or more of the data's own names: `Annotated[str, Names()]`.
+
+    The command line takes them literally, and a name such as 2020 needs no quotes in YAML.
+    """
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_before_validator_function(_as_text, handler(source))
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_text(item) for item in value]
+    return str(value) if type(value) is int else value

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, dataclass_transform
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.feature import Features
+from tpuexp.catalog.feature import Features, InputFeature, OutputFeature
 from tpuexp.catalog.plugins import load_plugins, origin_of
 from tpuexp.errors import ConfigError, UserError
 
 EntryType = TypeVar("EntryType", bound=type[Entry])
+
+INPUT, OUTPUT = "input type", "output type"
 
 _entries: dict[str, dict[str, type[Entry]]] = {}
 
@@ -30,17 +32,24 @@ def register(name: str) -> Callable[[EntryType], EntryType]:
         if inspect.isabstract(cls):
             missing = ", ".join(sorted(cls.__abstractmethods__))
             raise UserError(f"The {cls.kind} {name} must define {missing}.")
-        owner = _entries.setdefault(cls.kind, {}).setdefault(name, cls)
-        if owner is not cls:
-            raise UserError(
-                f"Two {cls.kind}s are named {name}: one is {origin_of(owner)}, "
-                f"the other {origin_of(cls)}.",
-                "Rename one of them.",
-            )
+        for kind in _kinds_of(cls):
+            owner = _entries.setdefault(kind, {}).setdefault(name, cls)
+            if owner is not cls:
+                raise UserError(
+                    f"Two {kind}s are named {name}: one is {origin_of(owner)}, "
+                    f"the other {origin_of(cls)}.",
+                    "Rename one of them.",
+                )
         cls.name = name
         return cls
 
     return add
+
+
+def _kinds_of(cls: type[Entry]) -> list[str]:
+    """A feature type may have a class for each role, or one for both."""
+    roles = {INPUT: InputFeature, OUTPUT: OutputFeature}
+    return [kind for kind, base in roles.items() if issubclass(cls, base)] or [cls.kind]
 
 
 def entries(kind: str) -> Mapping[str, type[Entry]]:
@@ -56,11 +65,13 @@ def find(kind: str, name: str) -> Any:
 
 
 def features_from_config(config: Mapping[str, Any]) -> Features:
-    def restore(saved: Mapping[str, Any]) -> Any:
+    def restore(kind: str, saved: Mapping[str, Any]) -> Any:
         fields = {key: value for key, value in saved.items() if key != "name"}
-        return find("feature", saved["name"])(**fields)
+        return find(kind, saved["name"])(**fields)
 
     return Features(
-        inputs={name: restore(saved) for name, saved in config["inputs"].items()},
-        outputs={name: restore(saved) for name, saved in config["outputs"].items()},
+        inputs={name: restore(INPUT, saved) for name, saved in config["inputs"].items()},
+        outputs={name: restore(OUTPUT, saved) for name, saved in config["outputs"].items()},
+        id_columns=tuple(config["id_columns"]),
+        notes=config["notes"],
     )

@@ -1,16 +1,31 @@
 """The contract of a model: inputs to one representation. Output features add the heads."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from tpuexp.catalog.entry import Entry
 from tpuexp.catalog.feature import Features, InputFeature, Tensor
 
 
+@dataclass(frozen=True)
+class Memory:
+    """The steps of an encoded input, for a decoder to attend to."""
+
+    states: Tensor
+    """Batch by steps by width."""
+    mask: Tensor
+    """Batch by steps: 1 for a real step, 0 for padding."""
+    decoder: Mapping[str, Any] = field(default_factory=dict)
+    """The model's choice of the decoder's keys, for those that the output leaves null."""
+
+
 class Graph(Protocol):
     """What `Model.build` builds on. It holds no hparams, so none can be baked into a network."""
+
+    memory: Memory | None
+    """A model may set it. Without it, a decoder sees only the representation."""
 
     @property
     def features(self) -> Features: ...
@@ -19,8 +34,8 @@ class Graph(Protocol):
     def inputs(self) -> Mapping[str, Tensor]:
         """A Keras tensor for each input. Images hold 0 to 255."""
 
-    def encoded(self) -> Tensor:
-        """Every input through its type's default encoder, joined into one vector."""
+    def encoded(self, names: Iterable[str] | None = None) -> Tensor:
+        """The named inputs, or all, each through its encoder and joined into one vector."""
 
     def dropout(self, tensor: Tensor) -> Tensor:
         """Dropout at `hparams.dropout`. The representation gets it without asking."""
@@ -34,12 +49,14 @@ class Model(Entry):
     kind = "model"
     accepts: ClassVar[tuple[str, ...] | None] = None
     """The input types that it takes. None is any."""
+    needs: ClassVar[tuple[str, ...] | None] = None
+    """Input types of which it needs at least one."""
 
     @abstractmethod
     def build(self, graph: Graph) -> Tensor:
         """Return one vector for each example. Import Keras in here, so that it loads late."""
 
-    def default_hparams(self) -> str:
+    def default_hparams(self, features: Features) -> str:
         return "default"
 
     def default_search(self) -> str:
@@ -49,7 +66,11 @@ class Model(Entry):
     def fetch(self) -> None:
         """Check or download what `build` needs. It runs before any data is prepared."""
 
+    def adapt(self, inputs: Mapping[str, InputFeature]) -> Mapping[str, InputFeature]:
+        """The inputs as it needs them prepared, such as text in a pretrained model's tokens."""
+        return inputs
+
     @classmethod
-    def delegate(cls, inputs: Mapping[str, InputFeature]) -> str | None:
+    def delegate(cls, features: Features) -> str | None:
         """The name of the model to use in its place, if this entry only chooses among others."""
         return None

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.feature import Features, InputFeature
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.fields import Fraction, Seed
+from tpuexp.catalog.names import same_name, unescaped
 from tpuexp.catalog.splits import stratified_split
 from tpuexp.errors import ConfigError, UserError
 
@@ -24,10 +25,20 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Part:
-    """The examples of one shard. Parts are read in parallel, so `read` may run on any thread."""
+class Rows:
+    """Many examples at once, for speed. `ids` and each column are lists or arrays."""
 
-    read: Callable[[], Iterable[Example]]
+    ids: Any
+    columns: Mapping[str, Any]
+    splits: Any = None
+    """The split of each row, where that is not the split of its part."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Examples that are read in one go. Parts are read in parallel, and resumed one by one."""
+
+    read: Callable[[], Iterable[Example] | Iterable[Rows]]
     size: int | None = None
     """How many examples to expect, for the progress bar."""
 
@@ -43,19 +54,30 @@ class Source:
     """The parts of each split. It is not called when the cache already holds them."""
     metric: str | None = None
     """The default goal, where it is not the first output's."""
+    remarks: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    """Both are shown when the data is used. `open` may run several times, so it says nothing."""
 
 
 @dataclass(kw_only=True)
 class Problem(Entry):
     kind = "problem"
+    sweepable_keys: ClassVar[tuple[str, ...] | None] = None
+    """The fields that leave the validation examples as they are. None is all its own."""
+    reading_keys: ClassVar[tuple[str, ...]] = ()
+    """The fields that say how a file is read, which `predict` and `evaluate` may change."""
 
     metric: str | None = None
     split_seed: Seed = 0
     validation_fraction: Fraction = 0.2
     test_fraction: Fraction = 0.0
     train_on_validation: bool = False
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        given, self.features = self.features, {}
+        for name, settings in given.items():
+            self.features.setdefault(unescaped(name), {}).update(settings)
         if self.validation_fraction + self.test_fraction >= 1:
             raise ConfigError(
                 "problem.validation_fraction and problem.test_fraction leave nothing to train on.",
@@ -67,9 +89,24 @@ class Problem(Entry):
     def open(self) -> Source:
         """Find the data, without TensorFlow."""
 
-    def inputs(self) -> Mapping[str, InputFeature]:
-        """The input types, for choosing and checking a model. Override it if `open` is slow."""
-        return self.open().features.inputs
+    def declared(self) -> Features:
+        """The features' types, for choosing and checking a model. Override it if `open` is slow."""
+        return self.open().features
+
+    @classmethod
+    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        """For `tpuexp init`: its config, spelled out, if `values["path"]` is its kind of data."""
+        return None
+
+    def settings_by_feature(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """What `problem.features` says of each of `names`. Any other name in it is refused."""
+        found: dict[str, dict[str, Any]] = {}
+        for given, settings in self.features.items():
+            name = same_name(given, names)
+            if name is None:
+                raise ConfigError.unknown("feature", given, names, f"problem.features.{given}")
+            found.setdefault(name, {}).update(settings)
+        return found
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         """New examples for a trained run, as a `test` split that has that run's features."""
@@ -78,7 +115,7 @@ class Problem(Entry):
             "Leave the path out, or name a split with --split.",
         )
 
-    def split(
+    def stratified(
         self, labels: Sequence[Hashable], *, validation: bool = True, test: bool = True
     ) -> dict[str, list[int]]:
         """The positions in each split, seeded and stratified. Turn off a split the data brings."""

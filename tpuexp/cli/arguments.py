@@ -3,9 +3,10 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tpuexp.config.overrides import Overrides
+from tpuexp.config.keys import assign
+from tpuexp.config.overrides import Overrides, parse_value
 from tpuexp.config.sources import PRIMARY, YAML_SUFFIXES
 from tpuexp.errors import UserError, nearest
 
@@ -62,6 +63,18 @@ def overrides_of(options: argparse.Namespace) -> Overrides:
         file = next((file for file in files if file.is_file()), folders[0] / f"{stem}.yaml")
         arguments.insert(0, f"experiment={file}")
     return Overrides.parse(arguments)
+
+
+def problem_values(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values of `problem.KEY=VALUE` arguments, for a command that composes no config."""
+    overrides = Overrides.parse(arguments)
+    values: dict[str, Any] = {}
+    for key, typed in overrides.typed.items():
+        if key not in overrides.fixed or not key.startswith("problem."):
+            raise UserError(f"{typed} is not of the form problem.KEY=VALUE.")
+        value = parse_value(key, overrides.fixed[key].partition("=")[2]).value()
+        assign(values, key.removeprefix("problem."), value)
+    return values
 
 
 def _folder(text: str) -> Path:

@@ -21,5 +21,5 @@ def main(arguments: list[str]) -> int:
         if not options.json:
             show_metrics(terminal, {"value": metrics})
     if options.json:
-        print(json.dumps({"examples": split.examples, "metrics": metrics}))
+        print(json.dumps({"examples": split.examples - split.unlabelled, "metrics": metrics}))
     return 0

@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.plugins import BUILT_IN, origin_of
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
@@ -39,6 +39,8 @@ def main(arguments: list[str]) -> int:
 
 def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
     """The origin and summary of each name, as composition would resolve it."""
+    if kind == "feature":
+        return _feature_types()
     found = {name: (origin_of(entry), _summary(entry)) for name, entry in entries(kind).items()}
     for folder in reversed(conf_folders(config_dirs)):
         for file in sorted((folder / kind).rglob("*")):
@@ -47,6 +49,15 @@ def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
                 name = file.relative_to(folder / kind).with_suffix("").as_posix()
                 found[name] = (origin, _first_comment(file))
     return found
+
+
+def _feature_types() -> dict[str, tuple[str, str]]:
+    roles = {"in": entries(INPUT), "out": entries(OUTPUT)}
+    return {
+        f"{name} ({role})": (origin_of(entry), _summary(entry))
+        for role, known in roles.items()
+        for name, entry in known.items()
+    }
 
 
 def _summary(entry: type) -> str:

@@ -12,7 +12,9 @@ from tpuexp import interrupts
 from tpuexp.errors import ConfigError, UserError, disk_full, nearest
 from tpuexp.training.runtime import set_environment
 
-_COMMANDS = {"list": "listing", "check": "check", "evaluate": "evaluate", "predict": "predict"}
+_COMMANDS = {"list": "listing", "import": "importing"} | {
+    name: name for name in ("check", "init", "prepare", "evaluate", "predict")
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -28,6 +28,9 @@ tpuexp [KEY=VALUE ...]                    train once
        tpuexp [KEY=VALUE ...] -m                 sweep
        tpuexp list [KIND]                        what can be chosen
        tpuexp check [KEY=VALUE ...]              validate and build, but train nothing
+       tpuexp init DATA [--target COLUMN]        print an experiment inferred from the data
+       tpuexp import FILE                        print a Ludwig config as an experiment
+       tpuexp prepare [KEY=VALUE ...]            write a problem's shards
        tpuexp evaluate RUN [DATA] [--json]       score a run or a sweep's best
        tpuexp predict RUN [DATA] -o FILE         write its predictions"""
 _DESCRIPTION = """\
@@ -37,6 +40,7 @@ key under them. The same out=FOLDER again resumes.
 examples:
   tpuexp -m
   tpuexp problem=flowers model=efficientnet -m
+  tpuexp problem=table problem.path=train.csv problem.target=income
   tpuexp problem=images problem.path=photos hparams=fine_tune hparams.epochs=10
   tpuexp model=mlp model.width=64,256 'hparams.dropout=interval(0, 0.5)' -m"""
 
@@ -104,7 +108,7 @@ def _show_best(
 ) -> None:
     run = study.folder.trial(trial.number).read_result()
     metric = study.goals.epoch_goal[0]
-    if run and "test" in run.metrics:
+    if run and metric in run.metrics.get("test", {}):
         value = score(run.metrics["test"][metric])
         terminal.line(f"On the test split, which chose nothing, the best has {metric} {value}.")
     plan = study.plan

@@ -2,9 +2,10 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from tpuexp.catalog.problem import SPLITS
-from tpuexp.cli.arguments import Parser
+from tpuexp.cli.arguments import Parser, problem_values
 from tpuexp.data.shards import Split
 from tpuexp.deploy.run_data import new_split, own_split
 from tpuexp.errors import UserError
@@ -15,6 +16,9 @@ from tpuexp.runs.sweep_folder import open_run
 def add_arguments(parser: Parser, default_split: str) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep folder for its best")
     parser.add_argument("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="how to read DATA, if it is in doubt"
+    )
     parser.add_argument(
         "--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})"
     )
@@ -29,5 +33,16 @@ def open_data(options: argparse.Namespace, *, labelled: bool) -> tuple[RunFolder
     if data in (*SPLITS, "val") and not Path(data).exists():
         data, split = None, "validation" if data == "val" else data
     if data:
-        return run, new_split(run, data, labelled=labelled)
+        return run, new_split(run, data, _reading(run, options.overrides), labelled=labelled)
     return run, own_split(run, split or options.default_split)
+
+
+def _reading(run: RunFolder, arguments: list[str]) -> dict[str, Any]:
+    values = problem_values(arguments)
+    allowed = run.experiment().problem.reading_keys
+    for key in values.keys() - allowed:
+        raise UserError(
+            f"problem.{key} cannot be changed for a trained run.",
+            f"These can: {', '.join(allowed) or 'none'}.",
+        )
+    return values

@@ -19,6 +19,7 @@ from tpuexp.config.experiment import (
     check_top_level,
     entry_from_config,
 )
+from tpuexp.config.features import declared_features
 from tpuexp.config.hydra_app import AUTO, config_errors
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.overrides import Overrides, spell
@@ -133,15 +134,15 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
     _check_hydra_plugins(composed.choices)
     with composed.naming_files():
         check_top_level(composed.config)
-        inputs = entry_from_config("problem", composed.config.get("problem")).inputs()
+        features = declared_features(entry_from_config("problem", composed.config.get("problem")))
         name = composed.config.get("model", {}).get("name")
-        if name and (delegate := find("model", str(name)).delegate(inputs)):
+        if name and (delegate := find("model", str(name)).delegate(features)):
             composed = replace(composed.choosing("model", delegate), is_model_chosen=True)
     with composed.naming_files():
         model = entry_from_config("model", composed.config.get("model"))
-    check_model_accepts(model, inputs)
+    check_model_accepts(model, features)
     if composed.choices["hparams"] == AUTO:
-        composed = composed.choosing("hparams", model.default_hparams())
+        composed = composed.choosing("hparams", model.default_hparams(features))
     _ = composed.experiment, composed.search, composed.out
     return composed
 

@@ -1,10 +1,10 @@
 """A validated experiment, and the checks that span its parts."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
-from tpuexp.catalog.feature import Direction, Features, InputFeature
+from tpuexp.catalog.feature import Direction, Features
 from tpuexp.catalog.fields import Location, Seed
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.model import Model
@@ -31,10 +31,11 @@ class Experiment:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Experiment":
         check_top_level(config)
+        hparams = validate(HParams, config.get("hparams", {}), "hparams")
         return cls(
             problem=entry_from_config("problem", config.get("problem")),
-            model=entry_from_config("model", config.get("model")),
-            hparams=validate(HParams, config.get("hparams", {}), "hparams"),
+            model=entry_from_config("model", _shaped(config.get("model"), hparams)),
+            hparams=hparams,
             trainer=entry_from_config("trainer", config.get("trainer")),
             seed=check_value(Seed, config.get("seed", 0), "seed"),
         )
@@ -67,16 +68,36 @@ class Experiment:
             raise ConfigError(
                 "mixup and cutmix need a problem with one input.", key="hparams.augment"
             )
-        for output in features.outputs.values():
-            output.class_weights(self.hparams)
+        outputs = features.outputs.values()
+        if (augment.mixup or augment.cutmix) and any(f.dtype != "float32" for f in outputs):
+            raise ConfigError("mixup and cutmix cannot blend tokens.", key="hparams.augment")
+        weights = self.hparams.class_weights
+        classes = [name for output in outputs for name in output.class_names()]
+        if weights != "none" and not classes:
+            raise ConfigError("No output has classes to weigh.", key="hparams.class_weights")
+        for name in weights if isinstance(weights, dict) else ():
+            if name not in classes:
+                raise ConfigError.unknown("class", name, classes, "hparams.class_weights")
+
+    def adapted(self, source: Source) -> Source:
+        """The source with its inputs as the model needs them prepared."""
+        inputs = self.model.adapt(source.features.inputs)
+        return replace(source, features=replace(source.features, inputs=inputs))
 
     def goal(self, source: Source) -> tuple[str, Direction]:
         """The validation metric that picks the best epoch."""
         directions = source.features.directions()
-        metric = self.problem.metric or source.metric or next(iter(directions))
+        default = next(iter(directions)) if len(source.features.outputs) == 1 else "loss"
+        metric = self.problem.metric or source.metric or default
         if metric not in directions:
             raise ConfigError.unknown("metric", metric, directions, key="problem.metric")
         return metric, directions[metric]
+
+
+def _shaped(model: Any, hparams: HParams) -> Any:
+    if not isinstance(model, Mapping):
+        return model
+    return {k: hparams.model_shape.get(k) if v is None else v for k, v in model.items()}
 
 
 def check_top_level(config: Mapping[str, Any]) -> None:
@@ -108,11 +129,12 @@ def entry_from_config(kind: str, section: Any) -> Any:
         raise
 
 
-def check_model_accepts(model: Model, inputs: Mapping[str, InputFeature]) -> None:
+def check_model_accepts(model: Model, features: Features) -> None:
     def takes(candidate: Any) -> bool:
-        return candidate.accepts is None or types <= set(candidate.accepts)
+        has_needed = candidate.needs is None or not types.isdisjoint(candidate.needs)
+        return has_needed and (candidate.accepts is None or types <= set(candidate.accepts))
 
-    types = {feature.name for feature in inputs.values()}
+    types = {feature.name for feature in features.inputs.values()}
     if not takes(model):
         able = sorted(name for name, candidate in entries("model").items() if takes(candidate))
         raise ConfigError(

@@ -51,3 +51,4 @@ class HParams:
     train_batch_norm: bool = False  # in the unfrozen blocks of a pretrained backbone
 
     default_search: str | None = None  # the space of a bare -m, in place of the model's
+    model_shape: dict[str, Count] = field(default_factory=dict)  # for model keys that are null

@@ -6,9 +6,11 @@ import types
 import typing
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from tpuexp.catalog.fields import Location
+
+Mark = TypeVar("Mark")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -76,9 +78,13 @@ def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         yield hint, ()
 
 
-def location_of(hint: Any) -> Location | None:
+def mark_of(hint: Any, kind: type[Mark]) -> Mark | None:
     marks = (mark for _, annotations in alternatives(hint) for mark in annotations)
-    return next((mark for mark in marks if isinstance(mark, Location)), None)
+    return next((mark for mark in marks if isinstance(mark, kind)), None)
+
+
+def location_of(hint: Any) -> Location | None:
+    return mark_of(hint, Location)
 
 
 def literals_of(hint: Any) -> list[Any]:

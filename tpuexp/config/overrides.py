@@ -12,9 +12,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from tpuexp.catalog.fields import Location, Names
 from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.names import escaped
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
-from tpuexp.config.keys import leaf_hints, location_of
+from tpuexp.config.features import PREFIX
+from tpuexp.config.keys import leaf_hints, mark_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
 from tpuexp.config.yaml_files import escape_interpolation
@@ -79,6 +82,9 @@ class Overrides:
             return
         in_space = key.startswith(_SPACE) and not text.startswith(("{", "[", "null"))
         key = key.removeprefix(_SPACE) if in_space else key
+        if key.startswith(PREFIX):
+            name, dot, setting = key.removeprefix(PREFIX).rpartition(".")
+            key = PREFIX + escaped(name) + dot + escaped(setting)
         self.typed[key] = split_password(argument)[0] if key == _STORAGE else argument
         text = _quoted_if_needed(key, text)
         override = parse_value(key, text)
@@ -98,7 +104,8 @@ class Overrides:
 
 def parse_value(key: str, text: str) -> Override:
     try:
-        return _parser().parse_overrides([f"{key}={text}"])[0]
+        plain_key = re.sub(r"[^\w./-]", "_", key, flags=re.ASCII) if PREFIX in key else key
+        return _parser().parse_overrides([f"{plain_key}={text}"])[0]
     except HydraException as error:
         hint = "A sweep looks like 1,2,3 or 'interval(0, 1)' or 'tag(log, interval(1e-4, 1e-1))'."
         if text.startswith(("{", "[")):
@@ -128,13 +135,21 @@ def spell(value: Any) -> str:
 def _quoted_if_needed(key: str, text: str) -> str:
     if re.fullmatch(r"""'.*'|".*"|null""", text) or _FUNCTION.match(text):
         return text if not _exists(text) else _quote(text)
-    if key in _location_keys():
+    if key in {"out", "experiment", *_marked_keys(Location)}:
         if text.startswith("${") or (key == "out" and "${now:" in text):
             return QuotedString(text, Quote.single).with_quotes()
         is_one = (
             key in ("out", _STORAGE) or key.startswith("problem.") or "://" in text or _exists(text)
         )
         return ",".join(map(_quote, [text] if is_one else text.split(",")))
+    if key in _marked_keys(Names):
+        is_list = text.startswith("[") and text.endswith("]")
+        if is_list and not any(mark in text for mark in "'\""):
+            names = (name.strip() for name in text[1:-1].split(","))
+            return f"[{','.join(_quote(name) for name in names if name)}]"
+        return text if is_list else _quote(text)
+    if key.endswith(".separator") and len(text) == 1:
+        return _quote(text)
     try:
         parse_value(key, text)
     except ConfigError:
@@ -179,14 +194,14 @@ def _exists(text: str) -> bool:
     return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 - these never raise
 
 
-def _location_keys() -> set[str]:
+def _marked_keys(mark: type) -> set[str]:
     schemas: list[tuple[str, type]] = [("search", Search)]
     schemas += [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
-    return {"out", "experiment"} | {
+    return {
         key
         for section, schema in schemas
         for key, hint in leaf_hints(schema, f"{section}.").items()
-        if location_of(hint)
+        if mark_of(hint, mark)
     }
 
 

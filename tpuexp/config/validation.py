@@ -51,6 +51,8 @@ def check_value(hint: Any, value: Any, key: str) -> Any:
         value = {str(name): item for name, item in value.items()}  # {3: 2} on the command line
         if get_origin(hint) is dict and _is_section(item_hint := get_args(hint)[1]):
             return {name: validate(item_hint, v, f"{key}.{name}") for name, v in value.items()}
+        if get_origin(hint) is dict and get_origin(item_hint := get_args(hint)[1]) is dict:
+            return {name: _section(v, f"{key}.{name}") for name, v in value.items()}
     if get_origin(hint) is list and isinstance(value, list) and _is_section(get_args(hint)[0]):
         return [validate(get_args(hint)[0], v, f"{key}.{i}") for i, v in enumerate(value)]
     for reading in _readings(value):
@@ -64,6 +66,16 @@ def check_value(hint: Any, value: Any, key: str) -> Any:
         f"It takes {describe(hint)}." + " Put it in quotes." * is_unquoted,
         key=key,
     )
+
+
+def _section(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(
+            f"{key} must be a section of keys, not {_shown(value)}.",
+            f"For a type, write {key}.type={value}",
+            key=key,
+        )
+    return dict(value)
 
 
 def _readings(value: Any) -> Iterator[Any]:

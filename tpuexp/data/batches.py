@@ -2,6 +2,7 @@
 
 A batch has `inputs`, and if it is labelled `targets`, each by feature name. A training batch also
 has `weights` for each output, such that the weighted sum of its losses is the batch's loss.
+Where some labels are blank, `known` tells for those outputs which are not.
 """
 
 import math
@@ -13,11 +14,20 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import Tensor
 from tpuexp.config.hparams import Augmentation
-from tpuexp.data.shards import ID_KEY, Split, record_key
+from tpuexp.data.shards import (
+    ID_KEY,
+    MOST_SHUFFLED,
+    Split,
+    blank_key,
+    record_key,
+    values_an_example,
+)
 
 Batch = dict[str, dict[str, Tensor]]
 
-_FILES_AT_ONCE = 8  # not autotuned, because the order of examples depends on it
+# Not autotuned, because the order of examples depends on them.
+_FILES_AT_ONCE = 8
+_FILES_OF_ROWS_AT_ONCE = 32  # a table is often sorted, so a batch draws on many stretches of it
 _VALUES_KEPT_IN_MEMORY = 16_000_000
 
 
@@ -42,7 +52,7 @@ class EvaluationBatches:
         decode = tf.autograph.experimental.do_not_convert(decode)
         self._dataset = records.map(decode, tf.data.AUTOTUNE, deterministic=True).prefetch(2)
         self._kept: list[EvaluationBatch] | None = None
-        values = sum(math.prod(feature.shape) for feature in split.features.all.values())
+        values = values_an_example(split.features)
         self._is_small = split.examples * values <= _VALUES_KEPT_IN_MEMORY
         self.examples = split.examples
 
@@ -90,10 +100,13 @@ class TrainingBatches:
     def _epoch(self, key: Tensor) -> Any:
         split = self._split
         seed = tf.random.stateless_uniform([], key, 1, 2**31 - 1, tf.int64)
+        at_once = (
+            _FILES_OF_ROWS_AT_ONCE if split.shuffle_buffer == MOST_SHUFFLED else _FILES_AT_ONCE
+        )
         files = tf.data.Dataset.from_tensor_slices(list(split.files))
         records = files.shuffle(len(split.files), seed, reshuffle_each_iteration=False).interleave(
             tf.data.TFRecordDataset,
-            cycle_length=min(_FILES_AT_ONCE, len(split.files)),
+            cycle_length=min(at_once, len(split.files)),
             block_length=4,
             # Threads hide an object store's latency; on a disk they only cost.
             num_parallel_calls=tf.data.AUTOTUNE if "://" in split.files[0] else None,
@@ -107,13 +120,17 @@ class TrainingBatches:
     def _decode(self, records: Tensor, step: Tensor, seed: Tensor) -> Batch:
         size, features = self._batch_size, self._split.features
         _, batch = _parse(records, self._split)
+        known = batch.pop("known", {})
         if self._augmentation.is_on:
             batch = self._augmented(batch, seed)
         position = (step % self.steps_per_epoch) * size + tf.range(size, dtype=tf.int64)
         is_real = tf.cast(position < self._split.examples, tf.float32)
         # One divisor for all steps: an example in a short last batch counts as any other does.
         share = is_real / min(size, self._split.examples)
-        batch["weights"] = dict.fromkeys(features.outputs, share)
+        batch["weights"] = {
+            name: share * output.weight * known.get(name, 1.0)
+            for name, output in features.outputs.items()
+        }
         for name, weights in self._class_weights.items():
             if weights is not None:
                 batch["weights"][name] *= tf.reduce_sum(batch["targets"][name] * weights, axis=-1)
@@ -144,6 +161,8 @@ def _parse(records: Tensor, split: Split) -> tuple[Tensor, Batch]:
     for features in groups.values():
         for name, feature in features.items():
             schema[record_key(name)] = tf.io.FixedLenFeature([], tf.as_dtype(feature.stored_as))
+    with_blanks = split.blank_labels if split.labelled else {}
+    schema |= {blank_key(name): tf.io.FixedLenFeature([], tf.int64, 0) for name in with_blanks}
     stored = tf.io.parse_example(records, schema)
     size = records.shape[0]
     batch = {
@@ -153,6 +172,8 @@ def _parse(records: Tensor, split: Split) -> tuple[Tensor, Batch]:
         }
         for group, features in groups.items()
     }
+    if with_blanks:
+        batch["known"] = {n: 1 - tf.cast(stored[blank_key(n)], tf.float32) for n in with_blanks}
     return stored[ID_KEY], batch
 
 

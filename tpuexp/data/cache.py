@@ -16,7 +16,7 @@ from tpuexp.errors import UserError, disk_full, first_line
 from tpuexp.events import notify
 
 FORMAT = 1
-_VARIABLE = "TPUEXP_CACHE"
+VARIABLE = "TPUEXP_CACHE"
 
 
 def path_or_url(location: str) -> Path:
@@ -40,7 +40,7 @@ def is_url(path: Path) -> bool:
 
 def cache_root(*, local: bool = False) -> Path:
     """With `local`, a remote cache gives way to the user's: archives unpack on a disk."""
-    location = os.environ.get(_VARIABLE, "")
+    location = os.environ.get(VARIABLE, "")
     if not location or (local and "://" in location):
         return platformdirs.user_cache_path("tpuexp")
     return path_or_url(location)
@@ -74,7 +74,7 @@ def building(target: Path) -> Iterator[None]:
     except OSError as error:
         raise disk_full(error) or UserError(
             f"Cannot write to the cache at {target.parent}: {error.strerror or error}.",
-            f"Set {_VARIABLE} to a folder that you can write to.",
+            f"Set {VARIABLE} to a folder that you can write to.",
         ) from error
     try:
         yield
@@ -92,13 +92,8 @@ class CacheEntry:
 
     def read(self) -> Any:
         """What `commit` recorded, or None if the entry is missing or damaged."""
-        try:
-            manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
-            if all(self._is_intact(name, facts) for name, facts in manifest["files"].items()):
-                return manifest["content"]
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
-        return None
+        manifest = self._read_intact(self._manifest)
+        return manifest and manifest.get("content")
 
     def start(self) -> None:
         """Get ready to write. Call it under `building(entry.folder)`."""
@@ -119,10 +114,38 @@ class CacheEntry:
         self._files[name] = {"sha256": digest.hexdigest(), "stamp": _stamp(self.folder / name)}
         return digest.hexdigest()
 
+    def write_receipt(self, name: str, files: Iterable[str], content: Any) -> None:
+        """Record that some files are done, so that a build that is cut off need not redo them."""
+        receipt = {"files": {file: self._files[file] for file in files}, "content": content}
+        with self._replacing(self._receipt(name)) as scratch:
+            scratch.write_text(json.dumps(receipt), encoding="utf-8")
+
+    def read_receipt(self, name: str) -> Any:
+        """What `write_receipt` recorded, or None. Its files then count as written."""
+        receipt = self._read_intact(self._receipt(name))
+        if receipt is None:
+            return None
+        self._files |= receipt["files"]
+        return receipt["content"]
+
     def commit(self, content: Any) -> None:
         manifest = {"format": FORMAT, "files": self._files, "content": content}
         with self._replacing(self._manifest) as scratch:
             scratch.write_text(json.dumps(manifest), encoding="utf-8")
+        for receipt in list(self.folder.glob(self._receipt("*").name)):
+            receipt.unlink(missing_ok=True)
+
+    def _receipt(self, name: str) -> Path:
+        return self.folder / f"receipt-{name}.json"
+
+    def _read_intact(self, listing: Path) -> Any:
+        try:
+            content = json.loads(listing.read_text(encoding="utf-8"))
+            if all(self._is_intact(name, facts) for name, facts in content["files"].items()):
+                return content
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        return None
 
     def _is_intact(self, name: str, facts: dict[str, Any]) -> bool:
         file = self.folder / name

@@ -1,8 +1,8 @@
 """TFRecord files of `tf.train.Example`, read and written without loading TensorFlow."""
 
 import struct
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tpuexp.catalog.feature import Stored
 from tpuexp.errors import UserError
 
 _LISTS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
+_CRC_MASK = 0xA282EAD8
 
 
 def read_tfrecord(path: Path) -> Iterator[dict[str, list[Any]]]:
@@ -41,8 +42,80 @@ def encode_record(values: Mapping[str, Stored]) -> bytes:
         feature = example.features.feature.add(key=key).value
         getattr(feature, _LISTS[type(value)]).value.append(value)
     record: bytes = example.SerializeToString()
-    length = struct.pack("<Q", len(record))
-    return b"".join((length, _checksum(length), record, _checksum(record)))
+    return b"".join((_frame_start(len(record)), record, _checksum(record)))
+
+
+def encode_records(columns: Mapping[str, Any]) -> bytes:
+    """As `encode_record`, for pyarrow arrays of stored values. A null is left out of its record.
+
+    All that surrounds a value follows from its length, so it is worked out once for each length.
+    """
+    import numpy as np
+    import pyarrow as pa
+
+    pieces = []
+    for key, column in columns.items():
+        list_number, payload = _payload(column)
+        pieces += [_by_length(payload, partial(_entry_start, key.encode(), list_number)), payload]
+    entries = _joined(*pieces)
+    records = _joined(_by_length(entries, partial(_field_start, 1)), entries)
+    crc = np.fromiter(map(google_crc32c.value, records.to_pylist()), np.uint32, len(records))
+    masked = (((crc >> 15) | (crc << 17)) + np.uint32(_CRC_MASK)).astype("<u4")
+    checksums = pa.array(masked.view("V4"), pa.binary(4)).cast(pa.binary())
+    framed = _joined(_by_length(records, _frame_start), records, checksums)
+    size = np.frombuffer(framed.buffers()[1], np.int32)[len(framed)]
+    return bytes(framed.buffers()[2][:size])
+
+
+def _payload(column: Any) -> tuple[int, Any]:
+    """The field number of the list that holds such values, and each value on the wire."""
+    import pyarrow as pa
+
+    if pa.types.is_binary(column.type):
+        return 1, column
+    if pa.types.is_floating(column.type):
+        return 2, column.view(pa.binary(4)).cast(pa.binary())
+    return 3, _mapped(column, lambda value: _varint(value % 2**64))
+
+
+def _mapped(column: Any, function: Callable[[int], bytes]) -> Any:
+    import pyarrow as pa
+
+    coded = column.dictionary_encode()
+    return pa.array(map(function, coded.dictionary.to_pylist()), pa.binary()).take(coded.indices)
+
+
+def _by_length(column: Any, function: Callable[[int], bytes]) -> Any:
+    import pyarrow.compute as pc
+
+    return _mapped(pc.binary_length(column), function)
+
+
+def _joined(*columns: Any) -> Any:
+    import pyarrow.compute as pc
+
+    return pc.binary_join_element_wise(*columns, b"", null_handling="replace")
+
+
+def _entry_start(key: bytes, list_number: int, length: int) -> bytes:
+    start = _field_start(1, length)
+    for number in (list_number, 2):
+        start = _field_start(number, len(start) + length) + start
+    start = _field_start(1, len(key)) + key + start
+    return _field_start(1, len(start) + length) + start
+
+
+def _field_start(number: int, length: int) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(length)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+
+
+def _frame_start(length: int) -> bytes:
+    packed = struct.pack("<Q", length)
+    return packed + _checksum(packed)
 
 
 def _values(feature: Any) -> list[Any]:
@@ -57,7 +130,7 @@ def _checked(data: bytes, checksum: bytes) -> bytes:
 
 def _checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + _CRC_MASK) & 0xFFFFFFFF)
 
 
 @cache

@@ -1,22 +1,28 @@
 """Prepared data: what is in the shards, and where they are."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tpuexp.catalog.feature import Features
+from tpuexp.catalog.feature import Features, Settings
 from tpuexp.catalog.lookup import features_from_config
 from tpuexp.catalog.problem import SPLITS
 from tpuexp.data.cache import CacheEntry
 
 ID_KEY = "id"
 _SHUFFLE_VALUES = 256_000_000
-_SHUFFLE_EXAMPLES = 20_000
+MOST_SHUFFLED = 50_000
 
 
 def record_key(feature_name: str) -> str:
     return f"values/{feature_name}"
+
+
+def blank_key(output_name: str) -> str:
+    """A record has it only if that output's label is blank."""
+    return f"blank/{output_name}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,10 @@ class Split:
     digest: str
     shuffle_buffer: int
     """Fixed here, so that a copy with a frozen network's output is read in the same order."""
+    blank_labels: Mapping[str, int]
+    """For the outputs that some examples lack, how many do."""
+    unlabelled: int
+    """The examples that lack every output, in a test split that has labels for others."""
 
     def joined(self, other: "Split") -> "Split":
         return replace(
@@ -35,6 +45,7 @@ class Split:
             files=self.files + other.files,
             examples=self.examples + other.examples,
             digest=self.digest + other.digest,
+            blank_labels=Counter(self.blank_labels) + Counter(other.blank_labels),
         )
 
 
@@ -55,6 +66,16 @@ class Prepared:
     def examples(self) -> dict[str, int]:
         return {name: self.splits[name].examples if name in self.splits else 0 for name in SPLITS}
 
+    def with_settings(self, settings: Settings) -> "Prepared":
+        """Shards serve any encoder, so those settings come from the experiment."""
+        features = self.features.with_settings(settings)
+        splits = {name: replace(split, features=features) for name, split in self.splits.items()}
+        return replace(self, features=features, splits=splits)
+
+
+def values_an_example(features: Features) -> int:
+    return max(sum(math.prod(feature.shape) for feature in features.all.values()), 1)
+
 
 def shards_entry(key: str) -> CacheEntry:
     return CacheEntry("shards", key)
@@ -66,7 +87,7 @@ def load_prepared(key: str) -> Prepared | None:
     if content is None:
         return None
     features = features_from_config(content["features"])
-    values = sum(math.prod(feature.shape) for feature in features.all.values())
+    values = values_an_example(features)
     splits = {
         name: Split(
             features=features,
@@ -74,7 +95,9 @@ def load_prepared(key: str) -> Prepared | None:
             examples=split["examples"],
             labelled=split["labelled"],
             digest=split["digest"],
-            shuffle_buffer=min(max(_SHUFFLE_VALUES // values, 256), _SHUFFLE_EXAMPLES),
+            shuffle_buffer=min(max(_SHUFFLE_VALUES // values, 256), MOST_SHUFFLED),
+            blank_labels=split["blank_labels"],
+            unlabelled=split["unlabelled"],
         )
         for name, split in content["splits"].items()
     }

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import find
-from tpuexp.data.shards import ID_KEY, Split
+from tpuexp.data.shards import Split
 from tpuexp.errors import UserError
 from tpuexp.events import Task, notify
 from tpuexp.runs.run_folder import RunFolder
@@ -22,6 +23,8 @@ _BATCH_PER_REPLICA = 32
 def evaluate(run: RunFolder, split: Split) -> dict[str, float]:
     if not split.labelled:
         raise UserError("These examples have no labels to score against. Use `tpuexp predict`.")
+    if split.unlabelled:
+        notify(f"{split.unlabelled:,} examples have no label, and are not scored.", warning=True)
     runtime.load_tensorflow(_trainer(run).environment())
     from tpuexp.training.evaluation import metrics_of
 
@@ -35,7 +38,7 @@ def predict(
         for number, batch in enumerate(
             _outcomes(run, replace(split, labelled=False), "Predicting")
         ):
-            columns: dict[str, Any] = {ID_KEY: batch.ids}
+            columns = _id_columns(split.features.id_columns, batch.ids)
             outputs = split.features.outputs
             columns |= {name: output.decode(batch.scores[name]) for name, output in outputs.items()}
             for name, output in outputs.items() if probabilities else ():
@@ -53,6 +56,11 @@ def predict(
         )
 
 
+def _id_columns(names: tuple[str, ...], ids: list[str]) -> dict[str, Any]:
+    cells = [example.split(Features.id_separator, len(names) - 1) for example in ids]
+    return {name: [row[position] for row in cells] for position, name in enumerate(names)}
+
+
 def _trainer(run: RunFolder) -> Any:
     """A run predicts wherever it is copied to, so only a choice of the CPU is kept."""
     trained_with = run.experiment().trainer
@@ -63,12 +71,12 @@ def _outcomes(run: RunFolder, split: Split, label: str) -> Iterator["Outcomes"]:
     hardware = runtime.connect(_trainer(run))
     from tpuexp.data.batches import EvaluationBatches
     from tpuexp.training.evaluation import outcomes
-    from tpuexp.training.network import load_scoring_model
+    from tpuexp.training.network import load_views
     from tpuexp.training.tf_engine import Scoring
 
     with hardware.strategy.scope():
-        model = load_scoring_model(run.model_file, split.features)
-    scoring = Scoring(model, {}, split.features, hardware)
+        views = load_views(run.model_file, run.experiment().model, split.features)
+    scoring = Scoring(views, split.features, hardware)
     batches = EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync)
     with Task(label, split.examples, "examples") as task:
         for batch in outcomes(scoring.score, batches):

@@ -1,7 +1,11 @@
 """The examples to give a trained run: one of its own splits, or new data."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from tpuexp.config.experiment import entry_from_config
+from tpuexp.config.features import open_source
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Split, load_prepared
 from tpuexp.errors import UserError
@@ -10,11 +14,12 @@ from tpuexp.runs.run_folder import RunFolder
 
 
 def own_split(run: RunFolder, name: str) -> Split:
-    problem, trained_on = run.experiment().problem, run.manifest["data"]
+    experiment, trained_on = run.experiment(), run.manifest["data"]
+    problem = experiment.problem
     prepared = load_prepared(trained_on["key"])
     if prepared is None:
         try:
-            prepared = prepare(problem, problem.open())
+            prepared = prepare(problem, experiment.adapted(open_source(problem)))
         except UserError as error:
             hint = "That is the run's own data. To use other data, give its path after the run."
             raise UserError(error.args[0], hint) from error
@@ -32,14 +37,18 @@ def own_split(run: RunFolder, name: str) -> Split:
     notify(f"Data: the run's {name} split, {prepared.splits[name].examples:,} examples")
     if name == "train" or (name == "validation" and problem.train_on_validation):
         notify("The model was trained on these examples.", warning=True)
-    return prepared.splits[name]
+    return replace(prepared.splits[name], features=run.features())
 
 
-def new_split(run: RunFolder, location: str, *, labelled: bool) -> Split:
-    problem, features = run.experiment().problem, run.features()
-    source = problem.open_new(location, features, labelled=labelled)
+def new_split(
+    run: RunFolder, location: str, reading: Mapping[str, Any], *, labelled: bool
+) -> Split:
+    """`reading` has new values for some of the problem's reading keys."""
+    config = run.experiment().problem.to_config()
+    problem = entry_from_config("problem", {**config, **reading})
+    source = problem.open_new(location, run.features(), labelled=labelled)
     prepared = prepare(problem, source)
     if "test" not in prepared.splits:
         raise UserError(f"There are no usable examples in {location}.")
     notify(f"Data: {source.description}, {prepared.splits['test'].examples:,} examples")
-    return replace(prepared.splits["test"], features=features)
+    return prepared.splits["test"]

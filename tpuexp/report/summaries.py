@@ -25,7 +25,7 @@ def shown_path(path: Path) -> str:
 
 def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]) -> None:
     names = list(next(iter(by_split.values())))
-    rows = [[name, *(score(metrics[name]) for metrics in by_split.values())] for name in names]
+    rows = [[n, *(score(m[n]) if n in m else "" for m in by_split.values())] for n in names]
     terminal.table(["metric", *by_split], rows)
 
 

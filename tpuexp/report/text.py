@@ -17,7 +17,9 @@ def printable(text: str) -> str:
 def score(value: float) -> str:
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value:.4f}" if abs(value) < 1e4 else f"{value:.4g}"
+    if 1e3 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if not value or 1e-3 <= abs(value) < 1e3 else f"{value:.3g}"
 
 
 def setting(value: Any) -> str:

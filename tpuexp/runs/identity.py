@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.feature import Features
+from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.plugins import BUILT_IN, origin_of
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.keys import flatten, location_of
@@ -37,9 +38,11 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, An
     return {**values, **digests}
 
 
-def plugins_of(experiment: Experiment) -> list[dict[str, str]]:
-    used = [getattr(experiment, kind) for kind in ENTRY_KINDS]
-    listed = [{"kind": e.kind, "name": e.name, "origin": origin_of(type(e))} for e in used]
+def plugins_of(experiment: Experiment, features: Features) -> list[dict[str, str]]:
+    used = [(kind, type(getattr(experiment, kind))) for kind in ENTRY_KINDS]
+    used += [(INPUT, type(feature)) for feature in features.inputs.values()]
+    used += [(OUTPUT, type(feature)) for feature in features.outputs.values()]
+    listed = [{"kind": k, "name": e.name, "origin": origin_of(e)} for k, e in dict.fromkeys(used)]
     return [plugin for plugin in listed if plugin["origin"] != BUILT_IN]
 
 

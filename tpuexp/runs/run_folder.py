@@ -35,7 +35,7 @@ class RunFolder(Folder):
         """`key` finds the run's shards in the cache; `digest` is of their content."""
         self.start(
             experiment.to_config(),
-            plugins=plugins_of(experiment),
+            plugins=plugins_of(experiment, features),
             contents=contents(experiment, digest),
             data={"key": key, "digest": digest, "features": features.to_config()},
         )
@@ -45,6 +45,7 @@ class RunFolder(Folder):
         return Experiment.from_config(self.read_config())
 
     def features(self) -> Features:
+        check_plugins(self.manifest["plugins"], self.path)
         return features_from_config(self.manifest["data"]["features"])
 
     def check_same(self, experiment: Experiment, data_digest: str) -> None:

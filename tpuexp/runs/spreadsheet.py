@@ -9,7 +9,8 @@ from typing import Any
 from tpuexp import atomic
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
+_NUMBERS = re.compile(rf"{_NUMBER}(( |[,;] ?){_NUMBER})*")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]], *, verbatim: bool = False) -> int:
@@ -31,4 +32,4 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]], *, verbatim: bool = Fal
 
 
 def _is_formula(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
+    return isinstance(cell, str) and bool(_FORMULA.match(cell)) and not _NUMBERS.fullmatch(cell)

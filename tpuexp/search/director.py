@@ -136,7 +136,7 @@ class StudyDirector:
         experiment = plan.composition.variant({**params, **metric, "seed": seed})
         with interrupts.raising():  # these can take minutes, and have nothing to save
             experiment.model.fetch()
-            data_key = self._prepare(experiment).key
+            prepared = self._prepare(experiment)
         self._has_worked = True
         is_first = seed == plan.seeds[0]
         is_alone = is_first and len(plan.seeds) == 1
@@ -145,7 +145,8 @@ class StudyDirector:
             trial=number,
             seed=seed,
             config=experiment.to_config(),
-            data_key=data_key,
+            data_key=prepared.key,
+            feature_settings=prepared.features.network_settings(),
             goal=goals.epoch_goal,
             folder=self._folder.trial(number, None if is_first else seed).path,
             reports_epochs=is_alone,

@@ -67,6 +67,9 @@ class Goals:
         """By how much each constraint is broken, relative to its bound; 0 or less if it holds."""
         amounts = {}
         for metric, bounds in self.constraints.items():
+            if metric not in measures:
+                amounts[f"{metric} is undefined"] = 1.0
+                continue
             if bounds.min is not None:
                 excess = bounds.min - measures[metric]
                 amounts[f"{metric} is below {bounds.min:g}"] = excess / (abs(bounds.min) or 1)

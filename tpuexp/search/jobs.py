@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpuexp.catalog.feature import Direction
+from tpuexp.catalog.feature import Direction, Settings
 from tpuexp.runs.result import RunResult
 
 
@@ -17,6 +17,7 @@ class Job:
     seed: int
     config: dict[str, Any]
     data_key: str
+    feature_settings: Settings
     goal: tuple[str, Direction]
     folder: Path
     reports_epochs: bool = False

@@ -2,14 +2,16 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 
+from tpuexp.catalog.problem import Problem
 from tpuexp.config.composition import Composition, compose
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import declared_features, feature_keys
 from tpuexp.config.hydra_app import AUTO
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.overrides import Overrides, spell
@@ -94,8 +96,10 @@ def plan_studies(loader: ConfigLoader, overrides: Overrides) -> list[StudyPlan]:
 def _plan(name: str, listed: Mapping[str, int], composition: Composition) -> StudyPlan:
     composition, entries = _choose_space(composition)
     experiment, search = composition.experiment, composition.search
+    hints, values = own_keys(experiment)
     with composition.naming_files("search.space."):
-        space = parse_space(entries, experiment.key_hints(), flatten(experiment.to_config()))
+        _check_problem_keys(experiment.problem, entries.keys() & hints.keys())
+        space = parse_space(entries, hints, values)
     seeds = (experiment.seed,)
     for parameter in space.parameters:
         if parameter.key == "seed":
@@ -118,6 +122,22 @@ def _plan(name: str, listed: Mapping[str, int], composition: Composition) -> Stu
             "The database holds the trials' scores, and that folder their models.",
         )
     return StudyPlan(name, listed, composition, space, seeds)
+
+
+def own_keys(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The type and the value of each dotted key, with those of the features."""
+    hints, values = experiment.key_hints(), flatten(experiment.to_config())
+    for key, (hint, value) in feature_keys(declared_features(experiment.problem)).items():
+        hints[key], values[key] = hint, value
+    return hints, values
+
+
+def _check_problem_keys(problem: Problem, keys: Iterable[str]) -> None:
+    for key in keys:
+        section, name, *_ = f"{key}.".split(".")
+        allowed = (name,) if problem.sweepable_keys is None else problem.sweepable_keys
+        if section == "problem" and name not in (*allowed, "features"):
+            raise ConfigError(f"{key} cannot be swept: every trial must be scored in the same way.")
 
 
 def _choose_space(composition: Composition) -> tuple[Composition, dict[str, Any]]:

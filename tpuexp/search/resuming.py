@@ -23,7 +23,7 @@ def sweep_contents(plan: StudyPlan, data_digest: str) -> dict[str, str]:
     digests = contents(plan.experiment, data_digest)
     hints = plan.experiment.key_hints()
     for parameter in plan.space.parameters:
-        if location_of(hints[parameter.key]) and isinstance(parameter.domain, Choices):
+        if location_of(hints.get(parameter.key)) and isinstance(parameter.domain, Choices):
             for value in filter(None, parameter.domain.values):
                 if Path(value).is_file():
                     digests[f"{parameter.key}={value}"] = file_content(Path(value))

@@ -13,7 +13,6 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from tpuexp import atomic
-from tpuexp.config.keys import flatten
 from tpuexp.runs.result import TrialRecord
 from tpuexp.search.algorithms import (
     make_pruner,
@@ -23,7 +22,7 @@ from tpuexp.search.algorithms import (
     suggest,
 )
 from tpuexp.search.goals import Goals
-from tpuexp.search.plan import StudyPlan
+from tpuexp.search.plan import StudyPlan, own_keys
 from tpuexp.search.space import Point
 from tpuexp.search.storage import Storage, holding, sqlite_file
 
@@ -188,7 +187,7 @@ class Study:
         self._study.sampler = make_sampler(search.sampler, seed, number, self._budget)
 
     def _own_values(self) -> Point:
-        return self._plan.space.within(flatten(self._plan.experiment.to_config()))
+        return self._plan.space.within(own_keys(self._plan.experiment)[1])
 
     def _listed_points(self) -> list[Point]:
         """The experiment's own values first; then in order, or shuffled if some are left out."""

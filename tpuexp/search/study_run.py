@@ -7,8 +7,9 @@ from pathlib import Path
 from tpuexp import interrupts
 from tpuexp.catalog.problem import Source
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import open_source
 from tpuexp.data.cache import digest_of
-from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.prepare import prepare_problem, shards_key
 from tpuexp.data.shards import Prepared
 from tpuexp.errors import ConfigError, UserError
 from tpuexp.events import Task, notify
@@ -33,14 +34,15 @@ class Problems:
 
     def source(self, experiment: Experiment) -> Source:
         if experiment.data_name not in self._sources:
-            self._sources[experiment.data_name] = experiment.problem.open()
+            self._sources[experiment.data_name] = open_source(experiment.problem)
         return self._sources[experiment.data_name]
 
     def prepared(self, experiment: Experiment) -> Prepared:
-        if experiment.data_name not in self._prepared:
-            prepared = prepare_problem(experiment.problem, self.source(experiment))
-            self._prepared[experiment.data_name] = prepared
-        return self._prepared[experiment.data_name]
+        source = experiment.adapted(self.source(experiment))
+        key = shards_key(experiment.problem, source)
+        if key not in self._prepared:
+            self._prepared[key] = prepare_problem(experiment.problem, source)
+        return self._prepared[key].with_settings(source.features.network_settings())
 
 
 class StudyRun:
@@ -58,6 +60,7 @@ class StudyRun:
         self._earlier = None if self.folder.has_trials else _earlier_study(plan)
         prepared = problems.prepared(experiment)
         experiment.check_against(prepared.features)
+        self._plugins = plugins_of(experiment, prepared.features)
         self._digests = sweep_contents(plan, prepared.digest)
         check_same_sweep(self.folder, plan, self._digests)
 
@@ -105,7 +108,7 @@ class StudyRun:
 
     def _start_folder(self, name: str) -> None:
         check_same_sweep(self.folder, self.plan, self._digests)
-        facts = {"contents": self._digests, "plugins": plugins_of(self.plan.experiment)}
+        facts = {"contents": self._digests, "plugins": self._plugins}
         self.folder.start(self.plan.to_config(), study=name, **facts)
 
     def _check_belong_together(self, storage: Storage, name: str) -> None:

@@ -77,7 +77,7 @@ class Worker:
 
         run = Run(
             experiment,
-            prepared,
+            prepared.with_settings(job.feature_settings),
             job.goal,
             RunFolder(job.folder),
             should_prune=should_prune,

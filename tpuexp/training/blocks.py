@@ -52,6 +52,19 @@ def replay(model: Any, inputs: Any, steps: list[Step]) -> Any:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
+def joined(inputs: Any, outputs: Any, name: str | None = None) -> Any:
+    """A model of these tensors. Keras numbers its names afresh, so loaded ones may clash."""
+    pending, seen, owners = keras.tree.flatten(outputs), set(), dict[str, Any]()
+    while pending:
+        operation, index, _ = pending.pop()._keras_history
+        if (id(operation), index) not in seen:
+            seen.add((id(operation), index))
+            while owners.setdefault(operation.name, operation) is not operation:
+                operation.name += "_"
+            pending += operation._inbound_nodes[index].input_tensors
+    return keras.Model(inputs, outputs, name=name)
+
+
 def is_graph(operation: Any) -> bool:
     return hasattr(getattr(operation, "_functional", None) or operation, "_nodes_by_depth")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Features
+from tpuexp.catalog.feature import Features, Scorer
 from tpuexp.data.batches import EvaluationBatch
 from tpuexp.training.engine import Scored
 
@@ -20,6 +20,8 @@ class Outcomes:
     scores: dict[str, NDArray[Any]]
     targets: dict[str, NDArray[Any]]
     losses: NDArray[Any] | None
+    known: dict[str, NDArray[Any]]
+    """For the outputs with blank labels, which examples have one."""
 
 
 def outcomes(
@@ -33,21 +35,27 @@ def outcomes(
             scores={name: scores[:real] for name, scores in scored.scores.items()},
             targets={name: values.numpy()[:real] for name, values in targets.items()},
             losses=None if scored.losses is None else scored.losses[:real],
+            known={n: k.numpy()[:real] > 0 for n, k in batch.tensors.get("known", {}).items()},
         )
 
 
 def metrics_of(batches: Iterable[Outcomes], features: Features) -> dict[str, float]:
-    scorers = {name: feature.scorer() for name, feature in features.outputs.items()}
+    scorers: dict[str, Scorer] = {}
     loss, examples = 0.0, 0
     for batch in batches:
         assert batch.losses is not None
         loss += float(np.sum(batch.losses, dtype=np.float64))
-        examples += len(batch.ids)
-        for name, scorer in scorers.items():
-            scorer.update(batch.targets[name], batch.scores[name])
+        everyone = np.ones(len(batch.ids), bool)
+        known = {name: batch.known.get(name, everyone) for name in features.outputs}
+        examples += int(np.any(list(known.values()), axis=0).sum())
+        for name, rows in known.items():
+            if rows.any():
+                scorers[name] = scorers.get(name) or features.outputs[name].scorer()
+                scorers[name].update(batch.targets[name][rows], batch.scores[name][rows])
     metrics = {
         features.metric_name(name, metric): value
-        for name, scorer in scorers.items()
-        for metric, value in scorer.result().items()
+        for name in features.outputs
+        if name in scorers
+        for metric, value in scorers[name].result().items()
     }
     return {**metrics, "loss": loss / examples}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Features, InputFeature, Stored, Tensor
+from tpuexp.catalog.feature import InputFeature, Stored, Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.cache import CacheEntry, building, digest_of, path_or_url
@@ -43,7 +43,7 @@ class _FrozenOutput(InputFeature):
     def parse(self, stored: Tensor) -> Tensor:
         return tf.reshape(tf.io.decode_raw(stored, tf.float32), [-1, *self.shape])
 
-    def encode(self, value: Tensor) -> Tensor:
+    def encode(self, value: Tensor, graph: Any) -> Tensor:
         return value
 
 
@@ -61,7 +61,9 @@ class FrozenOutputs:
         self._network = network
         self._batch_size = _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync
         self._needs_full_batches = hardware.xla or hardware.strategy.num_replicas_in_sync > 1
-        any_size = {name: tf.TensorSpec(part.input.shape) for name, part in network.frozen.items()}
+        any_size = {
+            n: tf.TensorSpec(p.input.shape, p.input.dtype) for n, p in network.frozen.items()
+        }
         signature = None if self._needs_full_batches else [any_size]
         self._runner = Runner(self._forward, hardware, signature)
         self._inputs = {
@@ -79,7 +81,8 @@ class FrozenOutputs:
     def of(self, split: Split, split_name: str) -> Split:
         """The same examples in the same files and order, each with its frozen output as input."""
         entry = CacheEntry(
-            "frozen", digest_of(self._digest, split.digest, split.features.to_config())
+            "frozen",
+            digest_of(self._digest, split.digest, split.features.to_config(with_network=False)),
         )
         names = [Path(file).name for file in split.files]
         if entry.read() is None:
@@ -88,7 +91,7 @@ class FrozenOutputs:
                     self._write(entry, split, names, split_name)
         return replace(
             split,
-            features=Features({**split.features.inputs, **self._inputs}, split.features.outputs),
+            features=replace(split.features, inputs={**split.features.inputs, **self._inputs}),
             files=tuple(str(entry.folder / name) for name in names),
             digest=entry.key,
         )

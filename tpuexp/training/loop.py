@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
+from tpuexp.errors import UserError
 from tpuexp.events import EpochEnded, Notice, Task, emit
 from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
 from tpuexp.training.engine import Arrays
@@ -102,6 +103,11 @@ class Loop:
         if not math.isfinite(metrics["loss"]):
             where = f"after epoch {standing.epochs + 1}"
             raise Stopped("diverged", f"the validation loss became {metrics['loss']} {where}")
+        if self._metric not in metrics:
+            raise UserError(
+                f"{self._metric} is undefined on the validation split, whose labels are all alike.",
+                "Raise problem.validation_fraction, or choose another problem.metric.",
+            )
         standing.epochs += 1
         if is_best := self._is_best(metrics):
             standing.best_epoch, standing.best_metrics = standing.epochs, metrics

@@ -1,7 +1,9 @@
 """Builds a model's Keras network, and cuts it where its frozen part ends."""
 
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,11 +12,11 @@ import keras
 import tensorflow as tf
 
 from tpuexp import atomic
-from tpuexp.catalog.feature import Features, Tensor
-from tpuexp.catalog.model import Model
+from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
+from tpuexp.catalog.model import Memory, Model
 from tpuexp.errors import ConfigError, UserError, first_line
 from tpuexp.events import notify
-from tpuexp.training.blocks import Step, block_starts, replay
+from tpuexp.training.blocks import Step, block_starts, joined, replay
 from tpuexp.training.dropout import TunableDropout
 
 
@@ -28,12 +30,20 @@ class Blueprint:
     train_batch_norm: bool
 
 
-class Network:
-    """Three views of one set of weights.
+@dataclass(frozen=True)
+class Views:
+    """The models that an engine runs. They share their weights."""
 
-    `whole` has stock layers only, and is what gets saved. `frozen` has a model for each input that
-    passes through a frozen part. `trained` is the rest: from those parts' outputs to raw scores.
-    """
+    frozen: Mapping[str, Any]
+    """For each input that passes through a frozen part, that part. The others start after it."""
+    trained: Any
+    """From the inputs, and then the targets of generated outputs, to the scores for the loss."""
+    generating: Any = None
+    """From the inputs alone to the scores for prediction, if any output is generated."""
+
+
+class Network:
+    """One set of weights, as the `whole` that gets saved and as the `views` that are run."""
 
     def __init__(self, blueprint: Blueprint, seed: int, replica_id: Callable[[], Any] = int):
         keras.utils.set_random_seed(seed)
@@ -43,14 +53,18 @@ class Network:
         representation = graph.dropout(_built(blueprint.model, graph))
         scores, outputs = {}, {}
         for position, (name, feature) in enumerate(features.outputs.items()):
+            scores[name] = feature.head(representation, graph)
             mark = keras.layers.Identity(name=_scores_layer(position))
-            scores[name] = mark(feature.head(representation))
-            outputs[name] = feature.activate(scores[name])
+            outputs[name] = feature.activate(mark(scores[name]))
 
-        self.whole = keras.Model(_bare(graph.inputs), _bare(outputs), name=blueprint.model.name)
+        inputs = {tensor.name: tensor for tensor in graph.inputs.values()}
+        self.whole = joined(_bare(inputs), _bare(outputs), blueprint.model.name)
+        _check_layers(self.whole, blueprint)
         self.frozen = {
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
         }
+        starts = list({**graph.inputs, **graph.cuts}.values())
+        taught, generating = _scoring_models(starts, scores, features, graph.dropout)
         self.blocks = graph.blocks
         if blueprint.unfreeze != "all" and not graph.blocks:
             name = blueprint.model.name
@@ -59,9 +73,9 @@ class Network:
             id(layer): (layer, TunableDropout(replica_id)) for layer in graph.dropouts
         }
         self.trained = keras.models.clone_model(
-            keras.Model(list({**graph.inputs, **graph.cuts}.values()), scores),
-            clone_function=lambda layer: self._dropouts.get(id(layer), (layer, layer))[1],
+            taught, clone_function=lambda layer: self._dropouts.get(id(layer), (layer, layer))[1]
         )
+        self.views = Views(self.frozen, self.trained, generating)
 
     def set_dropout(self, rate: float) -> None:
         for stock, tunable in self._dropouts.values():
@@ -85,15 +99,59 @@ class Network:
             self.whole.save(scratch)
 
 
-def load_scoring_model(path: Path, features: Features) -> Any:
-    """A saved `Network.whole`, as a model from a list of inputs to raw scores by name."""
+def load_views(path: Path, model: Model, features: Features) -> Views:
+    """From a saved `Network.whole`."""
+    own_layers = {layer.__name__: layer for layer in _own_layers(model, features)}
     try:
-        whole = keras.saving.load_model(path, compile=False, safe_mode=True)
+        whole = keras.saving.load_model(path, own_layers, compile=False, safe_mode=True)
     except Exception as error:  # Keras, zipfile and h5py each have their own
         raise UserError(f"Cannot load {path}: {first_line(error)}") from error
-    layers = (whole.get_layer(_scores_layer(i)) for i in range(len(features.outputs)))
-    inputs = [whole.get_layer(name).output for name in features.inputs]
-    return keras.Model(inputs, {n: x.output for n, x in zip(features.outputs, layers, strict=True)})
+    layers = {layer.name: layer for layer in whole.layers}
+    inputs = [layers[_input_layer(*pair)].output for pair in enumerate(features.inputs)]
+    scores = {name: layers[_scores_layer(i)].input for i, name in enumerate(features.outputs)}
+    return Views({}, *_scoring_models(inputs, scores, features, lambda tensor: tensor))
+
+
+def _scoring_models(
+    inputs: list[Tensor],
+    scores: dict[str, Tensor],
+    features: Features,
+    dropout: Callable[[Tensor], Tensor],
+) -> tuple[Any, Any]:
+    targets, taught = [], dict(scores)
+    for name, feature in features.outputs.items():
+        if isinstance(feature, GeneratedFeature):
+            targets.append(keras.Input(feature.shape, dtype=feature.dtype))
+            taught[name] = feature.taught(scores[name], targets[-1], dropout)
+    generating = keras.Model(inputs, scores) if targets else None
+    return joined([*inputs, *targets], taught), generating
+
+
+def _own_layers(model: Model, features: Features) -> list[type]:
+    return [layer for entry in (model, *features.all.values()) for layer in entry.keras_layers()]
+
+
+def _check_layers(whole: Any, blueprint: Blueprint) -> None:
+    """Before training is paid for: the saved model must load again, and without running code."""
+    declared = {layer.__name__ for layer in _own_layers(blueprint.model, blueprint.features)}
+    pending = [whole]
+    while pending:
+        layer = pending.pop()
+        kind = type(layer)
+        if isinstance(layer, keras.layers.Lambda):
+            raise UserError(
+                f"Model {blueprint.model.name} has a Lambda layer, which no saved run may hold.",
+                "Call keras.ops on the tensors instead.",
+            )
+        is_stock = kind.__module__.partition(".")[0] in ("keras", "keras_hub")
+        if is_stock:  # a layer of a plugin's own makes its inner layers itself
+            pending += layer._flatten_layers(include_self=False, recursive=False)
+        is_registered = keras.saving.get_registered_name(kind) != kind.__name__
+        if not (is_stock or is_registered or kind.__name__ in declared):
+            raise UserError(
+                f"The saved model could not be loaded again, for its layer {kind.__name__}.",
+                "The plugin that builds it must return that class from keras_layers().",
+            )
 
 
 class _Graph:
@@ -103,15 +161,20 @@ class _Graph:
         self._blueprint = blueprint
         self.features = blueprint.features
         self.inputs = {
-            name: keras.Input(feature.shape, name=name)
-            for name, feature in self.features.inputs.items()
+            name: keras.Input(feature.shape, dtype=feature.dtype, name=_input_layer(position, name))
+            for position, (name, feature) in enumerate(self.features.inputs.items())
         }
+        self.memory: Memory | None = None
         self.cuts: dict[str, Tensor] = {}
         self.dropouts: list[Any] = []
         self.blocks = 0
 
-    def encoded(self) -> Tensor:
-        vectors = [feature.encode(self.inputs[n]) for n, feature in self.features.inputs.items()]
+    def encoded(self, names: Iterable[str] | None = None) -> Tensor:
+        by_type: dict[Any, list[Any]] = defaultdict(list)
+        for name in self.inputs if names is None else names:
+            feature = self.features.inputs[name]
+            by_type[type(feature)].append((feature, self.inputs[name]))
+        vectors = [v for kind, values in by_type.items() for v in kind.encode_all(values, self)]
         return vectors[0] if len(vectors) == 1 else keras.layers.Concatenate()(vectors)
 
     def dropout(self, tensor: Tensor) -> Tensor:
@@ -166,6 +229,11 @@ def _built(model: Model, graph: _Graph) -> Tensor:
             f"each example, not {getattr(representation, 'shape', representation)}."
         )
     return representation
+
+
+def _input_layer(position: int, name: str) -> str:
+    """A column may have any name, even that of another layer."""
+    return f"input_{position}_{re.sub('[^A-Za-z0-9]+', '_', name)}"
 
 
 def _scores_layer(position: int) -> str:

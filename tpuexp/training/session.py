@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import keras
@@ -114,8 +115,8 @@ class Bench:
 
     def _new_engine(self) -> Engine:
         network = self.network
-        frozen = {} if self._is_cached else network.frozen
-        return TensorFlowEngine(network.trained, frozen, network.features, self._hardware)
+        views = replace(network.views, frozen={}) if self._is_cached else network.views
+        return TensorFlowEngine(views, network.features, self._hardware)
 
     def _split(self, name: str) -> Split:
         split = self._prepared.splits[name]

@@ -11,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Features, Tensor
+from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.data.batches import Batch
 from tpuexp.training import optimizers
 from tpuexp.training.engine import Arrays, Scored
+from tpuexp.training.network import Views
 
 
 def replica_id() -> Any:
@@ -49,12 +50,11 @@ class Runner:
 
 
 class Scoring:
-    """Runs a model in inference mode. `frozen` models come first, each on its own input."""
+    """Runs a network in inference mode."""
 
-    def __init__(
-        self, model: Any, frozen: Mapping[str, Any], features: Features, hardware: Hardware
-    ) -> None:
-        self._model, self._frozen, self._features = model, frozen, features
+    def __init__(self, views: Views, features: Features, hardware: Hardware) -> None:
+        self._model, self._frozen, self._features = views.trained, views.frozen, features
+        self._generating = views.generating
         self._runner = Runner(self._score, hardware)
 
     def score(self, batch: Batch) -> Scored:
@@ -65,6 +65,13 @@ class Scoring:
         frozen = {name: part(inputs[name], training=False) for name, part in self._frozen.items()}
         return [frozen.get(name, inputs[name]) for name in self._features.inputs]
 
+    def _taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
+        outputs = self._features.outputs.items()
+        fed = [
+            batch["targets"][n] for n, feature in outputs if isinstance(feature, GeneratedFeature)
+        ]
+        return self._model([*inputs, *fed], training=training)
+
     def _losses(self, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
         return {
             name: feature.loss(batch["targets"][name], scores[name], smoothing)
@@ -72,21 +79,22 @@ class Scoring:
         }
 
     def _score(self, batch: Batch) -> dict[str, Any]:
-        scores = self._model(self._boundary(batch["inputs"]), training=False)
+        inputs = self._boundary(batch["inputs"])
+        scores = (self._generating or self._model)(inputs, training=False)
         if "targets" not in batch:
             return {"scores": scores}
+        taught = self._taught(batch, inputs, training=False) if self._generating else scores
         # Unsmoothed and unweighted, so that it compares across trials.
-        losses = self._losses(batch, scores, tf.constant(0.0))
-        return {"scores": scores, "losses": tf.add_n(list(losses.values()))}
+        losses, known = self._losses(batch, taught, tf.constant(0.0)), batch.get("known", {})
+        total = tf.add_n([loss * known.get(name, 1.0) for name, loss in losses.items()])
+        return {"scores": scores, "losses": total}
 
 
 class TensorFlowEngine(Scoring):
-    def __init__(
-        self, model: Any, frozen: Mapping[str, Any], features: Features, hardware: Hardware
-    ) -> None:
-        super().__init__(model, frozen, features, hardware)
+    def __init__(self, views: Views, features: Features, hardware: Hardware) -> None:
+        super().__init__(views, features, hardware)
         self._strategy = hardware.strategy
-        self._weights = [variable.value for variable in model.trainable_variables]
+        self._weights = [variable.value for variable in views.trained.trainable_variables]
         with self._strategy.scope():
             self._slots = [
                 [tf.Variable(tf.zeros(w.shape, w.dtype), trainable=False) for w in self._weights]
@@ -143,7 +151,7 @@ class TensorFlowEngine(Scoring):
         *settings, smoothing = tf.unstack(row)
         inputs = self._boundary(batch["inputs"])
         with tf.GradientTape() as tape:
-            losses = self._losses(batch, self._model(inputs, training=True), smoothing)
+            losses = self._losses(batch, self._taught(batch, inputs, training=True), smoothing)
             loss = tf.add_n([tf.reduce_sum(losses[n] * batch["weights"][n]) for n in losses])
             if self._model.losses:
                 loss += tf.add_n(self._model.losses) / self._strategy.num_replicas_in_sync

@@ -50,13 +50,14 @@ class Faulty(tpuexp.Model):
 class Counting(tpuexp.Model):
     """Notes each image that its backbone sees, and each trace of the train step."""
 
-    def default_hparams(self):
+    def default_hparams(self, features):
         return "linear_probe"
 
     def build(self, graph):
         import keras
         import tensorflow as tf
 
+        @keras.saving.register_keras_serializable()
         class Counter(keras.layers.Identity):
             def call(self, images, training=False):
                 if self.name == "seen":

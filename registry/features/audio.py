@@ -1,0 +1,97 @@
+from collections.abc import Sequence
+from dataclasses import field, replace
+from typing import Annotated, Any, Self
+
+import numpy as np
+from annotated_types import Ge, Interval
+
+from tpuexp import Graph, register
+
+from .moments import deviations, merged_moments, moments_of
+from .steps import Encoder, Steps, count_lengths, covering, cut_note, merged_lengths, share_cut
+
+_DEFAULT_RATE = 16_000
+_FRAMES_A_SECOND = 100
+_LONGEST_DEFAULT = 30.0
+_MOST_STEPS = 256
+
+
+@register("audio")
+class Audio(Steps):
+    """A recording, as a log-mel spectrogram of 100 frames a second."""
+
+    fitted_keys = ("means", "deviations", "cut")
+
+    encoder: Encoder = "cnn"
+    width: Annotated[int, Ge(1)] = 96
+    depth: Annotated[int, Ge(1)] = 3
+    sample_rate: Annotated[int, Interval(ge=1000, le=192_000)] = _DEFAULT_RATE
+    bands: Annotated[int, Interval(ge=4, le=256)] = 40
+    seconds: Annotated[float, Interval(ge=0.05, le=3600)] | None = None
+    means: list[float] = field(default_factory=list)
+    deviations: list[float] = field(default_factory=list)
+    cut: float = 0.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The last of each frame's values is 1, and 0 for padding."""
+        return (round((self.seconds or _LONGEST_DEFAULT) * _FRAMES_A_SECOND), self.bands + 1)
+
+    def describe(self) -> str:
+        return f"up to {self.seconds:g} s at {self.sample_rate:,} Hz{cut_note(self.cut)}"
+
+    def store(self, value: Any) -> bytes:
+        from .sounds import spectrogram
+
+        if value is None:
+            return b""
+        # More than is kept, so that the peak is the same before and after `seconds` is fitted.
+        seconds = max(self.seconds or 0, _LONGEST_DEFAULT) + 1
+        frames = spectrogram(value, self.sample_rate, self.bands, seconds, _FRAMES_A_SECOND)
+        return bytes(frames.astype("<f2").tobytes())
+
+    def summarize(self, stored: Any) -> list[Any]:
+        clips = [np.frombuffer(clip, "<f2").reshape(-1, self.bands) for clip in stored.to_pylist()]
+        frames = np.concatenate(clips).astype(np.float64)
+        return [moments_of(frames), count_lengths([len(clip) for clip in clips])]
+
+    def merge(self, summary: list[Any], other: list[Any]) -> list[Any]:
+        return [merged_moments(summary[0], other[0]), merged_lengths(summary[1], other[1])]
+
+    def fit(self, summary: list[Any]) -> Self:
+        moments, lengths = summary
+        usual = min(max(covering(lengths, 0.99) / _FRAMES_A_SECOND, 0.05), _LONGEST_DEFAULT)
+        fitted = replace(self, seconds=self.seconds or usual, means=moments[1])
+        cut = share_cut(lengths, fitted.shape[0])
+        return replace(fitted, deviations=deviations(moments), cut=cut)
+
+    def parse(self, stored: Any) -> Any:
+        import tensorflow as tf
+
+        count, size = self.shape[0], 2 * self.bands
+        # TensorFlow pads what it decodes only for some types, of which float16 is none.
+        values = tf.bitcast(tf.io.decode_raw(stored, tf.int16, fixed_length=count * size), tf.half)
+        frames = tf.reshape(tf.cast(values, tf.float32), [-1, count, self.bands])
+        real = tf.sequence_mask(tf.strings.length(stored) // size, count, tf.float32)[..., None]
+        return tf.concat([(frames - self.means) / self.deviations * real, real], axis=-1)
+
+    def embedded(self, value: Any, width: int) -> tuple[Any, Any]:
+        """A step spans several frames, and more of them in a long recording."""
+        from keras import layers, ops
+
+        stride = max(2, -(-value.shape[1] // _MOST_STEPS))
+        steps = layers.Conv1D(width, 2 * stride + 1, stride, "same", activation="relu")(value)
+        real = value[:, ::stride, -1]
+        is_first = ops.cumsum(ops.ones_like(real), axis=1) < 2  # a blank keeps one step
+        return steps, ops.maximum(real, ops.cast(is_first, "float32"))
+
+    def encode(self, value: Any, graph: Graph) -> Any:
+        return self.encoded_by(self.encoder, value, graph)
+
+
+def rate_for(recordings: Sequence[Any]) -> int:
+    """The default rate, or less if a sample of these has nothing above that."""
+    from .sounds import sample_rate_of
+
+    rates = filter(None, map(sample_rate_of, recordings[:: len(recordings) // 32 + 1]))
+    return max(min(max(rates, default=_DEFAULT_RATE), _DEFAULT_RATE), 1000)

@@ -1,0 +1,92 @@
+import math
+from dataclasses import replace
+from datetime import UTC, date, datetime, timedelta
+from typing import Any, Self
+
+import numpy as np
+
+from tpuexp import Graph, InputFeature, UnusableValue, register
+
+from .floats import as_floats, packed, unpacked
+
+_DAY = 86_400
+_MONTH = _DAY * 365.2425 / 12
+# Each cycle's period, and its harmonics. Three tell all the days of a week apart.
+_CYCLES = ((_DAY, 3), (7 * _DAY, 3), (_MONTH, 1), (12 * _MONTH, 2))
+
+
+@register("date")
+class Date(InputFeature):
+    """A date or time, as its place in the day, week, month and year, and in the training period."""
+
+    stored_as = "string"
+    fitted_keys = ("first", "last")
+    network_keys = ("trend",)
+
+    trend: bool = True
+    first: float = 0.0
+    last: float = 0.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1 + self._waves().shape[1],)
+
+    def describe(self) -> str:
+        return " to ".join(str(np.datetime64(int(s // _DAY), "D")) for s in (self.first, self.last))
+
+    def store(self, value: Any) -> bytes:
+        """From seconds since 1970, a date, or ISO 8601 text."""
+        try:
+            value = value.decode() if isinstance(value, bytes) else value
+            if isinstance(value, str | date):
+                moment = datetime.fromisoformat(str(value))
+                value = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            return bytes(_stored(as_floats([value]))[0].as_py())
+        except (TypeError, ValueError) as error:
+            raise UnusableValue(f"{str(value)[:40]!r} is not a date") from error
+
+    def store_all(self, values: Any) -> Any:
+        return None if isinstance(values, list) else _stored(as_floats(values))
+
+    def summarize(self, stored: Any) -> list[float]:
+        seconds, _, is_known = unpacked(stored).T
+        return self.merge(seconds[is_known > 0].tolist(), [])
+
+    def merge(self, summary: list[float], other: list[float]) -> list[float]:
+        return [min(both), max(both)] if (both := summary + other) else []
+
+    def fit(self, summary: list[float]) -> Self:
+        return replace(self, first=summary[0], last=summary[1]) if summary else self
+
+    def parse(self, stored: Any) -> Any:
+        import tensorflow as tf
+
+        parts = tf.io.decode_raw(stored, tf.float64)
+        half = (self.last - self.first) / 2 or 1.0
+        elapsed = parts @ np.array([[1 / half], [0], [-(self.first + half) / half]])
+        columns = [tf.clip_by_value(elapsed, -1, 1), tf.sin(parts @ self._waves())]
+        return tf.cast(tf.concat(columns, axis=1), tf.float32)
+
+    def encode(self, value: Any, graph: Graph) -> Any:
+        from keras import layers
+
+        return layers.Rescaling([float(self.trend)] + [1.0] * (value.shape[1] - 1))(value)
+
+    def _waves(self) -> Any:
+        """From what is stored to angles. A cycle that training never saw repeat is left out."""
+        columns = []
+        for period, harmonics in _CYCLES:
+            for harmonic in range(1, harmonics + 1) if self.last - self.first > period else ():
+                turns = 2 * math.pi * harmonic
+                rates = (0, turns) if period == _MONTH else (turns / period, 0)
+                columns += [(*rates, 0), (*rates, math.pi / 2)]
+        return np.array(columns or [(0, 0, 1)], float).T
+
+
+def _stored(seconds: Any) -> Any:
+    """The seconds, how far through its month they are, and 1. A blank is all zeros."""
+    is_known = np.abs(seconds) < timedelta.max.total_seconds()
+    seconds = np.where(is_known, seconds, 0.0)
+    days = (seconds // _DAY).astype("int64").astype("M8[D]")
+    start, end = ((days.astype("M8[M]") + months).astype("M8[D]") for months in (0, 1))
+    return packed(np.column_stack([seconds, (days - start) / (end - start), is_known]))

@@ -1,0 +1,170 @@
+"""`sequence` and `text`, as inputs and as outputs."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from annotated_types import Ge, Interval
+
+from tpuexp import GeneratedFeature, Graph, Scorer, register
+
+from .category import Metrics
+from .steps import Encoder, Steps
+from .tokenized import InOrder
+from .tokens import END, FIRST, PADDING, joined, split_items, split_text
+
+_DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
+
+
+@dataclass(kw_only=True)
+class _TokensInput(InOrder, Steps):
+    dtype = "int32"
+    fitted_keys = ("vocabulary", "cut")
+
+    encoder: Encoder = "cnn"
+    min_count: Annotated[int, Ge(1)] = 2  # so that the unknown token is trained too
+
+    def embedded(self, value: Any, width: int) -> tuple[Any, Any]:
+        from keras import layers, ops
+
+        return layers.Embedding(self.places, width)(value), ops.cast(value > PADDING, "float32")
+
+    def encode(self, value: Any, graph: Graph) -> Any:
+        return self.encoded_by(self.encoder, value, graph)
+
+
+@register("sequence")
+class SequenceInput(_TokensInput):
+    """Symbols in order, taken as they are written."""
+
+    separator: str = "space"
+
+    def store_all(self, values: Any) -> Any:
+        return split_items(values, self.separator)
+
+
+@register("text")
+class TextInput(_TokensInput):
+    """Free text, cut into words or characters."""
+
+    covered_share = 0.99
+
+    tokens: Literal["words", "characters"] = "words"
+    lowercase: bool = True
+
+    def store_all(self, values: Any) -> Any:
+        return split_text(values, self.tokens, reversible=False, lowercase=self.lowercase)
+
+
+@dataclass(kw_only=True)
+class _Generated(InOrder, GeneratedFeature):
+    """Its scores are the numbers of the tokens that the decoder wrote."""
+
+    stored_as = "string"
+    dtype = "int32"
+    metrics: ClassVar[Metrics] = dict.fromkeys(("sequence_accuracy", "token_accuracy"), "maximize")
+    fitted_keys = ("vocabulary", "cut", "mean_length")
+    network_keys = tuple(_DECODER)
+
+    width: Annotated[int, Ge(1)] | None = None
+    depth: Annotated[int, Ge(1)] | None = None
+    heads: Annotated[int, Ge(1)] | None = None
+    beam_size: Annotated[int, Interval(ge=1, le=64)] | None = None
+    mean_length: float = 1.0
+
+    @abstractmethod
+    def written(self, tokens: list[str]) -> str: ...
+
+    def keras_layers(self) -> Sequence[type]:
+        from .decoder import TokenDecoder
+
+        return [TokenDecoder]
+
+    def fit(self, summary: list[Any]) -> Self:
+        fitted, lengths = super().fit(summary), summary[1]
+        kept = [min(int(length) + 1, fitted.shape[0]) for length in lengths]
+        return replace(fitted, mean_length=float(np.average(kept, weights=list(lengths.values()))))
+
+    def head(self, representation: Any, graph: Graph) -> Any:
+        from keras import ops
+
+        from .decoder import TokenDecoder
+
+        if graph.memory:
+            states, mask, chosen = graph.memory.states, graph.memory.mask, graph.memory.decoder
+        else:
+            states = ops.expand_dims(representation, 1)
+            mask, chosen = ops.ones_like(states[:, :, 0]), {}
+        shape = {key: getattr(self, key) or chosen.get(key, size) for key, size in _DECODER.items()}
+        return TokenDecoder(self.places, self.shape[0], **shape)(states, mask)
+
+    def taught(self, generated: Any, targets: Any, dropout: Callable[[Any], Any]) -> Any:
+        decoder = generated._keras_history.operation  # Keras has no public way back to a layer
+        return decoder.taught(*decoder.input, targets, dropout)
+
+    def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
+        """Each token counts equally, however long its sequence, and the mean is that of a token."""
+        from keras import ops
+
+        logs = ops.log_softmax(scores)
+        own = ops.take_along_axis(logs, targets[..., None], axis=-1)[..., 0]
+        smoothed = (1 - label_smoothing) * own + label_smoothing * ops.mean(logs, axis=-1)
+        return -ops.sum(ops.where(targets > PADDING, smoothed, 0.0), axis=-1) / self.mean_length
+
+    def scorer(self) -> Scorer:
+        return _TokenScores()
+
+    def decode(self, scores: Any) -> Sequence[Any]:
+        rows = (takewhile(lambda number: number >= FIRST, row) for row in scores.tolist())
+        return [self.written([self.vocabulary[number - FIRST] for number in row]) for row in rows]
+
+
+@register("sequence")
+class SequenceOutput(_Generated):
+    """Symbols in order, written one by one by a Transformer decoder."""
+
+    separator: str = "space"
+
+    def store_all(self, values: Any) -> Any:
+        return split_items(values, self.separator)
+
+    def written(self, tokens: list[str]) -> str:
+        return joined(tokens, self.separator)
+
+
+@register("text")
+class TextOutput(_Generated):
+    """Free text, written by a Transformer decoder a word or a character at a time."""
+
+    tokens: Literal["words", "characters"] = "words"
+
+    def store_all(self, values: Any) -> Any:
+        return split_text(values, self.tokens, reversible=True)
+
+    def written(self, tokens: list[str]) -> str:
+        return "".join(tokens).strip()
+
+
+class _TokenScores:
+    """Of what was generated with no help. A cut target or an unknown token is never right."""
+
+    def __init__(self) -> None:
+        self._sequences = self._right_sequences = self._tokens = self._right_tokens = 0
+
+    def update(self, targets: Any, scores: Any) -> None:
+        is_same = targets == scores
+        self._sequences += len(targets)
+        self._right_sequences += int(np.sum(is_same.all(axis=1) & (targets == END).any(axis=1)))
+        # Over the longer of the two, so that writing too much costs as well.
+        is_counted = ~np.isin(targets, (PADDING, END)) | (scores >= FIRST)
+        self._tokens += int(is_counted.sum())
+        self._right_tokens += int(np.sum(is_same & is_counted))
+
+    def result(self) -> dict[str, float]:
+        return {
+            "sequence_accuracy": self._right_sequences / self._sequences,
+            "token_accuracy": self._right_tokens / self._tokens if self._tokens else 1.0,
+        }

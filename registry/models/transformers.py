@@ -1,0 +1,98 @@
+from typing import Annotated, Any
+
+from annotated_types import Ge, Interval
+
+from tpuexp import ConfigError, Features, Graph, Memory, Model, register
+
+from ..features.steps import Steps
+from .recipes import is_generating
+
+Size = Annotated[int, Ge(1)]
+
+_MOST_COLUMNS = 512  # attention grows with their square
+
+
+@register("ft_transformer")
+class FtTransformer(Model):
+    """A Transformer over a table's columns, with one token for each."""
+
+    width: Size = 48
+    depth: Size = 2
+    heads: Size = 4
+
+    def __post_init__(self) -> None:
+        _check_heads(self.width, self.heads)
+
+    def default_hparams(self, features: Features) -> str:
+        return "ft_transformer"
+
+    def build(self, graph: Graph) -> Any:
+        from keras import layers, ops
+
+        from ..features.step_encoders import attention_blocks
+
+        if len(graph.inputs) > _MOST_COLUMNS:
+            raise ConfigError(
+                f"ft_transformer takes up to {_MOST_COLUMNS} inputs, not {len(graph.inputs):,}.",
+                "Use model=mlp, or choose some with problem.inputs.",
+                key="model",
+            )
+        tokens = [layers.Dense(self.width)(graph.encoded([name])) for name in graph.inputs]
+        summary = layers.Embedding(1, self.width)(ops.zeros_like(tokens[0][:, 0], dtype="int32"))
+        states = ops.stack([summary, *tokens], axis=1)
+        return attention_blocks(states, None, self.depth, self.heads, graph.dropout)[:, 0]
+
+
+@register("transformer")
+class Transformer(Model):
+    """An encoder-decoder for sequence to sequence; for other outputs, its encoder alone."""
+
+    # Left null, these three come from the hparams set, as transformer_base has them.
+    width: Size | None = None
+    depth: Size | None = None
+    heads: Size | None = None
+    beam_size: Annotated[int, Interval(ge=1, le=64)] = 4  # 1 is greedy
+
+    def __post_init__(self) -> None:
+        if self.width and self.heads:
+            _check_heads(self.width, self.heads)
+
+    def default_hparams(self, features: Features) -> str:
+        return "transformer_tiny" if is_generating(features) else "transformer_encoder"
+
+    def default_search(self) -> str:
+        return "transformer"
+
+    def build(self, graph: Graph) -> Any:
+        from keras import ops
+
+        from ..features.step_encoders import attention_blocks, pooled
+
+        width, depth, heads = self.width or 128, self.depth or 2, self.heads or 4
+        steps, masks = zip(*(_as_steps(name, width, graph) for name in graph.inputs), strict=True)
+        states, mask = (ops.concatenate(list(parts), axis=1) for parts in (steps, masks))
+        states = attention_blocks(graph.dropout(states), mask, depth, heads, graph.dropout)
+        decoder = {"width": width, "depth": depth, "heads": heads, "beam_size": self.beam_size}
+        graph.memory = Memory(states, mask, decoder)
+        return pooled(states, mask)
+
+
+def _as_steps(name: str, width: int, graph: Graph) -> tuple[Any, Any]:
+    """An input that has no steps of its own is one step."""
+    from keras import layers, ops
+
+    from ..features.step_encoders import positioned
+
+    feature = graph.features.inputs[name]
+    if isinstance(feature, Steps):
+        steps, mask = feature.embedded(graph.inputs[name], width)
+        return positioned(steps, mask), mask
+    step = ops.expand_dims(layers.Dense(width)(graph.encoded([name])), 1)
+    return step, ops.ones_like(step[:, :, 0])
+
+
+def _check_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise ConfigError(
+            f"model.width={width} does not divide among model.heads={heads}.", key="model.heads"
+        )

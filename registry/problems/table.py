@@ -1,0 +1,65 @@
+from collections.abc import Mapping
+from dataclasses import field, fields
+from typing import Annotated, Any, Literal
+
+from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
+
+from ..tables.reading import Reading
+
+Columns = Annotated[str | list[str], Names()]
+
+READING_KEYS = tuple(key.name for key in fields(Reading))
+
+
+@register("table")
+class Table(Reading, Problem):
+    """Columns of any types, in CSV, TSV, Parquet, JSON Lines or xlsx files."""
+
+    sweepable_keys = ("inputs", "ignore")
+    reading_keys = (*READING_KEYS, "media_root")
+
+    path: Annotated[str, Location()]
+    target: Columns
+    validation_path: Annotated[str, Location()] | None = None
+    test_path: Annotated[str, Location()] | None = None
+    id: Columns | None = None  # by default, recognised
+    inputs: Columns | None = None  # by default, all other columns
+    ignore: Columns = field(default_factory=list)
+    split: Literal["auto", "random", "stratified", "time", "group", "column"] = "auto"
+    split_column: Annotated[str, Names()] | None = None
+    media_root: Annotated[str, Location()] | None = None  # by default, the table's folder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.target:
+            raise ConfigError("problem.target names no column.", key="problem.target")
+        if self.split in ("group", "column") and self.split_column is None:
+            raise ConfigError(
+                f"problem.split={self.split} needs problem.split_column.", key="problem.split"
+            )
+        if self.split in ("auto", "random") and self.split_column is not None:
+            raise ConfigError(
+                "problem.split_column needs problem.split=time, group, column or stratified.",
+                key="problem.split_column",
+            )
+
+    def declared(self) -> Features:
+        from .opened_table import opened
+
+        return opened(self).features
+
+    def open(self) -> Source:
+        from .opened_table import opened
+
+        return opened(self).source
+
+    def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
+        from .opened_table import open_new_rows
+
+        return open_new_rows(self, location, features, labelled=labelled)
+
+    @classmethod
+    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        from .opened_table import spelled_out
+
+        return spelled_out(values)
