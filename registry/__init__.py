@@ -7,8 +7,8 @@ from importlib import import_module
 
 _MODULES = {
     "features": "audio binary category date image label_set number sequence timeseries vector",
-    "models": "auto cnn dense keras_backbones transformers",
-    "problems": "digits flowers forecast images recordings table",
+    "models": "auto cnn dense hub keras_backbones transformers",
+    "problems": "digits flowers forecast images recordings table tfds tfrecord",
     "trainers": "local tpu",
 }
 

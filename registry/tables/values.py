@@ -33,7 +33,7 @@ class Converter:
         if type_name in ("number", "date"):
             return pa.array(self.measures(block, column, type_name), from_pandas=True)
         cells = as_array(block.table[column])
-        if type_name != "text":  # a message may well be "?" or "NA"
+        if type_name not in ("text", "pretrained_text"):  # a message may well be "?" or "NA"
             cells = blanked(cells, self.reading, wide=False)
         if column in self.numeric_classes:
             cells = blanked(cells, self.reading, wide=True)

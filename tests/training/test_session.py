@@ -129,7 +129,7 @@ def test_more_blocks_than_there_are_is_refused(photos, backbone):
 def test_cached_and_uncached_training_agree(photos, backbone, own_cache, monkeypatch, unfreeze):
     arguments = (*on_backbone(photos, backbone), f"hparams.unfreeze={unfreeze}")
     with monkeypatch.context() as patch:
-        patch.setattr(session, "is_worth_caching", lambda network: False)
+        patch.setattr(session, "is_worth_caching", lambda network, examples: False)
         tpuexp(*arguments, "out=uncached").succeeded()
     assert not list(own_cache.glob("frozen*"))
     tpuexp(*arguments, "out=cached").succeeded()

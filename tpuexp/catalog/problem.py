@@ -66,6 +66,8 @@ class Problem(Entry):
     """The fields that leave the validation examples as they are. None is all its own."""
     reading_keys: ClassVar[tuple[str, ...]] = ()
     """The fields that say how a file is read, which `predict` and `evaluate` may change."""
+    infers_last: ClassVar[bool] = False
+    """Whether its `infer` takes any path, so that `tpuexp init` must ask the others first."""
 
     metric: str | None = None
     split_seed: Seed = 0

@@ -23,7 +23,7 @@ _HEADING = """\
 
 def main(arguments: list[str]) -> int:
     parser = Parser("init", "Print an experiment as YAML, inferred from the data.")
-    parser.add_argument("data", metavar="DATA", help="a table, or class folders")
+    parser.add_argument("data", metavar="DATA", help="a table, TFRecords or class folders")
     parser.add_argument("overrides", nargs="*", metavar="problem.KEY=VALUE", help="what is known")
     parser.add_argument(
         "--target", action="append", metavar="COLUMN", help="what to predict; may be repeated"
@@ -41,7 +41,6 @@ def main(arguments: list[str]) -> int:
 
 
 def _inferred(values: dict[str, Any]) -> dict[str, Any]:
-    """Problems that need no target come first: to a table, any folder looks like one."""
     problems: dict[str, Any] = {
         name: problem
         for name, problem in entries("problem").items()
@@ -52,7 +51,7 @@ def _inferred(values: dict[str, Any]) -> dict[str, Any]:
         known = {key for problem in problems.values() for key in field_hints(problem)}
         for key in values.keys() - known:
             raise unknown_key(f"problem.{key}", [f"problem.{other}" for other in known])
-    for name in sorted(able, key=lambda name: "target" in field_hints(problems[name])):
+    for name in sorted(able, key=lambda name: problems[name].infers_last):
         hints = field_hints(problems[name])
         checked = {key: check_value(hints[key], v, f"problem.{key}") for key, v in values.items()}
         if (section := problems[name].infer(checked)) is not None:

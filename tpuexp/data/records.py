@@ -1,10 +1,13 @@
 """TFRecord files of `tf.train.Example`, read and written without loading TensorFlow."""
 
+import gzip
 import struct
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -15,24 +18,37 @@ from tpuexp.errors import UserError
 
 _LISTS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
 _CRC_MASK = 0xA282EAD8
+_GZIP = b"\x1f\x8b"
 
 
 def read_tfrecord(path: Path) -> Iterator[dict[str, list[Any]]]:
-    """Each example of an uncompressed TFRecord file, as a list of values for each key."""
-    with path.open("rb") as file:
-        number = 0
-        while header := file.read(12):
-            number += 1
-            try:
+    """Each example of a plain or gzipped TFRecord file, as a list of values for each key."""
+    number = 1
+    try:
+        with _opened(path) as file:
+            while header := file.read(12):
                 length = _checked(header[:8], header[8:])
                 record = file.read(struct.unpack("<Q", length)[0])
                 example = _example_class().FromString(_checked(record, file.read(4)))
-            except (ValueError, DecodeError) as error:
-                raise UserError(
-                    f"{path} is cut short, damaged or not a TFRecord file (at record {number}).",
-                    "Download or copy it again.",
-                ) from error
-            yield {entry.key: _values(entry.value) for entry in example.features.feature}
+                yield {entry.key: _values(entry.value) for entry in example.features.feature}
+                number += 1
+    except (ValueError, DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(
+            f"{path} is cut short, damaged or not a TFRecord file (at record {number}).",
+            "Download or copy it again.",
+        ) from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:  # twice, since not every remote file can seek
+        start = file.read(12)
+    # A plain file starts with a length, which may happen to look like gzip's mark.
+    is_gzip = start.startswith(_GZIP) and start[8:] != _checksum(start[:8])
+    with path.open("rb") as file:
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
 
 
 def encode_record(values: Mapping[str, Stored]) -> bytes:

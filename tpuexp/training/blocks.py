@@ -62,7 +62,13 @@ def joined(inputs: Any, outputs: Any, name: str | None = None) -> Any:
             while owners.setdefault(operation.name, operation) is not operation:
                 operation.name += "_"
             pending += operation._inbound_nodes[index].input_tensors
-    return keras.Model(inputs, outputs, name=name)
+    # If any input is the end of a frozen part, Keras copies the graph, and makes the true inputs
+    # belong to the copy. The model that they came from could then not be saved.
+    histories = [(tensor, tensor._keras_history) for tensor in keras.tree.flatten(inputs)]
+    model = keras.Model(inputs, outputs, name=name)
+    for tensor, history in histories:
+        tensor._keras_history = history
+    return model
 
 
 def is_graph(operation: Any) -> bool:
@@ -73,8 +79,8 @@ def block_starts(steps: list[Step]) -> list[int]:
     """The index at which each block begins. The stem joins the first block, the top the last.
 
     A block ends where the whole network narrows to one tensor: after a residual join and its
-    activation, or after a linear bottleneck. A network with neither splits at each spatial
-    convolution.
+    activation, after a linear bottleneck, or after a layer that holds attention. A network with
+    none of these splits at each spatial convolution.
     """
     narrow = _narrow_points(steps)
     ends = []
@@ -83,7 +89,9 @@ def block_starts(steps: list[Step]) -> list[int]:
         is_activated = any(s.kind in _ACTIVATIONS for s in following) and index + 1 in narrow
         if step.kind in _JOINS and len(step.inputs) > 1:
             ends.append(index + is_activated)
-        elif step.kind == "BatchNormalization" and _feeds_a_convolution(step, steps):
+        elif _holds_attention(step) or (
+            step.kind == "BatchNormalization" and _feeds_a_convolution(step, steps)
+        ):
             ends.append(index)
     if ends:
         return [0, *(end + 1 for end in ends[:-1])]
@@ -106,6 +114,12 @@ def _narrow_points(steps: list[Step]) -> list[int]:
             narrow.append(index)
         needed_until = max([needed_until, *(last_use.get(id(t), 0) for t in step.outputs)])
     return narrow
+
+
+def _holds_attention(step: Step) -> bool:
+    is_layer = isinstance(step.operation, keras.Layer)
+    inner = step.operation._flatten_layers(include_self=False) if is_layer else ()
+    return any("Attention" in type(layer).__name__ for layer in inner)
 
 
 def _feeds_a_convolution(step: Step, steps: list[Step]) -> bool:

@@ -25,6 +25,7 @@ from tpuexp.training.tf_engine import Runner
 
 _BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
 _ALWAYS_WORTH_KEEPING = 4096  # values
+_MOST_FROM_TOKENS = 256_000_000  # values, of all examples: a shuffle buffer may hold them at once
 
 
 @dataclass(kw_only=True)
@@ -47,13 +48,19 @@ class _FrozenOutput(InputFeature):
         return value
 
 
-def is_worth_caching(network: Network) -> bool:
-    """Early in a network, an output takes many times the room of the image that it came from."""
-    return bool(network.frozen) and all(
-        math.prod(part.output.shape[1:])
-        <= max(math.prod(part.input.shape[1:]) // 2, _ALWAYS_WORTH_KEEPING)
-        for part in network.frozen.values()
-    )
+def is_worth_caching(network: Network, examples: int) -> bool:
+    """Early in a network, an output takes many times the room of the image that it came from.
+
+    Any output does of tokens, so that is kept as long as the whole of it is small.
+    """
+
+    def fits(part: Any) -> bool:
+        room = math.prod(part.input.shape[1:]) // 2
+        if part.input.dtype == "int32":
+            room = _MOST_FROM_TOKENS // (examples * len(network.frozen))
+        return bool(math.prod(part.output.shape[1:]) <= max(room, _ALWAYS_WORTH_KEEPING))
+
+    return bool(network.frozen) and all(map(fits, network.frozen.values()))
 
 
 class FrozenOutputs:

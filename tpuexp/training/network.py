@@ -123,7 +123,7 @@ def _scoring_models(
         if isinstance(feature, GeneratedFeature):
             targets.append(keras.Input(feature.shape, dtype=feature.dtype))
             taught[name] = feature.taught(scores[name], targets[-1], dropout)
-    generating = keras.Model(inputs, scores) if targets else None
+    generating = joined(inputs, scores) if targets else None
     return joined([*inputs, *targets], taught), generating
 
 

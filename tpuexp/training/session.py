@@ -77,7 +77,8 @@ class Bench:
         self._experiment, self._prepared = experiment, prepared
         if experiment.seed != self._seed:
             self._reseed(experiment.seed)
-        self._is_cached = is_worth_caching(self.network) and not experiment.hparams.augment.is_on
+        is_small = is_worth_caching(self.network, sum(prepared.examples.values()))
+        self._is_cached = is_small and not experiment.hparams.augment.is_on
         if self._is_cached not in self._engines:
             self._engines = {self._is_cached: self._new_engine()}
         self.engine = self._engines[self._is_cached]

@@ -1,0 +1,156 @@
+"""A pretrained model's files: getting them, and what they say of its input."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tpuexp import ConfigError, Task, UserError
+
+from .hub_extra import check_installed, imported
+
+_KEY = "model.preset"
+_WEIGHTS, _TOKENIZER, _PIXELS = "model.safetensors", "tokenizer.json", "preprocessor_config.json"
+_POOLING, _SENTENCES = "1_Pooling/config.json", "sentence_bert_config.json"
+_NAME = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?", re.ASCII)
+_TEXT = ("bert", "distilbert", "roberta", "xlm-roberta")
+_IMAGE = ("vit", "dinov2")
+_TIMM = ("resnet", "densenet", "efficientnet", "mobilenet", "csp", "dark", "vgg")
+EXAMPLES = {
+    "image": "hf://timm/resnet18.a1_in1k",
+    "text": "hf://sentence-transformers/all-MiniLM-L6-v2",
+}
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    folder: Path
+
+    @property
+    def family(self) -> str:
+        config = self._read("config.json")
+        model_type, architecture = config.get("model_type"), str(config.get("architecture", ""))
+        # keras-hub would load a config in Keras's own format as the class that it names.
+        if "registered_name" not in config:
+            if model_type in (*_TEXT, *_IMAGE):
+                return str(model_type)
+            if model_type is None and architecture.startswith(_TIMM):
+                return "timm"
+        raise ConfigError(
+            f"{self.name} is {model_type or architecture or 'in a format'}, "
+            "which model=hub does not take.",
+            f"For text it takes {', '.join(_TEXT)}.",
+            f"For images it takes {', '.join(_IMAGE)}, and timm's {', '.join(_TIMM)}.",
+            key=_KEY,
+        )
+
+    @property
+    def input_type(self) -> str:
+        return "text" if self.family in _TEXT else "image"
+
+    @property
+    def tokenizer(self) -> bytes:
+        return (self.folder / _TOKENIZER).read_bytes()
+
+    @property
+    def positions(self) -> int:
+        """RoBERTa keeps two of its positions for padding."""
+        most = self._read("config.json")["max_position_embeddings"] - 2 * ("roberta" in self.family)
+        return int(min(most, self._read(_SENTENCES).get("max_seq_length") or most))
+
+    @property
+    def pools_first_token(self) -> bool:
+        return bool(self._read(_POOLING).get("pooling_mode_cls_token"))
+
+    @property
+    def pixel_statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and deviation of each colour, for pixels from 0 to 1."""
+        timm, own = self._read("config.json").get("pretrained_cfg", {}), self._read(_PIXELS)
+        mean, deviation = (
+            timm.get("mean") or own.get("image_mean"),
+            timm.get("std") or own.get("image_std"),
+        )
+        if not mean or not deviation:
+            raise ConfigError(f"{self.name} does not say how its pixels are scaled.", key=_KEY)
+        return (mean, deviation) if own.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
+
+    @property
+    def crop_side(self) -> int | None:
+        size = self._read(_PIXELS).get("crop_size")
+        return size.get("height") if isinstance(size, dict) else size
+
+    def require(self, *files: str) -> None:
+        for file in files:
+            if not (self.folder / file).is_file():
+                raise ConfigError(f"{self.name} has no {file}, which model=hub needs.", key=_KEY)
+
+    def check_settings(self) -> None:
+        self.require("config.json")
+        if self.input_type == "text":
+            self.require(_TOKENIZER)
+
+    def _read(self, file: str) -> dict[str, Any]:
+        path = self.folder / file
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+
+
+def open_preset(name: str) -> Preset:
+    """From Hugging Face's cache if it is there, with no request."""
+    check_installed()
+    if match := _NAME.fullmatch(name):
+        folder = _downloaded(name, match[1], match[2])
+    elif "://" in name or not (folder := Path(name)).is_dir():
+        raise ConfigError(
+            f"model.preset takes hf://OWNER/NAME or a folder, and {name} is neither.",
+            f"Such as {' or '.join(EXAMPLES.values())}.",
+            key=_KEY,
+        )
+    preset = Preset(name, folder)
+    preset.check_settings()
+    preset.require(_WEIGHTS)
+    return preset
+
+
+def _downloaded(name: str, repository: str, revision: str | None) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    hub = imported("huggingface_hub")
+    try:
+        # The weights come last, so where they are, all is.
+        weights = hub.try_to_load_from_cache(repository, _WEIGHTS, revision=revision)
+        if isinstance(weights, str) and Path(weights).with_name("config.json").is_file():
+            return Path(weights).parent
+        with Task(f"Downloading {name}"):
+            settings = ["config.json", _TOKENIZER, _PIXELS, _POOLING, _SENTENCES]
+            folder = Path(
+                hub.snapshot_download(repository, revision=revision, allow_patterns=settings)
+            )
+            Preset(name, folder).check_settings()
+            hub.snapshot_download(repository, revision=folder.name, allow_patterns=[_WEIGHTS])
+        return folder
+    except UserError:
+        raise
+    except Exception as error:  # the client's own, and those of its HTTP library
+        raise _not_downloaded(name, error) from error
+
+
+def _not_downloaded(name: str, error: Exception) -> UserError:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if getattr(response, "status_code", None) in (401, 403, 404):
+        return ConfigError(
+            f"Hugging Face has no model {name}, or none that you may read.",
+            "Check its spelling. For a private or gated model, set HF_TOKEN.",
+            key=_KEY,
+        )
+    cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+    return UserError(
+        f"Cannot download {name}: {cause or type(error).__name__}",
+        "Check the network, or give a folder with the model's files as model.preset.",
+    )

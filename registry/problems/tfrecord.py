@@ -1,0 +1,83 @@
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Annotated, Any
+
+from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
+
+Keys = Annotated[str | list[str], Names()]
+
+
+def as_list(keys: Keys) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(dict.fromkeys(keys))
+
+
+@register("tfrecord")
+class TFRecord(Problem):
+    """TFRecord files of tf.train.Example, with problem.features as their schema."""
+
+    sweepable_keys = ()
+
+    path: Annotated[str, Location()]
+    target: Keys = field(default_factory=list)
+    validation_path: Annotated[str, Location()] | None = None
+    test_path: Annotated[str, Location()] | None = None
+    id: Keys = field(default_factory=list)
+
+    def declared(self) -> Features:
+        from ..records.sources import declared
+
+        targets = as_list(self.target)
+        if not self.features:
+            raise self._incomplete("problem=tfrecord needs a schema.")
+        if not targets:
+            raise self._incomplete("problem.target names no key.")
+        for key in (*targets, *self.features):
+            if "type" not in self.features.get(key, {}):
+                raise self._incomplete(f"The schema gives {key} no type.", key)
+        if self.features.keys() <= set(targets):
+            raise self._incomplete("The schema has no input.")
+        return declared(self.features, targets, as_list(self.id), {})
+
+    def open(self) -> Source:
+        from ..records.files import record_files, require_keys
+        from ..records.sources import open_records
+
+        features, files = self.declared(), {}
+        paths = {"train": self.path, "validation": self.validation_path, "test": self.test_path}
+        for split, path in paths.items():
+            if path:
+                files[split] = record_files(path)
+                needed = features.inputs if split == "test" else features.all
+                require_keys(files[split], [*needed, *as_list(self.id)], path)
+        count = len(files["train"])
+        return open_records(self, features, files, self.path + f", {count:,} files" * (count > 1))
+
+    def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
+        from ..records.sources import open_new_records
+
+        return open_new_records(location, features, labelled=labelled)
+
+    @classmethod
+    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        from ..records.drafting import drafted, holds_records
+        from ..records.files import record_files
+
+        if not holds_records(files := record_files(values["path"])):
+            return None
+        given = cls(**values)
+        ids = as_list(given.id) if "id" in values else None
+        return {**values, **drafted(files, given.path, as_list(given.target), ids, given.features)}
+
+    def _incomplete(self, mistake: str, *keys: str) -> ConfigError:
+        from ..records.files import record_files, require_keys, sample, shown
+        from ..records.values import described
+
+        files = record_files(self.path)
+        require_keys(files, keys, self.path)  # a misspelt key is the likelier mistake
+        held = [f"{key} ({described(own)})" for key, own in sorted(next(sample(files)).items())]
+        return ConfigError(
+            mistake,
+            f"The first record has {shown(held)}.",
+            "Give each key to use a problem.features.KEY.type, and name one as problem.target.",
+            "`tpuexp init PATH --target KEY` drafts that.",
+        )

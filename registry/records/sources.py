@@ -1,0 +1,136 @@
+"""TFRecord files as a source: a part for each file, read and split a block at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tpuexp
+from tpuexp import Features, Part, Problem, Rows, Source, UserError, declare_feature
+
+from ..features.vocabulary import as_text
+from ..problems.row_splits import drawn_splits, fractions_of, lot_of_name, unused_fractions
+from .files import Record, fingerprint, record_files, require_keys, sample, size_of
+from .values import Misfit, described, value_of
+
+_PLACE = ("record",)
+_BLOCK_RECORDS, _BLOCK_BYTES = 8192, 32_000_000
+# Stands in for the count of the files before, which is not known. Rounding evens out by it.
+_ROWS_A_FILE = 1_000_003
+
+
+def declared(
+    schema: Mapping[str, Mapping[str, Any]],
+    targets: Sequence[str],
+    ids: Sequence[str],
+    codings: Mapping[str, Any],
+) -> Features:
+    """Without id keys, an example is known by its file and its number there."""
+    return Features(
+        {key: declare_feature("input", key, s) for key, s in schema.items() if key not in targets},
+        {key: declare_feature("output", key, schema[key]) for key in targets},
+        tuple(ids) or _PLACE,
+        {"id_keys": list(ids), "codings": dict(codings)},
+    )
+
+
+def open_records(
+    problem: Problem, features: Features, files: Mapping[str, Sequence[Path]], description: str
+) -> Source:
+    """`files` has the training split, and any other that the data brings."""
+    fractions = fractions_of(problem, files)
+    target, output = next(iter(features.outputs.items()))
+    by = target if output.name in ("binary", "category") else None
+    how = [f"stratified by {by}" if by else "split at random"] * any(fractions.values())
+    reader, draw = _Reader(features, features.all), _Draw(fractions, problem.split_seed, by)
+    return Source(
+        description=", ".join([description, *how]),
+        fingerprint=" ".join(f"{split} {fingerprint(own)}" for split, own in files.items()),
+        features=features,
+        parts=lambda: {
+            split: reader.parts(own, draw if split == "train" else None)
+            for split, own in files.items()
+        },
+        warnings=unused_fractions(problem, [split for split in files if split != "train"]),
+    )
+
+
+def open_new_records(location: str, features: Features, *, labelled: bool) -> Source:
+    files, read = record_files(location), features.all if labelled else features.inputs
+    require_keys(files, read, location)
+    ids, warnings = features.notes["id_keys"], []
+    if not next(sample(files)).keys() >= set(ids):
+        features = replace(features, id_columns=_PLACE, notes={**features.notes, "id_keys": []})
+        warnings = [f"There is no {' and '.join(ids)}, so records go by their file and number."]
+    parts = {"test": _Reader(features, read).parts(files, None)}
+    stamp = f"{fingerprint(files)} {labelled}"
+    return Source(location, stamp, features, lambda: parts, warnings=[] if labelled else warnings)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    fractions: Mapping[str, float]
+    seed: int
+    by: str | None
+
+    def splits(self, rows: Rows, start: int) -> Any:
+        count = len(rows.ids)
+        strata: Any = np.zeros(count)
+        if self.by:
+            strata = np.unique(list(map(repr, rows.columns[self.by])), return_inverse=True)[1]
+        if self.by and start:
+            # The first of a stratum is always trained on. In block after block, that would keep
+            # rare classes out of validation, so from the second on each row is its own stratum.
+            strata = strata + [lot_of_name(str(start + row), self.seed) for row in range(count)]
+        return drawn_splits(start, strata, self.fractions, self.seed)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    features: Features
+    read: Mapping[str, Any]
+
+    def parts(self, files: Sequence[Path], draw: _Draw | None) -> list[Part]:
+        return [
+            Part(partial(self._rows, file, position * _ROWS_A_FILE, draw))
+            for position, file in enumerate(files)
+        ]
+
+    def _rows(self, file: Path, start: int, draw: _Draw | None) -> Iterator[Rows]:
+        for block in _blocks(file):
+            ids = [self._id(record, f"{file.name}:{number}") for number, record in block]
+            rows = Rows(ids, {key: self._column(key, block, file) for key in self.read})
+            yield replace(rows, splits=draw.splits(rows, start)) if draw else rows
+            start += len(block)
+
+    def _id(self, record: Record, place: str) -> str:
+        cells = (" ".join(map(as_text, record.get(k, ()))) for k in self.features.notes["id_keys"])
+        return Features.id_separator.join(cells) or place
+
+    def _column(self, key: str, block: list[tuple[int, Record]], file: Path) -> list[Any]:
+        feature, coding, column = self.read[key], self.features.notes["codings"].get(key, {}), []
+        for number, record in block:
+            try:
+                column.append(value_of(record.get(key), feature, coding))
+            except Misfit as takes:
+                raise UserError(
+                    f"The key {key} holds {described(record[key])} in record {number:,} of {file}.",
+                    f"Its type, {feature.name}, takes {takes}.",
+                    f"Mend the record, or change problem.features.{key}.",
+                ) from None
+        return column
+
+
+def _blocks(file: Path) -> Iterator[list[tuple[int, Record]]]:
+    block, size = [], 0
+    for number, record in enumerate(tpuexp.read_tfrecord(file), start=1):
+        block.append((number, record))
+        size += size_of(record)
+        if len(block) == _BLOCK_RECORDS or size >= _BLOCK_BYTES:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
