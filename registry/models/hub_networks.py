@@ -1,5 +1,6 @@
 """A keras-hub backbone as a network from one input to one vector, with its blocks in a row."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -54,12 +55,21 @@ def image_network(preset: Preset, backbone: Any) -> Any:
         encoder = backbone.get_layer("vit_encoder")
         embedding = backbone.get_layer("vit_patching_and_embedding")
         row = [embedding, encoder.dropout, *encoder.encoder_layers, encoder.layer_norm]
+        for layer in (embedding, *encoder.encoder_layers):
+            _mend_config(layer)
     else:
         row = [backbone.embeddings, *backbone.encoder.layers, backbone.layernorm]
     states = pixels = keras.Input(backbone.inputs[0].shape[1:])
     for layer in row:
         states = layer(states)
     return keras.Model(pixels, states[:, 0])
+
+
+def _mend_config(layer: Any) -> None:
+    """ViT's layers save keys that their own constructors refuse, and so could not be loaded."""
+    taken = {"name", "trainable", "dtype", *inspect.signature(type(layer).__init__).parameters}
+    get_config = layer.get_config
+    layer.get_config = lambda: {key: v for key, v in get_config().items() if key in taken}
 
 
 def scaled_pixels(preset: Preset, backbone: Any, image: Any) -> Any:

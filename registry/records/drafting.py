@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 
 _RECORDS = 2000
 _MOST_CLASSES = 20
-_ID = re.compile(r"(.*[/_])?(id|idx|uid|uuid|key|file_?name)", re.IGNORECASE)
+ID_KEY = re.compile(r"(.*[/_])?(id|idx|uid|uuid|key|file_?name)", re.IGNORECASE)
 _CLASS = re.compile(r"(.*[/_])?(label|class|category|id)s?", re.IGNORECASE)
 _ABOUT_A_FILE = re.compile(r"(.*/)?(height|width|depth|channels|format|colorspace)", re.IGNORECASE)
 
@@ -46,7 +46,7 @@ def drafted(
     keys = sorted({key for record in records for key in record} | {*targets, *given})
     targets = targets or _likely_target(keys)
     if ids is None:
-        named = [key for key in keys if _ID.fullmatch(key) and key not in (*targets, *given)]
+        named = [key for key in keys if ID_KEY.fullmatch(key) and key not in (*targets, *given)]
         ids = [key for key in named if len(set(_cells(records, key))) == len(records)][:1]
     schema, unused = {}, []
     for key in sorted(keys, key=lambda key: key in targets):
@@ -87,7 +87,7 @@ def _why_unused(key: str, guess: Settings, records: list[Record], targets: list[
         return "always the same"
     if _ABOUT_A_FILE.fullmatch(key) and any(map(_medium, records[0].values())):
         return "describes a file"
-    if _ID.fullmatch(key) and different == len(records):
+    if ID_KEY.fullmatch(key) and different == len(records):
         return "an id"
     for target in targets if 2 * different <= len(records) else ():
         labels = _cells(records, target)

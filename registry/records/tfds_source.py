@@ -14,6 +14,7 @@ from tpuexp import ConfigError, Features, Source, Task, UserError
 
 from ..problems.tfds import TensorFlowDatasets
 from ..problems.tfrecord import as_list
+from .drafting import ID_KEY
 from .files import shown
 from .sources import declared, open_records
 
@@ -67,7 +68,8 @@ def _features(problem: TensorFlowDatasets, found: Description) -> Features:
     inputs = _keys(as_list(problem.inputs) or usual_inputs, types, "problem.inputs")
     inputs = [key for key in inputs if key not in targets]
     usable = [key for key in types if types[key]]
-    inputs = inputs or [key for key in usable if key not in (*targets, *ids)]
+    others = [key for key in usable if key not in (*targets, *ids) and not ID_KEY.fullmatch(key)]
+    inputs = inputs or others
     if not inputs:
         raise ConfigError(
             f"{problem.dataset} has nothing to use as an input.", key="problem.inputs"

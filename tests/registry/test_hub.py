@@ -147,12 +147,39 @@ def test_photos_are_scaled_as_the_backbone_asks_and_passed_through_once(fetched)
     assert trained(*arguments, "seed=1", "out=b")[1] == 0
 
 
+def small_vit(folder):
+    """Random weights, in the files and under the names that Transformers saves."""
+    from safetensors.numpy import save_file
+
+    config = {"model_type": "vit", "image_size": 16, "patch_size": 8, "hidden_size": 8}
+    config |= {"num_hidden_layers": 12, "num_attention_heads": 2, "intermediate_size": 8}
+    config |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "qkv_bias": True}
+    write(f"{folder}/config.json", json.dumps(config))
+    scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    write(f"{folder}/preprocessor_config.json", json.dumps(scaling))
+    dense = [f"attention.attention.{part}" for part in ("query", "key", "value")]
+    dense += ["attention.output.dense", "intermediate.dense", "output.dense"]
+    layers = {"layernorm": (8,), "embeddings.patch_embeddings.projection": (8, 3, 8, 8)}
+    for block in range(12):
+        layers |= {f"encoder.layer.{block}.{name}": (8, 8) for name in dense}
+        layers |= {f"encoder.layer.{block}.layernorm_{at}": (8,) for at in ("before", "after")}
+    shapes = {"embeddings.cls_token": (1, 1, 8), "embeddings.position_embeddings": (1, 5, 8)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": (8,)}
+    draw = np.random.default_rng(0).standard_normal
+    weights = {f"vit.{name}": draw(shape, np.float32) / 4 for name, shape in shapes.items()}
+    save_file(weights, f"{folder}/model.safetensors")
+    return folder
+
+
 @pytest.mark.extras
-def test_a_vision_transformer_has_blocks_and_loads_again(fetched):
-    arguments = fetched(images(class_folders("photos", 3), 32), DINO)
+@pytest.mark.parametrize("family", ["vit", "dinov2"])
+def test_a_vision_transformer_has_blocks_and_loads_again(fetched, family):
+    preset = small_vit("own") if family == "vit" else DINO
+    arguments = fetched(images(class_folders("photos", 3), 32), preset)
     recipe = ("hparams.unfreeze=1", "hparams.epochs=1", "hparams.batch_size=4")
     told = tpuexp(*arguments, *recipe, "out=run").succeeded().out
-    assert "the top 1 of 12 blocks" in told and "resized from 32 to 224" in told
+    assert "the top 1 of 12 blocks" in told and "resized from 32 to" in told
     again = json.loads(tpuexp("evaluate", "run", "--json").succeeded().out)["metrics"]
     assert again == pytest.approx(result_of("run")["metrics"]["validation"], abs=1e-3)
 
