@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 from tpuexp.config.composition import compose_run
+from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.prepare import prepare_problem
@@ -21,7 +22,9 @@ def measure(arguments: list[str]) -> tuple[float, float]:
     """The seconds of the first step, which traces and compiles, and of each later one."""
     experiment = compose_run(create_hydra().config_loader, Overrides.parse(arguments)).experiment
     experiment.model.fetch()
-    prepared = prepare_problem(experiment.problem, experiment.problem.open())
+    prepared = prepare_problem(
+        experiment.problem, experiment.adapted(open_source(experiment.problem))
+    )
     hardware = runtime.connect(experiment.trainer)
     from tpuexp.training.session import Session
 

@@ -1,6 +1,6 @@
 # For columns of numbers and categories.
 learning_rate: 0.002
-weight_decay: 0.05
+weight_decay: 0.5
 batch_size: 128
 epochs: 20
 dropout: 0.15

@@ -6,3 +6,4 @@ model_shape: {width: 256, depth: 4, heads: 4}
 learning_rate: 0.001
 batch_size: 128
 epochs: 30
+dropout: 0.1

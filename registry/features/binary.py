@@ -44,7 +44,7 @@ class Binary(Category):
     """One of two classes, of which one is the positive."""
 
     metrics: ClassVar[Metrics] = dict.fromkeys(
-        ("accuracy", "auc", "f1", "precision", "recall", "macro_f1"), "maximize"
+        ("auc", "accuracy", "f1", "precision", "recall", "macro_f1"), "maximize"
     )
 
     positive: Annotated[str, Names()] | bool | None = None

@@ -8,9 +8,10 @@ import numpy as np
 from keras import layers, ops
 
 from .beam_search import beam_search
+from .step_encoders import position_embedding
 from .tokens import END
 
-_HIDDEN = -1e4  # added to the score of a step that must not be seen; it fits float16
+_HIDDEN = -1e4  # the score of a step that must not be seen; it fits float16
 
 
 class _Attention(layers.Layer):  # type: ignore[misc]
@@ -33,9 +34,13 @@ class _Attention(layers.Layer):  # type: ignore[misc]
     def keys_and_values(self, seen: Any) -> tuple[Any, Any]:
         return self._by_head(self.key(seen)), self._by_head(self.value(seen))
 
-    def attend(self, normed: Any, keys: Any, values: Any, bias: Any) -> Any:
-        queries = self._by_head(self.query(normed)) * self.head_width**-0.5
-        shares = ops.softmax(ops.einsum("bhqd,bhkd->bhqk", queries, keys) + bias)
+    def attend(self, normed: Any, keys: Any, values: Any, visible: Any) -> Any:
+        # Scaled early and masked with `where`: in a loop, oneDNN's fusion of a product, a scale
+        # and a sum can return an empty tensor.
+        queries = self._by_head(self.query(normed) * self.head_width**-0.5)
+        scores = ops.einsum("bhqd,bhkd->bhqk", queries, keys)
+        scores = ops.where(visible, scores, _HIDDEN)
+        shares = ops.softmax(scores) if keys.shape[2] > 1 else ops.ones_like(scores)
         mixed = ops.transpose(ops.einsum("bhqk,bhkd->bhqd", shares, values), (0, 2, 1, 3))
         return self.merge(ops.reshape(mixed, (-1, normed.shape[1], self.heads * self.head_width)))
 
@@ -58,10 +63,10 @@ class _Block(layers.Layer):  # type: ignore[misc]
         self.to_memory.build(memory_shape)
         self.narrow.build((None, None, 4 * self.width))
 
-    def finish(self, states: Any, memory: Any, bias: Any, dropout: Callable[[Any], Any]) -> Any:
+    def finish(self, states: Any, memory: Any, visible: Any, dropout: Callable[[Any], Any]) -> Any:
         """All that follows attending to the earlier steps."""
         keys, values = memory
-        states += dropout(self.to_memory.attend(self.to_memory.norm(states), keys, values, bias))
+        states += dropout(self.to_memory.attend(self.to_memory.norm(states), keys, values, visible))
         return states + dropout(self.narrow(self.widen(self.norm(states))))
 
 
@@ -80,7 +85,10 @@ class TokenDecoder(layers.Layer):  # type: ignore[misc]
         super().__init__(**kwargs)
         self.tokens, self.steps, self.width = tokens, steps, width
         self.depth, self.heads, self.beam_size = depth, heads, beam_size
-        self.embedding, self.position = (layers.Embedding(n, width) for n in (tokens, steps))
+        self.embedding, self.position = (
+            layers.Embedding(tokens, width),
+            position_embedding(steps, width),
+        )
         self.blocks = [_Block(width, heads) for _ in range(depth)]
         self.norm = layers.LayerNormalization(epsilon=1e-5)
         self.scores = layers.Dense(tokens, dtype="float32")
@@ -102,33 +110,36 @@ class TokenDecoder(layers.Layer):  # type: ignore[misc]
         """The scores of each target token, given the true ones before it. END also starts."""
         earlier = ops.concatenate([ops.full_like(targets[:, :1], END), targets[:, :-1]], axis=1)
         places = ops.cumsum(ops.ones_like(targets), axis=1) - 1
-        states = dropout(self.embedding(earlier) + self.position(places))
-        no_peeking = np.triu(np.full((self.steps, self.steps), _HIDDEN, "float32"), 1)
-        bias = self._bias(real)
+        states = dropout(self._embedded(earlier, places))
+        no_peeking = np.tri(self.steps, dtype=bool)
+        visible = _visible(real)
         for block in self.blocks:
             own = block.to_earlier
             normed = own.norm(states)
             states += dropout(own.attend(normed, *own.keys_and_values(normed), no_peeking))
-            states = block.finish(states, block.to_memory.keys_and_values(memory), bias, dropout)
+            states = block.finish(states, block.to_memory.keys_and_values(memory), visible, dropout)
         return self.scores(self.norm(states))
 
     def call(self, states: Any, real: Any) -> Any:
         memories = [block.to_memory.keys_and_values(states) for block in self.blocks]
-        bias, batch, own = self._bias(real), ops.shape(states)[0], self.blocks[0].to_earlier
+        visible, batch, own = _visible(real), ops.shape(states)[0], self.blocks[0].to_earlier
         cached = (batch * self.beam_size, self.heads, self.steps, own.head_width)
         caches = tuple(ops.zeros(cached, self.compute_dtype) for _ in range(2 * self.depth))
         return beam_search(
-            lambda *arguments: self._step(memories, bias, *arguments),
+            lambda *arguments: self._step(memories, visible, *arguments),
             caches,
             (batch, self.beam_size, self.steps),
             self.tokens,
         )
 
-    def _step(self, memories: Any, bias: Any, tokens: Any, step: Any, caches: Any) -> Any:
+    def _embedded(self, tokens: Any, places: Any) -> Any:
+        return self.embedding(tokens) * self.width**0.5 + self.position(places)
+
+    def _step(self, memories: Any, visible: Any, tokens: Any, step: Any, caches: Any) -> Any:
         """The beams of an example attend to its memory as if they were so many steps."""
         places = ops.arange(self.steps)
-        is_now, no_peeking = ops.equal(places, step)[:, None], self._bias(places[None] <= step)
-        states, updated = self.embedding(tokens) + self.position(ops.full_like(tokens, step)), []
+        is_now, no_peeking = ops.equal(places, step)[:, None], places <= step
+        states, updated = self._embedded(tokens, ops.full_like(tokens, step)), []
         for number, (block, memory) in enumerate(zip(self.blocks, memories, strict=True)):
             own = block.to_earlier
             normed = ops.reshape(own.norm(states), (-1, 1, self.width))
@@ -136,9 +147,9 @@ class TokenDecoder(layers.Layer):  # type: ignore[misc]
             updated += [ops.where(is_now, new, old) for new, old in pairs]
             attended = own.attend(normed, updated[-2], updated[-1], no_peeking)
             states += ops.reshape(attended, (-1, self.beam_size, self.width))
-            states = block.finish(states, memory, bias, lambda same: same)
+            states = block.finish(states, memory, visible, lambda same: same)
         return ops.log_softmax(self.scores(self.norm(states))), tuple(updated)
 
-    def _bias(self, real: Any) -> Any:
-        hidden = (1 - ops.cast(real, self.compute_dtype)) * _HIDDEN
-        return ops.reshape(hidden, (-1, 1, 1, real.shape[1]))
+
+def _visible(real: Any) -> Any:
+    return ops.reshape(real > 0, (-1, 1, 1, real.shape[1]))

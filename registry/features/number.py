@@ -25,7 +25,7 @@ class NumberInput(InputFeature):
 
     encoder: Literal["piecewise", "periodic", "standard"] = "piecewise"
     bins: Annotated[int, Interval(ge=1, le=_MOST_BINS)] | None = None
-    width: Annotated[int, Ge(1)] = 16
+    width: Annotated[int, Ge(1)] = 12
     frequency: Annotated[float, Gt(0)] = 1.0
     median: float = 0.0
     scale: float = 1.0

@@ -45,9 +45,9 @@ def _encoded(group: list[tuple[NumberInput, Any]], columns: int) -> list[Any]:
         is_seen = [[float(feature.blanks > 0)] for feature in features]
         parts.append(layers.Rescaling(is_seen)(1 - pairs[:, :, 1:]))
     if features[0].encoder == "piecewise":
-        parts.append(_piecewise(numbers, features, columns))
+        parts.append(_embedded(_piecewise(numbers, features, columns), features[0].width))
     elif features[0].encoder == "periodic":
-        parts.append(_periodic(parts[0], features[0]))
+        parts.append(_embedded(_periodic(parts[0], features[0].frequency), features[0].width))
     return [layers.Flatten()(part) for part in parts]
 
 
@@ -71,16 +71,18 @@ def _edges(feature: NumberInput, columns: int) -> Any:
     return np.unique(np.clip(edges[chosen], -1e9, 1e9).round(6).astype(np.float32)).astype(float)
 
 
-def _periodic(numbers: Any, feature: NumberInput) -> Any:
-    """Waves of learned frequencies, then a small layer, both of each column's own."""
+def _periodic(numbers: Any, frequency: float) -> Any:
+    """Waves whose frequencies are learned."""
+    angles = _each_column(numbers, _FREQUENCIES, 2 * math.pi * frequency)
+    return layers.Concatenate()([ops.sin(angles), ops.cos(angles)])
 
-    def each_column(values: Any, width: int, **options: Any) -> Any:
-        return layers.EinsumDense("bci,cio->bco", (numbers.shape[1], width), **options)(values)
 
-    spread = keras.initializers.RandomNormal(stddev=2 * math.pi * feature.frequency)
-    angles = each_column(numbers, _FREQUENCIES, kernel_initializer=spread)
-    waves = layers.Concatenate()([ops.sin(angles), ops.cos(angles)])
-    mixing = keras.initializers.RandomNormal(stddev=(2 * _FREQUENCIES) ** -0.5)
-    return each_column(
-        waves, feature.width, activation="relu", bias_axes="co", kernel_initializer=mixing
-    )
+def _embedded(encodings: Any, width: int) -> Any:
+    return _each_column(encodings, width, encodings.shape[2] ** -0.5, "relu")
+
+
+def _each_column(values: Any, width: int, spread: float, activation: str | None = None) -> Any:
+    """A dense layer of its own for each column."""
+    start = keras.initializers.RandomNormal(stddev=spread)
+    shape = (values.shape[1], width)
+    return layers.EinsumDense("bci,cio->bco", shape, activation, kernel_initializer=start)(values)

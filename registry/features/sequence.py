@@ -30,7 +30,9 @@ class _TokensInput(InOrder, Steps):
     def embedded(self, value: Any, width: int) -> tuple[Any, Any]:
         from keras import layers, ops
 
-        return layers.Embedding(self.places, width)(value), ops.cast(value > PADDING, "float32")
+        # Scaled, or the first layers' output would drown it.
+        vectors = layers.Embedding(self.places, width)(value) * width**0.5
+        return vectors, ops.cast(value > PADDING, "float32")
 
     def encode(self, value: Any, graph: Graph) -> Any:
         return self.encoded_by(self.encoder, value, graph)

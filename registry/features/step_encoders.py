@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras import layers, ops
 
 Dropout = Callable[[Any], Any]
@@ -19,7 +20,17 @@ def pooled(states: Any, mask: Any) -> Any:
 
 def positioned(steps: Any, mask: Any) -> Any:
     positions = ops.cumsum(ops.ones_like(mask, dtype="int32"), axis=1) - 1
-    return steps + layers.Embedding(steps.shape[1], steps.shape[2])(positions)
+    return steps + position_embedding(*steps.shape[1:])(positions)
+
+
+def position_embedding(steps: int, width: int) -> Any:
+    """Learned, but from sinusoids, in which neighbours are alike from the start."""
+    return layers.Embedding(steps, width, weights=_sinusoids(steps, width))
+
+
+def _sinusoids(steps: int, width: int) -> Any:
+    rates = (4.0 * steps) ** (-(np.arange(width) // 2) * 2 / width) * np.pi / 2
+    return np.sin(np.arange(steps)[:, None] * rates + np.arange(width) % 2 * np.pi / 2) * 0.5
 
 
 def attention_blocks(states: Any, mask: Any, depth: int, heads: int, dropout: Dropout) -> Any:

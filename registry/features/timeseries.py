@@ -37,16 +37,27 @@ class _Series:
         return packed(self.ordered(as_floats(values.flatten()).reshape(-1, size)))
 
     def summarize(self, stored: Any) -> list[Any]:
-        """The moments of all values and of their distances from their own series' mean."""
+        """Moments of the values and their swings, the lengths, and the sums for `persistence`."""
         import pyarrow.compute as pc
 
         rows = unpacked(stored)
         swings = rows - np.array(moments_of(rows.T)[1])[:, None]
         lengths = count_lengths(pc.binary_length(stored).to_numpy() // 8)
-        return [moments_of(np.column_stack([rows.ravel(), swings.ravel()])), lengths]
+        products = np.zeros(2)
+        if rows.shape[1] > 2:
+            latest = rows[:, :2] - np.array(moments_of(rows[:, 1:].T)[1])[:, None]
+            latest = latest[~np.isnan(latest).any(axis=1)]
+            products = latest[:, 1] @ latest
+        moments = moments_of(np.column_stack([rows.ravel(), swings.ravel()]))
+        return [moments, lengths, products.tolist()]
 
     def merge(self, summary: list[Any], other: list[Any]) -> list[Any]:
-        return [merged_moments(summary[0], other[0]), merged_lengths(summary[1], other[1])]
+        products = np.add(summary[2], other[2]).tolist()
+        return [
+            merged_moments(summary[0], other[0]),
+            merged_lengths(summary[1], other[1]),
+            products,
+        ]
 
     def with_length(self, lengths: dict[str, int]) -> Self:
         length = self.length or min(covering(lengths, 0.999), _LONGEST_DEFAULT)
@@ -57,7 +68,7 @@ class _Series:
 class TimeseriesInput(_Series, Steps):
     """Numbers in order of time, with blanks allowed. A long one loses its oldest."""
 
-    fitted_keys = ("mean", "deviation", "swing", "cut", "is_even")
+    fitted_keys = ("mean", "deviation", "swing", "persistence", "cut", "is_even")
     network_keys = (*Steps.network_keys, "relative")
 
     encoder: Literal["auto", "dense"] | Encoder = "auto"
@@ -67,6 +78,8 @@ class TimeseriesInput(_Series, Steps):
     deviation: float = 1.0
     swing: float = 1.0
     """The deviation within a series, as a share of that of all values."""
+    persistence: float = 0.0
+    """How much of a series' last distance from its mean is left a step later."""
     is_even: bool = True
 
     @property
@@ -78,9 +91,10 @@ class TimeseriesInput(_Series, Steps):
         return numbers[..., ::-1]
 
     def fit(self, summary: list[Any]) -> Self:
-        moments, lengths = summary
+        moments, lengths, (shared, own) = summary
         overall, within = deviations(moments)
         fitted = replace(self, mean=moments[1][0], deviation=overall, is_even=len(lengths) == 1)
+        fitted = replace(fitted, persistence=min(max(shared / own, 0.0), 1.5) if own else 0.0)
         return replace(fitted.with_length(lengths), swing=min(within / overall, 1.0))
 
     def parse(self, stored: Any) -> Any:
@@ -129,7 +143,7 @@ class Timeseries(_Series, Regression):
     """A timeseries input, from whose level it starts. It can then follow a trend anywhere."""
 
     def fit(self, summary: list[Any]) -> Self:
-        moments, lengths = summary
+        moments, lengths, _ = summary
         fitted = self.with_length(lengths)
         steps = fitted.length or 1
         return replace(
@@ -153,7 +167,8 @@ class Timeseries(_Series, Regression):
         in_own = layers.Rescaling(
             scale / self.deviations[0], offset / self.deviations[0], dtype="float32"
         )
-        return in_own(level + change * past.swing)
+        # Untrained, it is a fair forecast already: on a random walk, the last value.
+        return in_own(level + (moves[:, :1] * past.persistence + change) * past.swing)
 
     def decode(self, scores: Any) -> Sequence[Any]:
         rows = rounded(self.in_own_units(scores), self.deviations[0]).tolist()

@@ -28,10 +28,14 @@ _CLASSES = ("binary", "category")
 _PATHS_TRIED = 20
 
 
+def surveyed(problem: Table) -> Survey:
+    targets = [problem.target] if isinstance(problem.target, str) else problem.target
+    return survey(find_files(problem.path), problem, targets)
+
+
 def opened(problem: Table) -> "_Opened":
     """A command asks several times, and inferring a wide table takes seconds."""
-    targets = [problem.target] if isinstance(problem.target, str) else problem.target
-    found = survey(find_files(problem.path), problem, targets)
+    found = surveyed(problem)
     kept = _kept(found.fingerprint, json.dumps(problem.to_config()))
     if not kept:
         kept.append(_Opened(problem, found))

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import field, fields
 from typing import Annotated, Any, Literal
 
@@ -17,6 +17,7 @@ class Table(Reading, Problem):
 
     sweepable_keys = ("inputs", "ignore")
     reading_keys = (*READING_KEYS, "media_root")
+    infers_last = True
 
     path: Annotated[str, Location()]
     target: Columns
@@ -42,6 +43,13 @@ class Table(Reading, Problem):
                 "problem.split_column needs problem.split=time, group, column or stratified.",
                 key="problem.split_column",
             )
+
+    def settings_by_feature(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """A column may keep its settings while it is left out."""
+        from .opened_table import surveyed
+
+        by_column = super().settings_by_feature(surveyed(self).columns)
+        return {name: by_column[name] for name in names if name in by_column}
 
     def declared(self) -> Features:
         from .opened_table import opened

@@ -38,6 +38,14 @@ def test_a_name_clash_names_both_owners():
     in_a_process("list").refused("built in", "plugins/mine.py")
 
 
+def test_a_plugin_brings_yaml_which_may_not_take_anothers_name():
+    write("plugins/mine/__init__.py", PLUGIN.format(name="mine", accepts=None))
+    write("plugins/mine/conf/hparams/brief.yaml", "epochs: 77")
+    assert "epochs: 77" in in_a_process("hparams=brief", "--cfg", "job").succeeded().out
+    write("plugins/mine/conf/hparams/tabular.yaml", "epochs: 1")
+    in_a_process("list").refused("hparams/tabular", "built in", "plugins/mine")
+
+
 def test_a_broken_plugin_is_named_with_its_own_error():
     write("plugins/mine.py", "\nimport no_such_package\n")
     in_a_process("list").refused("plugins/mine.py, line 2", "no_such_package")

@@ -10,7 +10,8 @@ from tpuexp.config.sources import built_in_folder
 from commands import composed, in_a_process, planned, tpuexp, write
 
 GOLDEN = Path(__file__).with_name("golden")
-SHIPPED = sorted(built_in_folder().glob("*/*.yaml"))
+# Those that name a data set are run on it, in test_examples.py.
+SHIPPED = [f for f in sorted(built_in_folder().glob("*/*.yaml")) if " path: " not in f.read_text()]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tpuexp.data.shards import shards_entry
+
 from commands import QUICK, in_a_process, prepared, result_of, tpuexp, wait_until
+from made_tables import mixed_rows, save_table, table
 from samples import free_port, ids_of, images, photo, save, snapshot
 
 
@@ -78,8 +81,26 @@ def test_data_and_cache_may_be_urls(photos, tmp_path, monkeypatch, backbone):
     assert result_of("by_url")["metrics"] == result_of("local")["metrics"]
 
 
+def test_preparing_goes_on_file_by_file_and_gives_the_same_shards(own_cache, notices, monkeypatch):
+    for number in range(3):
+        save_table(f"parts/part-{number}.csv", mixed_rows(50, number))
+    arguments = table("parts/*.csv", "liked")
+    whole = prepared(*arguments)
+    monkeypatch.setenv("TPUEXP_CACHE", str(own_cache / "second"))
+    obstacle = shards_entry(whole.key).folder / "train-00002-00000.tfrecord"
+    obstacle.mkdir(parents=True)
+    with pytest.raises(OSError):
+        prepared(*arguments)
+    obstacle.rmdir()
+    first = obstacle.with_name("train-00000-00000.tfrecord")
+    written = first.stat().st_mtime_ns
+    assert prepared(*arguments).digest == whole.digest
+    assert first.stat().st_mtime_ns == written
+    assert any(text.startswith("Resumed: ") for text in notices)
+
+
 @pytest.mark.extras
-def test_photos_are_read_from_and_shards_written_to_a_gcs_emulator(photos):
+def test_data_is_read_from_and_shards_are_written_to_a_gcs_emulator(photos):
     import requests
 
     port = free_port()
@@ -95,10 +116,11 @@ def test_photos_are_read_from_and_shards_written_to_a_gcs_emulator(photos):
         "NO_GCE_CHECK": "true",
         "TPUEXP_CACHE": "gs://b/cache",
     }
-    script = (
-        "import sys; from commands import prepared; data = prepared(*sys.argv[1:]);"
-        "print(data.digest, data.splits['train'].files[0])"
-    )
+    parts = [save_table(f"parts/{number}.csv", mixed_rows(50, number)) for number in range(2)]
+    problems = [
+        (images(photos), images("gs://b/photos")),
+        (table("parts/*.csv", "liked"), table("gs://b/parts/*.csv", "liked")),
+    ]
 
     def is_up():
         try:
@@ -108,19 +130,19 @@ def test_photos_are_read_from_and_shards_written_to_a_gcs_emulator(photos):
 
     try:
         wait_until(is_up, server)
-        for file in photos.rglob("*.jpg"):
-            query = {"uploadType": "media", "name": f"photos/{file.relative_to(photos)}"}
+        for file in (*Path("photos").rglob("*.jpg"), *parts):
+            query = {"uploadType": "media", "name": str(file)}
+            headers = {"Content-Type": "application/octet-stream"}
             upload = f"{host}/upload/storage/v1/b/b/o"
-            headers = {"Content-Type": "image/jpeg"}
             requests.post(
                 upload, file.read_bytes(), params=query, headers=headers
             ).raise_for_status()
-        environment["PYTHONPATH"] = str(Path(__file__).parents[1] / "support")
-        command = [sys.executable, "-c", script]
-        ended = in_a_process(*images("gs://b/photos"), command=command, env=environment)
+        for local, remote in problems:
+            printed = in_a_process("prepare", *remote, env=environment).succeeded().out
+            shard = Path(prepared(*local).splits["train"].files[0])
+            name = f"{printed.split('gs://b/')[-1].strip()}/{shard.name}".replace("/", "%2F")
+            uploaded = requests.get(f"{host}/download/storage/v1/b/b/o/{name}?alt=media")
+            assert uploaded.content == shard.read_bytes()
     finally:
         server.kill()
         server.wait()
-    digest, shard = ended.succeeded().out.split()
-    assert digest == prepared(*images(photos)).digest
-    assert shard.startswith("gs://b/cache/")

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
@@ -16,6 +16,7 @@ _REGISTRY = "tpuexp.registry"
 _LOCAL_PACKAGE = "tpuexp_local_plugins"
 
 _origins = {_REGISTRY: BUILT_IN}
+_conf_folders: dict[Path, str] = {}
 _loaded = False
 
 
@@ -27,8 +28,17 @@ def load_plugins() -> None:
     import_module(_REGISTRY)
     for point in metadata.entry_points(group="tpuexp.plugins"):
         package = point.dist.name if point.dist else point.name
-        _load(point.module.partition(".")[0], f"from the package {package}", point.load)
+        origin = f"from the package {package}"
+        _load(point.module.partition(".")[0], origin, point.load)
+        if own_package := sys.modules[point.module].__package__:
+            _add_conf(Path(sys.modules[own_package].__path__[0]), origin)
     _load_folder(Path("plugins"))
+
+
+def plugin_conf_folders() -> Mapping[Path, str]:
+    """The `conf` folders that plugins bring, each with its origin."""
+    load_plugins()
+    return _conf_folders
 
 
 def origin_of(cls: type) -> str:
@@ -47,15 +57,24 @@ def _load_folder(folder: Path) -> None:
         if not path.name.startswith(("_", ".")):
             module = f"{_LOCAL_PACKAGE}.{path.stem}"
             _load(module, f"from {path.as_posix()}", partial(import_module, module))
+            _add_conf(path, f"from {path.as_posix()}")
+    _add_conf(folder, f"from {folder.as_posix()}")
+
+
+def _add_conf(beside: Path, origin: str) -> None:
+    if (beside / "conf").is_dir():
+        _conf_folders[(beside / "conf").resolve()] = origin
 
 
 def _load(module: str, origin: str, load: Callable[[], object]) -> None:
     _origins[module] = origin
     try:
         load()
-    except UserError:
+    except UserError as error:
+        if origin not in str(error):
+            error.args += (f"That is in the plugin {origin}.",)
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         place = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
         line = "" if isinstance(error, SyntaxError) else f" ({_short(place)})"

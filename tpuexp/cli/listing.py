@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
-from tpuexp.catalog.plugins import BUILT_IN, origin_of
+from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.config.hydra_app import conf_folders
@@ -42,10 +42,11 @@ def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
     if kind == "feature":
         return _feature_types()
     found = {name: (origin_of(entry), _summary(entry)) for name, entry in entries(kind).items()}
+    brought = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
     for folder in reversed(conf_folders(config_dirs)):
         for file in sorted((folder / kind).rglob("*")):
             if file.suffix in YAML_SUFFIXES and file.is_file() and not file.name.startswith("."):
-                origin = BUILT_IN if folder == built_in_folder() else f"from {file}"
+                origin = brought.get(folder, f"from {file}")
                 name = file.relative_to(folder / kind).with_suffix("").as_posix()
                 found[name] = (origin, _first_comment(file))
     return found

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -17,13 +17,13 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from tpuexp.catalog.lookup import entries
-from tpuexp.catalog.plugins import BUILT_IN
+from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.config.experiment import ENTRY_KINDS
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import defaults_of
 from tpuexp.config.search import Search
-from tpuexp.config.sources import ConfFolder, built_in_folder, entry_defaults
-from tpuexp.errors import ConfigError, first_line
+from tpuexp.config.sources import YAML_SUFFIXES, ConfFolder, built_in_folder, entry_defaults
+from tpuexp.errors import ConfigError, UserError, first_line
 
 AUTO = "auto"
 SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"
@@ -32,7 +32,9 @@ SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"
 def conf_folders(config_dirs: Sequence[Path]) -> list[Path]:
     """Where YAML is looked for. The first folder that has a file wins, and entries come last."""
     own = [folder for folder in (*config_dirs, Path("conf")) if folder.is_dir()]
-    return [*(f for f in own if not f.samefile(built_in_folder())), built_in_folder()]
+    brought = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
+    _refuse_clashes(brought)
+    return [*(f for f in own if not any(map(f.samefile, brought))), *reversed(brought)]
 
 
 def create_hydra(config_dirs: Sequence[Path] = ()) -> Hydra:
@@ -73,6 +75,25 @@ def config_errors() -> Iterator[None]:
         raise ConfigError(f"{key}: {text}" if key else text, key=key) from error
     except RecursionError as error:
         raise ConfigError("A config inherits from itself through `defaults`.") from error
+
+
+def _refuse_clashes(folders: Mapping[Path, str]) -> None:
+    """A user's file may hide another. A plugin's may not: installing it would change results."""
+    owners = {
+        f"{kind}/{name}": origin_of(entry)
+        for kind in ENTRY_KINDS
+        for name, entry in entries(kind).items()
+    }
+    for folder, origin in folders.items():
+        for file in (file for suffix in YAML_SUFFIXES for file in folder.rglob(f"*{suffix}")):
+            name = file.relative_to(folder).with_suffix("").as_posix()
+            if (owner := owners.setdefault(name, origin)) != origin and not owner.startswith(
+                f"{origin}/"
+            ):
+                raise UserError(
+                    f"Two configs are named {name}: one is {owner}, the other {origin}.",
+                    "Rename one of them.",
+                )
 
 
 def _store_schemas() -> None:

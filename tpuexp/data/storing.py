@@ -11,6 +11,7 @@ import pyarrow as pa
 from tpuexp.catalog.feature import Feature, Features, UnusableValue
 from tpuexp.catalog.problem import Example, Rows
 from tpuexp.data.shards import ID_KEY, blank_key, record_key, values_an_example
+from tpuexp.errors import UserError
 
 _ARROW_TYPES = {"string": pa.binary(), "int64": pa.int64(), "float32": pa.float32()}
 _VALUES_A_PIECE = 2_000_000
@@ -67,6 +68,12 @@ def _stored(rows: Rows, default_split: str, features: Features) -> Piece:
         for row in np.flatnonzero(np.all(list(blanks.values()), axis=0) & (splits != "test")):
             reasons.setdefault(int(row), f"its {' and '.join(outputs)} is blank")
 
+    if reasons and default_split == "test" and not features.id_columns:
+        row = min(reasons)
+        raise UserError(
+            f"Cannot use {_shown(columns[ID_KEY][row].as_py())}: {reasons[row]}.",
+            "Mend it or leave it blank. With no id column, skipping it would shift the predictions.",
+        )
     is_kept = np.ones(count, bool)
     is_kept[list(reasons)] = False
     table = pa.table(columns)

@@ -1,0 +1,10 @@
+# Letters to phonemes (CMUdict), by a Transformer. RESULT
+#   tpuexp experiment=cmudict
+problem:
+  name: table
+  path: cmudict/train.tsv
+  test_path: cmudict/test.tsv
+  target: phonemes
+  validation_fraction: 0.025  # decoding it after each epoch takes time
+model: transformer
+hparams: transformer_tiny

@@ -1,0 +1,80 @@
+import datetime
+
+import numpy as np
+import pytest
+
+from tpuexp.data.prepare import prepare
+
+from commands import composed, prepared, result_of, rows_of, tpuexp
+from made_tables import save_table, stored_numbers
+from samples import ids_of
+
+NAN = np.nan
+
+
+def day(number):
+    return str(datetime.date(2024, 1, 1) + datetime.timedelta(number))
+
+
+def forecast(rows, *overrides):
+    path = save_table("series.csv", rows)
+    return "problem=forecast", f"problem.path={path}", "problem.target=y", *overrides
+
+
+def test_windows_hold_only_the_past_with_gaps_as_blanks_and_no_split_sees_a_later_one():
+    rows = [{"when": day(n), "y": n + 0.5} for n in reversed(range(101)) if n != 5]
+    data = prepared(
+        *forecast(rows, "problem.window=3", "problem.horizon=2", "problem.test_fraction=0.2")
+    )
+    train, validation, test = (data.splits[name] for name in ("train", "validation", "test"))
+    assert ids_of(validation) == [day(n) for n in range(61, 81)]
+    assert ids_of(test) == [day(n) for n in range(81, 101)]
+    at = ids_of(train).index(day(7))
+    np.testing.assert_equal(stored_numbers(train, "past_y")[at], [6.5, NAN, 4.5])
+    np.testing.assert_equal(stored_numbers(train, "y")[[at, -1]], [[7.5, 8.5], [60.5, NAN]])
+    assert np.nanmax(stored_numbers(validation, "y")) == 80.5
+
+
+def test_series_are_told_apart_by_their_group_and_refused_without_it():
+    rows = [
+        {"when": day(n), "shop": s, "y": n + 1000 * (s == "b")} for n in range(30) for s in "ab"
+    ]
+    tpuexp("prepare", *forecast(rows)).refused("repeat a time", "problem.group")
+    split = prepared(*forecast(rows, "problem.group=shop")).splits["validation"]
+    np.testing.assert_equal(
+        stored_numbers(split, "past_y")[:, 0] + 1, stored_numbers(split, "y")[:, 0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "step", "following"),
+    [
+        ([f"{2020 + n // 12}-{n % 12 + 1:02d}" for n in range(24)], "1 month", "2022-01-01"),
+        ([str(np.datetime64("2020-02") + n - np.timedelta64(1, "D")) for n in range(25)], "1 month", "2022-02-28"),
+        ([f"2024-03-01 {n:02d}:00" for n in range(24)], "1 hour", "2024-03-02"),
+        ([day(7 * n) for n in range(20)], "1 week", day(140)),
+        ([1990 + n for n in range(20)], "1", "2010"),
+    ],
+)  # fmt: skip
+def test_the_step_is_found_and_gives_the_next_time(times, step, following, notices):
+    arguments = forecast(
+        [{"t": t, "y": n * 7 % 5 + 0.5} for n, t in enumerate(times)], "problem.time=t"
+    )
+    data, problem = prepared(*arguments), composed(*arguments).experiment.problem
+    assert f"A step is {step}." in notices
+    future = prepare(problem, problem.open_new("series.csv", data.features, labelled=False))
+    assert ids_of(future.splits["test"]) == [following]
+
+
+def test_a_trend_is_followed_beyond_all_that_training_saw():
+    def value(n):
+        return 3 * n + 10 * (n % 7 == 0)
+
+    rows = [{"when": day(n), "y": value(n)} for n in range(500)]
+    tpuexp(*forecast(rows, "problem.horizon=3"), "hparams.epochs=30", "out=run").succeeded()
+    assert result_of("run")["metrics"]["validation"]["mae"] < 3  # the last value is off by 7
+    later = save_table("later.csv", [{"WHEN": day(n), "Y": value(n)} for n in range(960, 1000)])
+    tpuexp("predict", "run", later, "-o", "p.csv").succeeded()
+    (row,) = rows_of("p.csv")
+    assert row["when"] == day(1000)
+    assert list(map(float, row["y"].split())) == pytest.approx([3000, 3013, 3006], abs=4)

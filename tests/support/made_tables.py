@@ -1,0 +1,82 @@
+"""Small tables for the table and forecast problems."""
+
+import csv
+import datetime
+from pathlib import Path
+
+import numpy as np
+
+from tpuexp.registry.features.floats import unpacked
+
+from samples import records_of
+
+WORDS = [
+    "the",
+    "a",
+    "this",
+    "that",
+    "very",
+    "quite",
+    "film",
+    "plot",
+    "cast",
+    "was",
+    "seems",
+    "is",
+    "rather",
+    "overall",
+    "story",
+    "end",
+]
+
+
+def save_table(path, rows, **dialect):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with Path(path).open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return Path(path)
+
+
+def table(path, target):
+    return "problem=table", f"problem.path={path}", f"problem.target={target}"
+
+
+def mixed_rows(count, seed=0):
+    """A column of each type that is written as text, and targets that follow from them."""
+    random = np.random.default_rng(seed)
+    rows = []
+    for number in range(count):
+        size, colour = round(random.normal(50, 10), 2), random.choice(["red", "green", "blue"])
+        mood, point = random.choice(["good", "awful"]), random.normal(size=3).round(2)
+        tags = [tag for tag in ("cheap", "new", "rare") if random.random() < 0.5]
+        rows.append(
+            {
+                "order_id": f"{seed}{number:04d}",
+                "size": size if number % 10 else "",
+                "colour": colour,
+                "member": random.choice(["Yes", "No"]),
+                "day": datetime.date(2024, 1, 1) + datetime.timedelta(int(random.integers(400))),
+                "review": " ".join([*random.choice(WORDS, 5), mood, f"w{random.integers(9999)}"]),
+                "tags": "|".join(tags),
+                "point": " ".join(map(str, point)),
+                "history": " ".join(map(str, random.normal(size=random.integers(3, 9)).round(2))),
+                "price": round(1e6 + 1000 * point[0] + 2000 * (colour == "red"), 1),
+                "liked": "Ja" if mood == "good" else "Nein",
+                "labels": ",".join(f"is_{tag}" for tag in tags),
+                "mirror": " ".join(map(str, -100 * point[:2])),
+            }
+        )
+    return rows
+
+
+def stored(split, name):
+    """What the shards hold of one feature, in order."""
+    return [record[f"values/{name}"][0] for record in records_of(split)]
+
+
+def stored_numbers(split, name):
+    import pyarrow as pa
+
+    return unpacked(pa.array(stored(split, name), pa.binary()))
