@@ -29,7 +29,7 @@ def measure(arguments: list[str]) -> tuple[float, float]:
     from tpuexp.training.session import Session
 
     bench = Session(hardware).bench_for(experiment, prepared)
-    stream = bench.engine.stream(bench.training_batches().dataset(experiment.seed))
+    stream = bench.engine.stream(bench.training_batches(), experiment.seed, 0)
 
     def timed(steps: int) -> float:
         began = time.perf_counter()

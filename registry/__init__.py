@@ -9,7 +9,7 @@ _MODULES = {
     "features": "audio binary category date image label_set number sequence timeseries vector",
     "models": "auto cnn dense hub keras_backbones transformers",
     "problems": "digits flowers forecast images recordings table tfds tfrecord",
-    "trainers": "local tpu",
+    "trainers": "cluster local on_jax tpu",
 }
 
 for _package, _names in _MODULES.items():

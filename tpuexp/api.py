@@ -1,11 +1,12 @@
 """Joins the parts: one run, a sweep, or a check that trains nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuexp.catalog.feature import Direction
-from tpuexp.config.composition import Composition, compose, compose_run
+from tpuexp.catalog.lookup import find
+from tpuexp.config.composition import Composition, compose, compose_one, compose_run
 from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
@@ -19,20 +20,26 @@ if TYPE_CHECKING:
     from tpuexp.data.shards import Prepared
     from tpuexp.runs.result import RunResult
     from tpuexp.search.sweep import SweepResult
+    from tpuexp.training.session import Session
 
 
-def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "RunResult"]:
-    """Train once, or resume the run in `out`."""
+def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "RunResult"] | None:
+    """Train once, or resume the run in `out`. In a job of several tasks, only the chief has one."""
     composition = compose_run(create_hydra(config_dirs).config_loader, overrides)
     from tpuexp.runs.folder import claimed_out
+    from tpuexp.training.tasks import assist, sessions
 
     experiment = composition.experiment
     experiment.trainer.check()
     if composition.search != Search():
         notify("Without -m this trains once, and the search is unused.", warning=True)
-    with claimed_out(composition.out, f"{experiment.problem.name}_{experiment.model.name}") as out:
+    if experiment.trainer.role() in ("worker", "server"):
+        assist(experiment, lambda: _prepare(composition)[0])
+        return None
+    name = f"{experiment.problem.name}_{experiment.model.name}"
+    with sessions(experiment) as open_session, claimed_out(composition.out, name) as out:
         try:
-            return out, _train(composition, out)
+            return out, _train(composition, out, open_session)
         except Interrupted as interruption:
             interruption.folder = out
             raise
@@ -66,17 +73,17 @@ def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: b
         return
     for plan in plan_studies(loader, overrides):
         Goals.of(plan.search, plan.experiment, open_source(plan.experiment.problem))
-        plan.experiment.trainer.worker_environments(plan.search.workers)
+        plan.experiment.trainer.worker_environments(plan.local_workers or 1)
         _check(plan.composition)
         notify(plan.describe())
 
 
 def prepare(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared":
     """Write the shards that this experiment would train on, without TensorFlow."""
-    from tpuexp.data.prepare import prepare_problem
+    from tpuexp.search.cluster.connection import prepare_with
 
-    experiment = compose_run(create_hydra(config_dirs).config_loader, overrides).experiment
-    return prepare_problem(experiment.problem, experiment.adapted(open_source(experiment.problem)))
+    composition = compose_one(create_hydra(config_dirs).config_loader, overrides)
+    return prepare_with(composition.launcher, composition.experiment)
 
 
 def _prepare(composition: Composition) -> tuple["Prepared", tuple[str, Direction]]:
@@ -93,7 +100,9 @@ def _prepare(composition: Composition) -> tuple["Prepared", tuple[str, Direction
     return prepared, goal
 
 
-def _train(composition: Composition, out: Path) -> "RunResult":
+def _train(
+    composition: Composition, out: Path, open_session: Callable[["Prepared"], "Session"]
+) -> "RunResult":
     from tpuexp.runs.run_folder import RunFolder
 
     experiment, folder = composition.experiment, RunFolder(out)
@@ -111,19 +120,19 @@ def _train(composition: Composition, out: Path) -> "RunResult":
         if earlier and earlier.status in ("complete", "diverged"):
             notify(f"{out} has ended already, so nothing is trained.")
             return earlier
-        hardware = runtime.connect(experiment.trainer)
+        session = open_session(prepared)
         from tpuexp.training.run import Run, train
-        from tpuexp.training.session import Session
 
-        job = Run(experiment, prepared, goal, folder, earlier_notices=notices)
-        return train(Session(hardware), job)[1]
+        return train(session, Run(experiment, prepared, goal, folder, earlier_notices=notices))[1]
 
 
 def _check(composition: Composition) -> None:
     experiment = composition.experiment
     experiment.trainer.check()
     prepared, _ = _prepare(composition)
-    hardware = runtime.connect(experiment.trainer)
+    # Connecting to a job would wait for its other tasks.
+    is_alone = experiment.trainer.role() == "alone"
+    hardware = runtime.connect(experiment.trainer if is_alone else find("trainer", "auto")())
     from tpuexp.training.session import Session
 
     Session(hardware).bench_for(experiment, prepared)

@@ -1,6 +1,8 @@
 """Ctrl-C and SIGTERM: raised at once by default, or held back until work has been saved."""
 
+import ctypes
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_PR_SET_PDEATHSIG = 1
 
 
 class Interrupted(KeyboardInterrupt):
@@ -18,8 +21,13 @@ class Interrupted(KeyboardInterrupt):
         """Where the interrupted work was saved, once that is known."""
 
 
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 @contextmanager
-def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def _handled_by(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python delivers signals to the main thread alone
         return
@@ -37,6 +45,13 @@ def raising() -> Iterator[None]:
         raise Interrupted(number)
 
     with _handled_by(handler):
+        yield
+
+
+@contextmanager
+def ending_at_once() -> Iterator[None]:
+    """For a wait in native code, which would never get to run a handler."""
+    with _handled_by(signal.SIG_DFL):
         yield
 
 

@@ -50,7 +50,9 @@ def _trained(
     folder: Path, name: str, overrides: tuple[str, ...]
 ) -> tuple[RunFolder, dict[str, float]]:
     with _cache_in(folder / f"{name} cache"):
-        out, result = api.run(Overrides.parse([*_SHORT, *overrides, f"out={folder / name}"]))
+        ended = api.run(Overrides.parse([*_SHORT, *overrides, f"out={folder / name}"]))
+    assert ended, "Only the chief of a job can check the contract."
+    out, result = ended
     _require(result.status == "complete", f"The run {name} has {result.status}: {result.reason}")
     return RunFolder(out), result.metrics["validation"]
 

@@ -60,7 +60,9 @@ def _piecewise(numbers: Any, features: list[NumberInput], columns: int) -> Any:
         slopes[row, : len(widths)] = 1 / widths
         offsets[row, : len(widths)] = -own[:-1] / widths - 0.5
     numbers = ops.repeat(numbers, slopes.shape[1], axis=2)
-    return ops.clip(layers.Rescaling(slopes.tolist(), offsets.tolist())(numbers), -0.5, 0.5)
+    return ops.clip(
+        layers.Rescaling(slopes.tolist(), offsets.tolist(), dtype="float32")(numbers), -0.5, 0.5
+    )
 
 
 def _edges(feature: NumberInput, columns: int) -> Any:

@@ -9,19 +9,34 @@ DEVICE_FILES = Path("/dev")
 
 _GOOGLE = "0x1ae0"
 # Google's virtual disks and network cards have the same vendor id.
-_TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_TPU_CHIPS = {
+    "0x0027": "v2 or v3",
+    "0x0056": "v4i",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "7x",
+}
 
 
-def has_local_tpu() -> bool:
-    return any(
-        vendor.read_text().strip() == _GOOGLE
-        and vendor.with_name("device").read_text().strip() in _TPU_CHIPS
-        for vendor in PCI_DEVICES.glob("*/vendor")
+def tpu_chips() -> list[str]:
+    """The generation of each TPU chip in this machine."""
+    devices = (
+        vendor.with_name("device").read_text().strip()
+        for vendor in sorted(PCI_DEVICES.glob("*/vendor"))
+        if vendor.read_text().strip() == _GOOGLE
     )
+    return [_TPU_CHIPS[device] for device in devices if device in _TPU_CHIPS]
+
+
+def pod_name() -> str | None:
+    name = os.environ.get("TPU_NAME", "")
+    return None if name in ("", "local") else name
 
 
 def has_tpu() -> bool:
-    return has_local_tpu() or bool(os.environ.get("TPU_NAME"))
+    return bool(tpu_chips() or pod_name())
 
 
 def nvidia_gpus() -> list[str]:

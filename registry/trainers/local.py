@@ -1,12 +1,11 @@
-import contextlib
 from collections.abc import Mapping
 
 from tpuexp import Hardware, Trainer, UserError, notify, register
 
 from . import attached
-from .tpu import Tpu
-
-_CUDA_HINT = "TensorFlow needs CUDA's libraries. In tpuexp's folder: pip install '.[gpu]'"
+from .devices import CUDA_HINT, gpu_shares, has_gpu, open_cpus, open_gpus
+from .on_jax import Jax
+from .tpu import Tpu, needs_jax
 
 
 @register("cpu")
@@ -16,10 +15,15 @@ class Cpu(Trainer):
     def connect(self) -> Hardware:
         import tensorflow as tf
 
-        with contextlib.suppress(RuntimeError):  # the devices are open already
-            tf.config.set_visible_devices([], "GPU")
-        if tf.config.list_logical_devices("GPU"):
-            raise UserError("This process already uses a GPU. Start a new one for trainer=cpu.")
+        cpus = open_cpus(self.devices or 1)
+        if tf.config.list_logical_devices("GPU") or len(tf.config.list_logical_devices()) < len(
+            cpus
+        ):
+            raise UserError("This process has opened other devices already. Start a new one.")
+        if len(cpus) > 1:
+            return Hardware(
+                "cpu", f"{len(cpus)} logical CPUs", tf.distribute.MirroredStrategy(cpus)
+            )
         # XLA is no faster here, and often several times slower: benchmarks/step_time.py.
         return Hardware("cpu", "CPU", tf.distribute.get_strategy())
 
@@ -29,25 +33,25 @@ class Gpu(Trainer):
     """One GPU. The workers of a sweep take the machine's GPUs in turn."""
 
     def worker_environments(self, workers: int) -> list[dict[str, str]]:
-        gpus = attached.nvidia_gpus()
-        if not gpus:
-            return super().worker_environments(workers)
-        return [{"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)]} for worker in range(workers)]
+        return gpu_shares(workers, self.devices or 1)
 
     def connect(self) -> Hardware:
-        import tensorflow as tf
+        return _on_gpus(self.devices or 1)
 
-        gpus = tf.config.list_physical_devices("GPU")
-        if not gpus:
-            raise UserError(
-                "trainer=gpu needs a GPU, and TensorFlow sees none.",
-                _CUDA_HINT if attached.nvidia_gpus() else "Use trainer=auto or trainer=cpu.",
-            )
-        with contextlib.suppress(RuntimeError):  # the devices are open already
-            tf.config.set_visible_devices(gpus[0], "GPU")
-            tf.config.experimental.set_memory_growth(gpus[0], True)  # workers may share it
-        name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unnamed")
-        return Hardware("gpu", f"GPU ({name})", tf.distribute.get_strategy(), xla=True)
+
+@register("mirrored")
+class Mirrored(Trainer):
+    """Every GPU of this machine, each with a share of the batch. Without any, logical CPUs."""
+
+    def worker_environments(self, workers: int) -> list[dict[str, str]]:
+        return gpu_shares(workers, self.devices)
+
+    def connect(self) -> Hardware:
+        if has_gpu():
+            return _on_gpus(self.devices)
+        if not self.devices:
+            notify("There is no GPU to mirror on. trainer.devices=2 splits the CPU.", warning=True)
+        return _on_cpus(self.devices)
 
 
 @register("auto")
@@ -64,13 +68,29 @@ class Auto(Trainer):
         return self._accelerator().worker_environments(workers)
 
     def connect(self) -> Hardware:
-        import tensorflow as tf
-
-        if attached.has_tpu() or tf.config.list_physical_devices("GPU"):
-            return self._accelerator().connect()
-        if attached.nvidia_gpus():
-            notify(f"This machine has a GPU that is not used. {_CUDA_HINT}", warning=True)
-        return Cpu().connect()
+        accelerator = self._accelerator()
+        if isinstance(accelerator, Jax):
+            notify("Only JAX can drive this TPU as things are installed, so this is trainer=jax.")
+        if attached.has_tpu() or has_gpu():
+            return accelerator.connect()
+        return _on_cpus(self.devices)
 
     def _accelerator(self) -> Trainer:
-        return Tpu() if attached.has_tpu() else Gpu()
+        kind = Jax if needs_jax() else Tpu if attached.has_tpu() else Gpu
+        return kind(devices=self.devices)
+
+
+def _on_cpus(count: int | None) -> Hardware:
+    if attached.nvidia_gpus():
+        notify(f"This machine has a GPU that is not used. {CUDA_HINT}", warning=True)
+    return Cpu(devices=count).connect()
+
+
+def _on_gpus(count: int | None) -> Hardware:
+    import tensorflow as tf
+
+    gpus = open_gpus(count)
+    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unnamed")
+    if len(gpus) > 1:
+        return Hardware("gpu", f"{len(gpus)} GPUs ({name})", tf.distribute.MirroredStrategy())
+    return Hardware("gpu", f"GPU ({name})", tf.distribute.get_strategy(), xla=True)

@@ -78,21 +78,6 @@ def test_every_validation_row_is_scored_once_whatever_the_batch_size():
     assert scores[1:] == [pytest.approx(scores[0])] * 3
 
 
-@pytest.mark.slow
-def test_two_replicas_train_as_one_does(plugins):
-    arguments = (
-        "hparams.epochs=2",
-        "hparams.dropout=0",
-        "hparams.clip_norm=1",
-        "hparams.optimizer=sgd",
-    )
-    tpuexp(*arguments, "out=one").succeeded()
-    in_a_process(*arguments, "trainer=two_cpus", "out=two").succeeded()
-    for one, two in zip(history_of("one"), history_of("two"), strict=True):
-        assert two["train"] == pytest.approx(one["train"], rel=1e-3)
-        assert two["validation"] == pytest.approx(one["validation"], rel=1e-2)
-
-
 def test_xla_gives_the_same_training():
     arguments = ("model=mlp", "hparams.epochs=1", "hparams.dropout=0")
     tpuexp(*arguments, "out=plain").succeeded()

@@ -1,13 +1,17 @@
 """The contract of a trainer: on which hardware an experiment runs."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge
 
 from tpuexp.catalog.entry import Entry
+from tpuexp.catalog.fields import Count
+
+Precision = Literal["float32", "bfloat16", "float16"]
+Role = Literal["alone", "chief", "worker", "server"]
 
 
 @dataclass(frozen=True)
@@ -15,15 +19,26 @@ class Hardware:
     kind: Literal["cpu", "gpu", "tpu"]
     description: str
     strategy: Any
-    """A `tf.distribute.Strategy`."""
+    """A `tf.distribute.Strategy`; on JAX, the default one."""
     xla: bool = False
     """Whether to compile with XLA, unless `trainer.xla` says."""
+    precision: Precision = "float32"
+    """Of the computation, unless `trainer.precision` says. Weights are always float32."""
+    jax_devices: Sequence[Any] = ()
+    """With these, JAX runs the network. `environment` must then set KERAS_BACKEND."""
+
+    @property
+    def replicas(self) -> int:
+        return len(self.jax_devices) or int(self.strategy.num_replicas_in_sync)
 
 
 @dataclass(kw_only=True)
 class Trainer(Entry):
     kind = "trainer"
 
+    devices: Count | None = None
+    precision: Literal["auto"] | Precision = "auto"
+    accumulate: Count = 1  # the pieces in which a replica takes its share of a batch
     xla: bool | Literal["auto"] = "auto"
     checkpoint_seconds: Annotated[float, Ge(0)] = 30.0
 
@@ -41,3 +56,13 @@ class Trainer(Entry):
     def worker_environments(self, workers: int) -> list[dict[str, str]]:
         """The variables that give each worker of a sweep its share of the devices."""
         return [{} for _ in range(workers)]
+
+    def role(self) -> Role:
+        """This process's part in a job of several. Only a chief, or one alone, touches `out`.
+
+        A worker takes the train steps with the chief. A server only runs `serve`.
+        """
+        return "alone"
+
+    def serve(self) -> None:
+        """Lend this machine to the chief until that ends. TensorFlow is loaded by now."""

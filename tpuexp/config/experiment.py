@@ -100,6 +100,18 @@ def _shaped(model: Any, hparams: HParams) -> Any:
     return {k: hparams.model_shape.get(k) if v is None else v for k, v in model.items()}
 
 
+def check_batch_divides(experiment: Experiment, replicas: int) -> None:
+    size, pieces = experiment.hparams.batch_size, experiment.trainer.accumulate
+    if size % (parts := replicas * pieces):
+        among = [f"{replicas} replicas"] * (replicas > 1)
+        among += [f"the {pieces} pieces of trainer.accumulate"] * (pieces > 1)
+        raise ConfigError(
+            f"hparams.batch_size={size} does not divide among {' times '.join(among)}.",
+            f"Try {max(round(size / parts), 1) * parts}.",
+            key="hparams.batch_size",
+        )
+
+
 def check_top_level(config: Mapping[str, Any]) -> None:
     known = [*GROUPS, "seed", "out"]
     for key in config:

@@ -30,6 +30,8 @@ class Augmentation:
 class HParams:
     optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
     learning_rate: Annotated[float, Gt(0)] = 0.003
+    reference_batch_size: Count | None = None  # at which learning_rate holds as it is
+    batch_scaling: Literal["linear", "sqrt"] = "linear"
     momentum: Fraction = 0.9  # of sgd and rmsprop; Adam's beta 1
     weight_decay: NonNegative = 0.0001
     clip_norm: Annotated[float, Gt(0)] | None = None

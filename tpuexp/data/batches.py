@@ -77,7 +77,7 @@ class TrainingBatches:
         class_weights: Mapping[str, Sequence[float] | None],
     ) -> None:
         self._split = split
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._augmentation = augmentation
         self._class_weights = class_weights
         self.examples = split.examples
@@ -85,16 +85,19 @@ class TrainingBatches:
         # Traced once, so that a trial with another seed or starting point builds nothing.
         self._traced = tf.function(self._dataset, autograph=False)
 
-    def dataset(self, seed: int, first_step: int = 0) -> Any:
+    def dataset(self, seed: int, first_step: int = 0, share: tuple[int, int] = (0, 1)) -> Any:
+        """With a `share` of (i, n), each batch is the i-th n-th of the whole one."""
         tf.random.set_seed(1)  # a shuffle mixes the global seed into its own, so that must not vary
-        return self._traced(tf.constant(seed, tf.int64), tf.constant(first_step, tf.int64))
+        return self._traced(tf.constant(seed, tf.int64), tf.constant(first_step, tf.int64), share)
 
-    def _dataset(self, seed: Tensor, first_step: Tensor) -> Any:
+    def _dataset(self, seed: Tensor, first_step: Tensor, share: tuple[int, int]) -> Any:
+        size = self.batch_size // share[1]
+        own = slice(share[0] * size, (share[0] + 1) * size)
         plain = tf.autograph.experimental.do_not_convert
         epochs = tf.data.Dataset.range(first_step // self.steps_per_epoch, 2**31)
         records = epochs.flat_map(plain(lambda epoch: self._epoch(tf.stack([~seed, epoch]))))
         steps = records.skip(first_step % self.steps_per_epoch).enumerate(first_step)
-        decode = plain(lambda step, batch: self._decode(batch, step, tf.stack([seed, step])))
+        decode = plain(lambda step, batch: self._decode(batch, own, step, seed))
         return steps.map(decode, tf.data.AUTOTUNE, deterministic=True).prefetch(tf.data.AUTOTUNE)
 
     def _epoch(self, key: Tensor) -> Any:
@@ -114,16 +117,18 @@ class TrainingBatches:
         records = records.shuffle(split.shuffle_buffer, seed, reshuffle_each_iteration=False)
         # Real examples fill the last batch, since zeros or one repeated would skew BatchNorm.
         filling = tf.data.TFRecordDataset(list(split.files)).repeat()
-        filling = filling.take(-split.examples % self._batch_size)
-        return records.concatenate(filling).batch(self._batch_size, drop_remainder=True)
+        filling = filling.take(-split.examples % self.batch_size)
+        return records.concatenate(filling).batch(self.batch_size, drop_remainder=True)
 
-    def _decode(self, records: Tensor, step: Tensor, seed: Tensor) -> Batch:
-        size, features = self._batch_size, self._split.features
-        _, batch = _parse(records, self._split)
+    def _decode(self, records: Tensor, own: slice, step: Tensor, seed: Tensor) -> Batch:
+        size, features = self.batch_size, self._split.features
+        _, batch = _parse(records[own], self._split)
         known = batch.pop("known", {})
         if self._augmentation.is_on:
-            batch = self._augmented(batch, seed)
-        position = (step % self.steps_per_epoch) * size + tf.range(size, dtype=tf.int64)
+            batch = self._augmented(batch, tf.stack([seed + (own.start << 32), step]))
+        position = (step % self.steps_per_epoch) * size + tf.range(
+            own.start, own.stop, dtype=tf.int64
+        )
         is_real = tf.cast(position < self._split.examples, tf.float32)
         # One divisor for all steps: an example in a short last batch counts as any other does.
         share = is_real / min(size, self._split.examples)

@@ -63,22 +63,24 @@ def _id_columns(names: tuple[str, ...], ids: list[str]) -> dict[str, Any]:
 
 def _trainer(run: RunFolder) -> Any:
     """A run predicts wherever it is copied to, so only a choice of the CPU is kept."""
-    trained_with = run.experiment().trainer
-    return trained_with if trained_with.name == "cpu" else find("trainer", "auto")()
+    return find("trainer", "cpu" if run.experiment().trainer.name == "cpu" else "auto")()
 
 
 def _outcomes(run: RunFolder, split: Split, label: str) -> Iterator["Outcomes"]:
     hardware = runtime.connect(_trainer(run))
     from tpuexp.data.batches import EvaluationBatches
+    from tpuexp.training.engine import Scored
     from tpuexp.training.evaluation import outcomes
     from tpuexp.training.network import load_views
-    from tpuexp.training.tf_engine import Scoring
+    from tpuexp.training.objective import Objective
+    from tpuexp.training.runners import runner
 
     with hardware.strategy.scope():
         views = load_views(run.model_file, run.experiment().model, split.features)
-    scoring = Scoring(views, split.features, hardware)
-    batches = EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync)
+    objective = Objective(views, split.features)
+    score = runner(objective.score, hardware, objective.variables)
+    batches = EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.replicas)
     with Task(label, split.examples, "examples") as task:
-        for batch in outcomes(scoring.score, batches):
+        for batch in outcomes(lambda tensors: Scored(**score(tensors)), batches):
             task.advance(len(batch.ids))
             yield batch

@@ -1,6 +1,5 @@
 """Dropout whose rate can change without a new trace."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,27 +8,15 @@ from keras import ops
 from tpuexp.catalog.feature import Tensor
 
 
-class _ReplicaSeeds(keras.random.SeedGenerator):  # type: ignore[misc]
-    """With a stock generator, every replica draws the same mask."""
-
-    def __init__(self, replica_id: Callable[[], Any]) -> None:
-        super().__init__()
-        self._replica_id = replica_id
-
-    def next(self, ordered: bool = True) -> Tensor:
-        seed = super().next(ordered)
-        return seed + ops.cast(self._replica_id(), seed.dtype) * ops.cast([1, 0], seed.dtype)
-
-
 class TunableDropout(keras.layers.Layer):  # type: ignore[misc]
     """Stands in for stock dropout while training. A saved model never holds one."""
 
-    def __init__(self, replica_id: Callable[[], Any], **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.rate = self.add_weight(
             shape=(), initializer="zeros", trainable=False, autocast=False, name="rate"
         )
-        self.seeds = _ReplicaSeeds(replica_id)
+        self.seeds = keras.random.SeedGenerator()
         self.supports_masking = True
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from tpuexp.config.hparams import HParams
+from tpuexp.data.batches import TrainingBatches
 
 Arrays = list[NDArray[Any]]
 
@@ -16,12 +17,15 @@ class Scored:
     """One batch's raw scores for each output, and each example's loss if it is labelled."""
 
     scores: Mapping[str, NDArray[Any]]
-    losses: NDArray[Any] | None
+    losses: NDArray[Any] | None = None
 
 
 class Engine(Protocol):
-    def stream(self, dataset: Any) -> Any:
-        """Put a dataset of training batches in the form that `train` draws from."""
+    fewest_steps: int
+    """How many steps one call of `train` needs to keep all the hardware busy."""
+
+    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
+        """The batches from that step on, in the form that `train` draws from."""
 
     def train(
         self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -21,7 +22,7 @@ from tpuexp.data.shards import Split, record_key
 from tpuexp.events import Task
 from tpuexp.training.blocks import nodes_of
 from tpuexp.training.network import Network
-from tpuexp.training.tf_engine import Runner
+from tpuexp.training.runners import runner
 
 _BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
 _ALWAYS_WORTH_KEEPING = 4096  # values
@@ -66,18 +67,18 @@ def is_worth_caching(network: Network, examples: int) -> bool:
 class FrozenOutputs:
     def __init__(self, network: Network, hardware: Hardware) -> None:
         self._network = network
-        self._batch_size = _BATCH_PER_REPLICA * hardware.strategy.num_replicas_in_sync
-        self._needs_full_batches = hardware.xla or hardware.strategy.num_replicas_in_sync > 1
+        self._batch_size = _BATCH_PER_REPLICA * hardware.replicas
+        self._needs_full_batches = hardware.xla or hardware.replicas > 1
         any_size = {
             n: tf.TensorSpec(p.input.shape, p.input.dtype) for n, p in network.frozen.items()
         }
         signature = None if self._needs_full_batches else [any_size]
-        self._runner = Runner(self._forward, hardware, signature)
+        self._runner = runner(self._forward, hardware, network.whole.variables, signature)
         self._inputs = {
             name: _FrozenOutput(dimensions=tuple(part.output.shape[1:]))
             for name, part in network.frozen.items()
         }
-        self._computation = [hardware.kind, hardware.xla]
+        self._computation = [hardware.kind, hardware.xla, keras.backend.backend()]
         self.weights_changed()
 
     def weights_changed(self) -> None:

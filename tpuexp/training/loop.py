@@ -47,7 +47,7 @@ class Loop:
         self._checkpoints = checkpoints
         self._batches = bench.training_batches()
         self._validation = bench.evaluation_batches("validation")
-        self._steps_a_call = 1
+        self._steps_a_call = self._engine.fewest_steps
         self.standing = start.standing if start else Standing()
         self._best_weights: Arrays = start.best_weights if start else []
         if start:
@@ -58,7 +58,7 @@ class Loop:
     def run(self, hooks: Hooks) -> None:
         """Train to the end, and leave the network with the weights of its best epoch."""
         standing, epochs = self.standing, self._hparams.epochs
-        stream = self._engine.stream(self._batches.dataset(self._experiment.seed, standing.step))
+        stream = self._engine.stream(self._batches, self._experiment.seed, standing.step)
         total = epochs * self._batches.steps_per_epoch
         with Task("Training", total, "steps", done=standing.step) as task:
             while standing.epochs < epochs and not self._is_out_of_patience():
@@ -93,7 +93,7 @@ class Loop:
                     where = f"step {standing.step}, in epoch {standing.epochs + 1}"
                     raise Stopped("diverged", f"the loss became {loss} at {where}")
             pace = steps / max(time.monotonic() - started, 1e-6)
-            self._steps_a_call = max(int(pace * _SECONDS_A_CALL), 1)
+            self._steps_a_call = max(int(pace * _SECONDS_A_CALL), self._engine.fewest_steps)
             task.advance(steps)
 
     def _validate(self, started: float) -> float:

@@ -1,5 +1,6 @@
 """Builds a model's Keras network, and cuts it where its frozen part ends."""
 
+import math
 import re
 import warnings
 from collections import defaultdict
@@ -9,14 +10,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import keras
-import tensorflow as tf
 
 from tpuexp import atomic
 from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
 from tpuexp.catalog.model import Memory, Model
+from tpuexp.catalog.trainer import Precision
 from tpuexp.errors import ConfigError, UserError, first_line
 from tpuexp.events import notify
 from tpuexp.training.blocks import Step, block_starts, joined, replay
+from tpuexp.training.building import building_layers, take_current_precision
 from tpuexp.training.dropout import TunableDropout
 
 
@@ -28,6 +30,7 @@ class Blueprint:
     features: Features
     unfreeze: int | Literal["all"]
     train_batch_norm: bool
+    precision: Precision = "float32"
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,18 @@ class Views:
 class Network:
     """One set of weights, as the `whole` that gets saved and as the `views` that are run."""
 
-    def __init__(self, blueprint: Blueprint, seed: int, replica_id: Callable[[], Any] = int):
-        keras.utils.set_random_seed(seed)
-        self.blueprint = blueprint
-        self.features = features = blueprint.features
+    def __init__(self, blueprint: Blueprint, seed: int) -> None:
+        self.blueprint, self.features = blueprint, blueprint.features
+        with building_layers(seed, blueprint.precision):
+            self._build(blueprint, blueprint.features)
+
+    def _build(self, blueprint: Blueprint, features: Features) -> None:
         graph = _Graph(blueprint)
         representation = graph.dropout(_built(blueprint.model, graph))
         scores, outputs = {}, {}
         for position, (name, feature) in enumerate(features.outputs.items()):
             scores[name] = feature.head(representation, graph)
-            mark = keras.layers.Identity(name=_scores_layer(position))
+            mark = keras.layers.Identity(name=_scores_layer(position), dtype="float32")
             outputs[name] = feature.activate(mark(scores[name]))
 
         inputs = {tensor.name: tensor for tensor in graph.inputs.values()}
@@ -69,9 +74,7 @@ class Network:
         if blueprint.unfreeze != "all" and not graph.blocks:
             name = blueprint.model.name
             notify(f"{name} has no backbone, so hparams.unfreeze freezes nothing.", warning=True)
-        self._dropouts = {
-            id(layer): (layer, TunableDropout(replica_id)) for layer in graph.dropouts
-        }
+        self._dropouts = {id(layer): (layer, TunableDropout()) for layer in graph.dropouts}
         self.trained = keras.models.clone_model(
             taught, clone_function=lambda layer: self._dropouts.get(id(layer), (layer, layer))[1]
         )
@@ -87,7 +90,7 @@ class Network:
         return int(self.whole.count_params())
 
     def describe(self) -> str:
-        training = sum(int(tf.size(weight.value)) for weight in self.trained.trainable_weights)
+        training = sum(math.prod(weight.shape) for weight in self.trained.trainable_weights)
         text = f"{self.parameters:,} parameters, {training:,} trained"
         unfreeze = self.blueprint.unfreeze
         if self.blocks and unfreeze != "all":
@@ -183,6 +186,7 @@ class _Graph:
 
     def backbone(self, network: Any, tensor: Tensor, *, pretrained: bool) -> Tensor:
         steps: list[Step] = []
+        take_current_precision(network)
         output = replay(network, tensor, steps)
         if len(output.shape) == 4:
             output = keras.layers.GlobalAveragePooling2D(name=f"{network.name}_pooled")(output)

@@ -5,15 +5,21 @@ summed over replicas. Here every setting is a tensor, and each weight has two sl
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from keras import ops
+from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Tensor
+from tpuexp.config.hparams import HParams
 
 EPSILON = 1e-7
 ADAM_BETA_2 = 0.999
 RMSPROP_RHO = 0.9
+FIRST_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
+_LARGEST_LOSS_SCALE = 2.0**24
 
 
 class Settings(NamedTuple):
@@ -22,6 +28,16 @@ class Settings(NamedTuple):
     weight_decay: Tensor
     clip_norm: Tensor  # 0 is off
     step: Tensor  # counted from 1
+    label_smoothing: Tensor = 0.0
+
+
+def settings_table(hparams: HParams, first_step: int, learning_rates: NDArray[Any]) -> NDArray[Any]:
+    """A row of `Settings` for each step."""
+    steps = first_step + 1 + np.arange(len(learning_rates))
+    knobs = hparams.momentum, hparams.weight_decay, hparams.clip_norm or 0.0
+    columns = np.broadcast_arrays(learning_rates, *knobs, steps, hparams.label_smoothing)
+    with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and diverges
+        return np.column_stack(columns).astype(np.float32)
 
 
 class Slots(NamedTuple):
@@ -48,6 +64,27 @@ def update(
                 gradient = gradient + decay
         updated.append(rule(state, gradient))
     return updated
+
+
+def scaled_update(
+    optimizer: str,
+    states: Sequence[Slots],
+    gradients: Sequence[Tensor],
+    settings: Settings,
+    scale: Tensor,
+) -> tuple[list[Slots], Tensor]:
+    """For float16, from the gradients of the loss times `scale`, which keeps them from vanishing.
+
+    A step that overflows changes nothing, and halves the scale.
+    """
+    gradients = [gradient / scale for gradient in gradients]
+    is_finite = ops.isfinite(sum(ops.sum(ops.abs(gradient)) for gradient in gradients))
+    updated = [
+        Slots(*(ops.where(is_finite, *pair) for pair in zip(new, old, strict=True)))
+        for new, old in zip(update(optimizer, states, gradients, settings), states, strict=True)
+    ]
+    grown = ops.minimum(scale * _LOSS_SCALE_GROWTH, _LARGEST_LOSS_SCALE)
+    return updated, ops.where(is_finite, grown, scale / 2)
 
 
 Rule = Callable[[Slots, Tensor], Slots]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from tpuexp.catalog.trainer import Hardware, Trainer
-from tpuexp.errors import UserError, first_line
+from tpuexp.errors import ConfigError, UserError, first_line
 from tpuexp.events import Task
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
@@ -30,6 +30,12 @@ def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
     set_environment()
     for name, value in (environment or {}).items():
         os.environ.setdefault(name, value)
+    backend = os.environ["KERAS_BACKEND"] = (environment or {}).get("KERAS_BACKEND", "tensorflow")
+    if "keras" in sys.modules and (loaded := sys.modules["keras"].backend.backend()) != backend:
+        raise UserError(
+            f"This trainer needs Keras on {backend}, but it is loaded on {loaded} already.",
+            "A plugin must import Keras and TensorFlow inside its methods, not at its top.",
+        )
     if "tensorflow" in sys.modules and "keras" in sys.modules:
         return
     with Task("Loading TensorFlow"), quietly():
@@ -51,7 +57,17 @@ def connect(trainer: Trainer) -> Hardware:
     load_tensorflow(trainer.environment())
     with quietly():
         hardware = trainer.connect()
-    if trainer.xla == "auto" or hardware.kind == "tpu":  # a TPU runs nothing but XLA
+    if trainer.devices not in (None, hardware.replicas):
+        raise ConfigError(
+            f"trainer.devices is {trainer.devices}, but trainer={trainer.name} has "
+            f"{hardware.replicas} here: {hardware.description}.",
+            key="trainer.devices",
+        )
+    if trainer.precision != "auto":
+        hardware = replace(hardware, precision=trainer.precision)
+    if hardware.kind == "tpu" and hardware.precision == "float16":
+        raise ConfigError("A TPU has bfloat16, and no float16.", key="trainer.precision")
+    if trainer.xla == "auto" or hardware.kind == "tpu" or hardware.jax_devices:  # all is XLA there
         return hardware
     return replace(hardware, xla=trainer.xla)
 

@@ -19,4 +19,6 @@ def learning_rates(
         factor = hparams.decay ** (since_warmup / steps_per_epoch)
     else:
         factor = np.ones(steps)
-    return hparams.learning_rate * np.where(step < warmup, (step + 1) / (warmup + 1), factor)
+    ratio = hparams.batch_size / (hparams.reference_batch_size or hparams.batch_size)
+    peak = hparams.learning_rate * ratio ** (1 if hparams.batch_scaling == "linear" else 0.5)
+    return float(peak) * np.where(step < warmup, (step + 1) / (warmup + 1), factor)

@@ -9,17 +9,21 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.config.experiment import Experiment
+from tpuexp.config.experiment import Experiment, check_batch_divides
 from tpuexp.data.batches import EvaluationBatches, TrainingBatches
 from tpuexp.data.shards import Prepared, Split
-from tpuexp.errors import ConfigError
 from tpuexp.events import Task, notify
 from tpuexp.training.engine import Arrays, Engine
 from tpuexp.training.frozen_outputs import FrozenOutputs, is_worth_caching
 from tpuexp.training.network import Blueprint, Network
-from tpuexp.training.tf_engine import Runner, TensorFlowEngine, replica_id
+from tpuexp.training.objective import Objective
+from tpuexp.training.runners import runner
+from tpuexp.training.server_engine import ServerEngine
+from tpuexp.training.team import ChiefEngine, Orders
+from tpuexp.training.tf_engine import TensorFlowEngine
 
 Kept = TypeVar("Kept")
 _PIPELINES_KEPT = 6
@@ -27,22 +31,28 @@ _LATENCY_CALLS = 30
 
 
 class Session:
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-        notify(f"Device: {hardware.description}{', with XLA' * hardware.xla}")
+    def __init__(self, hardware: Hardware, orders: Orders | None = None) -> None:
+        """With `orders`, this is the chief of several workers."""
+        self.hardware, self._orders = hardware, orders
+        precision = f", in {hardware.precision}" * (hardware.precision != "float32")
+        notify(f"Device: {hardware.description}{', with XLA' * hardware.xla}{precision}")
         self._bench: Bench | None = None
 
     def bench_for(self, experiment: Experiment, prepared: Prepared) -> "Bench":
         """A network with this experiment's initial weights. It is built only if it must be."""
         hparams = experiment.hparams
-        _check_batch_divides(experiment, self.hardware)
+        check_batch_divides(experiment, self.hardware.replicas)
         experiment.check_against(prepared.features)
         blueprint = Blueprint(
-            experiment.model, prepared.features, hparams.unfreeze, hparams.train_batch_norm
+            experiment.model,
+            prepared.features,
+            hparams.unfreeze,
+            hparams.train_batch_norm,
+            self.hardware.precision,
         )
         if self._bench is None or self._bench.network.blueprint != blueprint:
             self.discard()
-            self._bench = Bench(blueprint, experiment.seed, self.hardware)
+            self._bench = Bench(blueprint, experiment.seed, self.hardware, self._orders)
         self._bench.reset(experiment, prepared)
         return self._bench
 
@@ -58,17 +68,15 @@ class Bench:
 
     engine: Engine
 
-    def __init__(self, blueprint: Blueprint, seed: int, hardware: Hardware) -> None:
-        self._hardware = hardware
+    def __init__(
+        self, blueprint: Blueprint, seed: int, hardware: Hardware, orders: Orders | None
+    ) -> None:
+        self._hardware, self._orders = hardware, orders
         with Task("Building the model"), hardware.strategy.scope():
-            self.network = Network(blueprint, seed, replica_id)
-        if hardware.strategy.num_replicas_in_sync > 1:
-            for layer in self.network.trained.layers:
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    layer.synchronized = True  # or the replicas' statistics drift apart
+            self.network = Network(blueprint, seed)
         notify(f"Model: {blueprint.model.name}, {self.network.describe()}")
         self._seed, self._initial = seed, _values(self.network.trained)
-        self._engines: dict[bool, Engine] = {}
+        self._engines: dict[tuple[bool, int], Engine] = {}
         self._frozen_outputs: FrozenOutputs | None = None
         self._pipelines: dict[Any, Any] = {}
         self._latency_ms: float | None = None
@@ -79,9 +87,10 @@ class Bench:
             self._reseed(experiment.seed)
         is_small = is_worth_caching(self.network, sum(prepared.examples.values()))
         self._is_cached = is_small and not experiment.hparams.augment.is_on
-        if self._is_cached not in self._engines:
-            self._engines = {self._is_cached: self._new_engine()}
-        self.engine = self._engines[self._is_cached]
+        kind = self._is_cached, experiment.trainer.accumulate
+        if kind not in self._engines:
+            self._engines = {kind: self._new_engine()}
+        self.engine = self._engines[kind]
         self.engine.set_weights(self._initial)
         self.engine.set_slots(None)
         self.network.set_dropout(experiment.hparams.dropout)
@@ -102,8 +111,8 @@ class Bench:
     def latency_ms(self) -> float:
         """The median time of the whole network on one example for each replica."""
         if self._latency_ms is None:
-            whole, rows = self.network.whole, self._hardware.strategy.num_replicas_in_sync
-            run = Runner(lambda inputs: whole(inputs, training=False), self._hardware)
+            whole, rows = self.network.whole, self._hardware.replicas
+            run = runner(lambda x: whole(x, training=False), self._hardware, whole.variables)
             inputs = keras.tree.map_structure(
                 lambda x: keras.ops.zeros((rows, *x.shape[1:]), x.dtype), whole.input
             )
@@ -117,7 +126,17 @@ class Bench:
     def _new_engine(self) -> Engine:
         network = self.network
         views = replace(network.views, frozen={}) if self._is_cached else network.views
-        return TensorFlowEngine(views, network.features, self._hardware)
+        hardware, pieces = self._hardware, self._experiment.trainer.accumulate
+        arguments = Objective(views, network.features), hardware, pieces
+        if hardware.jax_devices:
+            from tpuexp.training.jax_engine import JaxEngine
+
+            return JaxEngine(*arguments)
+        if isinstance(hardware.strategy, tf.distribute.ParameterServerStrategy):
+            return ServerEngine(*arguments)
+        return (
+            ChiefEngine(*arguments, self._orders) if self._orders else TensorFlowEngine(*arguments)
+        )
 
     def _split(self, name: str) -> Split:
         split = self._prepared.splits[name]
@@ -142,16 +161,6 @@ class Bench:
         if len(self._pipelines) > _PIPELINES_KEPT:
             del self._pipelines[next(iter(self._pipelines))]
         return kept
-
-
-def _check_batch_divides(experiment: Experiment, hardware: Hardware) -> None:
-    hparams, replicas = experiment.hparams, hardware.strategy.num_replicas_in_sync
-    if hparams.batch_size % replicas:
-        raise ConfigError(
-            f"hparams.batch_size={hparams.batch_size} does not divide among {replicas} replicas.",
-            f"Try {max(round(hparams.batch_size / replicas), 1) * replicas}.",
-            key="hparams.batch_size",
-        )
 
 
 def _values(model: Any) -> Arrays:

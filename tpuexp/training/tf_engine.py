@@ -4,138 +4,109 @@ Every hparam that does not change the graph enters the step as a tensor, so one 
 the trials that share a network, an optimizer and a batch size.
 """
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
+from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
-from tpuexp.data.batches import Batch
+from tpuexp.data.batches import Batch, TrainingBatches
 from tpuexp.training import optimizers
 from tpuexp.training.engine import Arrays, Scored
-from tpuexp.training.network import Views
+from tpuexp.training.objective import Objective, piece_of
+from tpuexp.training.optimizers import Settings, Slots
+from tpuexp.training.replicas import keep_replicas_in_step
+from tpuexp.training.runners import compiled, needs_jit, runner
 
 
-def replica_id() -> Any:
-    context = tf.distribute.get_replica_context()
-    return context.replica_id_in_sync_group if context else 0
+class TensorFlowEngine:
+    fewest_steps = 1
 
-
-class Runner:
-    """Runs a function of a batch on every replica, and gathers the results on the host."""
-
-    def __init__(self, function: Callable[[Any], Any], hardware: Hardware, signature: Any = None):
-        self._strategy = hardware.strategy
-        self._function = _compiled(function, _needs_jit(hardware), signature)
-        is_plain = self._strategy is tf.distribute.get_strategy()
-        self._traced = self._function if is_plain else _compiled(self._on_replicas, False)
-
-    def __call__(self, batch: Any) -> Any:
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), self._traced(batch))
-
-    def _on_replicas(self, batch: Any) -> Any:
-        strategy = self._strategy
-
-        def share(context: Any) -> Any:
-            count, own = context.num_replicas_in_sync, context.replica_id_in_sync_group
-            return tf.nest.map_structure(lambda tensor: tf.split(tensor, count)[own], batch)
-
-        shares = strategy.experimental_distribute_values_from_function(share)
-        results = strategy.experimental_local_results(strategy.run(self._function, (shares,)))
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *results)
-
-
-class Scoring:
-    """Runs a network in inference mode."""
-
-    def __init__(self, views: Views, features: Features, hardware: Hardware) -> None:
-        self._model, self._frozen, self._features = views.trained, views.frozen, features
-        self._generating = views.generating
-        self._runner = Runner(self._score, hardware)
-
-    def score(self, batch: Batch) -> Scored:
-        result = self._runner(batch)
-        return Scored(result["scores"], result.get("losses"))
-
-    def _boundary(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        frozen = {name: part(inputs[name], training=False) for name, part in self._frozen.items()}
-        return [frozen.get(name, inputs[name]) for name in self._features.inputs]
-
-    def _taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
-        outputs = self._features.outputs.items()
-        fed = [
-            batch["targets"][n] for n, feature in outputs if isinstance(feature, GeneratedFeature)
-        ]
-        return self._model([*inputs, *fed], training=training)
-
-    def _losses(self, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
-        return {
-            name: feature.loss(batch["targets"][name], scores[name], smoothing)
-            for name, feature in self._features.outputs.items()
-        }
-
-    def _score(self, batch: Batch) -> dict[str, Any]:
-        inputs = self._boundary(batch["inputs"])
-        scores = (self._generating or self._model)(inputs, training=False)
-        if "targets" not in batch:
-            return {"scores": scores}
-        taught = self._taught(batch, inputs, training=False) if self._generating else scores
-        # Unsmoothed and unweighted, so that it compares across trials.
-        losses, known = self._losses(batch, taught, tf.constant(0.0)), batch.get("known", {})
-        total = tf.add_n([loss * known.get(name, 1.0) for name, loss in losses.items()])
-        return {"scores": scores, "losses": total}
-
-
-class TensorFlowEngine(Scoring):
-    def __init__(self, views: Views, features: Features, hardware: Hardware) -> None:
-        super().__init__(views, features, hardware)
-        self._strategy = hardware.strategy
-        self._weights = [variable.value for variable in views.trained.trainable_variables]
+    def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
+        self._objective, self._hardware, self._pieces = objective, hardware, pieces
+        self._strategy, self._model = hardware.strategy, objective.views.trained
+        self._scorer = runner(objective.score, hardware, objective.variables)
+        self._weights = [variable.value for variable in self._model.trainable_variables]
         with self._strategy.scope():
             self._slots = [
                 [tf.Variable(tf.zeros(w.shape, w.dtype), trainable=False) for w in self._weights]
                 for _ in range(2)
             ]
-        if self._strategy.num_replicas_in_sync == 1:
-            self._step = _compiled(self._one_step, _needs_jit(hardware))
-        else:
-            self._step = self._one_step  # XLA cannot hold the all-reduce of other strategies
+            self._loss_scale = tf.Variable(optimizers.FIRST_LOSS_SCALE, trainable=False)
+        # Off a TPU, neither XLA nor a loop in the step can hold an exchange between replicas.
+        self._exchanges = hardware.replicas > 1 and hardware.kind != "tpu"
+        is_synchronized = hardware.replicas > 1 and keep_replicas_in_step(self._model)
+        self._step, self._gradients = self.one_step, self._own_gradients
+        if hardware.replicas == 1:
+            self._step = compiled(self.one_step, needs_jit(hardware))
+        elif needs_jit(hardware) and not is_synchronized:
+            self._gradients = compiled(self._own_gradients, True)
         self._steps = tf.function(self._many_steps, autograph=False)
 
-    def stream(self, dataset: Any) -> Any:
-        return iter(self._strategy.experimental_distribute_dataset(dataset))
+    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
+        if self._strategy is tf.distribute.get_strategy():
+            return iter(batches.dataset(seed, first_step))
+
+        def of_one_machine(context: Any) -> Any:
+            share = context.input_pipeline_id, context.num_input_pipelines
+            size = context.get_per_replica_batch_size(batches.batch_size)
+            return batches.dataset(seed, first_step, share).rebatch(size, drop_remainder=True)
+
+        return iter(self._strategy.distribute_datasets_from_function(of_one_machine))
 
     def train(
         self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
     ) -> NDArray[Any]:
-        knobs = [hparams.momentum, hparams.weight_decay, hparams.clip_norm or 0.0]
-        table = np.empty((len(learning_rates), 6))
-        table[:, 0], table[:, 1:4], table[:, 5] = learning_rates, knobs, hparams.label_smoothing
-        table[:, 4] = first_step + 1 + np.arange(len(table))
-        with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and diverges
-            rows = tf.constant(table.astype(np.float32))
-        signature = tf.TensorSpec([None, 6]), hparams.optimizer
+        rows = tf.constant(optimizers.settings_table(hparams, first_step, learning_rates))
+        signature = tf.TensorSpec([None, len(Settings._fields)]), hparams.optimizer
         steps = self._steps.get_concrete_function(stream, *signature)
         losses: NDArray[Any] = steps(stream, rows, hparams.optimizer).numpy()
         return losses
+
+    def score(self, batch: Batch) -> Scored:
+        return Scored(**self._scorer(batch))
 
     def get_weights(self) -> Arrays:
         return [np.array(variable.numpy()) for variable in self._model.variables]
 
     def set_weights(self, weights: Arrays) -> None:
         for variable, value in zip(self._model.variables, weights, strict=True):
-            variable.assign(value)
+            variable.assign(value.astype(variable.dtype))
 
     def get_slots(self) -> Arrays:
-        return [slot.numpy() for slot in tf.nest.flatten(self._slots)]
+        return [np.array(slot.numpy()) for slot in tf.nest.flatten([self._slots, self._loss_scale])]
 
     def set_slots(self, slots: Arrays | None) -> None:
         for position, slot in enumerate(tf.nest.flatten(self._slots)):
             slot.assign(tf.zeros(slot.shape, slot.dtype) if slots is None else slots[position])
+        self._loss_scale.assign(optimizers.FIRST_LOSS_SCALE if slots is None else slots[-1])
+
+    def one_step(self, batch: Batch, row: Tensor, optimizer: str) -> Tensor:
+        """One replica's step. `row` holds the `Settings`."""
+        settings = Settings(*tf.unstack(row))
+        loss, *gradients = self._gradients(batch, settings.label_smoothing)
+        if self._hardware.replicas > 1:
+            gradients = tf.distribute.get_replica_context().all_reduce("SUM", gradients)
+        variables = list(zip(self._weights, *self._slots, strict=True))
+        with tf.control_dependencies(gradients):  # as late as can be, if others change them too
+            states = [Slots(*map(tf.convert_to_tensor, group)) for group in variables]
+        if self._hardware.precision == "float16":
+            scale = tf.convert_to_tensor(self._loss_scale)
+            updated, scale = optimizers.scaled_update(optimizer, states, gradients, settings, scale)
+            self._loss_scale.assign(scale)
+        else:
+            updated = optimizers.update(optimizer, states, gradients, settings)
+        for group, old, new in zip(variables, states, updated, strict=True):
+            self._assign(Slots(*group), old, new)
+        return loss
+
+    def _assign(self, variables: Slots, old: Slots, new: Slots) -> None:
+        for variable, value in zip(variables, new, strict=True):
+            variable.assign(value)
 
     def _many_steps(self, stream: Any, rows: Tensor, optimizer: str) -> Tensor:
         def body(index: Tensor, losses: Any) -> tuple[Tensor, Any]:
@@ -147,30 +118,31 @@ class TensorFlowEngine(Scoring):
         _, losses = tf.while_loop(lambda i, _: i < count, body, start, parallel_iterations=1)
         return losses.stack()
 
-    def _one_step(self, batch: Batch, row: Tensor, optimizer: str) -> Tensor:
-        *settings, smoothing = tf.unstack(row)
-        inputs = self._boundary(batch["inputs"])
+    def _own_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
+        """The loss and then the gradients, summed over the pieces one after another."""
+        if self._pieces == 1:
+            return self._piece_gradients(batch, smoothing)
+
+        def add(number: Any, sums: list[Tensor]) -> tuple[Any, list[Tensor]]:
+            with tf.control_dependencies(sums):
+                piece = keras.tree.map_structure(tf.identity, piece_of(batch, number, self._pieces))
+            more = self._piece_gradients(piece, smoothing)
+            return number + 1, [total + own for total, own in zip(sums, more, strict=True)]
+
+        sums = [tf.zeros(()), *(tf.zeros(w.shape, w.dtype) for w in self._weights)]
+        if not self._exchanges:
+            pieces = self._pieces
+            return list(
+                tf.while_loop(lambda n, _: n < pieces, add, (0, sums), parallel_iterations=1)[1]
+            )
+        for number in range(self._pieces):
+            _, sums = add(number, sums)
+        return sums
+
+    def _piece_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
+        inputs, parts = self._objective.boundary(batch), self._hardware.replicas * self._pieces
         with tf.GradientTape() as tape:
-            losses = self._losses(batch, self._taught(batch, inputs, training=True), smoothing)
-            loss = tf.add_n([tf.reduce_sum(losses[n] * batch["weights"][n]) for n in losses])
-            if self._model.losses:
-                loss += tf.add_n(self._model.losses) / self._strategy.num_replicas_in_sync
-        gradients = tape.gradient(loss, self._weights, unconnected_gradients="zero")
-        gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-        if self._strategy.num_replicas_in_sync > 1:
-            gradients = tf.distribute.get_replica_context().all_reduce("SUM", gradients)
-        variables = list(zip(self._weights, *self._slots, strict=True))
-        states = [optimizers.Slots(*map(tf.convert_to_tensor, group)) for group in variables]
-        updated = optimizers.update(optimizer, states, gradients, optimizers.Settings(*settings))
-        for group, state in zip(variables, updated, strict=True):
-            for variable, value in zip(group, state, strict=True):
-                variable.assign(value)
-        return loss
-
-
-def _needs_jit(hardware: Hardware) -> bool:
-    return hardware.xla and hardware.kind != "tpu"  # TPUStrategy compiles whatever it runs
-
-
-def _compiled(function: Callable[..., Any], xla: bool, signature: Any = None) -> Any:
-    return tf.function(function, signature, jit_compile=xla, autograph=False)
+            loss = self._objective.training_loss(batch, inputs, smoothing, parts)
+            scaled = loss * self._loss_scale if self._hardware.precision == "float16" else loss
+        gradients = tape.gradient(scaled, self._weights, unconnected_gradients="zero")
+        return [loss, *map(tf.convert_to_tensor, gradients)]

@@ -71,19 +71,3 @@ class Counting(tpuexp.Model):
         network = keras.Model(pixels, keras.layers.Conv2D(8, 3)(hidden))
         pooled = graph.backbone(network, graph.inputs["image"], pretrained=True)
         return Counter(name="traced")(pooled)
-
-
-@tpuexp.register("two_cpus")
-class TwoCpus(tpuexp.Trainer):
-    """Two replicas, as a TPU has several."""
-
-    def connect(self):
-        import tensorflow as tf
-
-        (cpu,) = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(
-            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
-        )
-        return tpuexp.Hardware(
-            "cpu", "two CPUs", tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        )

@@ -1,0 +1,163 @@
+"""The JAX engine: one compiled step over all devices, each with its share of the batch.
+
+The step is written for the whole batch, so BatchNorm, clipping and dropout need no care.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from tpuexp.catalog.feature import Tensor
+from tpuexp.catalog.trainer import Hardware
+from tpuexp.config.hparams import HParams
+from tpuexp.data.batches import Batch, TrainingBatches
+from tpuexp.training import optimizers
+from tpuexp.training.engine import Arrays, Scored
+from tpuexp.training.objective import Objective, piece_of
+from tpuexp.training.optimizers import Settings, Slots
+
+State = tuple[list[Tensor], list[Tensor], list[Tensor]]
+"""The weights that train, the model's other variables, and the optimizer's slots."""
+
+
+def shardings(devices: Sequence[Any]) -> tuple[Any, Any]:
+    """For a value that every device holds, and for a batch."""
+    mesh = Mesh(np.array(devices), ("batch",))
+    return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
+
+
+class JaxRunner:
+    def __init__(
+        self, function: Callable[[Any], Any], hardware: Hardware, variables: Sequence[Any]
+    ):
+        def pure(values: list[Tensor], batch: Any) -> Any:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                return function(batch)
+
+        self._variables, self._compiled = variables, jax.jit(pure)
+        self._everywhere, self._by_example = shardings(hardware.jax_devices)
+
+    def __call__(self, batch: Any) -> Any:
+        batch = jax.device_put(jax.tree.map(np.asarray, batch), self._by_example)
+        return jax.device_get(self._compiled(_spread(self._variables, self._everywhere), batch))
+
+
+class JaxEngine:
+    fewest_steps = 1
+
+    def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
+        self._objective, self._pieces, self._model = objective, pieces, objective.views.trained
+        self._is_scaled = hardware.precision == "float16"
+        self._scorer = JaxRunner(objective.score, hardware, objective.variables)
+        self._everywhere, self._by_example = shardings(hardware.jax_devices)
+        self._weights = self._model.trainable_variables
+        trained = set(map(id, self._weights))
+        self._others = [variable for variable in objective.variables if id(variable) not in trained]
+        self._slots: list[Tensor] = []
+        self._step = self._jitted(self._everywhere)
+
+    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
+        return batches.dataset(seed, first_step).as_numpy_iterator()
+
+    def train(
+        self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
+    ) -> NDArray[Any]:
+        weights, others = (_spread(own, self._everywhere) for own in (self._weights, self._others))
+        state, losses = (weights, others, self._slots), []
+        for row in optimizers.settings_table(hparams, first_step, learning_rates):
+            batch = jax.device_put(next(stream), self._by_example)
+            state, loss = self._step(state, batch, row, hparams.optimizer)
+            # The host gets the next batch ready meanwhile, but runs no further ahead: on CPUs,
+            # queued steps can take all the threads that an all-reduce is waiting for.
+            jax.block_until_ready(losses[-1:])
+            losses.append(loss)
+        for variable, value in zip(
+            [*self._weights, *self._others], state[0] + state[1], strict=True
+        ):
+            variable.assign(value)
+        self._slots = state[2]
+        return np.array(jax.device_get(losses))
+
+    def score(self, batch: Batch) -> Scored:
+        return Scored(**self._scorer(batch))
+
+    def get_weights(self) -> Arrays:
+        return [np.array(variable.value) for variable in self._model.variables]
+
+    def set_weights(self, weights: Arrays) -> None:
+        for variable, value in zip(self._model.variables, weights, strict=True):
+            variable.assign(value.astype(variable.dtype))
+
+    def get_slots(self) -> Arrays:
+        return list(map(np.array, self._slots))
+
+    def set_slots(self, slots: Arrays | None) -> None:
+        self._slots = jax.device_put(slots or self._fresh_slots(), self._everywhere)
+
+    def lowered(self, devices: Sequence[Any], batch: Any, optimizer: str) -> Any:
+        """The step, to compile for devices that need not be here. Of `batch`, shapes count."""
+        everywhere, by_example = shardings(devices)
+
+        def outline(values: Any, sharding: Any) -> Any:
+            return jax.tree.map(
+                lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding),
+                values,
+            )
+
+        weights, others = ([v.value for v in own] for own in (self._weights, self._others))
+        row = np.zeros(len(Settings._fields), np.float32)
+        state, row = outline(((weights, others, self._fresh_slots()), row), everywhere)
+        return self._jitted(everywhere).lower(state, outline(batch, by_example), row, optimizer)
+
+    def _fresh_slots(self) -> Arrays:
+        zeros = [np.zeros(weight.shape, weight.dtype) for weight in self._weights * 2]
+        return [*zeros, np.array(optimizers.FIRST_LOSS_SCALE, np.float32)]
+
+    def _jitted(self, everywhere: Any) -> Any:
+        return jax.jit(self._one_step, static_argnums=3, donate_argnums=0, out_shardings=everywhere)
+
+    def _one_step(
+        self, state: State, batch: Batch, row: Tensor, optimizer: str
+    ) -> tuple[State, Tensor]:
+        (weights, others, (*slots, scale)), settings = state, Settings(*row)
+
+        def add(sums: Any, number: Tensor) -> tuple[Any, None]:
+            piece, factor = piece_of(batch, number, self._pieces), scale if self._is_scaled else 1
+            differentiated = jax.grad(self._loss, has_aux=True)
+            gradients, (loss, changed) = differentiated(weights, sums[2], piece, settings, factor)
+            return (sums[0] + loss, jax.tree.map(jax.numpy.add, sums[1], gradients), changed), None
+
+        sums = np.float32(0), jax.tree.map(jax.numpy.zeros_like, weights), others
+        (loss, gradients, others), _ = jax.lax.scan(
+            add, sums, np.arange(self._pieces), unroll=self._pieces == 1
+        )
+        count = len(weights)
+        states = list(map(Slots, weights, slots[:count], slots[count:]))
+        if self._is_scaled:
+            updated, scale = optimizers.scaled_update(optimizer, states, gradients, settings, scale)
+        else:
+            updated = optimizers.update(optimizer, states, gradients, settings)
+        weights, first, second = map(list, zip(*updated, strict=True))
+        return (weights, others, [*first, *second, scale]), loss
+
+    def _loss(
+        self, weights: Any, others: Any, batch: Batch, settings: Settings, factor: Any
+    ) -> tuple[Tensor, Any]:
+        values = list(zip([*self._weights, *self._others], [*weights, *others], strict=True))
+        with keras.StatelessScope(values, collect_losses=True) as scope:
+            inputs, smoothing = self._objective.boundary(batch), settings.label_smoothing
+            loss = self._objective.training_loss(batch, inputs, smoothing, self._pieces)
+        return loss * factor, (loss, list(map(scope.get_current_value, self._others)))
+
+
+def _spread(variables: Sequence[Any], everywhere: Any) -> list[Tensor]:
+    """Their values, which are left on every device so that they are copied only once."""
+    for variable in variables:
+        if variable.value.sharding != everywhere:
+            variable.assign(jax.device_put(variable.value, everywhere))
+    return [variable.value for variable in variables]

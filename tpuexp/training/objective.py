@@ -1,0 +1,79 @@
+"""What a network computes of a batch, in `keras.ops` alone, so that every engine shares it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import ops
+
+from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
+from tpuexp.data.batches import Batch
+from tpuexp.training.network import Views
+
+
+@dataclass(frozen=True)
+class Objective:
+    views: Views
+    features: Features
+
+    @property
+    def variables(self) -> list[Any]:
+        models = (self.views.trained, self.views.generating, *self.views.frozen.values())
+        every = (variable for model in models if model is not None for variable in model.variables)
+        return list({id(variable): variable for variable in every}.values())
+
+    def boundary(self, batch: Batch) -> list[Tensor]:
+        """The inputs of the part that trains."""
+        inputs, frozen = batch["inputs"], self.views.frozen
+        return [
+            frozen[name](inputs[name], training=False) if name in frozen else inputs[name]
+            for name in self.features.inputs
+        ]
+
+    def training_loss(
+        self, batch: Batch, inputs: list[Tensor], smoothing: Tensor, parts: int
+    ) -> Tensor:
+        """The batch is one of `parts` whose losses add up, so each has a share of any penalty."""
+        losses = self._losses(batch, self._taught(batch, inputs, training=True), smoothing)
+        loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
+        penalties = (ops.cast(penalty, "float32") for penalty in self.views.trained.losses)
+        return loss + sum(penalties) / parts
+
+    def score(self, batch: Batch) -> dict[str, Any]:
+        inputs, generating = self.boundary(batch), self.views.generating
+        scores = _widened((generating or self.views.trained)(inputs, training=False))
+        if "targets" not in batch:
+            return {"scores": scores}
+        taught = self._taught(batch, inputs, training=False) if generating else scores
+        # Unsmoothed and unweighted, so that it compares across trials.
+        losses, known = self._losses(batch, taught, ops.zeros(())), batch.get("known", {})
+        total = sum(loss * known.get(name, 1.0) for name, loss in losses.items())
+        return {"scores": scores, "losses": total}
+
+    def _taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
+        outputs = self.features.outputs.items()
+        fed = [batch["targets"][name] for name, f in outputs if isinstance(f, GeneratedFeature)]
+        return _widened(self.views.trained([*inputs, *fed], training=training))
+
+    def _losses(self, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
+        return {
+            name: feature.loss(batch["targets"][name], scores[name], smoothing)
+            for name, feature in self.features.outputs.items()
+        }
+
+
+def piece_of(batch: Batch, number: Any, pieces: int) -> Batch:
+    """Every so-manieth example, so that a piece has equally many on each replica."""
+
+    def piece(values: Tensor) -> Tensor:
+        return ops.take(ops.reshape(values, (-1, pieces, *values.shape[1:])), number, axis=1)
+
+    return batch if pieces == 1 else keras.tree.map_structure(piece, batch)
+
+
+def _widened(scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: ops.cast(values, "float32") if keras.backend.is_float_dtype(values.dtype) else values
+        for name, values in scores.items()
+    }
