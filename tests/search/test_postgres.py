@@ -1,8 +1,6 @@
 import os
-import secrets
 import shutil
 import signal
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import optuna
@@ -18,6 +16,7 @@ from commands import (
     tpuexp,
     wait_until,
 )
+from databases import files_with, new_database
 from samples import free_port
 
 pytestmark = pytest.mark.extras
@@ -25,16 +24,7 @@ pytestmark = pytest.mark.extras
 
 @pytest.fixture
 def url():
-    """A new database on the server that .ci/run starts."""
-    import psycopg
-
-    server = os.environ.get("TPUEXP_TEST_POSTGRES")
-    if not server:
-        pytest.skip("TPUEXP_TEST_POSTGRES does not name a server")
-    name = f"test_{secrets.token_hex(4)}"
-    with psycopg.connect(server, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-    return urlsplit(server)._replace(path=f"/{name}").geturl()
+    return new_database()
 
 
 def test_two_machines_join_one_sweep_and_one_takes_over_when_the_other_dies(url, tmp_path):
@@ -56,8 +46,7 @@ def test_two_machines_join_one_sweep_and_one_takes_over_when_the_other_dies(url,
     assert copy.best_value == result_of("sweep")["value"]
 
     password = urlsplit(url).password
-    files = (path.read_bytes() for path in Path("sweep").rglob("*") if path.is_file())
-    assert not any(password.encode() in content for content in files)
+    assert not files_with(password, "sweep")
     shown = tpuexp(*arguments, f"search.storage={url}", "--cfg", "all").succeeded()
     assert password not in killed.out + survivor.out + survivor.err + shown.out
 

@@ -12,7 +12,8 @@ def main(arguments: list[str]) -> int:
     parser = Parser(
         "prepare",
         "Write a problem's TFRecord shards to the cache, where a later run finds them.\n"
-        f"{VARIABLE} moves the cache, also to a URL such as gs://BUCKET/cache.",
+        f"{VARIABLE} moves the cache, also to a URL such as gs://BUCKET/cache.\n"
+        "hydra/launcher=ray spreads the work over a Ray cluster.",
     )
     add_config_arguments(parser)
     options = parser.read(arguments)

@@ -1,6 +1,7 @@
 """Composes overrides into an experiment, resolving each `auto` and composing again."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,23 +23,26 @@ from tpuexp.config.experiment import (
 from tpuexp.config.features import declared_features
 from tpuexp.config.hydra_app import AUTO, config_errors
 from tpuexp.config.keys import assign, flatten
+from tpuexp.config.launcher import Launcher, launcher_of
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
 from tpuexp.config.yaml_files import escape_interpolation
-from tpuexp.errors import ConfigError, some
+from tpuexp.errors import ConfigError, some, split_password
 from tpuexp.events import notify
 
 
 @dataclass(frozen=True)
 class Composition:
-    loader: ConfigLoader
+    loader: ConfigLoader | None
+    """None once it is detached."""
     overrides: Overrides
     choices: Mapping[str, str | None]
     """The option in use for each group."""
     unresolved: Mapping[str, Any]
     """The values with their interpolations, which may refer to a key that a trial changes."""
+    launcher: Launcher | None = None
     is_model_chosen: bool = False
     """Whether `model=auto` picked the model."""
 
@@ -83,12 +87,22 @@ class Composition:
         return Experiment.from_config(self._resolve(values))
 
     def choosing(self, group: str, option: str) -> "Composition":
+        assert self.loader
         again = _load(self.loader, self.overrides, {**self.choices, group: option})
         return replace(again, is_model_chosen=self.is_model_chosen)
+
+    def detached(self) -> "Composition":
+        """The same for another machine: it needs no YAML or variables, and holds no password."""
+        values = _with_resolvers_called(self.unresolved, self.config)
+        storage = self.search.storage and split_password(self.search.storage)[0]
+        assign(values, "search.storage", escape_interpolation(storage))
+        return Composition(None, Overrides(), self.choices, values)
 
     def keys_in_files(self, prefix: str | tuple[str, ...] = "") -> dict[str, str]:
         """The dotted keys set by the configs whose path starts with `prefix`, with their file."""
         found: dict[str, str] = {}
+        if self.loader is None:
+            return found
         with config_errors():
             defaults = self.loader.compute_defaults_list(PRIMARY, self.hydra_arguments, RunMode.RUN)
         for default in defaults.defaults:
@@ -131,7 +145,7 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
     """Compose and validate one experiment. `search=auto` is left for a sweep to resolve."""
     choices = {group: options[0] for group, options in overrides.choices.items()}
     composed = _load(loader, overrides, choices)
-    _check_hydra_plugins(composed.choices)
+    _check_sweeper(composed.choices)
     with composed.naming_files():
         check_top_level(composed.config)
         features = declared_features(entry_from_config("problem", composed.config.get("problem")))
@@ -148,6 +162,16 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
 
 
 def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
+    composition = compose_one(loader, overrides)
+    if composition.launcher:
+        raise ConfigError(
+            f"{composition.launcher} spreads a sweep, and without -m this is one run.",
+            "Add -m, with search.trials=1 for one run there; or set hydra/launcher=basic.",
+        )
+    return composition
+
+
+def compose_one(loader: ConfigLoader, overrides: Overrides) -> Composition:
     for key in overrides.asks_for_sweep:
         raise ConfigError(
             f"{overrides.typed[key]} asks for several values. Add -m to sweep over them.",
@@ -162,9 +186,18 @@ def _load(
 ) -> Composition:
     with config_errors():
         config = loader.load_configuration(PRIMARY, _arguments(overrides, choices), RunMode.RUN)
+        launcher = launcher_of(config.hydra)
     chosen = dict(config.hydra.runtime.choices)
     values: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, _task_keys(config)))
-    return Composition(loader, overrides, chosen, values)
+    return Composition(loader, overrides, chosen, values, launcher)
+
+
+def _with_resolvers_called(unresolved: Any, resolved: Any) -> Any:
+    """`${oc.env:X}` and the like become their values. `${KEY}` stays, as a trial may change KEY."""
+    if isinstance(unresolved, Mapping):
+        return {k: _with_resolvers_called(v, resolved[k]) for k, v in unresolved.items()}
+    calls_one = re.search(r"\$\{\s*[\w.]+\s*:", str(unresolved))
+    return escape_interpolation(resolved) if calls_one else unresolved
 
 
 def _task_keys(config: Any) -> list[str]:
@@ -177,14 +210,9 @@ def _arguments(overrides: Overrides, choices: Mapping[str, str | None]) -> list[
     return [*chosen, *overrides.fixed.values()]
 
 
-def _check_hydra_plugins(choices: Mapping[str, str | None]) -> None:
+def _check_sweeper(choices: Mapping[str, str | None]) -> None:
     if choices["hydra/sweeper"] != "tpuexp":
         raise ConfigError(
             "tpuexp brings its own sweeper, so hydra/sweeper cannot be changed.",
             "Choose the algorithm with search.sampler.",
-        )
-    if choices["hydra/launcher"] != "basic":
-        raise ConfigError(
-            f"hydra/launcher={choices['hydra/launcher']} is not supported.",
-            "Use search.workers on one machine, and search.storage to join several.",
         )

@@ -21,6 +21,7 @@ from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.config.experiment import ENTRY_KINDS
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import defaults_of
+from tpuexp.config.launcher import unknown_launcher
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, ConfFolder, built_in_folder, entry_defaults
 from tpuexp.errors import ConfigError, UserError, first_line
@@ -63,6 +64,8 @@ def config_errors() -> Iterator[None]:
             yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).partition("/")
+        if name.startswith("launcher/") and group == "hydra":
+            raise unknown_launcher(name.removeprefix("launcher/")) from error
         if not error.options:
             raise ConfigError(f"{first_line(error)} Check the `defaults` list.") from error
         known = [option for option in error.options if not option.startswith("_")]

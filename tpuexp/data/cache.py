@@ -128,6 +128,11 @@ class CacheEntry:
         self._files |= receipt["files"]
         return receipt["content"]
 
+    def count_receipts(self) -> int:
+        if is_url(self.folder):  # other machines write them, and fsspec keeps listings
+            cast(Any, self.folder).fs.invalidate_cache()
+        return sum(1 for _ in self.folder.glob(self._receipt("*").name))
+
     def commit(self, content: Any) -> None:
         manifest = {"format": FORMAT, "files": self._files, "content": content}
         with self._replacing(self._manifest) as scratch:

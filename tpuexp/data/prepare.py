@@ -1,23 +1,37 @@
 """A source's examples as TFRecord shards in the cache, written once."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem, Source
-from tpuexp.data.cache import building, digest_of
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.cache import CacheEntry, building, digest_of
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
 from tpuexp.errors import UserError, some
 from tpuexp.events import notify
+
+WriteElsewhere = Callable[[CacheEntry, Sequence[int]], None]
+"""Has other machines write the parts with these numbers."""
+Spread = Callable[[Experiment, CacheEntry, Sequence[int]], None]
 
 _SKIPPED_SHOWN = 5
 _FEATURES_SHOWN = 40
 _LONGEST_NAME = 32
 
 
-def prepare_problem(problem: Problem, source: Source) -> Prepared:
+def prepare_experiment(experiment: Experiment, source: Source, spread: Spread | None) -> Prepared:
+    """`source` is adapted to the experiment's model."""
+    return prepare_problem(experiment.problem, source, spread and partial(spread, experiment))
+
+
+def prepare_problem(
+    problem: Problem, source: Source, elsewhere: WriteElsewhere | None = None
+) -> Prepared:
     """The shards to train on. It says what they hold."""
     notify(f"Data: {source.description}")
-    prepared = prepare(problem, source)
+    prepared = prepare(problem, source, elsewhere)
     for name, verb in (("train", "train"), ("validation", "validate")):
         split = prepared.splits.get(name)
         lacking = [n for n, c in split.blank_labels.items() if c == split.examples] if split else []
@@ -41,7 +55,7 @@ def shards_key(problem: Problem, source: Source) -> str:
     return digest_of(source.fingerprint, settings, features, versions)
 
 
-def prepare(problem: Problem, source: Source) -> Prepared:
+def prepare(problem: Problem, source: Source, elsewhere: WriteElsewhere | None = None) -> Prepared:
     for remark in source.remarks:
         notify(remark)
     for warning in source.warnings:
@@ -54,7 +68,7 @@ def prepare(problem: Problem, source: Source) -> Prepared:
         entry = shards_entry(key)
         with building(entry.folder):
             if load_prepared(key) is None:
-                write_shards(entry, source)
+                write_shards(entry, source, elsewhere)
         prepared = load_prepared(key)
         assert prepared is not None
     _report_skipped(prepared)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tpuexp import atomic
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
-from tpuexp.data.cache import CacheEntry, digest_of
+from tpuexp.data.cache import CacheEntry, digest_of, is_url
+from tpuexp.data.prepare import WriteElsewhere
 from tpuexp.data.records import encode_records
 from tpuexp.data.shards import blank_key, record_key
 from tpuexp.data.storing import stored_pieces
@@ -115,11 +117,21 @@ class _PartWriter:
         return _Written([shard], summaries=summaries)
 
 
-def write_shards(entry: CacheEntry, source: Source) -> None:
+def write_parts(entry: CacheEntry, source: Source, numbers: Sequence[int]) -> None:
+    """One machine's share of an entry that another has started."""
+    writers = _writers(entry, source)
+    _write_in_parallel([writers[number] for number in numbers])
+
+
+def write_shards(
+    entry: CacheEntry, source: Source, elsewhere: WriteElsewhere | None = None
+) -> None:
     entry.start()
-    parts = [(split, part) for split, members in source.parts().items() for part in members]
-    writers = [_PartWriter(entry, n, *pair, source.features) for n, pair in enumerate(parts)]
-    _write_in_parallel(writers)
+    writers = _writers(entry, source)
+    if elsewhere:
+        _write_elsewhere(entry, writers, elsewhere)
+    else:
+        _write_in_parallel(writers)
     if done := sum(writer.was_done for writer in writers):
         notify(f"Resumed: {done:,} of {len(writers):,} parts had been prepared already.")
 
@@ -140,6 +152,27 @@ def write_shards(entry: CacheEntry, source: Source) -> None:
         "skipped_examples": written.skipped_examples,
     }
     entry.commit(content)
+
+
+def _writers(entry: CacheEntry, source: Source) -> list[_PartWriter]:
+    parts = [(split, part) for split, members in source.parts().items() for part in members]
+    return [_PartWriter(entry, n, *pair, source.features) for n, pair in enumerate(parts)]
+
+
+def _write_elsewhere(
+    entry: CacheEntry, writers: list[_PartWriter], elsewhere: WriteElsewhere
+) -> None:
+    for writer in writers:
+        writer.was_done = writer.receipt() is not None
+    if missing := [number for number, writer in enumerate(writers) if not writer.was_done]:
+        elsewhere(entry, missing)
+    if any(writers[number].receipt() is None for number in missing):
+        raise UserError(
+            f"The cluster's jobs wrote their parts, but {entry.folder} lacks some here.",
+            "Every machine must share the cache. Once it does, the same command resumes.",
+        )
+    if not is_url(entry.folder):
+        atomic.remove_partial(entry.folder)  # of a job that was lost
 
 
 def _fitted(summaries: Mapping[str, Any], name: str, feature: Feature) -> Feature:

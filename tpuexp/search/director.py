@@ -10,7 +10,7 @@ from tpuexp import interrupts
 from tpuexp.config.experiment import Experiment
 from tpuexp.data.shards import Prepared
 from tpuexp.errors import ConfigError, UserError
-from tpuexp.events import Task, TrialEnded, emit
+from tpuexp.events import Task, emit
 from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
@@ -38,7 +38,7 @@ class StudyDirector:
         self._open: dict[int, _OpenTrial] = {}
         self._ready: deque[Job] = deque()
         self._reruns: set[tuple[int, int]] = set()
-        self._failures: list[TrialRecord] = []
+        self._failed_before = {t.number for t in standings.trials if t.state == "failed"}
         self._started = time.monotonic() - standings.seconds
         self._has_worked = False
         self._next_look = 0.0
@@ -47,6 +47,12 @@ class StudyDirector:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def _failures(self) -> list[TrialRecord]:
+        """Since this start, on any machine."""
+        failed = (trial for trial in self._standings.trials if trial.state == "failed")
+        return [trial for trial in failed if trial.number not in self._failed_before]
 
     def reason_to_stop(self) -> str:
         """Why no new trial starts, other than that all have."""
@@ -78,7 +84,7 @@ class StudyDirector:
         return may_have_more or self._standings.has_running_trials or bool(self._missing_reruns())
 
     def conclude(self, *, is_interrupted: bool) -> None:
-        """Call it with the study locked."""
+        """Call it with the study locked, and publish afterwards."""
         standings, budget = self._standings, self._plan.trials
         if self._has_worked:
             self._study.keep_time(self.seconds)
@@ -86,7 +92,6 @@ class StudyDirector:
         if budget is None or len(standings.trials) < budget:
             standings.stopped = self.reason_to_stop()
         standings.is_over = not is_interrupted
-        standings.publish()
 
     def scored(self, job: Job, epoch: int, value: float) -> bool:
         return self._study.report(self._open[job.trial].claim, epoch, value)
@@ -163,15 +168,7 @@ class StudyDirector:
             self._study.finish(claim, record)
             self._study.keep_time(self.seconds)
             self._standings.publish()
-        if record.state == "failed":
-            self._failures.append(record)
-        values = {m: record.measures[m] for m in self._goals.directions if m in record.measures}
-        is_best = record in self._standings.ranked[:1]
-        emit(
-            TrialEnded(
-                number, record.state, values, claim.params, record.seconds, record.reason, is_best
-            )
-        )
+        emit(self._standings.ending_of(record))
         self._show_progress()
 
     def _record(self, claim: Claim, outcomes: Sequence[Outcome]) -> TrialRecord:

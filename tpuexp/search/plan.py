@@ -49,6 +49,12 @@ class StudyPlan:
             return min(self.search.trials or points, points)
         return self.search.trials or (None if self.search.timeout else DEFAULT_TRIALS)
 
+    @property
+    def local_workers(self) -> int:
+        """How many workers run on this machine."""
+        launcher = self.composition.launcher
+        return 0 if launcher and launcher.is_remote else self.search.workers
+
     def describe(self) -> str:
         if not self.space.is_discrete:
             sampler = "tpe" if self.search.sampler == "auto" else self.search.sampler
@@ -90,6 +96,8 @@ def plan_studies(loader: ConfigLoader, overrides: Overrides) -> list[StudyPlan]:
         if any(plan.name == name for plan in plans):
             name += f"-{len(plans) + 1}"
         plans.append(_plan(name, listed, compose(loader, own)))
+    if plans[0].composition.launcher and len({plan.search.storage for plan in plans}) > 1:
+        raise ConfigError("With a launcher, the studies of a sweep need one search.storage.")
     return plans
 
 
@@ -116,9 +124,10 @@ def _plan(name: str, listed: Mapping[str, int], composition: Composition) -> Stu
         )
     if search.storage and not re.match(r"postgres(ql)?(\+\w+)?://", search.storage):
         raise ConfigError("search.storage takes a URL such as postgresql://user@host/database.")
-    if search.storage and not composition.out:
+    _check_launcher(composition)
+    if search.storage and (not composition.out or "://" in composition.out):
         raise ConfigError(
-            "search.storage needs an out= that every machine of the sweep shares.",
+            "search.storage needs an out= that every machine of the sweep shares, not a URL.",
             "The database holds the trials' scores, and that folder their models.",
         )
     return StudyPlan(name, listed, composition, space, seeds)
@@ -130,6 +139,17 @@ def own_keys(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any]]:
     for key, (hint, value) in feature_keys(declared_features(experiment.problem)).items():
         hints[key], values[key] = hint, value
     return hints, values
+
+
+def _check_launcher(composition: Composition) -> None:
+    launcher, out = composition.launcher, composition.out
+    if launcher and launcher.is_remote and not (composition.search.storage and out):
+        raise ConfigError(
+            f"{launcher} needs search.storage, and an out= that every machine shares.",
+            "As in: out=/mnt/shared/sweep search.storage=postgresql://user@host/database",
+        )
+    if launcher and out and "://" in out:
+        raise ConfigError(f"{launcher} needs an out= that is a shared folder, not {out}.")
 
 
 def _check_problem_keys(problem: Problem, keys: Iterable[str]) -> None:

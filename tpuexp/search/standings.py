@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tpuexp.errors import UserError
+from tpuexp.events import TrialEnded
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder
@@ -67,6 +68,13 @@ class Standings:
     @property
     def best_run(self) -> RunFolder | None:
         return self.folder.trial(self.ranked[0].number) if self.ranked else None
+
+    def ending_of(self, trial: TrialRecord) -> TrialEnded:
+        values = {m: trial.measures[m] for m in self.goals.directions if m in trial.measures}
+        is_best = trial in self.ranked[:1]
+        return TrialEnded(
+            trial.number, trial.state, values, trial.params, trial.seconds, trial.reason, is_best
+        )
 
     def value_to_keep(self) -> float | None:
         keep = self.plan.search.keep

@@ -1,7 +1,8 @@
 """One study of a sweep: checked, opened in its folder, and searched."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from tpuexp import interrupts
@@ -9,14 +10,16 @@ from tpuexp.catalog.problem import Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
 from tpuexp.data.cache import digest_of
-from tpuexp.data.prepare import prepare_problem, shards_key
-from tpuexp.data.shards import Prepared
+from tpuexp.data.prepare import Spread, prepare_experiment, shards_key
+from tpuexp.data.shards import Prepared, shards_entry
 from tpuexp.errors import ConfigError, UserError
 from tpuexp.events import Task, notify
+from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.identity import plugins_of
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.director import StudyDirector
 from tpuexp.search.goals import Goals
+from tpuexp.search.overview import Overview
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.resuming import check_same_sweep, sweep_contents
 from tpuexp.search.standings import Standings
@@ -28,7 +31,8 @@ from tpuexp.search.supervisor import Supervisor
 class Problems:
     """Opens and prepares each distinct problem once."""
 
-    def __init__(self) -> None:
+    def __init__(self, spread: Spread | None = None) -> None:
+        self._spread = spread
         self._sources: dict[str, Source] = {}
         self._prepared: dict[str, Prepared] = {}
 
@@ -41,17 +45,20 @@ class Problems:
         source = experiment.adapted(self.source(experiment))
         key = shards_key(experiment.problem, source)
         if key not in self._prepared:
-            self._prepared[key] = prepare_problem(experiment.problem, source)
+            self._prepared[key] = prepare_experiment(experiment, source, self._spread)
         return self._prepared[key].with_settings(source.features.network_settings())
 
 
 class StudyRun:
-    def __init__(self, plan: StudyPlan, root: SweepFolder, problems: Problems) -> None:
+    def __init__(self, plan: StudyPlan, root: SweepFolder, problems: Problems, workers: int):
+        """`workers` run on this machine. With none, its hardware does not matter."""
         self.plan, self._problems = plan, problems
         self.folder = root.study(plan.name) if plan.name else root
         experiment = plan.experiment
-        experiment.trainer.check()
-        self._environments = experiment.trainer.worker_environments(plan.search.workers)
+        self.environments: list[dict[str, str]] = []
+        if workers:
+            experiment.trainer.check()
+            self.environments = experiment.trainer.worker_environments(workers)
         plan.composition.announce()
         self._goals = Goals.of(plan.search, experiment, problems.source(experiment))
         if not {"model.variant", "model.weights"} & set(plan.space.keys):
@@ -60,6 +67,7 @@ class StudyRun:
         self._earlier = None if self.folder.has_trials else _earlier_study(plan)
         prepared = problems.prepared(experiment)
         experiment.check_against(prepared.features)
+        self.shards = shards_entry(prepared.key).folder
         self._plugins = plugins_of(experiment, prepared.features)
         self._digests = sweep_contents(plan, prepared.digest)
         check_same_sweep(self.folder, plan, self._digests)
@@ -70,7 +78,7 @@ class StudyRun:
         # Machines find one study by the folder's path, until the folder can tell them its name.
         name = f"tpuexp-{digest_of(str(folder.path))[:12]}" if plan.search.storage else "tpuexp"
         name = folder.manifest["study"] if folder.is_started else name
-        with self._storage_errors(), closing(self._storage(name)) as storage:
+        with self.storage_errors(), closing(self._storage(name)) as storage:
             with holding(storage, "study"):
                 self._check_belong_together(storage, name)
                 self._start_folder(name)
@@ -81,20 +89,23 @@ class StudyRun:
         plan, study = self.plan, standings.study
         task = Task(f"Sweep {plan.name}".strip(), plan.trials, "trials", standings.ended)
         supervisor = Supervisor(
-            self._environments, self.folder.worker_logs, plan.search.trial_timeout
+            self.environments, self.folder.worker_logs, plan.search.trial_timeout
         )
-        with self._storage_errors():
-            self._announce(standings)
-            with interrupts.deferred() as is_interrupted, task:
-                with study.locked():
-                    standings.publish()
-                director = StudyDirector(standings, self._problems.prepared, task)
-                supervisor.run(director, is_interrupted)
-                with study.locked():
-                    director.conclude(is_interrupted=is_interrupted())
-                    if plan.search.storage:
-                        study.copy_to(self.folder.study_file)
-                self.folder.tidy()
+        with self.storage_errors(), interrupts.deferred() as is_interrupted, task:
+            with study.locked():
+                standings.publish()
+            director = StudyDirector(standings, self._problems.prepared, task)
+            supervisor.run(director, is_interrupted)
+            with study.locked():
+                director.conclude(is_interrupted=is_interrupted())
+                self.publish_last(standings)
+            self.folder.tidy()
+
+    def publish_last(self, standings: Standings) -> None:
+        """Call it with the study locked."""
+        standings.publish()
+        if self.plan.search.storage:
+            standings.study.copy_to(self.folder.study_file)
 
     def _storage(self, name: str) -> Storage:
         if self.plan.search.storage:
@@ -103,7 +114,7 @@ class StudyRun:
             self._start_folder(name)  # the manifest marks the folder as ours, so it comes first
         return SqliteStorage(self.folder.study_file, self.folder.locks)
 
-    def _storage_errors(self) -> AbstractContextManager[None]:
+    def storage_errors(self) -> AbstractContextManager[None]:
         return storage_errors(self.plan.search.storage or str(self.folder.study_file))
 
     def _start_folder(self, name: str) -> None:
@@ -125,7 +136,7 @@ class StudyRun:
                 "Its best model is intact, and `tpuexp predict` takes it as it is.",
             )
 
-    def _announce(self, standings: Standings) -> None:
+    def announce(self, standings: Standings) -> None:
         aims = " and ".join(f"{way} {metric}" for metric, way in self._goals.directions.items())
         notify(f"{self.plan.describe()}\nGoal: {aims}, on the validation split")
         if not (self.plan.space.keys or self.plan.name or len(self.plan.seeds) > 1):
@@ -136,14 +147,26 @@ class StudyRun:
         if self._earlier and self.plan.space.is_discrete:
             notify("A grid has no sampler to learn from search.start_from.", warning=True)
         elif self._earlier:
-            inherited = standings.study.inherit(read_records(self._earlier))
+            with self.storage_errors():
+                inherited = standings.study.inherit(read_records(self._earlier))
             notify(f"Starting from {inherited} trials of {self.plan.search.start_from}")
+
+
+@contextmanager
+def opened_studies(runs: Sequence[StudyRun], root: SweepFolder) -> Iterator[list[Standings]]:
+    overview = Overview(root, [run.plan for run in runs]) if len(runs) > 1 else None
+    with ExitStack() as stack:
+        studies = [stack.enter_context(run.opened()) for run in runs]
+        if overview:
+            for standings in studies:
+                standings.after_publishing = partial(overview.publish, studies)
+        yield studies
 
 
 def _earlier_study(plan: StudyPlan) -> Path | None:
     if plan.search.start_from is None:
         return None
-    earlier = SweepFolder(Path(plan.search.start_from))
+    earlier = SweepFolder(readable_folder(plan.search.start_from))
     for folder in (earlier.study(plan.name), earlier):
         if folder.study_file.is_file():
             return folder.study_file

@@ -19,7 +19,8 @@ from tpuexp.search.worker_process import Died, WorkerProcess
 
 _TRIES = 2
 _START_UP_SECONDS = 300  # on top of a trial's timeout, for loading TensorFlow
-_SAVING_SECONDS = 25  # a preempted VM on Google Cloud has 30
+STOPPING = "Stopping. Running trials are saved; Ctrl-C again stops at once."
+SAVING_SECONDS = 25  # a preempted VM on Google Cloud has 30
 _POLL_SECONDS = 0.25
 
 
@@ -42,15 +43,19 @@ class Director(Protocol):
     def lost(self, job: Job, reason: str, evidence: str, *, is_final: bool) -> None: ...
 
 
+def with_shared_cores(environments: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = str(max((cores or 1) // len(environments), 1))
+    names = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
+    shared = {n: os.environ.get(n, threads) for n in names} if len(environments) > 1 else {}
+    return [{**shared, **environment} for environment in environments]
+
+
 class Supervisor:
     def __init__(
         self, environments: Sequence[Mapping[str, str]], logs: Path, trial_timeout: float | None
     ) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = str(max((cores or 1) // len(environments), 1))
-        names = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
-        shared = {n: os.environ.get(n, threads) for n in names} if len(environments) > 1 else {}
-        self._environments = [{**shared, **environment} for environment in environments]
+        self._environments = with_shared_cores(environments)
         self._logs = (logs / f"{socket.gethostname()}-{os.getpid()}-{n}.log" for n in count())
         self._trial_timeout = trial_timeout
         self._workers: dict[int, WorkerProcess] = {}
@@ -167,10 +172,10 @@ class Supervisor:
         director.lost(job, reason, evidence, is_final=is_final)
 
     def _let_workers_save(self, director: Director) -> None:
-        notify("Stopping. Running trials are saved; Ctrl-C again stops at once.")
+        notify(STOPPING)
         for worker in self._busy():
             worker.ask_to_stop()
-        until = time.monotonic() + _SAVING_SECONDS
+        until = time.monotonic() + SAVING_SECONDS
         while self._busy() and time.monotonic() < until:
             self._hear(director, lambda: True)
 

@@ -1,17 +1,18 @@
 """A sweep from start to end: its folder, and its studies one after another."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 
 from tpuexp.errors import UserError
 from tpuexp.runs.folder import claimed_out
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.overview import Overview, check_same_studies
+from tpuexp.search.cluster.connection import Cluster, connected
+from tpuexp.search.cluster.launching import Launch
+from tpuexp.search.overview import check_same_studies
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.standings import Standings
-from tpuexp.search.study_run import Problems, StudyRun
+from tpuexp.search.study_run import Problems, StudyRun, opened_studies
 
 
 @dataclass
@@ -29,24 +30,27 @@ def run_sweep(plans: Sequence[StudyPlan]) -> SweepResult:
         result.folder.check_is_ours()
         check_same_studies(result.folder, plans)
         try:
-            problems = Problems()
-            # Every study is checked before any trains.
-            _run_studies([StudyRun(plan, result.folder, problems) for plan in plans], result)
+            launcher = plans[0].composition.launcher
+            with connected(launcher) if launcher else nullcontext() as cluster:
+                problems = Problems(cluster.spread() if cluster else None)
+                # Every study is checked before any trains.
+                runs = [StudyRun(p, result.folder, problems, p.local_workers) for p in plans]
+                _run_studies(runs, result, cluster)
         except KeyboardInterrupt as interruption:
             result.interruption = interruption
         return result
 
 
-def _run_studies(runs: Sequence[StudyRun], result: SweepResult) -> None:
+def _run_studies(runs: Sequence[StudyRun], result: SweepResult, cluster: Cluster | None) -> None:
     new_folders = [f for f in (*(run.folder for run in runs), result.folder) if not f.is_started]
-    overview = Overview(result.folder, [run.plan for run in runs]) if len(runs) > 1 else None
     try:
-        with ExitStack() as stack:
-            result.studies = [stack.enter_context(run.opened()) for run in runs]
-            if overview:
-                for standings in result.studies:
-                    standings.after_publishing = partial(overview.publish, result.studies)
-            for run, standings in zip(runs, result.studies, strict=True):
+        with opened_studies(runs, result.folder) as studies:
+            result.studies = studies
+            if cluster:
+                Launch(cluster, result.folder, runs, studies).run()
+                return
+            for run, standings in zip(runs, studies, strict=True):
+                run.announce(standings)
                 run.search(standings)
     except UserError:
         if not runs[0].plan.search.storage:  # other machines may be at work

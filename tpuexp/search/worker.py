@@ -3,13 +3,11 @@
 Messages are pickled on stdin and stdout, which only the supervisor that started it holds.
 """
 
-import ctypes
 import faulthandler
 import os
 import pickle
 import queue
 import signal
-import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +21,6 @@ from tpuexp.training import runtime
 
 if TYPE_CHECKING:
     from tpuexp.training.session import Session
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -100,9 +96,8 @@ class Worker:
 
 
 def main() -> None:
-    if sys.platform == "linux":
-        # Unlike the listening thread, this works while native code hangs with the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Unlike the listening thread, this works while native code hangs with the GIL.
+    interrupts.die_with_parent()
     faulthandler.enable()
     if hasattr(signal, "SIGUSR1"):
         faulthandler.register(signal.SIGUSR1, all_threads=False)

@@ -1,0 +1,1 @@
+"""Spreads a sweep, and the preparing of data, over a Ray or Slurm cluster."""

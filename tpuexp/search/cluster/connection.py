@@ -1,0 +1,55 @@
+"""What a cluster does for us, and how one is reached.
+
+The stock launchers give their keys, but their `launch` is not called. It blocks until all jobs end,
+cannot cancel or replace one, and writes the whole config, password included, to disk.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import open_source
+from tpuexp.config.launcher import Launcher
+from tpuexp.data.prepare import Spread, prepare_experiment
+from tpuexp.data.shards import Prepared
+from tpuexp.events import notify
+from tpuexp.search.cluster.orders import Order, Report
+
+
+class RemoteJob(Protocol):
+    def report(self) -> Report | None:
+        """None while it waits or runs."""
+
+    def cancel(self) -> None: ...
+
+
+class Cluster(Protocol):
+    def start(self, orders: Sequence[Order], secrets: Mapping[str, str]) -> Sequence[RemoteJob]:
+        """`secrets` are environment variables that must reach no file."""
+
+    def spread(self) -> Spread | None:
+        """How to prepare data on it, if it does that."""
+
+
+@contextmanager
+def connected(launcher: Launcher) -> Iterator[Cluster]:
+    if launcher.kind == "ray":
+        from tpuexp.search.cluster.on_ray import ray_cluster
+
+        with ray_cluster(launcher) as cluster:
+            yield cluster
+    else:
+        from tpuexp.search.cluster.on_submitit import SubmititCluster
+
+        yield SubmititCluster(launcher)
+
+
+def prepare_with(launcher: Launcher | None, experiment: Experiment) -> Prepared:
+    source = experiment.adapted(open_source(experiment.problem))
+    if launcher and launcher.kind == "ray":
+        with connected(launcher) as cluster:
+            return prepare_experiment(experiment, source, cluster.spread())
+    if launcher:
+        notify(f"Only Ray spreads preparing. With {launcher} it is done here.", warning=True)
+    return prepare_experiment(experiment, source, None)
