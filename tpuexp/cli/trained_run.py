@@ -9,6 +9,7 @@ from tpuexp.cli.arguments import Parser, problem_values
 from tpuexp.data.shards import Split
 from tpuexp.deploy.run_data import new_split, own_split
 from tpuexp.errors import UserError
+from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 
@@ -26,7 +27,7 @@ def add_arguments(parser: Parser, default_split: str) -> None:
 
 
 def open_data(options: argparse.Namespace, *, labelled: bool) -> tuple[RunFolder, Split]:
-    run = open_run(Path(options.run).expanduser().absolute())
+    run = open_run(readable_folder(options.run))
     data, split = options.data, options.split
     if data and split:
         raise UserError("Give either DATA or --split, not both.")

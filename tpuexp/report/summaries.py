@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.text import duration, score, setting, short_keys
 from tpuexp.runs.result import RunResult, TrialRecord
+from tpuexp.runs.staging import with_urls
 
 if TYPE_CHECKING:
     from tpuexp.search.standings import Standings
@@ -20,7 +21,8 @@ _PLACES = 5
 def shown_path(path: Path) -> str:
     """As short as it can be, and fit to paste into a shell."""
     is_inside = path.is_relative_to(Path.cwd())
-    return shlex.quote(os.path.relpath(path) if is_inside else str(path))
+    named = with_urls(str(path))
+    return shlex.quote(os.path.relpath(path) if is_inside and named == str(path) else named)
 
 
 def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]) -> None:

@@ -5,13 +5,14 @@ from typing import Any
 
 from tpuexp.config.overrides import spell
 from tpuexp.errors import without_passwords
+from tpuexp.runs.staging import with_urls
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """A file or class name must not be able to move the cursor or set the title."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_passwords(text))
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_passwords(with_urls(text)))
 
 
 def score(value: float) -> str:

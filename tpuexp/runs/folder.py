@@ -17,8 +17,9 @@ from omegaconf import OmegaConf
 
 from tpuexp import atomic
 from tpuexp.config.yaml_files import read_yaml, to_yaml
-from tpuexp.errors import ConfigError, UserError, disk_full, some
+from tpuexp.errors import UserError, disk_full, some
 from tpuexp.runs.result import FORMAT
+from tpuexp.runs.staging import fetched, staged
 
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
 _OUR_NAMES = (
@@ -91,9 +92,14 @@ class Folder:
 
 @contextmanager
 def claimed_out(out: str | None, name: str) -> Iterator[Path]:
-    """The folder that `out` names, or a new dated one. If we made it in vain, it is removed."""
+    """The folder that `out` names, or a new dated one. If we made it in vain, it is removed.
+
+    For a URL it is a local stand-in, whose changes are sent there.
+    """
     if out and "://" in out:
-        raise ConfigError(f"out must be a folder on this machine, not {out}.", key="out")
+        with staged(out, _OUR_NAMES) as stand_in:
+            yield stand_in
+        return
     path = Path(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}").absolute()
     missing = [folder for folder in path.parents if not os.path.lexists(folder)]
     is_new = not (out and os.path.lexists(path))
@@ -104,6 +110,13 @@ def claimed_out(out: str | None, name: str) -> Iterator[Path]:
         with suppress(OSError):  # it is not empty
             for folder in [path] * is_new + missing:
                 folder.rmdir()
+
+
+def readable_folder(location: str) -> Path:
+    """A run or sweep folder; for a URL, a copy of its models, results and studies."""
+    if "://" not in location:
+        return Path(location).expanduser().absolute()
+    return fetched(location, _OUR_NAMES, ("trials", "checkpoints", "tensorboard", "workers"))
 
 
 def _writable(path: Path, *, is_named: bool) -> Path:

@@ -16,7 +16,7 @@ from tpuexp.errors import UserError
 def contents(experiment: Experiment, data_digest: str) -> dict[str, str]:
     """Digests of the data and of the model's files. They count, and not where they lie."""
     digests = {"the data": f"digest {data_digest[:12]}"}
-    for key, location in _locations(experiment).items():
+    for key, location in locations(experiment).items():
         if key.startswith("model.") and Path(location).is_file():
             digests[key] = file_content(Path(location))
     return digests
@@ -29,7 +29,7 @@ def file_content(path: Path) -> str:
 
 def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, Any]:
     """The trainer is left out: a preempted job may come back on other hardware."""
-    data_paths = [key for key in _locations(experiment) if key.startswith("problem.")]
+    data_paths = [key for key in locations(experiment) if key.startswith("problem.")]
     values = {
         key: value
         for key, value in flatten(experiment.to_config()).items()
@@ -55,7 +55,8 @@ def check_plugins(plugins: list[dict[str, str]], folder: Path) -> None:
             )
 
 
-def _locations(experiment: Experiment) -> dict[str, str]:
+def locations(experiment: Experiment) -> dict[str, str]:
+    """The keys that are set to a path or URL."""
     values = flatten(experiment.to_config())
     marks = {key: location_of(hint) for key, hint in experiment.key_hints().items()}
     return {
