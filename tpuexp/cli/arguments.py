@@ -1,10 +1,12 @@
 """Arguments that several commands share."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tpuexp import atomic
 from tpuexp.config.keys import assign
 from tpuexp.config.overrides import Overrides, parse_value
 from tpuexp.config.sources import PRIMARY, YAML_SUFFIXES
@@ -52,10 +54,18 @@ def add_config_arguments(parser: Parser) -> None:
     parser.add_argument(
         "-cn", "--config-name", metavar="NAME", help="a file in such a folder, as the experiment"
     )
+    parser.add_argument(
+        "--experiment-json",
+        type=_experiment_file,
+        metavar="TEXT",
+        help="an experiment file's content, which is how `tpuexp submit` sends one",
+    )
 
 
 def overrides_of(options: argparse.Namespace) -> Overrides:
     arguments = list(options.overrides)
+    if options.experiment_json:
+        arguments.insert(0, f"experiment={options.experiment_json}")
     if options.config_name not in (None, PRIMARY):
         stem = options.config_name.removesuffix(".yaml").removesuffix(".yml")
         folders = [*options.config_dir, Path("conf")]
@@ -75,6 +85,20 @@ def problem_values(arguments: Sequence[str]) -> dict[str, Any]:
         value = parse_value(key, overrides.fixed[key].partition("=")[2]).value()
         assign(values, key.removeprefix("problem."), value)
     return values
+
+
+def _experiment_file(text: str) -> Path:
+    """Kept in the cache, so that the commands that are printed to resume or repeat it hold."""
+    from tpuexp.data.cache import building, cache_root, digest_of
+
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
+    file = cache_root(local=True) / "experiments" / f"{digest_of(config)}.yaml"
+    with building(file):
+        atomic.write_text(file, json.dumps(config, ensure_ascii=False))
+    return file
 
 
 def _folder(text: str) -> Path:

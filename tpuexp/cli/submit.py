@@ -1,0 +1,193 @@
+"""`tpuexp submit`."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from tpuexp import atomic
+from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
+from tpuexp.cli.output import open_terminal
+from tpuexp.cloud import tony
+from tpuexp.cloud.job import Job
+from tpuexp.cloud.vertex_client import send
+from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, machine_spec
+from tpuexp.cloud.vertex_request import Placement, request_for
+from tpuexp.errors import ConfigError, UserError
+
+_USAGE = "tpuexp submit vertex|tony [KEY=VALUE ...] [-m] [--dry-run]"
+
+
+def main(arguments: list[str]) -> int:
+    services = {"vertex": _vertex, "tony": _tony}
+    first = arguments[0] if arguments else "-"
+    if first not in services:
+        if first.isalpha():
+            raise ConfigError.unknown("service", first, services)
+        parser = Parser("submit", "Each service has a --help of its own.", usage=_USAGE)
+        parser.parse_known_args(arguments)
+        parser.error("name the service first: vertex or tony")
+    # Notices go to stderr, so that a request or a command can be piped.
+    with open_terminal(sys.stderr):
+        services[first](arguments[1:])
+    return 0
+
+
+def _vertex(arguments: list[str]) -> None:
+    options = _vertex_parser().read(arguments)
+    for flag, stand_in in {"project": "PROJECT", "image": "IMAGE"}.items():
+        if not (getattr(options, flag) or options.dry_run):
+            raise UserError(f"Submitting needs --{flag}. See `tpuexp submit vertex --help`.")
+        setattr(options, flag, getattr(options, flag) or stand_in)
+    job = _job(options)
+    is_tuning = options.multirun and not (options.tpu or options.custom_job)
+    machine = machine_spec(
+        job,
+        options.machine,
+        options.tpu,
+        options.accelerator,
+        options.accelerators,
+        is_tuning=is_tuning,
+    )
+    place = Placement(
+        project=options.project,
+        region=options.region,
+        image=options.image,
+        bucket=options.bucket or ("BUCKET" if options.dry_run else None),
+        machine=machine,
+        workers=options.workers,
+        servers=options.ps,
+        spot=options.spot,
+        service_account=options.service_account,
+        in_image=[folder.absolute() for folder in options.in_image],
+    )
+    request = request_for(job, place, is_tuning=is_tuning)
+    if options.dry_run:
+        print(json.dumps(request.to_json(), indent=2))
+        return
+    name = send(request, options.endpoint or f"https://{options.region}-aiplatform.googleapis.com")
+    with open_terminal() as terminal:
+        terminal.line(f"Created the {request.kind} {name}", "bold")
+        out = f"{request.out}/TRIAL/model" if is_tuning else request.out
+        terminal.line(f"Results go to {shlex.quote(out)}")
+
+
+def _vertex_parser() -> Parser:
+    parser = _parser("vertex", "Send a run or a sweep to Vertex AI.")
+    add = parser.add_argument
+    project = os.environ.get("GOOGLE_CLOUD_PROJECT")
+    add("--project", type=_like(r"[\w.:-]+", "a project's id"), default=project)
+    region = _like(r"[a-z]+(-[a-z]+\d*)+", "a region such as us-central1")
+    add("--region", type=region, default="us-central1", help="default: %(default)s")
+    add("--image", help="a container built from tpuexp's Dockerfile")
+    add("--bucket", metavar="URL", help="results go to a dated folder in it, unless out= is set")
+    add("--tpu", metavar="TYPE", help=", ".join(TPUS))
+    add("--machine", metavar="TYPE", help=f"default: {DEFAULT_MACHINE}")
+    add("--accelerator", metavar="TYPE", help="a GPU, such as NVIDIA_TESLA_T4")
+    add("--accelerators", type=_at_least(1), default=1, metavar="N", help="on each machine")
+    add("--custom-job", action="store_true", help="run tpuexp's own sweep, not a tuning job")
+    add("--spot", action="store_true", help="use machines that may be taken away")
+    add("--service-account", metavar="EMAIL", help="the account that the job runs as")
+    add("--in-image", type=Path, action="append", default=[], metavar="FOLDER", help="holds data")
+    endpoint = _like(r"https?://\S+", "an https:// URL")
+    add("--endpoint", type=endpoint, metavar="URL", help="in place of the region's public one")
+    return parser
+
+
+def _tony(arguments: list[str]) -> None:
+    options = _tony_parser().read(arguments)
+    cluster = tony.Cluster(
+        workers=options.workers,
+        servers=options.ps,
+        memory=options.memory,
+        cores=options.cores,
+        gpus=options.gpus,
+        retries=options.retries,
+        queue=options.queue,
+        python=options.python or ("venv/bin/python" if options.venv else "python3"),
+    )
+    xml, file = tony.tony_xml(_job(options), cluster), options.output.expanduser()
+    if options.dry_run:
+        print(xml)
+    elif os.path.lexists(file) and not tony.is_ours(file):
+        raise UserError(f"{file} is not tpuexp's, and would be overwritten. Give -o another name.")
+    else:
+        try:
+            atomic.write_text(file, xml)
+        except OSError as error:
+            raise UserError(f"Cannot write {file}: {error.strerror}.") from error
+        with open_terminal(sys.stderr) as terminal:
+            terminal.line(f"Wrote {file}. This submits it:")
+    print(tony.submit_command(file, options.jar, options.venv))
+
+
+def _tony_parser() -> Parser:
+    parser = _parser("tony", "Write tony.xml, and print the command that submits it to YARN.")
+    add = parser.add_argument
+    memory = _like(r"[1-9]\d*[gm]", "a size such as 8g or 512m")
+    add("--memory", type=memory, default="8g", help="for each task (default: %(default)s)")
+    add("--cores", type=_at_least(1), default=4, metavar="N", help="for each task (default: 4)")
+    add("--gpus", type=_at_least(0), default=0, metavar="N", help="for each worker")
+    add("--retries", type=_at_least(0), default=2, metavar="N", help="each resumes (default: 2)")
+    add("--queue", help="YARN's queue")
+    add("--venv", metavar="ZIP", help="a zipped Python environment with tpuexp, sent to each node")
+    add("--python", metavar="PATH", help="on the nodes (default: python3, or venv/bin/python)")
+    add("--jar", default="tony-cli-all.jar", help="TonY's client (default: %(default)s)")
+    add("-o", "--output", type=Path, default=Path("tony.xml"), metavar="FILE")
+    return parser
+
+
+def _parser(service: str, description: str) -> Parser:
+    parser = Parser(f"submit {service}", description)
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="print it, and neither send nor write anything")
+    add("--workers", type=_at_least(1), default=1, metavar="N", help="machines, with the chief")
+    add("--ps", type=_at_least(0), default=0, metavar="N", help="parameter servers")
+    return parser
+
+
+def _job(options: argparse.Namespace) -> Job:
+    with _without_credentials() if options.dry_run else nullcontext():
+        return Job.of(overrides_of(options), options.config_dir, is_sweep=options.multirun)
+
+
+@contextmanager
+def _without_credentials() -> Iterator[None]:
+    """Composing may read a table's columns, and gcsfs would then search for credentials."""
+    from fsspec.config import conf
+
+    protocols = ("gs", "gcs")
+    if any("token" in conf.get(protocol, {}) for protocol in protocols):
+        yield
+        return
+    os.environ["NO_GCE_CHECK"] = "true"  # or its telemetry asks a metadata server
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    conf.setdefault("gs", {})["token"] = "anon"
+    try:
+        yield
+    except UserError as error:
+        if "gs://" in str(error):
+            error.args += ("A dry run reads without credentials, unless FSSPEC_GS_TOKEN is set.",)
+        raise
+    finally:
+        del conf["gs"]["token"]
+
+
+def _like(pattern: str, what: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise argparse.ArgumentTypeError(f"it takes {what}, not '{text}'")
+        return text
+
+    return check
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    check = _like(r"0*[1-9]\d*" if least else r"\d+", f"a whole number of at least {least}")
+    return lambda text: int(check(text))

@@ -1,0 +1,1 @@
+"""Jobs for other people's machines: Vertex AI and TonY."""

@@ -1,0 +1,128 @@
+"""An experiment as the arguments that repeat it on a machine that has none of the user's files."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tpuexp.catalog.plugins import plugin_conf_folders
+from tpuexp.config.composition import Composition, compose_run
+from tpuexp.config.features import declared_features
+from tpuexp.config.hydra_app import conf_folders, create_hydra
+from tpuexp.config.keys import location_of
+from tpuexp.config.overrides import Overrides, spell
+from tpuexp.errors import UserError
+from tpuexp.events import notify
+from tpuexp.runs.identity import locations, plugins_of
+from tpuexp.search.plan import StudyPlan, plan_studies
+from tpuexp.search.space import Choices
+
+CLUSTER_TRAINERS = ("multi_worker", "parameter_server")
+
+
+@dataclass(frozen=True)
+class Job:
+    compositions: Sequence[Composition]
+    plans: Sequence[StudyPlan]
+    """Empty, unless it is a sweep."""
+    overrides: Overrides
+    has_own_files: bool
+
+    @classmethod
+    def of(cls, overrides: Overrides, config_dirs: Sequence[Path], *, is_sweep: bool) -> "Job":
+        loader = create_hydra(config_dirs).config_loader
+        plans = plan_studies(loader, overrides) if is_sweep else []
+        compositions = [plan.composition for plan in plans] or [compose_run(loader, overrides)]
+        # An experiment file from elsewhere is stored under a name that starts with _.
+        has_own_files = len(conf_folders(config_dirs)) > 1 + len(plugin_conf_folders()) or any(
+            str(composition.choices["experiment"]).startswith("_") for composition in compositions
+        )
+        if launcher := compositions[0].launcher:
+            raise UserError(f"A submitted job cannot use {launcher}. Set hydra/launcher=basic.")
+        if has_own_files and len(plans) > 1:
+            raise UserError(
+                "A list of entries cannot be submitted with an experiment file or a conf folder.",
+                "Submit each entry as a job of its own.",
+            )
+        for experiment in (composition.experiment for composition in compositions):
+            for plugin in plugins_of(experiment, declared_features(experiment.problem)):
+                needed = f"the {plugin['kind']} {plugin['name']}, {plugin['origin']}"
+                notify(f"The job needs {needed}. Install it where the job runs.", warning=True)
+        return cls(compositions, plans, overrides, has_own_files)
+
+    @property
+    def trainer(self) -> str:
+        return self.compositions[0].experiment.trainer.name
+
+    @property
+    def out(self) -> str | None:
+        return self.compositions[0].out
+
+    def dated_name(self) -> str:
+        experiment = self.compositions[0].experiment
+        name = f"{experiment.problem.name}_{experiment.model.name}"
+        return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}{'_sweep' * bool(self.plans)}"
+
+    def local_paths(self) -> Iterator[tuple[str, str]]:
+        """Each key that has the job read from a disk, with its path."""
+        named = [pair for c in self.compositions for pair in locations(c.experiment).items()]
+        for plan in self.plans:
+            hints = plan.experiment.key_hints()
+            named.append(("search.start_from", plan.search.start_from or ""))
+            for parameter in plan.space.parameters:
+                mark = location_of(hints.get(parameter.key))
+                if mark and isinstance(parameter.domain, Choices):
+                    paths = (v for v in parameter.domain.values if v not in mark.keywords)
+                    named += [(parameter.key, path) for path in paths]
+        for key, location in dict.fromkeys(named):
+            if location and "://" not in (path := location.removeprefix("file://")):
+                yield key, path
+
+    def arguments(self, changes: Mapping[str, Any], *, with_search: bool) -> list[str]:
+        """Without the search, they train one trial, whose values are still to be added."""
+        typed = self.overrides.typed
+        swept = {key for plan in self.plans for key in plan.space.keys} | {*self.overrides.sweeps}
+        # The job starts in another working directory.
+        absolute = {k: p for k, p in self.local_paths() if k not in swept}
+        if len(self.plans) > 1:
+            absolute = {key: path for key, path in absolute.items() if key in typed}
+        if self.has_own_files:
+            kept = [f"--experiment-json={self._as_json(with_search)}"]
+        else:
+            kept = [
+                argument
+                for key, argument in typed.items()
+                if key not in {*absolute, *changes}
+                and (with_search or (key.partition(".")[0] != "search" and key not in swept))
+            ]
+        kept += [f"{key}={spell(value)}" for key, value in {**absolute, **changes}.items()]
+        return kept + ["-m"] * with_search
+
+    def check_cluster(self, workers: int, servers: int) -> None:
+        """Refuse a trainer that would not use these tasks, or would miss some."""
+        if self.plans and (workers > 1 or servers):
+            raise UserError(
+                "A sweep's trials are not spread over tasks. Leave out --workers and --ps.",
+                "search.workers sets how many trials run at once.",
+            )
+        if servers and self.trainer != "parameter_server":
+            raise UserError("--ps needs trainer=parameter_server.")
+        if self.trainer == "parameter_server" and (workers < 2 or not servers):
+            raise UserError(
+                "trainer=parameter_server needs --ps 1 and --workers 2, or more.",
+                "The first worker coordinates the others.",
+            )
+        if workers > 1 and self.trainer not in CLUSTER_TRAINERS:
+            raise UserError(
+                f"With trainer={self.trainer}, each of {workers} workers would train alone.",
+                "Add trainer=multi_worker or trainer=parameter_server, or give --workers 1.",
+            )
+
+    def _as_json(self, with_search: bool) -> str:
+        # Unresolved, so that a value that refers to a swept key follows it.
+        config = {k: v for k, v in self.compositions[0].unresolved.items() if k != "out"}
+        config["hparams"] = {**config["hparams"], "name": "default"}  # which adds nothing
+        config["search"] = self.plans[0].to_config()["search"] if with_search else None
+        return json.dumps(config, separators=(",", ":"))

@@ -1,0 +1,100 @@
+"""The request that creates a Vertex AI job, as its REST API spells it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tpuexp.cloud.job import Job
+from tpuexp.cloud.vertex_study import tuning_fields
+from tpuexp.data import cache
+from tpuexp.errors import UserError
+
+_MOUNTED_BUCKETS = Path("/gcs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    project: str
+    region: str
+    image: str
+    bucket: str | None
+    machine: dict[str, Any]
+    workers: int
+    servers: int
+    spot: bool
+    service_account: str | None
+    in_image: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class Request:
+    parent: str
+    kind: Literal["CustomJob", "HyperparameterTuningJob"]
+    body: dict[str, Any]
+    out: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"parent": self.parent, self.kind[0].lower() + self.kind[1:]: self.body}
+
+
+def request_for(job: Job, place: Placement, *, is_tuning: bool) -> Request:
+    job.check_cluster(place.workers, place.servers)
+    _check_paths(job, place.in_image)
+    name = job.dated_name()
+    out = _out(job, place.bucket, name)
+    parent = f"projects/{place.project}/locations/{place.region}"
+    if not is_tuning:
+        spec = _job_spec(place, job.arguments({"out": out}, with_search=bool(job.plans)), out)
+        return Request(parent, "CustomJob", {"displayName": name, "jobSpec": spec}, out)
+    fields, plan = tuning_fields(job.plans), job.plans[0]
+    # No out: Vertex gives each trial a folder of its own, in AIP_MODEL_DIR.
+    changes = {"problem.metric": fields["studySpec"]["metrics"][0]["metricId"]}
+    arguments = job.arguments(changes | {"seed": plan.seeds[0]}, with_search=False)
+    spec = _job_spec(place, arguments, out)
+    if seconds := plan.search.trial_timeout:
+        spec["scheduling"]["timeout"] = f"{max(round(seconds), 1)}s"
+    body = {"displayName": name, **fields, "trialJobSpec": spec}
+    return Request(parent, "HyperparameterTuningJob", body, out)
+
+
+def _check_paths(job: Job, in_image: Sequence[Path]) -> None:
+    for key, path in job.local_paths():
+        if not any(map(Path(path).is_relative_to, (_MOUNTED_BUCKETS, *in_image))):
+            raise UserError(
+                f"{key} is {path}, on this machine, where the job cannot read it.",
+                "Copy it to a bucket and give its gs:// URL.",
+                "If the image has it at that path, say so with --in-image FOLDER.",
+            )
+
+
+def _out(job: Job, bucket: str | None, name: str) -> str:
+    if job.out and not job.out.startswith("gs://"):
+        raise UserError(f"out={job.out} would be lost with the job's machine. Give a gs:// URL.")
+    if job.out:
+        return job.out.rstrip("/")
+    if not bucket or "://" in bucket.removeprefix("gs://"):
+        raise UserError("The results need a place: give --bucket gs://BUCKET, or out=gs://...")
+    return f"gs://{bucket.removeprefix('gs://').strip('/')}/{name}"
+
+
+def _job_spec(place: Placement, arguments: list[str], out: str) -> dict[str, Any]:
+    container: dict[str, Any] = {"imageUri": place.image, "command": ["tpuexp"], "args": arguments}
+    if (shared := os.environ.get(cache.VARIABLE, "")).startswith("gs://"):
+        container["env"] = [{"name": cache.VARIABLE, "value": shared}]
+    # The pools' order gives their roles: the chief, the other workers, the parameter servers.
+    sizes = [(1, place.machine), (place.workers - 1, place.machine)]
+    sizes.append((place.servers, {"machineType": place.machine["machineType"]}))
+    pools = [
+        {"machineSpec": machine, "replicaCount": count, "containerSpec": container}
+        for count, machine in sizes
+        if count
+    ]
+    scheduling: dict[str, Any] = {"restartJobOnWorkerRestart": len(pools) > 1}
+    return {
+        "workerPoolSpecs": pools,
+        "baseOutputDirectory": {"outputUriPrefix": out},
+        "scheduling": scheduling | ({"strategy": "SPOT"} if place.spot else {}),
+        **({"serviceAccount": place.service_account} if place.service_account else {}),
+    }

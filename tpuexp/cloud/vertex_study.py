@@ -1,0 +1,122 @@
+"""A sweep in the terms of a Vertex AI tuning job. What Vertex cannot do is refused."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tpuexp.config.features import declared_features
+from tpuexp.config.overrides import spell
+from tpuexp.config.search import Search
+from tpuexp.errors import ConfigError, UserError
+from tpuexp.events import notify
+from tpuexp.search.goals import COSTS
+from tpuexp.search.plan import StudyPlan
+from tpuexp.search.space import Choices, Interval, Parameter, Space
+
+SCALES = {
+    "linear": "UNIT_LINEAR_SCALE",
+    "log": "UNIT_LOG_SCALE",
+    "reverse_log": "UNIT_REVERSE_LOG_SCALE",
+}
+_MOST_VALUES = 1000
+_ONLY_OURS = ("timeout", "target", "constraints", "start_from", "rerun_best", "keep", "storage")
+
+
+def tuning_fields(plans: Sequence[StudyPlan]) -> dict[str, Any]:
+    """Those of a HyperparameterTuningJob, but for its name and its trials' machines."""
+    plan, search = plans[0], plans[0].search
+    if len(plans) > 1 or len(plan.seeds) > 1:
+        raise _refusal("a list of entries or seeds")
+    for key in _ONLY_OURS:
+        if getattr(search, key) != getattr(Search(), key):
+            raise _refusal(f"search.{key}")
+    if search.pruner not in ("auto", "none"):
+        raise _refusal(f"search.pruner={search.pruner}")
+    if search.sampler not in ("auto", "random", "grid"):
+        raise _refusal(f"search.sampler={search.sampler}; it has auto, random and grid")
+    roots = [parameter for parameter in plan.space.parameters if not _parent(parameter, plan.space)]
+    if not roots:
+        raise _refusal("a space with nothing to search")
+    assert plan.trials
+    study = {"metrics": [_goal(plan)], "parameters": [_spec(p, plan.space) for p in roots]}
+    return {
+        "studySpec": {**study, "algorithm": _algorithm(plan)},
+        "maxTrialCount": plan.trials,
+        "parallelTrialCount": min(search.workers, plan.trials),
+        "maxFailedTrialCount": min(search.max_failures, plan.trials),
+    }
+
+
+def _refusal(what: str) -> UserError:
+    return UserError(
+        f"A Vertex tuning job cannot take {what}.",
+        "Change that, or add --custom-job to run tpuexp's own sweep on one machine.",
+    )
+
+
+def _goal(plan: StudyPlan) -> dict[str, str]:
+    problem, named = plan.experiment.problem, plan.search.metric
+    if problem.train_on_validation:
+        raise ConfigError("problem.train_on_validation leaves nothing to compare trials on.")
+    if isinstance(named, list) and len(named) > 1:
+        raise _refusal("several goals")
+    features = declared_features(problem)
+    directions = features.directions()
+    default = next(iter(directions)) if len(features.outputs) == 1 else "loss"
+    metric = (named[0] if isinstance(named, list) else named) or problem.metric or default
+    if metric in COSTS or len(metric.split()) > 1:
+        raise _refusal(f"the goal '{metric}'")
+    if metric not in directions:
+        raise ConfigError.unknown("metric", metric, directions, "search.metric")
+    notify(f"Goal: {directions[metric]} {metric}, on the validation split")
+    return {"metricId": metric, "goal": directions[metric].upper()}
+
+
+def _algorithm(plan: StudyPlan) -> str:
+    if plan.space.is_discrete:
+        return "GRID_SEARCH" if plan.trials == len(plan.space.points()) else "RANDOM_SEARCH"
+    return "RANDOM_SEARCH" if plan.search.sampler == "random" else "ALGORITHM_UNSPECIFIED"
+
+
+def _parent(parameter: Parameter, space: Space) -> str | None:
+    # A condition on a fixed key holds, or the parameter would not be in the space.
+    swept = [key for key in parameter.when if key not in space.fixed]
+    if len(swept) > 1:
+        raise _refusal(f"{parameter.key}, which depends on more than one swept key")
+    return swept[0] if swept else None
+
+
+def _spec(parameter: Parameter, space: Space) -> dict[str, Any]:
+    key, domain = parameter.key, parameter.domain
+    if len(key.split()) > 1:
+        raise _refusal(f"'{key}', which has a space in it")
+    spec: dict[str, Any] = {"parameterId": key}
+    if isinstance(domain, Interval):
+        kind = "integerValueSpec" if domain.is_whole else "doubleValueSpec"
+        spec[kind] = {"minValue": domain.low, "maxValue": domain.high}
+        spec["scaleType"] = SCALES[domain.scale]
+    elif len(domain.values) > _MOST_VALUES:
+        raise _refusal(f"over {_MOST_VALUES:,} values of {key}")
+    elif _is_numeric(domain):
+        spec["discreteValueSpec"] = {"values": sorted(domain.values)}
+    else:
+        spec["categoricalValueSpec"] = {"values": [spell(value) for value in domain.values]}
+    children = [
+        _condition(parameter, values) | {"parameterSpec": _spec(child, space)}
+        for child in space.parameters
+        if _parent(child, space) == key and (values := [v for v in child.when[key] if v in domain])
+    ]
+    return spec | ({"conditionalParameterSpecs": children} if children else {})
+
+
+def _condition(parent: Parameter, values: list[Any]) -> dict[str, Any]:
+    if isinstance(parent.domain, Interval):
+        if not parent.domain.is_whole:
+            raise _refusal(f"a condition on {parent.key}, which is continuous")
+        return {"parentIntValues": {"values": values}}
+    if _is_numeric(parent.domain):
+        return {"parentDiscreteValues": {"values": values}}
+    return {"parentCategoricalValues": {"values": [spell(value) for value in values]}}
+
+
+def _is_numeric(choices: Choices) -> bool:
+    return all(type(value) in (int, float) for value in choices.values)
