@@ -11,7 +11,7 @@ from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import assign, field_hints
 from tpuexp.config.search import Search
 from tpuexp.config.validation import check_value, describe, unknown_key
-from tpuexp.errors import ConfigError
+from tpuexp.errors import ConfigError, UserError
 from tpuexp.importers.settings import Setting
 from tpuexp.search.space import parse_space
 
@@ -33,6 +33,8 @@ class Draft:
     """For those that were carried as the nearest thing, how that differs."""
     reasons: dict[Setting, str] = field(default_factory=dict)
     """For those that were not, why, if there is more to say than that we have no such key."""
+    advice: list[str] = field(default_factory=list)
+    """What the user can do for more to be carried over."""
 
     def left_out(self) -> list[Setting]:
         # One default may reach some features and not others.
@@ -92,6 +94,10 @@ class Draft:
 
     def override_problem(self, values: dict[str, Any]) -> None:
         """With what the user gave on the command line."""
+        if not self.get(("problem", "name")):
+            if values:
+                raise UserError("This config names no problem. Choose one when you run the file.")
+            return
         hints = field_hints(self.schema(("problem", "")))
         for name, value in values.items():
             if name not in hints:

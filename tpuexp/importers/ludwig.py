@@ -1,5 +1,6 @@
 """Imports a Ludwig config, of today's shape or that of 0.4."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tpuexp.errors import UserError
@@ -18,7 +19,9 @@ NAME = "Ludwig"
 _HIDDEN_SIZE = 256
 
 
-def convert(config: dict[str, Any]) -> Draft:
+def convert(config: dict[str, Any], names: Mapping[str, str]) -> Draft:
+    if names:
+        raise UserError("--map is for a tuning job's parameters. Ludwig's keys need none.")
     for name in FEATURE_LISTS:
         features = config.get(name)
         if not (features and isinstance(features, list)) or set(map(type, features)) != {dict}:

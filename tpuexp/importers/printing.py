@@ -16,6 +16,7 @@ _short.maxstring, _short.maxdict, _short.maxlevel = 80, 8, 3
 
 def experiment_text(draft: Draft, source: str) -> str:
     path = "" if draft.get(("problem", "path")) else " problem.path=DATA"
+    path = path if draft.get(("problem", "name")) else " problem=NAME"
     sweep = " -m" if draft.get(("search", "space")) else ""
     lines = [
         f"Imported from {source}, a {draft.tool} config. What it leaves unset has our defaults.",
