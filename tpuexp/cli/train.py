@@ -11,6 +11,7 @@ from tpuexp import api
 from tpuexp.cli import hydra_flags
 from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
 from tpuexp.cli.output import complain, open_terminal
+from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.interrupts import Interrupted
 from tpuexp.report import summaries
@@ -27,12 +28,14 @@ _USAGE = """\
 tpuexp [KEY=VALUE ...]                    train once
        tpuexp [KEY=VALUE ...] -m                 sweep
        tpuexp list [KIND]                        what can be chosen
-       tpuexp check [KEY=VALUE ...]              validate and build, but train nothing
+       tpuexp check [KEY=VALUE ...] [--tpu TYPE] validate and build, but train nothing
+       tpuexp doctor                             versions, devices and conflicts
        tpuexp init DATA [--target COLUMN]        print an experiment inferred from the data
-       tpuexp import FILE                        print a Ludwig config as an experiment
+       tpuexp import FILE                        print another tool's config as an experiment
        tpuexp prepare [KEY=VALUE ...]            write a problem's shards
        tpuexp evaluate RUN [DATA] [--json]       score a run or a sweep's best
-       tpuexp predict RUN [DATA] -o FILE         write its predictions"""
+       tpuexp predict RUN [DATA] -o FILE         write its predictions
+       tpuexp submit vertex|tony [KEY=VALUE ...] send it to Vertex AI or to YARN"""
 _DESCRIPTION = """\
 Choose problem=, model=, hparams=, trainer=, search= or experiment=, and change any
 key under them. The same out=FOLDER again resumes.
@@ -50,7 +53,7 @@ def main(arguments: list[str]) -> int:
     add_config_arguments(parser)
     hydra_flags.add_arguments(parser)
     parser.add_argument("--version", action="version", version=metadata.version("tpuexp"))
-    options = parser.read(arguments)
+    options = parser.read(vertex_trial.as_overrides(arguments))
     if hydra_flags.answer(options):
         return 0
     overrides = overrides_of(options)
@@ -60,14 +63,19 @@ def main(arguments: list[str]) -> int:
 
 def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) -> int:
     try:
-        folder, result = api.run(overrides, options.config_dir)
+        ended = api.run(overrides, options.config_dir)
     except Interrupted as interruption:
         if not (interruption.folder and interruption.folder.exists()):
             raise
         summaries.show_standing(terminal, interruption.folder)
         return _interrupted(terminal, options, overrides, interruption.folder, interruption)
+    if ended is None:
+        terminal.line("The chief has ended.")
+        return 0
+    folder, result = ended
     if result.status == "complete":
         summaries.show_run(terminal, folder, result)
+        vertex_trial.report(folder, result)
         return 0
     hint = f"The traceback is in {shown_path(folder / 'train.log')}."
     if result.status == "diverged":
@@ -75,7 +83,8 @@ def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) 
     elif result.reason == "out of memory":
         hint = "Lower hparams.batch_size or problem.image_size."
     complain([f"The run {result.status}: {result.reason}.", hint])
-    return 1
+    # To Vertex, a trial that exits 0 with no measurement is infeasible, and no fault of the job.
+    return 0 if result.status == "diverged" and vertex_trial.is_trial() else 1
 
 
 def _sweep(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) -> int:
@@ -121,7 +130,10 @@ def _show_best(
         key: typed
         for key, typed in overrides.typed.items()
         if key.partition(".")[0] not in ("search", "out") and key not in overrides.sweeps
+        if not key.startswith(("hydra/launcher", "hydra.launcher"))
     }
+    if plan.composition.launcher and "hydra/launcher" not in overrides.typed:  # a file chose it
+        arguments["hydra/launcher"] = "hydra/launcher=basic"
     for group, position in plan.listed.items():
         arguments[group] = f"{group}={overrides.typed_choices(group)[position]}"
     arguments |= {key: f"{key}={spell(value)}" for key, value in values.items()}
