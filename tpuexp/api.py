@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tpuexp.catalog.feature import Direction
 from tpuexp.catalog.lookup import find
+from tpuexp.cloud.tpu_types import TpuType
 from tpuexp.config.composition import Composition, compose, compose_one, compose_run
 from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import config_errors, create_hydra
@@ -57,7 +58,13 @@ def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResul
     return result
 
 
-def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: bool) -> None:
+def check(
+    overrides: Overrides,
+    config_dirs: Sequence[Path] = (),
+    *,
+    is_sweep: bool,
+    tpu: TpuType | None = None,
+) -> None:
     """Validate the config and the data, and build the model. A search that is set is checked."""
     from tpuexp.runs.folder import claimed_out
     from tpuexp.search.goals import Goals
@@ -69,12 +76,13 @@ def check(overrides: Overrides, config_dirs: Sequence[Path] = (), *, is_sweep: b
         with claimed_out(composition.out, ""):
             pass
     if not (is_sweep or overrides.asks_for_sweep or composition.search != Search()):
-        _check(composition)
+        _check(composition, tpu)
         return
     for plan in plan_studies(loader, overrides):
         Goals.of(plan.search, plan.experiment, open_source(plan.experiment.problem))
-        plan.experiment.trainer.worker_environments(plan.local_workers or 1)
-        _check(plan.composition)
+        trainer = find("trainer", "tpu")() if tpu else plan.experiment.trainer
+        trainer.worker_environments(plan.local_workers or 1)
+        _check(plan.composition, tpu)
         notify(plan.describe())
 
 
@@ -126,8 +134,13 @@ def _train(
         return train(session, Run(experiment, prepared, goal, folder, earlier_notices=notices))[1]
 
 
-def _check(composition: Composition) -> None:
+def _check(composition: Composition, tpu: TpuType | None) -> None:
     experiment = composition.experiment
+    if tpu:
+        from tpuexp.cloud.preflight import Preflight
+
+        Preflight(experiment, tpu).run(_prepare(composition)[0])
+        return
     experiment.trainer.check()
     prepared, _ = _prepare(composition)
     # Connecting to a job would wait for its other tasks.

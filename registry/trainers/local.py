@@ -32,6 +32,9 @@ class Cpu(Trainer):
 class Gpu(Trainer):
     """One GPU. The workers of a sweep take the machine's GPUs in turn."""
 
+    def attached(self) -> list[str]:
+        return attached.nvidia_gpus()
+
     def worker_environments(self, workers: int) -> list[dict[str, str]]:
         return gpu_shares(workers, self.devices or 1)
 

@@ -23,6 +23,9 @@ class Jax(Trainer):
         if not attached.is_installed("jax"):
             raise UserError("trainer=jax needs JAX. In tpuexp's folder: pip install '.[jax]'")
 
+    def recipe(self) -> str:
+        return JAX_RECIPE
+
     def environment(self) -> Mapping[str, str]:
         # Named, since JAX would look for a TPU by asking a metadata server, or fall back silently.
         platform = _platform()

@@ -7,8 +7,12 @@ from tpuexp import ConfigError, Hardware, Trainer, UserError, register
 
 from . import attached
 
-TENSORFLOW_RECIPE = "pip uninstall -y tensorflow && pip install tensorflow-tpu==2.19.1"
-JAX_RECIPE = "pip install 'jax[tpu]'"
+# The builds share their files, so all must go before one is installed.
+TENSORFLOW_RECIPE = (
+    "pip uninstall -y tensorflow tensorflow-cpu tensorflow-tpu"
+    " && pip install tensorflow-tpu==2.19.1"
+)
+JAX_RECIPE = "pip install 'jax[tpu]>=0.10'"
 
 
 @register("tpu")
@@ -36,6 +40,12 @@ class Tpu(Trainer):
                 "Put the cache where all can: export TPUEXP_CACHE=gs://BUCKET/cache",
                 "For this machine's own chips alone, set TPU_NAME=local.",
             )
+
+    def attached(self) -> list[str]:
+        return attached.tpu_chips()
+
+    def recipe(self) -> str:
+        return TENSORFLOW_RECIPE
 
     def environment(self) -> Mapping[str, str]:
         if attached.pod_name():

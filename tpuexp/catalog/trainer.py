@@ -49,6 +49,14 @@ class Trainer(Entry):
     def check(self) -> None:
         """Refuse, without TensorFlow, if the hardware is plainly missing."""
 
+    def attached(self) -> list[str]:
+        """For `tpuexp doctor`: this machine's accelerators of its kind, without TensorFlow."""
+        return []
+
+    def recipe(self) -> str:
+        """For `tpuexp doctor`: the commands that install what drives a TPU, if this does."""
+        return ""
+
     def environment(self) -> Mapping[str, str]:
         """Variables to set before TensorFlow loads."""
         return {}

@@ -3,6 +3,7 @@
 from tpuexp import api
 from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
 from tpuexp.cli.output import open_terminal
+from tpuexp.cloud.tpu_types import TpuType
 
 
 def main(arguments: list[str]) -> int:
@@ -10,9 +11,13 @@ def main(arguments: list[str]) -> int:
         "check", "Validate the config and the data, build the model, and train nothing."
     )
     add_config_arguments(parser)
+    parser.add_argument(
+        "--tpu", metavar="TYPE", help="tell whether it will run on this TPU, such as v5e-8"
+    )
     options = parser.read(arguments)
     overrides = overrides_of(options)
+    tpu = None if options.tpu is None else TpuType.named(options.tpu)
     with open_terminal() as terminal:
-        api.check(overrides, options.config_dir, is_sweep=options.multirun)
+        api.check(overrides, options.config_dir, is_sweep=options.multirun, tpu=tpu)
         terminal.line("OK: the config and the data are valid, and the model builds.", "green")
     return 0

@@ -13,7 +13,7 @@ from tpuexp.errors import ConfigError, UserError, disk_full, nearest
 from tpuexp.training.runtime import set_environment
 
 _COMMANDS = {"list": "listing", "import": "importing"} | {
-    name: name for name in ("check", "init", "prepare", "evaluate", "predict", "submit")
+    name: name for name in ("check", "doctor", "init", "prepare", "evaluate", "predict", "submit")
 }
 
 

@@ -24,7 +24,7 @@ from tpuexp.training.blocks import nodes_of
 from tpuexp.training.network import Network
 from tpuexp.training.runners import runner
 
-_BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
+BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
 _ALWAYS_WORTH_KEEPING = 4096  # values
 _MOST_FROM_TOKENS = 256_000_000  # values, of all examples: a shuffle buffer may hold them at once
 
@@ -67,7 +67,7 @@ def is_worth_caching(network: Network, examples: int) -> bool:
 class FrozenOutputs:
     def __init__(self, network: Network, hardware: Hardware) -> None:
         self._network = network
-        self._batch_size = _BATCH_PER_REPLICA * hardware.replicas
+        self._batch_size = BATCH_PER_REPLICA * hardware.replicas
         self._needs_full_batches = hardware.xla or hardware.replicas > 1
         any_size = {
             n: tf.TensorSpec(p.input.shape, p.input.dtype) for n, p in network.frozen.items()

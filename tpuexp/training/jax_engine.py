@@ -46,6 +46,11 @@ class JaxRunner:
         batch = jax.device_put(jax.tree.map(np.asarray, batch), self._by_example)
         return jax.device_get(self._compiled(_spread(self._variables, self._everywhere), batch))
 
+    def lowered(self, batch: Any) -> Any:
+        """To compile for devices that need not be here. Of `batch`, shapes count."""
+        values = _outline([variable.value for variable in self._variables], self._everywhere)
+        return self._compiled.lower(values, _outline(batch, self._by_example))
+
 
 class JaxEngine:
     fewest_steps = 1
@@ -68,7 +73,7 @@ class JaxEngine:
         self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
     ) -> NDArray[Any]:
         weights, others = (_spread(own, self._everywhere) for own in (self._weights, self._others))
-        state, losses = (weights, others, self._slots), []
+        state, losses = (weights, others, self._slots), list[Tensor]()
         for row in optimizers.settings_table(hparams, first_step, learning_rates):
             batch = jax.device_put(next(stream), self._by_example)
             state, loss = self._step(state, batch, row, hparams.optimizer)
@@ -102,17 +107,10 @@ class JaxEngine:
     def lowered(self, devices: Sequence[Any], batch: Any, optimizer: str) -> Any:
         """The step, to compile for devices that need not be here. Of `batch`, shapes count."""
         everywhere, by_example = shardings(devices)
-
-        def outline(values: Any, sharding: Any) -> Any:
-            return jax.tree.map(
-                lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding),
-                values,
-            )
-
         weights, others = ([v.value for v in own] for own in (self._weights, self._others))
         row = np.zeros(len(Settings._fields), np.float32)
-        state, row = outline(((weights, others, self._fresh_slots()), row), everywhere)
-        return self._jitted(everywhere).lower(state, outline(batch, by_example), row, optimizer)
+        state, row = _outline(((weights, others, self._fresh_slots()), row), everywhere)
+        return self._jitted(everywhere).lower(state, _outline(batch, by_example), row, optimizer)
 
     def _fresh_slots(self) -> Arrays:
         zeros = [np.zeros(weight.shape, weight.dtype) for weight in self._weights * 2]
@@ -153,6 +151,10 @@ class JaxEngine:
             inputs, smoothing = self._objective.boundary(batch), settings.label_smoothing
             loss = self._objective.training_loss(batch, inputs, smoothing, self._pieces)
         return loss * factor, (loss, list(map(scope.get_current_value, self._others)))
+
+
+def _outline(values: Any, sharding: Any) -> Any:
+    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding), values)
 
 
 def _spread(variables: Sequence[Any], everywhere: Any) -> list[Tensor]:

@@ -123,11 +123,16 @@ class Bench:
             self._latency_ms = 1000 * float(statistics.median(np.diff(ends)))
         return self._latency_ms
 
-    def _new_engine(self) -> Engine:
+    @property
+    def objective(self) -> Objective:
+        """Without the frozen parts, if their outputs are cached."""
         network = self.network
         views = replace(network.views, frozen={}) if self._is_cached else network.views
+        return Objective(views, network.features)
+
+    def _new_engine(self) -> Engine:
         hardware, pieces = self._hardware, self._experiment.trainer.accumulate
-        arguments = Objective(views, network.features), hardware, pieces
+        arguments = self.objective, hardware, pieces
         if hardware.jax_devices:
             from tpuexp.training.jax_engine import JaxEngine
 

@@ -1,0 +1,104 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tpuexp.cli import doctor
+from tpuexp.cloud.conflicts import Setup
+from tpuexp.cloud.installed import Installed
+from tpuexp.registry.trainers import attached
+from tpuexp.registry.trainers.tpu import JAX_RECIPE, TENSORFLOW_RECIPE
+
+from commands import ROOT, in_a_process, tpuexp, write
+
+NEEDS = {"jax": 'libtpu==0.0.42.*; extra == "tpu"', "tensorflow-tpu": "libtpu==0.0.10"}
+V5E, V7X = "0x0063", "0x0076"
+
+
+@pytest.fixture(autouse=True)
+def made_up_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(attached, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(attached, "DEVICE_FILES", tmp_path / "dev")
+    monkeypatch.setattr(doctor, "Installed", lambda: Installed([str(tmp_path / "site")]))
+
+
+def install(packages, chip=None):
+    write("site/tensorflow/__init__.py", "")
+    for name, version in (package.split("=") for package in packages.split()):
+        needs = f"Requires-Dist: {NEEDS[name]}\n" if name in NEEDS else ""
+        folder = f"site/{name.replace('-', '_')}-{version}.dist-info"
+        write(f"{folder}/METADATA", f"Name: {name}\nVersion: {version}\n{needs}")
+    for slot in range(4 if chip else 0):
+        write(f"pci/{slot}/vendor", "0x1ae0\n")
+        write(f"pci/{slot}/device", f"{chip}\n")
+
+
+@pytest.mark.parametrize(
+    ("packages", "chip", "words"),
+    [
+        (
+            "tensorflow=2.22.0 tensorflow-cpu=2.20.0",
+            None,
+            ["overwrite", "&& pip install tensorflow\n"],
+        ),
+        ("tensorflow=2.22.0 tensorflow-tpu=2.19.1", None, ["overwrite", "uninstall -y tensorflow"]),
+        ("keras=3.16.0", None, ["TensorFlow is not installed", "  pip install tensorflow"]),
+        ("tensorflow=2.22.0 keras=3.16.0 keras-hub=0.32.1", None, ["pip install 'keras<3.16'"]),
+        ("tensorflow=2.22.0 jax=0.10.2 libtpu=0.0.10", V5E, ["JAX needs libtpu==0.0.42.*"]),
+        ("tensorflow=2.22.0", V7X, ["can drive this TPU", JAX_RECIPE]),
+    ],
+)
+def test_a_conflict_exits_2_with_its_commands(packages, chip, words):
+    install(packages, chip)
+    assert "Python" in tpuexp("doctor").refused(*words).out
+
+
+@pytest.mark.parametrize(
+    ("packages", "python", "what", "mend"),
+    [
+        ("tensorflow-tpu=2.19.1 tensorflow=2.22.0", 12, "overwrite", TENSORFLOW_RECIPE),
+        ("tensorflow-tpu=2.20.0", 12, "aborts", TENSORFLOW_RECIPE),
+        ("tensorflow-tpu=2.20.0", 13, "Python 3.12", JAX_RECIPE),
+        ("tensorflow-tpu=2.19.1", 12, "none is installed", TENSORFLOW_RECIPE),
+        ("tensorflow-tpu=2.19.1 jax=0.10.2 libtpu=0.0.42.1", 12, "cannot both", JAX_RECIPE),
+    ],
+)
+def test_the_tpu_build_is_mended_as_this_python_allows(packages, python, what, mend):
+    install(packages)
+    setup = Setup(Installed(["site"]), (3, python), ["v5e"], None, TENSORFLOW_RECIPE, JAX_RECIPE)
+    (conflict,) = setup.conflicts()
+    assert what in conflict.what
+    assert conflict.mend.startswith("pip uninstall -y tensorflow")
+    assert conflict.mend.endswith(mend)
+
+
+def test_a_build_whose_files_went_with_another_is_caught():
+    install("tensorflow=2.22.0")
+    Path("site/tensorflow/__init__.py").unlink()
+    tpuexp("doctor").refused("lost its files")
+
+
+def test_kaggles_set_up_is_sound():
+    install("tensorflow-cpu=2.20.0 jax=0.10.2 libtpu=0.0.42.1", V5E)
+    out = tpuexp("doctor").succeeded().out
+    assert "4 × v5e" in out
+    assert "as trainer=jax" in out
+
+
+def test_variables_are_checked(monkeypatch):
+    install("tensorflow=2.22.0")
+    monkeypatch.setenv("TPU_NAME", "big")
+    monkeypatch.setenv("TF_CONFIG", "{}")
+    tpuexp("doctor").refused(TENSORFLOW_RECIPE, "TPUEXP_CACHE=gs://", "Cannot read TF_CONFIG")
+
+
+def test_it_finds_this_environment_sound_and_loads_no_framework():
+    script = "import sys; from tpuexp.cli.main import main; print(main(['doctor']), *sys.modules)"
+    ended = in_a_process(command=[sys.executable, "-P", "-c", script]).succeeded()
+    code, *modules = ended.out.splitlines()[-1].split()
+    assert code == "0", ended.err
+    assert not {"tensorflow", "keras", "jax", "libtpu"} & set(modules)
+
+
+def test_the_docs_give_the_same_recipes():
+    assert {TENSORFLOW_RECIPE, JAX_RECIPE} <= set((ROOT / "docs/tpu.md").read_text().splitlines())

@@ -1,0 +1,110 @@
+"""`tpuexp doctor`. It loads no TensorFlow, which may be what is broken, and asks no network."""
+
+import os
+import platform
+import sys
+from collections import Counter
+
+from tpuexp.catalog.lookup import find
+from tpuexp.cli.arguments import Parser
+from tpuexp.cli.output import open_terminal
+from tpuexp.cloud.conflicts import Conflict, Setup
+from tpuexp.cloud.installed import Installed
+from tpuexp.data.cache import VARIABLE, cache_root
+from tpuexp.errors import UserError
+
+_NOT_FOR_USERS = ("dev", "test")
+
+
+def main(arguments: list[str]) -> int:
+    Parser("doctor", "Tell what is installed and attached, and how to mend it.").read(arguments)
+    tpu, pod = find("trainer", "tpu")(), os.environ.get("TPU_NAME", "")
+    setup = Setup(
+        Installed(),
+        sys.version_info[:2],
+        tpu.attached(),
+        None if pod in ("", "local") else pod,
+        tpu.recipe(),
+        find("trainer", "jax")().recipe(),
+    )
+    conflicts = [*setup.conflicts(), *_of_variables(setup)]
+    with open_terminal() as terminal:
+        for name, value in (_software(setup) | _machine(setup)).items():
+            terminal.line(f"{name:<11} {value}")
+        if conflicts:
+            raise UserError(*(line for c in conflicts for line in (c.what, f"  {c.mend}")))
+        for line in _advice(setup):
+            terminal.line(line)
+        terminal.line("OK: no conflicts.", "green")
+    return 0
+
+
+def _software(setup: Setup) -> dict[str, str]:
+    installed = setup.installed
+
+    def versions(*names: str) -> str:
+        found = (f"{name} {version}" for name in names if (version := installed.version(name)))
+        return ", ".join(found) or "not installed"
+
+    extras = [extra for extra in installed.extras("tpuexp") if extra not in _NOT_FOR_USERS]
+    lacking = [e for e in extras if installed.unmet(installed.requirements("tpuexp", e))]
+    return {
+        "Python": f"{platform.python_version()} ({sys.executable})",
+        "tpuexp": installed.version("tpuexp") or "not installed",
+        "TensorFlow": versions(*setup.builds),
+        "Keras": versions("keras", "keras-hub"),
+        "JAX": versions("jax", "jaxlib"),
+        "libtpu": installed.version("libtpu") or "not installed",
+        "Extras": ", ".join(extra for extra in extras if extra not in lacking) or "none",
+        "Not added": ", ".join(lacking) or "none",
+    }
+
+
+def _machine(setup: Setup) -> dict[str, str]:
+    tpus = [f"{count} × {kind}" for kind, count in Counter(setup.chips).items()]
+    tpus += [f"the pod {setup.pod}"] * bool(setup.pod)
+    return {
+        "TPU": ", ".join(tpus) or "none",
+        "GPUs": str(len(find("trainer", "gpu")().attached()) or "none"),
+        "TF_CONFIG": os.environ.get("TF_CONFIG") or "not set",
+        "Cache": os.environ.get(VARIABLE) or str(cache_root()),  # a URL is shown, not opened
+    }
+
+
+def _of_variables(setup: Setup) -> list[Conflict]:
+    conflicts, is_remote = [], os.environ.get(VARIABLE, "").startswith("gs://")
+    if setup.pod and not is_remote:
+        mend = f"export {VARIABLE}=gs://BUCKET/cache"
+        conflicts.append(Conflict("A pod's machines cannot read this cache.", mend))
+    if is_remote and not setup.installed.version("gcsfs"):
+        conflicts.append(Conflict("A cache on gs:// needs gcsfs.", "pip install gcsfs"))
+    if os.environ.get("TF_CONFIG"):
+        try:
+            find("trainer", "multi_worker")().role()
+        except UserError as error:
+            what, *rest = str(error).splitlines()
+            conflicts.append(Conflict(what, rest[0].strip() if rest else "unset TF_CONFIG"))
+    return conflicts
+
+
+def _advice(setup: Setup) -> list[str]:
+    installed, has_tpu_build = setup.installed, "tensorflow-tpu" in setup.builds
+    lines = []
+    if setup.chips or setup.pod:
+        trainer = "tpu" if has_tpu_build and setup.allows_tpu_build else "jax"
+        lines.append(f"trainer=auto takes the TPU, as trainer={trainer}.")
+        if trainer == "jax" and setup.allows_tpu_build:
+            lines += ["For trainer=tpu instead:", f"  {setup.tensorflow_recipe}"]
+    elif find("trainer", "gpu")().attached():
+        if installed.unmet(installed.requirements("tpuexp", "gpu")) and not has_tpu_build:
+            lines += [
+                "If CUDA's libraries are missing, in tpuexp's folder:",
+                "  pip install '.[gpu]'",
+            ]
+    elif not installed.has_jax_for_tpu() and not has_tpu_build:
+        lines += ["For the estimates of `check --tpu`, in tpuexp's folder:"]
+        lines += ["  pip install '.[tpu-compiler]'"]
+    if has_tpu_build:
+        lines.append("Installing tpuexp or an extra brings tensorflow back. After that, run:")
+        lines.append(f"  {setup.tensorflow_recipe}")
+    return lines

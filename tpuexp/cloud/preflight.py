@@ -1,0 +1,119 @@
+"""Tells, on a machine with no TPU, whether an experiment will run on one."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tpuexp.catalog.lookup import find
+from tpuexp.catalog.trainer import Precision
+from tpuexp.cloud.estimate import Estimate, Request, estimate
+from tpuexp.cloud.installed import Installed
+from tpuexp.cloud.tpu_types import TpuType
+from tpuexp.config.experiment import Experiment, check_batch_divides
+from tpuexp.errors import ConfigError, UserError
+from tpuexp.events import Task, notify
+from tpuexp.training import runtime
+
+if TYPE_CHECKING:
+    from tpuexp.data.shards import Prepared
+
+_INSTALL = "In tpuexp's folder, on Linux: pip install '.[tpu-compiler]'"
+
+
+class Preflight:
+    def __init__(self, experiment: Experiment, tpu: TpuType) -> None:
+        """Refuses what the config alone rules out."""
+        self._experiment, self._tpu, trainer = experiment, tpu, experiment.trainer
+        self._on_tensorflow = trainer.name != "jax" and tpu.generation.has_tensorflow
+        if trainer.name not in ("auto", "tpu", "jax"):
+            raise UserError(f"trainer={trainer.name} uses no TPU. Use auto, tpu or jax.")
+        if trainer.name == "tpu" and not self._on_tensorflow:
+            raise UserError(f"TensorFlow cannot drive a {tpu.name}. Use trainer=jax.")
+        if tpu.is_pod and not self._on_tensorflow:
+            raise UserError(f"A {tpu.name} is a pod, and trainer=jax drives one machine.")
+        if trainer.precision == "float16":
+            raise ConfigError("A TPU has bfloat16, and no float16.", key="trainer.precision")
+        self._precision: Precision = "float32" if trainer.precision == "float32" else "bfloat16"
+        self._replicas = trainer.devices or tpu.replicas
+        takes_all = self._on_tensorflow
+        if self._replicas > tpu.replicas or (takes_all and self._replicas != tpu.replicas):
+            raise ConfigError(
+                f"trainer.devices is {self._replicas}, but a {tpu.name} has {tpu.replicas}.",
+                key="trainer.devices",
+            )
+        check_batch_divides(experiment, self._replicas)
+        self._rows = experiment.hparams.batch_size // self._replicas
+
+    def run(self, prepared: "Prepared") -> None:
+        notify(f"TPU: {self._tpu.describe()}")
+        notify(f"Batch: {self._experiment.hparams.batch_size}, {self._rows} on each replica")
+        installed = Installed()
+        has_compiler = installed.has_jax_for_tpu()
+        asks_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
+        if self._on_tensorflow or not asks_jax:
+            self._with_tensorflow(prepared)
+        if asks_jax:
+            self._with_jax(has_compiler)
+        if not has_compiler:
+            ops = "" if self._on_tensorflow or asks_jax else "the ops on JAX, "
+            notify(f"Skipped: {ops}memory and FLOPs, for want of the TPU compiler.", warning=True)
+            notify(_INSTALL)
+
+    def _with_tensorflow(self, prepared: "Prepared") -> None:
+        hardware = runtime.connect(find("trainer", "cpu")(precision=self._precision))
+        from tpuexp.cloud.steps import Steps
+        from tpuexp.cloud.tf_lowering import can_lower, lower_steps
+
+        hardware = replace(hardware, description=f"the CPU, in place of a {self._tpu.name}")
+        steps = Steps(hardware, self._experiment, prepared)
+        if not self._on_tensorflow:
+            return
+        if can_lower():
+            names = lower_steps(steps, self._rows, self._experiment.hparams.optimizer)
+            notify(f"TensorFlow lowers to XLA, with static shapes: {', '.join(names)}")
+        else:
+            notify("Skipped: the ops, since this TensorFlow has no XLA for the CPU.", warning=True)
+
+    def _with_jax(self, has_compiler: bool) -> None:
+        config, name = self._experiment.to_config(), self._tpu.name
+        try:
+            with Task(f"Compiling for a {name}" if has_compiler else "Lowering on JAX"):
+                found = estimate(
+                    Request(config, name, self._replicas, self._precision, has_compiler)
+                )
+        except UserError as error:
+            if not self._on_tensorflow:
+                raise
+            cause = " ".join(str(error).splitlines()[:2])
+            notify(f"Skipped: memory and FLOPs, which come from JAX. {cause}", warning=True)
+            return
+        if found.too_large:
+            raise self._too_large(found)
+        if found.gib is None:
+            notify(f"JAX lowers to XLA, with static shapes: {', '.join(found.steps)}")
+            return
+        notify(f"The TPU compiler accepts the train step for a {name}.")
+        notify(f"Memory, an estimate: {self._memory(found.gib)}")
+        if found.flops and found.flops > 0:
+            notify(f"Work, an estimate: {_figure(found.flops / 1e9)} GFLOPs a train step")
+
+    def _too_large(self, found: Estimate) -> ConfigError:
+        size, name = self._experiment.hparams.batch_size, self._tpu.name
+        lines = [f"The {found.too_large} does not fit a {name} with hparams.batch_size={size}."]
+        if found.gib:
+            lines.append(f"The TPU compiler's estimate: {self._memory(found.gib)}.")
+        if found.fitting_batch and found.fitting_gib:
+            fitting = self._memory(found.fitting_gib)
+            lines.append(f"hparams.batch_size={found.fitting_batch} fits, with about {fitting}.")
+            lines.append("To keep the batch, trainer.accumulate takes it in pieces.")
+        else:
+            lines.append("No batch fits. Take a smaller model or input, or a TPU with more memory.")
+        return ConfigError(*lines, key="hparams.batch_size")
+
+    def _memory(self, gib: float) -> str:
+        generation = self._tpu.generation
+        used, room = gib * generation.replicas, generation.usable_gib * generation.replicas
+        return f"{_figure(used)} of {room:.2f} GiB on each chip"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.2f}" if value >= 1 else f"{value:.2g}"
