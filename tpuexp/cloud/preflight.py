@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import Precision
-from tpuexp.cloud.estimate import Estimate, Request, estimate
+from tpuexp.cloud.estimate import OFFLINE, Estimate, Request, estimate
 from tpuexp.cloud.installed import Installed
 from tpuexp.cloud.tpu_types import TpuType
 from tpuexp.config.experiment import Experiment, check_batch_divides
@@ -59,6 +59,7 @@ class Preflight:
             notify(_INSTALL)
 
     def _with_tensorflow(self, prepared: "Prepared") -> None:
+        runtime.load_tensorflow(OFFLINE)  # its TPU build loads libtpu
         hardware = runtime.connect(find("trainer", "cpu")(precision=self._precision))
         from tpuexp.cloud.steps import Steps
         from tpuexp.cloud.tf_lowering import can_lower, lower_steps
