@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,7 @@ def write_table(folder: Path, rows: int) -> None:
     for start in range(0, rows, ROWS_A_FILE):
         random, count = np.random.default_rng(start), min(ROWS_A_FILE, rows - start)
         numbers = random.normal(size=(5, count)).round(4)
-        columns = {"id": np.arange(start, start + count)}
+        columns: dict[str, Any] = {"id": np.arange(start, start + count)}
         columns |= {f"number_{position}": values for position, values in enumerate(numbers)}
         for size in (5, 100, 50_000):
             columns[f"one_of_{size}"] = np.char.add(
@@ -54,6 +55,4 @@ def measure(rows: int) -> tuple[float, float]:
 if __name__ == "__main__":
     for rows in map(int, sys.argv[1:] or (1_000_000, 10_000_000)):
         seconds, megabytes = measure(rows)
-        print(
-            f"{rows:>12,} rows: {seconds:6.1f} s, {rows / seconds:9,.0f} a second, {megabytes:,.0f} MB"
-        )
+        print(f"{rows:>12,} rows: {seconds:6.1f} s, {megabytes:,.0f} MB")

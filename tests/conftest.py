@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,9 @@ import commands
 import samples
 
 set_environment()
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, and more threads would only spin
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +28,10 @@ settings.load_profile("seeded")
 
 # Package installs need the real settings back.
 ORIGINAL_ENVIRONMENT = dict(os.environ)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of TensorFlow
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from commands import in_a_process, result_of, rows_of
+from commands import in_a_process, prepared, result_of, rows_of
 
 
 def flowers(assets, data):
@@ -19,11 +19,10 @@ def test_digits():
 
 
 @pytest.mark.real_data
-def test_flower_photos(assets):
-    in_a_process(*flowers(assets, "flower_photos"), "-m", "out=sweep").succeeded()
-    result = result_of("sweep")
-    assert result["metric"] == "accuracy" and result["value"] >= 0.90
-    assert result["examples"] == {"train": 2936, "validation": 734, "test": 0}
+def test_flower_photos_are_all_read(assets):
+    """Its sweep is that of Petals, and too long to run as well."""
+    data = prepared(*flowers(assets, "flower_photos"), "problem.image_size=32")
+    assert data.examples == {"train": 2936, "validation": 734, "test": 0}
 
 
 @pytest.mark.real_data

@@ -166,8 +166,17 @@ def test_large_numbers_keep_their_small_differences_and_a_blank_is_marked():
 
 
 @pytest.mark.parametrize(
-    "cell", ["1 2.5 -3", "1,2.5,-3", "[1, 2.5, -3]", "[ 1.   2.5 -3. ]", "1;2,5;-3", "1 2,5 -3", [1, 2.5, -3]]
-)  # fmt: skip
+    "cell",
+    [
+        "1 2.5 -3",
+        "1,2.5,-3",
+        "[1, 2.5, -3]",
+        "[ 1.   2.5 -3. ]",
+        "1;2,5;-3",
+        "1 2,5 -3",
+        [1, 2.5, -3],
+    ],
+)
 def test_a_list_of_numbers_in_any_spelling(cell):
     assert as_float_list(cell).tolist() == [1, 2.5, -3]
 

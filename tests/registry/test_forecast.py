@@ -50,12 +50,16 @@ def test_series_are_told_apart_by_their_group_and_refused_without_it():
     ("times", "step", "following"),
     [
         ([f"{2020 + n // 12}-{n % 12 + 1:02d}" for n in range(24)], "1 month", "2022-01-01"),
-        ([str(np.datetime64("2020-02") + n - np.timedelta64(1, "D")) for n in range(25)], "1 month", "2022-02-28"),
+        (
+            [str(np.datetime64("2020-02") + n - np.timedelta64(1, "D")) for n in range(25)],
+            "1 month",
+            "2022-02-28",
+        ),
         ([f"2024-03-01 {n:02d}:00" for n in range(24)], "1 hour", "2024-03-02"),
         ([day(7 * n) for n in range(20)], "1 week", day(140)),
         ([1990 + n for n in range(20)], "1", "2010"),
     ],
-)  # fmt: skip
+)
 def test_the_step_is_found_and_gives_the_next_time(times, step, following, notices):
     arguments = forecast(
         [{"t": t, "y": n * 7 % 5 + 0.5} for n, t in enumerate(times)], "problem.time=t"

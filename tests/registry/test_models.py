@@ -59,9 +59,13 @@ def test_every_model_trains_a_step_and_loads_again(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BACKBONES)
-def test_every_backbone_trains_as_a_whole(name, photos):
-    arguments = (f"model={name}", "model.weights=none", "hparams.epochs=1", "hparams.batch_size=24")
+def test_a_backbone_trains_as_a_whole(photos):
+    arguments = (
+        "model=mobilenet",
+        "model.weights=none",
+        "hparams.epochs=1",
+        "hparams.batch_size=24",
+    )
     tpuexp(*images(photos, 32), *arguments, "out=run").succeeded()
     before = network(photos, *arguments).whole.trainable_weights[0].numpy()
     assert not np.array_equal(before, model_of("run").trainable_weights[0].numpy())

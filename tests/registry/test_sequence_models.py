@@ -99,7 +99,8 @@ def test_a_transformer_learns_to_reverse_and_its_saved_model_writes_the_datas_sy
 @pytest.mark.parametrize(
     "overrides",
     [
-        "model=wide_deep problem.features.member.type=category problem.features.size.encoder=periodic",
+        "model=wide_deep problem.features.member.type=category "
+        "problem.features.size.encoder=periodic",
         "model=ft_transformer model.depth=1 problem.inputs=[size,colour,review]",
         "model=transformer model.depth=1 model.width=16 problem.target=[review,liked]",
         "model=linear problem.inputs=[review,history] problem.features.review.encoder=rnn "
@@ -107,4 +108,6 @@ def test_a_transformer_learns_to_reverse_and_its_saved_model_writes_the_datas_sy
     ],
 )
 def test_each_model_keeps_the_contract_on_mixed_inputs(overrides):
-    check_contract(*table(save_table("t.csv", mixed_rows(100)), "price"), *overrides.split())
+    check_contract(
+        *table(save_table("t.csv", mixed_rows(100)), "price"), *overrides.split(), xla=False
+    )

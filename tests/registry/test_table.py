@@ -58,11 +58,15 @@ def test_types_are_inferred_and_printed(notices):
         (["very good", "good", "very bad", "bad"] * 15, "category", "category"),
         (["Paris, France", "Lyon, France", "Rome, Italy"] * 20, "category", "category"),
         (['["a", "b"]', "[]", '["b"]'] * 20, "set", "set"),
-        ([" ".join(f"{n:b}".replace("0", "A").replace("1", "B")) for n in range(60)], "sequence", "sequence"),
+        (
+            [" ".join(f"{n:b}".replace("0", "A").replace("1", "B")) for n in range(60)],
+            "sequence",
+            "sequence",
+        ),
         ([f"{n * 2654435761 % 2**32:08x}z" for n in range(60)], "id", None),
         (["same"] * 60, None, None),
     ],
-)  # fmt: skip
+)
 def test_a_columns_type(cells, as_input, as_target):
     assert type_of(cells) == as_input
     assert as_target is None or type_of(cells, is_target=True) == as_target

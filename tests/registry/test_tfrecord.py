@@ -190,7 +190,7 @@ def test_a_schema_that_does_not_fit_is_refused(arguments, words):
     [
         (b"", "no records"),
         (b"x,y\n1,2\n3,4\n5,6\n", "not a TFRecord file"),
-        (gzip.compress(encode_record({"x": 1.0, "y": 1}) * 9)[:-12], "cut short"),
+        (gzip.compress(encode_record({"x": 1.0, "y": 1}) * 9, mtime=0)[:-12], "cut short"),
     ],
 )
 def test_a_file_that_is_not_whole_records_is_refused(content, words):

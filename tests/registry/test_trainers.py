@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tpuexp import ConfigError
+from tpuexp import ConfigError, UserError
 from tpuexp.catalog.lookup import find
 from tpuexp.registry.trainers import attached
 
@@ -38,6 +38,35 @@ def test_auto_does_not_quietly_use_the_cpu_beside_a_tpu():
     tpuexp(*QUICK).refused("tensorflow-tpu", "trainer=cpu")
     with pytest.raises(ConfigError, match="one process can open a TPU"):
         find("trainer", "auto")().worker_environments(2)
+
+
+def install(monkeypatch, *names):
+    for name in names:
+        write(f"site/{name.replace('-', '_')}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+    monkeypatch.syspath_prepend("site")
+
+
+@pytest.mark.parametrize(
+    ("chip", "installed", "backend"),
+    [
+        ("0x0063", ["jax", "libtpu"], "jax"),
+        ("0x0063", ["jax", "libtpu", "tensorflow-tpu"], None),
+        ("0x0076", ["jax", "libtpu", "tensorflow-tpu"], "jax"),
+    ],
+)
+def test_auto_takes_jax_for_a_tpu_that_only_jax_can_drive(chip, installed, backend, monkeypatch):
+    attach(chip)
+    install(monkeypatch, *installed)
+    auto = find("trainer", "auto")()
+    auto.check()
+    assert auto.environment().get("KERAS_BACKEND") == backend
+
+
+def test_a_pod_needs_a_cache_that_its_machines_can_read(monkeypatch):
+    install(monkeypatch, "tensorflow-tpu")
+    monkeypatch.setenv("TPU_NAME", "my-pod")
+    with pytest.raises(UserError, match="TPUEXP_CACHE=gs://"):
+        find("trainer", "tpu")().check()
 
 
 def test_workers_take_the_gpus_in_turn(monkeypatch):

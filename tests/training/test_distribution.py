@@ -113,11 +113,11 @@ def test_four_jax_devices_train_as_one_does_and_tensorflow_takes_the_run(one_dev
 
 @pytest.mark.slow
 def test_two_workers_train_as_one_does_though_one_is_killed_and_only_the_chief_writes(one_device):
-    arguments = (*CNN, "trainer=multi_worker", "trainer.checkpoint_seconds=0")
+    arguments = (*CNN, "trainer=multi_worker", "trainer.checkpoint_seconds=0.3")
     with job({"worker": 2}, *arguments) as (chief, worker):
-        wait_until(lambda: len(list(Path("worker0/run/checkpoints").glob("step*"))) > 1, chief)
+        wait_until(lambda: any(Path("worker0/run/checkpoints").glob("step*")), chief)
         worker.send_signal(signal.SIGKILL)
-        assert finish(chief, timeout=200).code != 0
+        assert finish(chief, timeout=200).code == 1
     with job({"worker": 2}, *arguments) as tasks:
         chief, _ = (finish(task).succeeded() for task in tasks)
     assert "Resuming from step" in chief.out

@@ -69,10 +69,10 @@ def _stored(rows: Rows, default_split: str, features: Features) -> Piece:
             reasons.setdefault(int(row), f"its {' and '.join(outputs)} is blank")
 
     if reasons and default_split == "test" and not features.id_columns:
-        row = min(reasons)
+        first = min(reasons)
         raise UserError(
-            f"Cannot use {_shown(columns[ID_KEY][row].as_py())}: {reasons[row]}.",
-            "Mend it or leave it blank. With no id column, skipping it would shift the predictions.",
+            f"Cannot use {_shown(columns[ID_KEY][first].as_py())}: {reasons[first]}.",
+            "Mend it or leave it blank. Without ids, skipping it would shift the predictions.",
         )
     is_kept = np.ones(count, bool)
     is_kept[list(reasons)] = False

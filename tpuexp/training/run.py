@@ -20,7 +20,10 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.checkpoints import load_checkpoint
 from tpuexp.training.evaluation import metrics_of, outcomes
 from tpuexp.training.loop import Hooks, Loop, Stopped
+from tpuexp.training.runners import spans_processes
 from tpuexp.training.session import Bench, Session
+
+_LOST_PEER = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,13 @@ class _Attempt:
             raise full from error
         self._session.discard()
         is_out_of_memory = isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+        is_out_of_memory |= str(error).startswith("RESOURCE_EXHAUSTED")  # as JAX tells it
         if not self._run.folder.has_config:
             self._open_folder([])
         log(self._run.folder, "".join(traceback.format_exception(error)))
         reason = "out of memory" if is_out_of_memory else f"{type(error).__name__}: {_cause(error)}"
+        if isinstance(error, _LOST_PEER) and spans_processes(self._session.hardware):
+            reason = "it lost one of its tasks. Start them all again, and it resumes"
         return self._end("infeasible" if is_out_of_memory else "failed", reason=reason)
 
     def _end(self, state: str, **facts: Any) -> tuple[str, RunResult]:

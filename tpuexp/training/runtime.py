@@ -1,5 +1,6 @@
 """Loads TensorFlow: late, quietly, and set up for the trainer's devices."""
 
+import gc
 import logging
 import os
 import platform
@@ -38,7 +39,7 @@ def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
         )
     if "tensorflow" in sys.modules and "keras" in sys.modules:
         return
-    with Task("Loading TensorFlow"), quietly():
+    with Task("Loading TensorFlow"), quietly(), _lasting_objects():
         try:
             import_module("tensorflow")
             import_module("keras")
@@ -70,6 +71,19 @@ def connect(trainer: Trainer) -> Hardware:
     if trainer.xla == "auto" or hardware.kind == "tpu" or hardware.jax_devices:  # all is XLA there
         return hardware
     return replace(hardware, xla=trainer.xla)
+
+
+@contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """TensorFlow's modules hold so many objects that each full collection would take a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,0 +1,110 @@
+"""Every built-in model as a TPU would get it: in bfloat16, through XLA, and on JAX."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tpuexp.catalog.lookup import entries
+from tpuexp.training import runtime
+
+from commands import composed, in_a_process, prepared, result_of, tpuexp, trials_of, write
+from made_tables import mixed_rows, save_table, table
+from samples import class_folders, images
+
+MODELS = sorted(entries("model").keys() - {"auto", "hub"})
+# Between them, these use every encoder and every head.
+ON_A_TABLE = {
+    "linear": "problem.target=[price,liked] problem.features.review.encoder=bag",
+    "mlp": "problem.target=[labels,mirror] problem.features.review.encoder=rnn "
+    "problem.features.review.depth=1 problem.features.size.encoder=periodic",
+    "wide_deep": "problem.target=history problem.inputs=[colour,member] "
+    "problem.features.member.type=category",
+    "ft_transformer": "problem.inputs=[size,colour] model.depth=1",
+    "transformer": "problem.target=review problem.inputs=[history,day] model.depth=1",
+}
+EACH_ON_JAX = """
+import json, sys
+from tpuexp.cli.main import main
+sys.exit(max(main(arguments) for arguments in json.loads(sys.argv[1])))
+"""
+
+
+def one_step_of(name):
+    if name in ON_A_TABLE:
+        data = (*table(save_table("t.csv", mixed_rows(40)), "liked"), *ON_A_TABLE[name].split())
+    else:
+        data = images(class_folders("photos", 2), 16)
+    backbone = ["model.weights=none"] * hasattr(entries("model")[name], "weights")
+    step = ("hparams.epochs=1", "hparams.batch_size=32", "trainer.precision=bfloat16")
+    return [*map(str, data), f"model={name}", *backbone, *step]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
+    import tensorflow as tf
+
+    from tpuexp.training.session import Session
+
+    arguments = one_step_of(name)
+    experiment = composed(*arguments).experiment
+    bench = Session(runtime.connect(experiment.trainer)).bench_for(experiment, prepared(*arguments))
+    batch = next(iter(bench.training_batches().dataset(0)))
+    steps = {
+        bench.engine.one_step: (batch, tf.ones(6), "adamw"),
+        bench.engine._objective.score: (
+            next(iter(bench.evaluation_batches("validation"))).tensors,
+        ),
+    }
+    for step, given in steps.items():
+        function = tf.function(step, jit_compile=True, autograph=False)
+        program = function.experimental_get_compiler_ir(*given)(stage="hlo")
+        assert "bf16[32," in program and "[<=" not in program  # which marks a dynamic size
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("half", [0, 1])
+def test_each_trains_a_step_on_jax(half, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    names = MODELS[half::2]
+    # On a CPU, XLA takes minutes over a whole backbone's convolutions, the more so in bfloat16.
+    light = ["hparams.unfreeze=1", "hparams.batch_size=6", "trainer.precision=float32"]
+    commands = [
+        [*one_step_of(name), *light * (name not in ON_A_TABLE), "trainer=jax", f"out={name}"]
+        for name in names
+    ]
+    in_a_process(json.dumps(commands), command=[sys.executable, "-c", EACH_ON_JAX]).succeeded()
+    for name in names:
+        assert result_of(name)["status"] == "complete" and "JAX" in result_of(name)["device"]
+    for name in ON_A_TABLE.keys() & names:
+        tpuexp("predict", name, "t.csv", "-o", "p.csv").succeeded()
+
+
+TRACING = """
+import tpuexp
+
+@tpuexp.register("tracing")
+class Tracing(tpuexp.Model):
+    def build(self, graph):
+        import keras
+
+        @keras.saving.register_keras_serializable()
+        class Noting(keras.layers.Identity):
+            def call(self, values, training=False):
+                with open("traces.txt", "a") as traces:
+                    traces.write("x" * bool(training))
+                return values
+
+        return Noting()(graph.encoded())
+"""
+
+
+@pytest.mark.extras
+def test_jax_compiles_its_step_once_for_all_trials():
+    write("plugins/tracing.py", TRACING)
+    arguments = ("model=tracing", "trainer=jax", "hparams.epochs=1", "search.trials=4")
+    in_a_process(*arguments, "search.pruner=none", "out=sweep", "-m").succeeded()
+    assert len({trial["value"] for trial in trials_of("sweep")}) == 4
+    assert Path("traces.txt").read_text() == "x"
