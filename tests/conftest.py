@@ -1,6 +1,8 @@
 import gc
 import os
 import shutil
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,9 @@ from tpuexp.training.runtime import set_environment
 import commands
 import samples
 
+# Importing it closes every logging handler's stream that is not sys.stderr at that moment.
+with suppress(ImportError):
+    import_module("submitit")
 set_environment()
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, and more threads would only spin
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")

@@ -1,5 +1,6 @@
-# Letters to phonemes (CMUdict), by a Transformer. RESULT
+# Letters to phonemes (CMUdict), by a Transformer.
 #   tpuexp experiment=cmudict
+# On test.tsv: 0.645 of whole words right.
 problem:
   name: table
   path: cmudict/train.tsv

@@ -1,5 +1,6 @@
-# The Free Spoken Digit Dataset, with defaults. RESULT
+# The Free Spoken Digit Dataset, with defaults.
 #   tpuexp experiment=spoken_digits
+# On a test split of 20%: accuracy 0.996.
 problem:
   name: audio
   path: spoken_digits

@@ -1,5 +1,6 @@
-# Melbourne's minimum temperature on the next day. RESULT
+# Melbourne's minimum temperature on the next day.
 #   tpuexp experiment=temperatures
+# On the last 20%: MAE 1.75.
 problem:
   name: forecast
   path: temperatures/daily-min-temperatures.csv

@@ -40,7 +40,10 @@ def reaching_first_convolution(model):
     return keras.Model(model.input, next(calls).input_tensors[0])(PIXELS).numpy()
 
 
-@pytest.mark.parametrize("name", [name for name in entries("model") if name != "hub"])
+# The other backbones take their step in test_portability.py.
+@pytest.mark.parametrize(
+    "name", [*sorted(entries("model").keys() - {"hub", *BACKBONES}), "mobilenet"]
+)
 def test_every_model_trains_a_step_and_loads_again(name):
     random_weights = ["model.weights=none", "hparams.unfreeze=1"] * (name in BACKBONES)
     one_step = ("hparams.epochs=1", "hparams.batch_size=6")

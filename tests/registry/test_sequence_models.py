@@ -43,7 +43,8 @@ def decoder_and_memory(beam_size):
     real = (np.arange(4) < random.integers(1, 5, (12, 1))).astype("float32")
     decoder.build(memory.shape)
     for weight in decoder.weights:
-        weight.assign(random.normal(0, 0.6, weight.shape))
+        if len(weight.shape) > 1:
+            weight.assign(random.normal(0, 0.6, weight.shape))
     return decoder, memory, real
 
 

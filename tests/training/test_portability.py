@@ -9,7 +9,7 @@ import pytest
 from tpuexp.catalog.lookup import entries
 from tpuexp.training import runtime
 
-from commands import composed, in_a_process, prepared, result_of, tpuexp, trials_of, write
+from commands import composed, in_a_process, model_of, prepared, result_of, tpuexp, trials_of, write
 from made_tables import mixed_rows, save_table, table
 from samples import class_folders, images
 
@@ -49,6 +49,8 @@ def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
     from tpuexp.training.session import Session
 
     arguments = one_step_of(name)
+    if name in ("convnext", "densenet", "resnet", "xception"):  # long, and their blocks repeat
+        arguments += ["hparams.unfreeze=2", "hparams.augment.flip=both"]  # so, nothing is cached
     experiment = composed(*arguments).experiment
     bench = Session(runtime.connect(experiment.trainer)).bench_for(experiment, prepared(*arguments))
     batch = next(iter(bench.training_batches().dataset(0)))
@@ -78,6 +80,7 @@ def test_each_trains_a_step_on_jax(half, monkeypatch):
     in_a_process(json.dumps(commands), command=[sys.executable, "-c", EACH_ON_JAX]).succeeded()
     for name in names:
         assert result_of(name)["status"] == "complete" and "JAX" in result_of(name)["device"]
+        assert model_of(name).count_params() == result_of(name)["parameters"]  # under TensorFlow
     for name in ON_A_TABLE.keys() & names:
         tpuexp("predict", name, "t.csv", "-o", "p.csv").succeeded()
 
