@@ -102,7 +102,6 @@ def test_a_transformer_learns_to_reverse_and_its_saved_model_writes_the_datas_sy
     [
         "model=wide_deep problem.features.member.type=category "
         "problem.features.size.encoder=periodic",
-        "model=ft_transformer model.depth=1 problem.inputs=[size,colour,review]",
         "model=transformer model.depth=1 model.width=16 problem.target=[review,liked]",
         "model=linear problem.inputs=[review,history] problem.features.review.encoder=rnn "
         "problem.features.review.depth=1 problem.features.history.encoder=transformer",

@@ -77,6 +77,8 @@ def test_each_trains_a_step_on_jax(half, monkeypatch):
         [*one_step_of(name), *light * (name not in ON_A_TABLE), "trainer=jax", f"out={name}"]
         for name in names
     ]
+    if "xception" in names:  # even its last block takes two minutes
+        commands[names.index("xception")].append("hparams.unfreeze=0")
     in_a_process(json.dumps(commands), command=[sys.executable, "-c", EACH_ON_JAX]).succeeded()
     for name in names:
         assert result_of(name)["status"] == "complete" and "JAX" in result_of(name)["device"]
