@@ -91,6 +91,8 @@ class TokenDecoder(layers.Layer):  # type: ignore[misc]
         )
         self.blocks = [_Block(width, heads) for _ in range(depth)]
         self.norm = layers.LayerNormalization(epsilon=1e-5)
+        for layer in self._flatten_layers(include_self=False):
+            layer.dtype_policy = self.dtype_policy  # when it is loaded, that is not the global one
         self.scores = layers.Dense(tokens, dtype="float32")
 
     def get_config(self) -> dict[str, Any]:

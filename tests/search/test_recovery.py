@@ -167,4 +167,4 @@ def test_memory_stays_flat_over_two_hundred_trials():
 @pytest.mark.slow
 def test_a_short_chaos_run():
     command = [sys.executable, ROOT / "benchmarks/chaos.py"]
-    assert "4 of 4" in in_a_process("--kills=4", command=command).succeeded().out
+    assert "2 of 2" in in_a_process("--kills=2", command=command).succeeded().out

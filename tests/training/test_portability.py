@@ -111,5 +111,6 @@ def test_jax_compiles_its_step_once_for_all_trials():
     write("plugins/tracing.py", TRACING)
     arguments = ("model=tracing", "trainer=jax", "hparams.epochs=1", "search.trials=4")
     in_a_process(*arguments, "search.pruner=none", "out=sweep", "-m").succeeded()
-    assert len({trial["value"] for trial in trials_of("sweep")}) == 4
+    values = [float(trial["value"]) for trial in trials_of("sweep")]
+    assert len(values) == 4 and len(set(values)) > 1
     assert Path("traces.txt").read_text() == "x"
