@@ -211,6 +211,7 @@ def test_a_config_of_0_4():
     ]
 
 
+@pytest.mark.slow
 def test_an_imported_config_trains():
     imported(TODAY)
     tpuexp(EXPERIMENT, "out=run").succeeded()

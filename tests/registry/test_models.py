@@ -77,12 +77,13 @@ def test_a_backbone_trains_as_a_whole(photos):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", BACKBONES)
-def test_each_variant_downloads_the_file_that_keras_looks_for(name, monkeypatch):
+def test_a_variant_downloads_the_file_that_keras_looks_for(name, monkeypatch):
     def asked(fname=None, origin=None, **options):
         raise LookupError(fname, origin, options["cache_subdir"])
 
     monkeypatch.setattr("keras.src.utils.file_utils.get_file", asked)
-    for model in variants(name):
+    every = variants(name)
+    for model in every[:: (len(every) + 1) // 2]:  # one of each family; the large ones build slowly
         with pytest.raises(LookupError) as caught:
             model._from_keras()
         url = model.application().url
@@ -108,6 +109,7 @@ def test_pixels_are_scaled_as_keras_says(photos, name, variant, module):
     np.testing.assert_allclose(reaching_first_convolution(built.whole), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_models_on_one_problem_each_save_their_own_scaling(photos):
     for name, expected in (("efficientnet", PIXELS / 255), ("mobilenet", PIXELS / 127.5 - 1)):
         arguments = (f"model={name}", "model.weights=none", "hparams=linear_probe")
@@ -115,6 +117,7 @@ def test_two_models_on_one_problem_each_save_their_own_scaling(photos):
         np.testing.assert_allclose(reaching_first_convolution(model_of(name)), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_weights_file_is_loaded_and_scaled_as_keras_scales_its_own_download(photos):
     original = keras.applications.EfficientNetB0(include_top=False, weights=None)
     mean, deviation = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])

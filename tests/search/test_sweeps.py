@@ -71,6 +71,7 @@ def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
     tpuexp("evaluate", sweep).succeeded()
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_data_has_changed_is_not_resumed(photos):
     arguments = (*images(photos), *QUICK, "search.trials=1", "out=sweep", "-m")
     tpuexp(*arguments).succeeded()
