@@ -8,6 +8,8 @@ from pathlib import Path
 import tpuexp
 from tpuexp import UserError
 
+from ..features.spellings import natural_order
+
 _WILDCARD = re.compile(r"[*?\[]")
 _LITTER = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+")
 _NOTES = re.compile(
@@ -115,5 +117,4 @@ def _refuse_mixed_splits(location: str, names: list[str]) -> None:
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"([0-9]+)", name.casefold())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+    return natural_order(name.casefold())[0], name
