@@ -5,21 +5,25 @@ python benchmarks/step_time.py [KEY=VALUE ...]
 
 import sys
 import time
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tpuexp.config.composition import compose_run
+from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.prepare import prepare_problem
 from tpuexp.training import runtime
 
+if TYPE_CHECKING:
+    from tpuexp.training.bench import Bench
+
 SECONDS = 3
 
 
-def measure(arguments: list[str]) -> tuple[float, float]:
-    """The seconds of the first step, which traces and compiles, and of each later one."""
+def ready_bench(arguments: list[str]) -> tuple[Experiment, "Bench"]:
     experiment = compose_run(create_hydra().config_loader, Overrides.parse(arguments)).experiment
     experiment.model.fetch()
     prepared = prepare_problem(
@@ -28,8 +32,13 @@ def measure(arguments: list[str]) -> tuple[float, float]:
     hardware = runtime.connect(experiment.trainer)
     from tpuexp.training.session import Session
 
-    bench = Session(hardware).bench_for(experiment, prepared)
-    stream = bench.engine.stream(bench.training_batches(), experiment.seed, 0)
+    return experiment, Session(hardware).bench_for(experiment, prepared)
+
+
+def measure(arguments: list[str]) -> tuple[float, float]:
+    """The seconds of the first step, which traces and compiles, and of each later one."""
+    experiment, bench = ready_bench(arguments)
+    stream = bench.engine.stream(bench.feed.training(), experiment.seed, 0)
 
     def timed(steps: int) -> float:
         began = time.perf_counter()

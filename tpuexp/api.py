@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "RunResult"] | None:
     """Train once, or resume the run in `out`. In a job of several tasks, only the chief has one."""
     composition = compose_run(create_hydra(config_dirs).config_loader, overrides)
+    from tpuexp.data.inventory import in_use
     from tpuexp.runs.folder import claimed_out
     from tpuexp.training.tasks import assist, sessions
 
@@ -38,7 +39,7 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
         assist(experiment, lambda: _prepare(composition)[0])
         return None
     name = f"{experiment.problem.name}_{experiment.model.name}"
-    with sessions(experiment) as open_session, claimed_out(composition.out, name) as out:
+    with in_use(), sessions(experiment) as open_session, claimed_out(composition.out, name) as out:
         try:
             return out, _train(composition, out, open_session)
         except Interrupted as interruption:
@@ -148,4 +149,4 @@ def _check(composition: Composition, tpu: TpuType | None) -> None:
     hardware = runtime.connect(experiment.trainer if is_alone else find("trainer", "auto")())
     from tpuexp.training.session import Session
 
-    Session(hardware).bench_for(experiment, prepared)
+    Session(hardware).build(experiment, prepared)

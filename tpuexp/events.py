@@ -28,15 +28,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class EpochEnded:
-    epoch: int  # counted from 1
+    epoch: int  # counted from 1, within the stage
     epochs: int
-    step: int
+    step: int  # counted over all stages
     learning_rate: float
     train_loss: float
     validation: dict[str, float]
     metric: str
     is_best: bool
     seconds: float
+    stage: str = ""  # empty if there is only one
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tpuexp import api
 from tpuexp.config.features import open_source
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.cache import VARIABLE
-from tpuexp.deploy.inference import evaluate, predict
+from tpuexp.deploy.inference import Member, evaluate, predict
 from tpuexp.deploy.run_data import own_split
 from tpuexp.runs.run_folder import RunFolder
 
@@ -67,8 +67,8 @@ def _check_saved_model(run: RunFolder, reported: dict[str, float], file: Path) -
     unknown = reported.keys() - split.features.directions().keys()
     _require(not unknown, f"An output must list in `metrics` what its scorer gives: {unknown}")
     promise = "The saved model must score as reported, whatever the batch size"
-    _require_close(evaluate(run, split), reported, promise)
-    predict(run, split, file, probabilities=True, verbatim=False)
+    _require_close(evaluate([Member(run, split)]), reported, promise)
+    predict([Member(run, split)], file, probabilities=True, verbatim=False)
 
 
 def _require_close(found: dict[str, float], expected: dict[str, float], promise: str) -> None:

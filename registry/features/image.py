@@ -1,5 +1,6 @@
 import math
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 
@@ -17,6 +18,7 @@ class Image(InputFeature):
     """A square image of values from 0 to 255. A blank is an even grey."""
 
     stored_as = "string"
+    is_picture = True
 
     size: ImageSize = DEFAULT_SIZE
     channels: Literal[1, 3] = 3
@@ -68,6 +70,9 @@ class Image(InputFeature):
             window = math.ceil(self.size / _ENCODED_SIDE)
             value = layers.AveragePooling2D(window, padding="same")(value)
         return layers.Flatten()(layers.Rescaling(1 / 127.5, offset=-1)(value))
+
+    def resized(self, side: int) -> Self:
+        return replace(self, size=side)
 
     def augment(self, values: Any, settings: Any, seed: Any) -> Any:
         from .image_augmentation import augment

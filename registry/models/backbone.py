@@ -10,6 +10,7 @@ import tpuexp
 from tpuexp import ConfigError, Features, Graph, Location, Model, UserError, notify
 
 from .mixed_inputs import inputs_of_type, with_other_inputs
+from .recipes import is_generating
 
 Scaling = Literal["none", "unit", "symmetric", "torch", "caffe"]
 
@@ -45,7 +46,9 @@ class Backbone(Model):
     def application(self) -> Application: ...
 
     def default_hparams(self, features: Features) -> str:
-        return "from_scratch" if self.weights == "none" else "linear_probe"
+        if self.weights == "none":
+            return "from_scratch"
+        return "linear_probe" if is_generating(features) else "transfer"
 
     def fetch(self) -> None:
         if self.weights == "imagenet":

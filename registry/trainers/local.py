@@ -32,6 +32,9 @@ class Cpu(Trainer):
 class Gpu(Trainer):
     """One GPU. The workers of a sweep take the machine's GPUs in turn."""
 
+    def is_accelerated(self) -> bool:
+        return True
+
     def attached(self) -> list[str]:
         return attached.nvidia_gpus()
 
@@ -45,6 +48,9 @@ class Gpu(Trainer):
 @register("mirrored")
 class Mirrored(Trainer):
     """Every GPU of this machine, each with a share of the batch. Without any, logical CPUs."""
+
+    def is_accelerated(self) -> bool:
+        return bool(attached.nvidia_gpus())
 
     def worker_environments(self, workers: int) -> list[dict[str, str]]:
         return gpu_shares(workers, self.devices)
@@ -63,6 +69,9 @@ class Auto(Trainer):
 
     def check(self) -> None:
         self._accelerator().check()
+
+    def is_accelerated(self) -> bool:
+        return attached.has_tpu() or bool(attached.nvidia_gpus())
 
     def environment(self) -> Mapping[str, str]:
         return self._accelerator().environment()

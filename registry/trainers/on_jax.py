@@ -23,6 +23,9 @@ class Jax(Trainer):
         if not attached.is_installed("jax"):
             raise UserError("trainer=jax needs JAX. In tpuexp's folder: pip install '.[jax]'")
 
+    def is_accelerated(self) -> bool:
+        return _platform() != "cpu"
+
     def recipe(self) -> str:
         return JAX_RECIPE
 

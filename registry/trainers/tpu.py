@@ -41,6 +41,9 @@ class Tpu(Trainer):
                 "For this machine's own chips alone, set TPU_NAME=local.",
             )
 
+    def is_accelerated(self) -> bool:
+        return True
+
     def attached(self) -> list[str]:
         return attached.tpu_chips()
 

@@ -37,12 +37,12 @@ def test_every_shipped_file_composes_with_a_space(file):
     ("arguments", "model", "hparams"),
     [
         ("", "cnn", "from_scratch"),
-        ("problem=flowers", "efficientnet", "linear_probe"),
+        ("problem=flowers", "efficientnet", "transfer"),
         ("problem=flowers problem.image_size=32", "cnn", "from_scratch"),
         ("problem=flowers model.weights=none", "efficientnet", "from_scratch"),
         ("model=mlp", "mlp", "default"),
         ("model.name=mlp hparams=linear", "mlp", "linear"),
-        ("model=efficientnet_v2", "efficientnet", "linear_probe"),
+        ("model=efficientnet_v2", "efficientnet", "transfer"),
     ],
 )
 def test_the_model_follows_the_data_and_hparams_follow_the_model(arguments, model, hparams):

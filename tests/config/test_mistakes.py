@@ -31,7 +31,7 @@ from commands import in_a_process, tpuexp, write
         ("hparams.epochs=2.5", "a whole number"),
         ("hparams.epochs=true", "a whole number"),
         ("hparams.epochs=many", "a whole number"),
-        ("hparams.unfreeze=-1", "at least 0 or all"),
+        ("hparams.unfreeze=-1", "at least 0, top or all"),
         ("hparams.augment=true", "must be a section"),
         ("seed=-1", "at least 0"),
         ("problem=images", "problem.path is required"),

@@ -69,3 +69,21 @@ def test_evaluation_gives_each_id_once_in_batches_of_one_shape(train):
     batches = list(EvaluationBatches(train, 100))
     assert [name for batch in batches for name in batch.ids] == ids_of(train)
     assert {tuple(batch.tensors["inputs"]["image"].shape) for batch in batches} == {(100, 4, 4, 3)}
+
+
+def test_fixed_views_come_in_turn_whatever_the_seed_and_the_batch(train):
+    def epochs(size, seed):
+        batches = TrainingBatches(train, size, Augmentation(flip="horizontal", crop=0.4), {}, 2)
+        seen = [key for batch in steps(batches, 3 * 264 // size, seed) for key in keys(batch)]
+        return [set(seen[start : start + 264]) for start in (0, 264, 528)]
+
+    first, second, third = epochs(88, seed=0)
+    assert first == third and not first & second
+    assert epochs(132, seed=1) == [first, second, third]
+
+
+def test_two_views_of_a_flip_show_every_image_both_ways(train):
+    both = steps(TrainingBatches(train, 264, Augmentation(flip="horizontal"), {}, 2), 2)
+    plain = next(iter(EvaluationBatches(train, 264))).tensors["inputs"]["image"].numpy()
+    wanted = {image.tobytes() for image in (*plain, *plain[:, :, ::-1])}
+    assert {key for batch in both for key in keys(batch)} == wanted

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from commands import QUICK, model_of, result_of, rows_of, tpuexp
+from commands import QUICK, model_of, result_of, rows_of, tpuexp, trials_of
 from samples import class_folders, images, photo, save
 
 
@@ -88,3 +88,23 @@ def test_mistakes_are_named(run):
     assert not Path("p.csv").exists()
     Path(run, "result.json").write_text('{"format": 2}')
     tpuexp("evaluate", run).refused("newer tpuexp")
+
+
+def test_a_sweeps_best_few_are_averaged():
+    from sklearn.datasets import load_digits
+
+    def log_odds(run, *options):
+        tpuexp("predict", run, "validation", "--probabilities", *options, "-o", "p.csv").succeeded()
+        rows = rows_of("p.csv")
+        return np.log([[float(row[f"probability_{d}"]) for d in range(10)] for row in rows])
+
+    tpuexp(*QUICK, "hparams.learning_rate=1e-5,0.01,0.03", "-m", "out=sweep").succeeded()
+    good = [t["number"] for t in trials_of("sweep") if float(t["hparams.learning_rate"]) > 1e-5]
+    mean = np.exp(sum(log_odds(f"sweep/trials/{number}") for number in good) / 2)
+    averaged = np.exp(log_odds("sweep", "--average", "2"))
+    np.testing.assert_allclose(averaged, mean / mean.sum(axis=1, keepdims=True), atol=1e-5)
+    truth = load_digits().target[[int(row["id"]) for row in rows_of("p.csv")]]
+    evaluated = json.loads(tpuexp("evaluate", "sweep", "--average", "2", "--json").out)
+    assert evaluated["metrics"]["loss"] == pytest.approx(metrics.log_loss(truth, averaged), 1e-4)
+    tpuexp("evaluate", "sweep", "--average", "4").refused("best 3 trials", "search.keep")
+    tpuexp("evaluate", "sweep/best", "--average", "2").refused("one run")

@@ -40,6 +40,11 @@ def images(root, size=16):
     return "problem=images", f"problem.path={root}", f"problem.image_size={size}"
 
 
+def on_backbone(photos, backbone, size=16):
+    model = "model=resnet", f"model.weights={backbone}"
+    return *images(photos, size), *model, "hparams=linear_probe", "hparams.epochs=3"
+
+
 TEST_IDS = ["260517e44", "007", "1e5", "0012", "abc", "12.50", "true"]
 PETAL_CLASSES = {0: "blue", 49: "green", 103: "red"}
 

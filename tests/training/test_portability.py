@@ -50,15 +50,13 @@ def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
 
     arguments = one_step_of(name)
     if name in ("convnext", "densenet", "resnet", "xception"):  # long, and their blocks repeat
-        arguments += ["hparams.unfreeze=2", "hparams.augment.flip=both"]  # so, nothing is cached
+        arguments += ["hparams.unfreeze=2", "trainer.cache_gb=0"]
     experiment = composed(*arguments).experiment
     bench = Session(runtime.connect(experiment.trainer)).bench_for(experiment, prepared(*arguments))
-    batch = next(iter(bench.training_batches().dataset(0)))
+    batch = next(iter(bench.feed.training().dataset(0)))
     steps = {
         bench.engine.one_step: (batch, tf.ones(6), "adamw"),
-        bench.engine._objective.score: (
-            next(iter(bench.evaluation_batches("validation"))).tensors,
-        ),
+        bench.engine._objective.score: (next(iter(bench.feed.evaluation("validation"))).tensors,),
     }
     for step, given in steps.items():
         function = tf.function(step, jit_compile=True, autograph=False)

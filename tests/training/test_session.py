@@ -8,8 +8,8 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime, session
 from tpuexp.training.run import Run, train
 
-from commands import composed, have_same_weights, history_of, model_of, tpuexp
-from samples import images, photo, save, small_backbone
+from commands import composed, have_same_weights, model_of, tpuexp
+from samples import on_backbone
 
 BASE = ("model=mlp", "model.width=16", "hparams.epochs=1", "hparams.optimizer=sgd")
 
@@ -26,7 +26,7 @@ class Trials:
         data = prepare_problem(experiment.problem, experiment.problem.open())
         run = Run(experiment, data, ("accuracy", "maximize"), RunFolder(Path(folder)))
         assert train(self.session, run)[0] == "complete", run.folder.log_file.read_text()
-        return self.session._bench
+        return self.session._benches[-1]
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,6 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     assert (first != second).any() and (layer(ones).numpy() == 1).all()
 
 
-def on_backbone(photos, backbone, size=16):
-    return (*images(photos, size), "model=resnet", f"model.weights={backbone}", "hparams.epochs=3")
-
-
 @pytest.mark.parametrize(
     ("arguments", "changed"),
     [
@@ -123,33 +119,3 @@ def test_only_the_unfrozen_blocks_change(photos, backbone, arguments, changed):
 
 def test_more_blocks_than_there_are_is_refused(photos, backbone):
     tpuexp(*on_backbone(photos, backbone), "hparams.unfreeze=4").refused("has 3 blocks")
-
-
-@pytest.mark.parametrize("unfreeze", [0, 1])
-def test_cached_and_uncached_training_agree(photos, backbone, own_cache, monkeypatch, unfreeze):
-    arguments = (*on_backbone(photos, backbone), f"hparams.unfreeze={unfreeze}")
-    with monkeypatch.context() as patch:
-        patch.setattr(session, "is_worth_caching", lambda network, examples: False)
-        tpuexp(*arguments, "out=uncached").succeeded()
-    assert not list(own_cache.glob("frozen*"))
-    tpuexp(*arguments, "out=cached").succeeded()
-    assert list(own_cache.glob("frozen*"))
-    for cached, uncached in zip(history_of("cached"), history_of("uncached"), strict=True):
-        assert cached["train"] == pytest.approx(uncached["train"], rel=1e-4)
-        assert cached["validation"] == pytest.approx(uncached["validation"], rel=1e-4)
-
-
-def test_the_frozen_cache_is_hit_only_while_all_it_depends_on_holds(photos, own_cache):
-    def entries_after(*arguments, size=16):
-        tpuexp(*on_backbone(photos, "b.keras", size), "hparams.epochs=1", *arguments).succeeded()
-        return len(list(own_cache.glob("frozen*/*/manifest.json")))
-
-    small_backbone("b.keras")
-    assert entries_after() == entries_after("seed=1", "hparams.batch_size=7") == 2
-    assert entries_after(size=20) == 4
-    assert entries_after("hparams.unfreeze=1") == 6
-    assert entries_after("model.scaling=unit") == 8
-    small_backbone("b.keras", seed=1)
-    assert entries_after() == 10
-    save(photos / "red/0.jpg", photo("red", seed=77))
-    assert entries_after() == 11

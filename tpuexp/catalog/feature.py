@@ -80,6 +80,9 @@ class Feature(Entry):
 
 @dataclass(kw_only=True)
 class InputFeature(Feature):
+    is_picture: ClassVar[bool] = False
+    """Whether a value is a square of rows, columns and channels, to be flipped and `resized`."""
+
     @abstractmethod
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
         """The encoder: a Keras tensor of values to one vector each."""
@@ -88,6 +91,10 @@ class InputFeature(Feature):
     def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
         """Vectors for all the inputs of this type. Hundreds of columns may share their layers."""
         return [feature.encode(value, graph) for feature, value in values]
+
+    def resized(self, side: int) -> Self:
+        """Of a picture: the same with that side, for a stage with a smaller `image_size`."""
+        raise NotImplementedError(f"The type {self.name} is a picture, and must define resized().")
 
     def augment(self, values: Tensor, settings: Augmentation, seed: Tensor) -> Tensor:
         """Vary a training batch. `seed` is for stateless random ops."""
@@ -184,6 +191,19 @@ class Features:
             inputs={name: change(name, feature) for name, feature in self.inputs.items()},
             outputs={name: change(name, feature) for name, feature in self.outputs.items()},
         )
+
+    def at_size(self, side: int | None) -> Features:
+        """With no picture larger than `side`."""
+
+        def fitted(name: str, feature: Any) -> Any:
+            is_picture = name in self.inputs and feature.is_picture
+            return (
+                feature.resized(side)
+                if side and is_picture and feature.shape[0] > side
+                else feature
+            )
+
+        return self.mapped(fitted)
 
     def network_settings(self) -> Settings:
         return {name: feature.network_settings() for name, feature in self.all.items()}

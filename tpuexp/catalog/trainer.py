@@ -41,6 +41,8 @@ class Trainer(Entry):
     accumulate: Count = 1  # the pieces in which a replica takes its share of a batch
     xla: bool | Literal["auto"] = "auto"
     checkpoint_seconds: Annotated[float, Ge(0)] = 30.0
+    cache_gb: Annotated[float, Ge(0)] = 20.0  # the most that all cached frozen outputs may take
+    profile: bool = False
 
     @abstractmethod
     def connect(self) -> Hardware:
@@ -52,6 +54,10 @@ class Trainer(Entry):
     def attached(self) -> list[str]:
         """For `tpuexp doctor`: this machine's accelerators of its kind, without TensorFlow."""
         return []
+
+    def is_accelerated(self) -> bool:
+        """Whether it will train on a GPU or TPU, as far as can be told without TensorFlow."""
+        return bool(self.attached())
 
     def recipe(self) -> str:
         """For `tpuexp doctor`: the commands that install what drives a TPU, if this does."""

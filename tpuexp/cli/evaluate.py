@@ -6,6 +6,7 @@ import sys
 from tpuexp.cli import trained_run
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
+from tpuexp.data.inventory import in_use
 from tpuexp.deploy.inference import evaluate
 from tpuexp.report.summaries import show_metrics
 
@@ -15,9 +16,9 @@ def main(arguments: list[str]) -> int:
     trained_run.add_arguments(parser, "validation")
     parser.add_argument("--json", action="store_true", help="print JSON alone on stdout")
     options = parser.read(arguments)
-    with open_terminal(sys.stderr if options.json else None) as terminal:
-        run, split = trained_run.open_data(options, labelled=True)
-        metrics = evaluate(run, split)
+    with open_terminal(sys.stderr if options.json else None) as terminal, in_use():
+        members = trained_run.open_data(options, labelled=True)
+        metrics, split = evaluate(members), members[0].split
         if not options.json:
             show_metrics(terminal, {"value": metrics})
     if options.json:

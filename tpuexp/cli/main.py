@@ -8,17 +8,17 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from tpuexp import interrupts
+from tpuexp import interrupts, timing
 from tpuexp.errors import ConfigError, UserError, disk_full, nearest
 from tpuexp.training.runtime import set_environment
 
-_COMMANDS = {"list": "listing", "import": "importing"} | {
-    name: name for name in ("check", "doctor", "init", "prepare", "evaluate", "predict", "submit")
-}
+_OF_THE_SAME_NAME = "check doctor init prepare cache evaluate predict submit"
+_COMMANDS = {"list": "listing", "import": "importing"} | {n: n for n in _OF_THE_SAME_NAME.split()}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    timing.restart()
     set_environment()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

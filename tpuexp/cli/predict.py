@@ -6,6 +6,7 @@ from pathlib import Path
 from tpuexp.cli import trained_run
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
+from tpuexp.data.inventory import in_use
 from tpuexp.deploy.inference import predict
 from tpuexp.errors import UserError
 from tpuexp.report.summaries import shown_path
@@ -21,11 +22,12 @@ def main(arguments: list[str]) -> int:
     )
     options = parser.read(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
-    with open_terminal() as terminal:
-        run, split = trained_run.open_data(options, labelled=False)
+    with open_terminal() as terminal, in_use():
+        members = trained_run.open_data(options, labelled=False)
         file.parent.mkdir(parents=True, exist_ok=True)
-        predict(run, split, file, probabilities=options.probabilities, verbatim=options.verbatim)
-        terminal.line(f"Wrote {split.examples:,} predictions to {shown_path(file)}", "bold")
+        predict(members, file, probabilities=options.probabilities, verbatim=options.verbatim)
+        count = members[0].split.examples
+        terminal.line(f"Wrote {count:,} predictions to {shown_path(file)}", "bold")
     return 0
 
 

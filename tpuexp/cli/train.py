@@ -33,6 +33,7 @@ tpuexp [KEY=VALUE ...]                    train once
        tpuexp init DATA [--target COLUMN]        print an experiment inferred from the data
        tpuexp import FILE                        print another tool's config as an experiment
        tpuexp prepare [KEY=VALUE ...]            write a problem's shards
+       tpuexp cache [--clear]                    what the cache holds
        tpuexp evaluate RUN [DATA] [--json]       score a run or a sweep's best
        tpuexp predict RUN [DATA] -o FILE         write its predictions
        tpuexp submit vertex|tony [KEY=VALUE ...] send it to Vertex AI or to YARN"""
@@ -151,6 +152,8 @@ def _show_counts(terminal: Terminal, result: "SweepResult") -> None:
             terminal.line(f"Stopped {study.plan.name}".strip() + f": {study.stopped}.", "yellow")
     counts = ", ".join(f"{n} {state}" for state, n in count_states(result.studies).items() if n)
     seconds = sum(study.seconds for study in result.studies)
+    runs = (s.folder.trial(t.number).read_result() for s in result.studies for t in s.trials)
+    summaries.show_time(terminal, "Time in trials", list(filter(None, runs)))
     terminal.line(f"Trials: {counts or 'none'}, in {duration(seconds)}")
     terminal.line(f"Saved in {shown_path(result.folder.path)}", "bold")
 

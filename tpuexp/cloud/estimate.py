@@ -26,6 +26,7 @@ OFFLINE = {
 @dataclass(frozen=True)
 class Request:
     config: dict[str, Any]
+    stage: int
     tpu: str
     replicas: int
     precision: Precision

@@ -9,6 +9,7 @@ from tpuexp.cloud.estimate import OFFLINE, Estimate, Request, estimate
 from tpuexp.cloud.installed import Installed
 from tpuexp.cloud.tpu_types import TpuType
 from tpuexp.config.experiment import Experiment, check_batch_divides
+from tpuexp.config.stages import Stage
 from tpuexp.errors import ConfigError, UserError
 from tpuexp.events import Task, notify
 from tpuexp.training import runtime
@@ -41,46 +42,52 @@ class Preflight:
                 key="trainer.devices",
             )
         check_batch_divides(experiment, self._replicas)
-        self._rows = experiment.hparams.batch_size // self._replicas
 
     def run(self, prepared: "Prepared") -> None:
         notify(f"TPU: {self._tpu.describe()}")
-        notify(f"Batch: {self._experiment.hparams.batch_size}, {self._rows} on each replica")
+        for stage in self._experiment.stages:
+            if stage.name:
+                notify(f"Stage {stage.number + 1} of {len(self._experiment.stages)}: {stage.name}")
+            self._run_stage(stage, prepared)
+
+    def _run_stage(self, stage: Stage, prepared: "Prepared") -> None:
+        size = stage.hparams.batch_size
+        notify(f"Batch: {size}, {size // self._replicas} on each replica")
         installed = Installed()
         has_compiler = installed.has_jax_for_tpu()
         asks_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
         if self._on_tensorflow or not asks_jax:
-            self._with_tensorflow(prepared)
+            self._with_tensorflow(stage, prepared)
         if asks_jax:
-            self._with_jax(has_compiler)
+            self._with_jax(stage, has_compiler)
         if not has_compiler:
             ops = "" if self._on_tensorflow or asks_jax else "the ops on JAX, "
             notify(f"Skipped: {ops}memory and FLOPs, for want of the TPU compiler.", warning=True)
             notify(_INSTALL)
 
-    def _with_tensorflow(self, prepared: "Prepared") -> None:
+    def _with_tensorflow(self, stage: Stage, prepared: "Prepared") -> None:
         runtime.load_tensorflow(OFFLINE)  # its TPU build loads libtpu
         hardware = runtime.connect(find("trainer", "cpu")(precision=self._precision))
         from tpuexp.cloud.steps import Steps
         from tpuexp.cloud.tf_lowering import can_lower, lower_steps
 
         hardware = replace(hardware, description=f"the CPU, in place of a {self._tpu.name}")
-        steps = Steps(hardware, self._experiment, prepared)
+        steps = Steps(hardware, self._experiment, prepared, stage)
         if not self._on_tensorflow:
             return
         if can_lower():
-            names = lower_steps(steps, self._rows, self._experiment.hparams.optimizer)
+            rows = stage.hparams.batch_size // self._replicas
+            names = lower_steps(steps, rows, stage.hparams.optimizer)
             notify(f"TensorFlow lowers to XLA, with static shapes: {', '.join(names)}")
         else:
             notify("Skipped: the ops, since this TensorFlow has no XLA for the CPU.", warning=True)
 
-    def _with_jax(self, has_compiler: bool) -> None:
+    def _with_jax(self, stage: Stage, has_compiler: bool) -> None:
         config, name = self._experiment.to_config(), self._tpu.name
         try:
             with Task(f"Compiling for a {name}" if has_compiler else "Lowering on JAX"):
-                found = estimate(
-                    Request(config, name, self._replicas, self._precision, has_compiler)
-                )
+                hardware = name, self._replicas, self._precision
+                found = estimate(Request(config, stage.number, *hardware, has_compiler))
         except UserError as error:
             if not self._on_tensorflow:
                 raise
@@ -88,7 +95,7 @@ class Preflight:
             notify(f"Skipped: memory and FLOPs, which come from JAX. {cause}", warning=True)
             return
         if found.too_large:
-            raise self._too_large(found)
+            raise self._too_large(stage, found)
         if found.gib is None:
             notify(f"JAX lowers to XLA, with static shapes: {', '.join(found.steps)}")
             return
@@ -97,18 +104,18 @@ class Preflight:
         if found.flops and found.flops > 0:
             notify(f"Work, an estimate: {_figure(found.flops / 1e9)} GFLOPs a train step")
 
-    def _too_large(self, found: Estimate) -> ConfigError:
-        size, name = self._experiment.hparams.batch_size, self._tpu.name
-        lines = [f"The {found.too_large} does not fit a {name} with hparams.batch_size={size}."]
+    def _too_large(self, stage: Stage, found: Estimate) -> ConfigError:
+        size, key, name = stage.hparams.batch_size, stage.key("batch_size"), self._tpu.name
+        lines = [f"The {found.too_large} does not fit a {name} with {key}={size}."]
         if found.gib:
             lines.append(f"The TPU compiler's estimate: {self._memory(found.gib)}.")
         if found.fitting_batch and found.fitting_gib:
             fitting = self._memory(found.fitting_gib)
-            lines.append(f"hparams.batch_size={found.fitting_batch} fits, with about {fitting}.")
+            lines.append(f"{key}={found.fitting_batch} fits, with about {fitting}.")
             lines.append("To keep the batch, trainer.accumulate takes it in pieces.")
         else:
             lines.append("No batch fits. Take a smaller model or input, or a TPU with more memory.")
-        return ConfigError(*lines, key="hparams.batch_size")
+        return ConfigError(*lines, key=key)
 
     def _memory(self, gib: float) -> str:
         generation = self._tpu.generation

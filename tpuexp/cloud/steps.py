@@ -11,8 +11,10 @@ import tensorflow as tf
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.stages import Stage
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.data.shards import Prepared
+from tpuexp.data.views import FLIPS
 from tpuexp.errors import UserError, first_line
 from tpuexp.training.frozen_outputs import BATCH_PER_REPLICA
 from tpuexp.training.session import Session
@@ -45,10 +47,14 @@ class Pass:
 
 
 class Steps:
-    def __init__(self, hardware: Hardware, experiment: Experiment, prepared: Prepared) -> None:
-        self.bench = Session(hardware).bench_for(experiment, prepared)
-        self._features = prepared.features
-        batches = TrainingBatches(prepared.splits["train"], 2, experiment.hparams.augment, {})
+    def __init__(
+        self, hardware: Hardware, experiment: Experiment, prepared: Prepared, stage: Stage
+    ) -> None:
+        session = Session(hardware)
+        session.build(experiment, prepared, stage.number)
+        self.bench = session.bench_for(experiment, prepared, stage)
+        self._features, self._flips = self.bench.network.features, FLIPS[stage.hparams.test_flips]
+        batches = TrainingBatches(prepared.splits["train"], 2, stage.hparams.augment, {})
         self._specs = batches.dataset(0).element_spec
         is_cached = not self.bench.objective.views.frozen
         self._cached = self.bench.network.frozen if is_cached else {}
@@ -63,7 +69,9 @@ class Steps:
         return self._labelled_batch(rows) | {"weights": weights}
 
     def passes(self, rows: int, replicas: int) -> dict[str, Pass]:
-        passes = {EVAL: Pass(self.bench.objective.score, self._labelled_batch(rows))}
+        batch = self._labelled_batch(rows)
+        batch |= {"flipped": [batch["inputs"] for _ in self._flips[1:]]} if self._flips[1:] else {}
+        passes = {EVAL: Pass(self.bench.objective.score, batch)}
         if self._cached:
             inputs = self._group("inputs", BATCH_PER_REPLICA * replicas)
             passes[BACKBONE] = Pass(self._frozen, {name: inputs[name] for name in self._cached})

@@ -41,10 +41,11 @@ class _Compiler:
         self._request, self._tpu = request, TpuType.named(request.tpu)
         self._experiment = experiment = Experiment.from_config(request.config)
         prepared = prepare(experiment.problem, experiment.adapted(open_source(experiment.problem)))
+        self._stage = experiment.stages[request.stage]
         cpus, strategy = jax.devices("cpu")[:1], tf.distribute.get_strategy()
         hardware = Hardware("cpu", "CPU", strategy, True, request.precision, cpus)
         try:
-            self._steps = Steps(hardware, experiment, prepared)
+            self._steps = Steps(hardware, experiment, prepared, self._stage)
         except UserError:
             raise
         except Exception as error:  # a layer that is written in TensorFlow
@@ -55,7 +56,7 @@ class _Compiler:
         from tpuexp.cloud.steps import BACKBONE
 
         replicas, pieces = self._request.replicas, self._experiment.trainer.accumulate
-        rows = self._experiment.hparams.batch_size // replicas
+        rows = self._stage.hparams.batch_size // replicas
         try:
             return self._measured(rows)
         except _TooLarge as error:
@@ -109,7 +110,7 @@ class _Compiler:
             own.batch if own else self._steps.training_batch(rows),
         )
         if own is None:
-            optimizer = self._experiment.hparams.optimizer
+            optimizer = self._stage.hparams.optimizer
             return cast("JaxEngine", bench.engine).lowered(self._devices, batch, optimizer)
         every = {id(v): v for v in (*bench.network.whole.variables, *bench.objective.variables)}
         hardware = Hardware("tpu", self._tpu.name, None, jax_devices=self._devices)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any
 
 from tpuexp.catalog.feature import Direction, Features
@@ -12,6 +13,8 @@ from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import field_hints, leaf_hints
+from tpuexp.config.recipe_checks import check_recipe
+from tpuexp.config.stages import Stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, unknown_key, validate
 from tpuexp.errors import ConfigError, some
 
@@ -32,13 +35,19 @@ class Experiment:
     def from_config(cls, config: Mapping[str, Any]) -> "Experiment":
         check_top_level(config)
         hparams = validate(HParams, config.get("hparams", {}), "hparams")
-        return cls(
+        experiment = cls(
             problem=entry_from_config("problem", config.get("problem")),
             model=entry_from_config("model", _shaped(config.get("model"), hparams)),
             hparams=hparams,
             trainer=entry_from_config("trainer", config.get("trainer")),
             seed=check_value(Seed, config.get("seed", 0), "seed"),
         )
+        _ = experiment.stages
+        return experiment
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.hparams)
 
     def to_config(self) -> dict[str, Any]:
         return {
@@ -59,25 +68,15 @@ class Experiment:
         hints: dict[str, Any] = {"seed": Seed}
         for section in ("problem", "model", "hparams", "trainer"):
             hints |= leaf_hints(type(getattr(self, section)), f"{section}.")
+        for stage in self.stages[:-1]:
+            hints |= stage_hints(stage.name)
         return hints
 
     def check_against(self, features: Features) -> None:
         """The hparams that depend on the prepared data."""
-        augment = self.hparams.augment
-        if (augment.mixup or augment.cutmix) and len(features.inputs) > 1:
-            raise ConfigError(
-                "mixup and cutmix need a problem with one input.", key="hparams.augment"
-            )
-        outputs = features.outputs.values()
-        if (augment.mixup or augment.cutmix) and any(f.dtype != "float32" for f in outputs):
-            raise ConfigError("mixup and cutmix cannot blend tokens.", key="hparams.augment")
-        weights = self.hparams.class_weights
-        classes = [name for output in outputs for name in output.class_names()]
-        if weights != "none" and not classes:
-            raise ConfigError("No output has classes to weigh.", key="hparams.class_weights")
-        for name in weights if isinstance(weights, dict) else ():
-            if name not in classes:
-                raise ConfigError.unknown("class", name, classes, "hparams.class_weights")
+        for stage in self.stages:
+            with stage.naming_itself():
+                check_recipe(stage, features)
 
     def adapted(self, source: Source) -> Source:
         """The source with its inputs as the model needs them prepared."""
@@ -101,15 +100,17 @@ def _shaped(model: Any, hparams: HParams) -> Any:
 
 
 def check_batch_divides(experiment: Experiment, replicas: int) -> None:
-    size, pieces = experiment.hparams.batch_size, experiment.trainer.accumulate
-    if size % (parts := replicas * pieces):
-        among = [f"{replicas} replicas"] * (replicas > 1)
-        among += [f"the {pieces} pieces of trainer.accumulate"] * (pieces > 1)
-        raise ConfigError(
-            f"hparams.batch_size={size} does not divide among {' times '.join(among)}.",
-            f"Try {max(round(size / parts), 1) * parts}.",
-            key="hparams.batch_size",
-        )
+    pieces = experiment.trainer.accumulate
+    for stage in reversed(experiment.stages):
+        size, key = stage.hparams.batch_size, stage.key("batch_size")
+        if size % (parts := replicas * pieces):
+            among = [f"{replicas} replicas"] * (replicas > 1)
+            among += [f"the {pieces} pieces of trainer.accumulate"] * (pieces > 1)
+            raise ConfigError(
+                f"{key}={size} does not divide among {' times '.join(among)}.",
+                f"Try {max(round(size / parts), 1) * parts}.",
+                key=key,
+            )
 
 
 def check_top_level(config: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from tpuexp import timing
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.names import escaped
@@ -29,7 +30,8 @@ def declare_feature(
 
 
 def open_source(problem: Problem) -> Source:
-    source = problem.open()
+    with timing.spending("preparing"):
+        source = problem.open()
     return replace(source, features=_configured(problem, source.features))
 
 

@@ -1,29 +1,44 @@
 """The schema of an hparams set: the training recipe."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
 from tpuexp.catalog.fields import Count, Fraction
 
 NonNegative = Annotated[float, Ge(0)]
+Flips = Literal["none", "horizontal", "vertical", "both"]
+Unfreeze = Annotated[int, Ge(0)] | Literal["top", "all"]
+
+TOP_BLOCKS = 4  # what `top` stands for, in a backbone that has so many
+_USUAL_VIEWS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """How training images are varied. Every default is off."""
 
-    flip: Literal["none", "horizontal", "vertical", "both"] = "none"
+    flip: Flips = "none"
     crop: Fraction = 0.0  # the most of the area that a random crop leaves out
     rotation: Annotated[float, Interval(ge=0, le=180)] = 0.0  # degrees, either way
     color: Fraction = 0.0  # the most that brightness, contrast and saturation change
     mixup: NonNegative = 0.0  # alpha of the beta distribution
     cutmix: NonNegative = 0.0
+    views: Count | Literal["auto", "fresh"] = "auto"  # fixed ones of each image, taken in turn
 
     @property
     def is_on(self) -> bool:
-        return self != Augmentation()
+        return self != Augmentation(views=self.views)
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    @property
+    def of_one_example(self) -> "Augmentation":
+        """What a view depends on."""
+        return replace(self, mixup=0.0, cutmix=0.0, views="auto")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +58,29 @@ class HParams:
     batch_size: Count = 64
     epochs: Count = 20
     patience: Count | None = None
+    goal: float | dict[str, float] | None = None  # validation scores that end the stage
 
     dropout: Fraction = 0.1
     label_smoothing: Fraction = 0.0
     class_weights: Literal["none", "balanced"] | dict[str, NonNegative] = "none"
     augment: Augmentation = field(default_factory=Augmentation)
+    test_flips: Flips = "none"  # the saved model averages over these
 
-    unfreeze: Annotated[int, Ge(0)] | Literal["all"] = "all"
+    unfreeze: Unfreeze = "all"
     train_batch_norm: bool = False  # in the unfrozen blocks of a pretrained backbone
 
+    stages: dict[str, Any] | None = None  # those before the last, each with the keys it changes
+
     default_search: str | None = None  # the space of a bare -m, in place of the model's
+    accelerator_search: str | None = None  # in place of that, on a GPU or TPU
     model_shape: dict[str, Count] = field(default_factory=dict)  # for model keys that are null
+
+    @property
+    def fixed_views(self) -> int | None:
+        """How many views of each image the epochs take in turn. None is a fresh one each time."""
+        augment = self.augment
+        if augment.views == "fresh" or not augment.of_one_example.is_on:
+            return None
+        if augment.views == "auto":  # where they can be cached
+            return None if self.unfreeze == "all" or augment.mixes else _USUAL_VIEWS
+        return augment.views

@@ -17,7 +17,8 @@ from omegaconf import OmegaConf
 
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
-from tpuexp.config.keys import defaults_of
+from tpuexp.config.keys import defaults_of, merged
+from tpuexp.config.stages import with_named_stages
 from tpuexp.config.yaml_files import read_yaml
 from tpuexp.errors import ConfigError
 
@@ -91,7 +92,9 @@ def store_experiment_file(file: Path, parents: tuple[Path, ...] = ()) -> str:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    values = read_yaml(file)
+    values: dict[str, Any] = with_named_stages(read_yaml(file))
+    if "hparams" in values:
+        values["hparams"] = with_named_stages(values["hparams"])
     if not isinstance(values.setdefault("defaults", []), list):
         raise ConfigError(f"`defaults` in {file} must be a list, such as [linear_probe].")
     values["defaults"] = [
@@ -111,14 +114,14 @@ def _over_namesake(values: dict[str, Any], config_path: str, file: Path) -> dict
     if not hidden.is_file():
         return values
     base = _read(hidden)
-    return _merged(base, values) | {"defaults": base["defaults"] + values["defaults"]}
+    return merged(base, values) | {"defaults": base["defaults"] + values["defaults"]}
 
 
 def _as_option(group: str, values: dict[str, Any], file: Path) -> dict[str, Any]:
     if group in ENTRY_KINDS and not values["defaults"]:
         name = str(values.get("name", file.stem))
         if "name" in values or name in entries(group):
-            values = _merged(entry_defaults(group, name), values)
+            values = merged(entry_defaults(group, name), values)
     return values | {"defaults": [*values["defaults"], "_self_"]}
 
 
@@ -141,7 +144,7 @@ def _over_built_in_primary(values: dict[str, Any], file: Path) -> dict[str, Any]
         defaults.append(item)
     defaults[1:1] = [item for item in values["defaults"] if item not in defaults]
     defaults += [{f"override {group}": option} for group, option in choices.items()]
-    return _merged(base, values) | {"defaults": defaults}
+    return merged(base, values) | {"defaults": defaults}
 
 
 def _take_choices(values: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -176,11 +179,3 @@ def _take_choices(values: dict[str, Any], file: Path) -> dict[str, Any]:
 
 def _group_of(key: Any) -> str:
     return str(key).removeprefix("override ").strip().lstrip("/")
-
-
-def _merged(base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in values.items():
-        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both_sections else value
-    return merged

@@ -2,7 +2,8 @@
 
 A batch has `inputs`, and if it is labelled `targets`, each by feature name. A training batch also
 has `weights` for each output, such that the weighted sum of its losses is the batch's loss.
-Where some labels are blank, `known` tells for those outputs which are not.
+Where some labels are blank, `known` tells for those outputs which are not. With test-time flips,
+`flipped` lists further `inputs` for the same examples.
 """
 
 import math
@@ -22,8 +23,9 @@ from tpuexp.data.shards import (
     record_key,
     values_an_example,
 )
+from tpuexp.data.views import Inputs, View
 
-Batch = dict[str, dict[str, Tensor]]
+Batch = dict[str, Any]
 
 # Not autotuned, because the order of examples depends on them.
 _FILES_AT_ONCE = 8
@@ -41,11 +43,13 @@ class EvaluationBatch:
 class EvaluationBatches:
     """Every example of a split once, in order. It can be iterated again and again."""
 
-    def __init__(self, split: Split, batch_size: int) -> None:
+    def __init__(self, split: Split, batch_size: int, view: View | None = None) -> None:
         def decode(records: Tensor) -> tuple[Tensor, Batch]:
             real = tf.shape(records)[0]
             filled = tf.ensure_shape(tf.gather(records, tf.range(batch_size) % real), [batch_size])
             ids, batch = _parse(filled, split)
+            if view:
+                batch["inputs"] = view.of(batch["inputs"], ids, split.features.inputs)
             return ids[:real], batch
 
         records = tf.data.TFRecordDataset(list(split.files)).batch(batch_size)
@@ -66,6 +70,18 @@ class EvaluationBatches:
             yield EvaluationBatch([text.decode() for text in ids.numpy()], batch)
 
 
+class FlippedBatches:
+    """The batches of the first view, each with the inputs of the others."""
+
+    def __init__(self, views: Sequence[EvaluationBatches]) -> None:
+        self._views = views
+
+    def __iter__(self) -> Iterator[EvaluationBatch]:
+        for first, *others in zip(*self._views, strict=True):
+            flipped = {"flipped": [other.tensors["inputs"] for other in others]} if others else {}
+            yield EvaluationBatch(first.ids, first.tensors | flipped)
+
+
 class TrainingBatches:
     """An endless stream in which each step's batch depends on the seed and the step alone."""
 
@@ -75,8 +91,12 @@ class TrainingBatches:
         batch_size: int,
         augmentation: Augmentation,
         class_weights: Mapping[str, Sequence[float] | None],
+        views: int | None = None,
+        copies: Sequence[Sequence[str]] = (),
     ) -> None:
-        self._split = split
+        """With `views`, epochs take so many fixed ones in turn, each from its copy of the files."""
+        self._split, self._views = split, views
+        self._files = [list(files) for files in copies or [split.files]]
         self.batch_size = batch_size
         self._augmentation = augmentation
         self._class_weights = class_weights
@@ -95,18 +115,18 @@ class TrainingBatches:
         own = slice(share[0] * size, (share[0] + 1) * size)
         plain = tf.autograph.experimental.do_not_convert
         epochs = tf.data.Dataset.range(first_step // self.steps_per_epoch, 2**31)
-        records = epochs.flat_map(plain(lambda epoch: self._epoch(tf.stack([~seed, epoch]))))
+        records = epochs.flat_map(plain(lambda epoch: self._epoch(seed, epoch)))
         steps = records.skip(first_step % self.steps_per_epoch).enumerate(first_step)
         decode = plain(lambda step, batch: self._decode(batch, own, step, seed))
         return steps.map(decode, tf.data.AUTOTUNE, deterministic=True).prefetch(tf.data.AUTOTUNE)
 
-    def _epoch(self, key: Tensor) -> Any:
-        split = self._split
-        seed = tf.random.stateless_uniform([], key, 1, 2**31 - 1, tf.int64)
+    def _epoch(self, run_seed: Tensor, epoch: Tensor) -> Any:
+        split, names = self._split, tf.gather(self._files, epoch % len(self._files))
+        seed = tf.random.stateless_uniform([], tf.stack([~run_seed, epoch]), 1, 2**31 - 1, tf.int64)
         at_once = (
             _FILES_OF_ROWS_AT_ONCE if split.shuffle_buffer == MOST_SHUFFLED else _FILES_AT_ONCE
         )
-        files = tf.data.Dataset.from_tensor_slices(list(split.files))
+        files = tf.data.Dataset.from_tensor_slices(names)
         records = files.shuffle(len(split.files), seed, reshuffle_each_iteration=False).interleave(
             tf.data.TFRecordDataset,
             cycle_length=min(at_once, len(split.files)),
@@ -116,16 +136,16 @@ class TrainingBatches:
         )
         records = records.shuffle(split.shuffle_buffer, seed, reshuffle_each_iteration=False)
         # Real examples fill the last batch, since zeros or one repeated would skew BatchNorm.
-        filling = tf.data.TFRecordDataset(list(split.files)).repeat()
+        filling = tf.data.TFRecordDataset(names).repeat()
         filling = filling.take(-split.examples % self.batch_size)
         return records.concatenate(filling).batch(self.batch_size, drop_remainder=True)
 
     def _decode(self, records: Tensor, own: slice, step: Tensor, seed: Tensor) -> Batch:
         size, features = self.batch_size, self._split.features
-        _, batch = _parse(records[own], self._split)
+        ids, batch = _parse(records[own], self._split)
         known = batch.pop("known", {})
         if self._augmentation.is_on:
-            batch = self._augmented(batch, tf.stack([seed + (own.start << 32), step]))
+            batch = self._augmented(batch, ids, seed + (own.start << 32), step)
         position = (step % self.steps_per_epoch) * size + tf.range(
             own.start, own.stop, dtype=tf.int64
         )
@@ -141,15 +161,19 @@ class TrainingBatches:
                 batch["weights"][name] *= tf.reduce_sum(batch["targets"][name] * weights, axis=-1)
         return batch
 
-    def _augmented(self, batch: Batch, seed: Tensor) -> Batch:
+    def _augmented(self, batch: Batch, ids: Tensor, seed: Tensor, step: Tensor) -> Batch:
         settings, features = self._augmentation, self._split.features.inputs
-        *seeds, mixing_seed = tf.unstack(tf.random.split(seed, len(features) + 1))
-        inputs = {
-            name: feature.augment(batch["inputs"][name], settings, own_seed)
-            for (name, feature), own_seed in zip(features.items(), seeds, strict=True)
-        }
+        *seeds, mixing_seed = tf.unstack(tf.random.split(tf.stack([seed, step]), len(features) + 1))
+        if self._views:
+            view = View((), settings.of_one_example, step // self.steps_per_epoch % self._views)
+            inputs = view.of(batch["inputs"], ids, features)
+        else:
+            inputs = {
+                name: feature.augment(batch["inputs"][name], settings, own_seed)
+                for (name, feature), own_seed in zip(features.items(), seeds, strict=True)
+            }
         targets = batch["targets"]
-        if settings.mixup or settings.cutmix:
+        if settings.mixes:
             ((name, feature),) = features.items()
             mixed = feature.mix(inputs[name], _partners(inputs[name]), settings, mixing_seed)
             if mixed is not None:
@@ -177,9 +201,21 @@ def _parse(records: Tensor, split: Split) -> tuple[Tensor, Batch]:
         }
         for group, features in groups.items()
     }
+    if split.image_size:
+        batch["inputs"] = _reduced(batch["inputs"], split)
     if with_blanks:
         batch["known"] = {n: 1 - tf.cast(stored[blank_key(n)], tf.float32) for n in with_blanks}
     return stored[ID_KEY], batch
+
+
+def _reduced(inputs: Inputs, split: Split) -> Inputs:
+    wanted = split.features.at_size(split.image_size).inputs
+    return {
+        name: tf.image.resize(values, wanted[name].shape[:2], antialias=True)
+        if wanted[name].shape != split.features.inputs[name].shape
+        else values
+        for name, values in inputs.items()
+    }
 
 
 def _partners(values: Tensor) -> Tensor:

@@ -133,8 +133,9 @@ class CacheEntry:
             cast(Any, self.folder).fs.invalidate_cache()
         return sum(1 for _ in self.folder.glob(self._receipt("*").name))
 
-    def commit(self, content: Any) -> None:
-        manifest = {"format": FORMAT, "files": self._files, "content": content}
+    def commit(self, content: Any, about: str = "") -> None:
+        """`about` is what `tpuexp cache` says of it."""
+        manifest = {"format": FORMAT, "about": about, "files": self._files, "content": content}
         with self._replacing(self._manifest) as scratch:
             scratch.write_text(json.dumps(manifest), encoding="utf-8")
         for receipt in list(self.folder.glob(self._receipt("*").name)):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tpuexp import timing
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.experiment import Experiment
@@ -31,7 +32,8 @@ def prepare_problem(
 ) -> Prepared:
     """The shards to train on. It says what they hold."""
     notify(f"Data: {source.description}")
-    prepared = prepare(problem, source, elsewhere)
+    with timing.spending("preparing"):
+        prepared = prepare(problem, source, elsewhere)
     for name, verb in (("train", "train"), ("validation", "validate")):
         split = prepared.splits.get(name)
         lacking = [n for n, c in split.blank_labels.items() if c == split.examples] if split else []

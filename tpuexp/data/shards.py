@@ -12,7 +12,7 @@ from tpuexp.catalog.problem import SPLITS
 from tpuexp.data.cache import CacheEntry
 
 ID_KEY = "id"
-_SHUFFLE_VALUES = 256_000_000
+SHUFFLE_VALUES = 256_000_000
 MOST_SHUFFLED = 50_000
 
 
@@ -38,6 +38,8 @@ class Split:
     """For the outputs that some examples lack, how many do."""
     unlabelled: int
     """The examples that lack every output, in a test split that has labels for others."""
+    image_size: int | None = None
+    """Larger pictures are reduced to it as they are read."""
 
     def joined(self, other: "Split") -> "Split":
         return replace(
@@ -95,7 +97,7 @@ def load_prepared(key: str) -> Prepared | None:
             examples=split["examples"],
             labelled=split["labelled"],
             digest=split["digest"],
-            shuffle_buffer=min(max(_SHUFFLE_VALUES // values, 256), MOST_SHUFFLED),
+            shuffle_buffer=min(max(SHUFFLE_VALUES // values, 256), MOST_SHUFFLED),
             blank_labels=split["blank_labels"],
             unlabelled=split["unlabelled"],
         )

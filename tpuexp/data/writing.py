@@ -151,7 +151,7 @@ def write_shards(
         "skipped": written.skipped,
         "skipped_examples": written.skipped_examples,
     }
-    entry.commit(content)
+    entry.commit(content, source.description)
 
 
 def _writers(entry: CacheEntry, source: Source) -> list[_PartWriter]:

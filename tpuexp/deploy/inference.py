@@ -1,12 +1,13 @@
 """`evaluate` and `predict`: a saved model over a split, streamed batch by batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tpuexp.catalog.feature import Features
+from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.catalog.lookup import find
+from tpuexp.catalog.trainer import Hardware
 from tpuexp.data.shards import Split
 from tpuexp.errors import UserError
 from tpuexp.events import Task, notify
@@ -15,12 +16,22 @@ from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
+    from tpuexp.data.batches import EvaluationBatch
+    from tpuexp.training.engine import Scored
     from tpuexp.training.evaluation import Outcomes
 
 _BATCH_PER_REPLICA = 32
 
 
-def evaluate(run: RunFolder, split: Split) -> dict[str, float]:
+class Member(NamedTuple):
+    """One of the models whose scores are averaged, with the examples as it reads them."""
+
+    run: RunFolder
+    split: Split
+
+
+def evaluate(members: Sequence[Member]) -> dict[str, float]:
+    run, split = members[0]
     if not split.labelled:
         raise UserError("These examples have no labels to score against. Use `tpuexp predict`.")
     if split.unlabelled:
@@ -28,16 +39,15 @@ def evaluate(run: RunFolder, split: Split) -> dict[str, float]:
     runtime.load_tensorflow(_trainer(run).environment())
     from tpuexp.training.evaluation import metrics_of
 
-    return metrics_of(_outcomes(run, split, "Evaluating"), split.features)
+    return metrics_of(_outcomes(members, "Evaluating"), split.features)
 
 
-def predict(
-    run: RunFolder, split: Split, file: Path, *, probabilities: bool, verbatim: bool
-) -> None:
+def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
+    split = members[0].split
+    unlabelled = [Member(run, replace(own, labelled=False)) for run, own in members]
+
     def rows() -> Iterator[Any]:
-        for number, batch in enumerate(
-            _outcomes(run, replace(split, labelled=False), "Predicting")
-        ):
+        for number, batch in enumerate(_outcomes(unlabelled, "Predicting")):
             columns = _id_columns(split.features.id_columns, batch.ids)
             outputs = split.features.outputs
             columns |= {name: output.decode(batch.scores[name]) for name, output in outputs.items()}
@@ -66,21 +76,49 @@ def _trainer(run: RunFolder) -> Any:
     return find("trainer", "cpu" if run.experiment().trainer.name == "cpu" else "auto")()
 
 
-def _outcomes(run: RunFolder, split: Split, label: str) -> Iterator["Outcomes"]:
-    hardware = runtime.connect(_trainer(run))
+def _outcomes(members: Sequence[Member], label: str) -> Iterator["Outcomes"]:
+    hardware = runtime.connect(_trainer(members[0].run))
+    from tpuexp.training.evaluation import outcome_of
+
+    split = members[0].split
+    if len(members) > 1 and any(
+        isinstance(f, GeneratedFeature) for f in split.features.all.values()
+    ):
+        raise UserError("Generated text and sequences cannot be averaged. Leave out --average.")
+    with Task(label, split.examples, "examples") as task:
+        for each in zip(*(_scored(member, hardware) for member in members), strict=True):
+            batch, scored = each[0]
+            if any(other.ids != batch.ids for other, _ in each):
+                raise UserError("These models read the data as different examples.")
+            scored = _mean([s for _, s in each], batch.tensors, split) if each[1:] else scored
+            task.advance(len(batch.ids))
+            yield outcome_of(batch, scored)
+
+
+def _scored(member: Member, hardware: Hardware) -> Iterator[tuple["EvaluationBatch", "Scored"]]:
     from tpuexp.data.batches import EvaluationBatches
     from tpuexp.training.engine import Scored
-    from tpuexp.training.evaluation import outcomes
     from tpuexp.training.network import load_views
     from tpuexp.training.objective import Objective
     from tpuexp.training.runners import runner
 
+    run, split = member
     with hardware.strategy.scope():
         views = load_views(run.model_file, run.experiment().model, split.features)
     objective = Objective(views, split.features)
     score = runner(objective.score, hardware, objective.variables)
-    batches = EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.replicas)
-    with Task(label, split.examples, "examples") as task:
-        for batch in outcomes(lambda tensors: Scored(**score(tensors)), batches):
-            task.advance(len(batch.ids))
-            yield batch
+    for batch in EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.replicas):
+        yield batch, Scored(**score(batch.tensors))
+
+
+def _mean(each: Sequence["Scored"], tensors: Any, split: Split) -> "Scored":
+    import keras
+
+    from tpuexp.training.engine import Scored
+    from tpuexp.training.objective import mean_scores, plain_losses
+
+    scores = mean_scores([scored.scores for scored in each])
+    if "targets" not in tensors:
+        return Scored(scores)
+    batch, given = keras.tree.map_structure(keras.ops.convert_to_tensor, (tensors, scores))
+    return Scored(scores, keras.ops.convert_to_numpy(plain_losses(split.features, batch, given)))

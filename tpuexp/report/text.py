@@ -7,6 +7,15 @@ from tpuexp.config.overrides import spell
 from tpuexp.errors import without_passwords
 from tpuexp.runs.staging import with_urls
 
+PHASES = {
+    "start_up": "start-up",
+    "preparing": "preparing",
+    "tracing": "tracing",
+    "input": "waiting for input",
+    "computing": "computing",
+    "evaluating": "evaluating",
+    "saving": "saving",
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -39,6 +48,12 @@ def short_keys(keys: list[str]) -> dict[str, str]:
     return {
         key: tail if tails.count(tail) == 1 else key for key, tail in zip(keys, tails, strict=True)
     }
+
+
+def size(count: float) -> str:
+    """Of so many bytes."""
+    unit, scale = next(p for p in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= p[1])
+    return f"{count / (scale or 1e3):,.1f} {unit}"
 
 
 def duration(seconds: float) -> str:

@@ -112,11 +112,12 @@ def claimed_out(out: str | None, name: str) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def readable_folder(location: str) -> Path:
+def readable_folder(location: str, *, with_trials: bool = False) -> Path:
     """A run or sweep folder; for a URL, a copy of its models, results and studies."""
     if "://" not in location:
         return Path(location).expanduser().absolute()
-    return fetched(location, _OUR_NAMES, ("trials", "checkpoints", "tensorboard", "workers"))
+    left_out = ["checkpoints", "tensorboard", "workers", *["trials"] * (not with_trials)]
+    return fetched(location, _OUR_NAMES, left_out)
 
 
 def _writable(path: Path, *, is_named: bool) -> Path:

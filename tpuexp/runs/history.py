@@ -19,7 +19,7 @@ class History:
         self.rows = rows
         self._folder = folder
         self._metrics = folder.path / "metrics.jsonl"
-        self._events = folder.path / "tensorboard" / "events.out.tfevents.0.tpuexp"
+        self._events = folder.tensorboard / "events.out.tfevents.0.tpuexp"
         self._events.parent.mkdir(exist_ok=True)
         # Written anew, since a killed run may have got past its last checkpoint.
         atomic.write_text(self._metrics, "".join(map(_json_line, rows)))
@@ -34,7 +34,8 @@ class History:
 
     def _add(self, ended: EpochEnded) -> None:
         row = {
-            "epoch": ended.epoch,
+            "epoch": len(self.rows) + 1,
+            **({"stage": ended.stage} if ended.stage else {}),
             "step": ended.step,
             "time": time.time(),
             "seconds": ended.seconds,
@@ -48,7 +49,7 @@ class History:
         with self._events.open("ab") as events:
             events.write(_framed([_event(row)]))
         scalars = ", ".join(f"{name} {value:.5g}" for name, value in _scalars(row))
-        log(self._folder, f"epoch {ended.epoch}: {scalars}")
+        log(self._folder, f"epoch {row['epoch']}: {scalars}")
 
 
 def log(folder: RunFolder, text: str) -> None:

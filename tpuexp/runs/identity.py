@@ -12,6 +12,8 @@ from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.keys import flatten, location_of
 from tpuexp.errors import UserError
 
+_DEFAULT_SEARCHES = ("hparams.default_search", "hparams.accelerator_search")
+
 
 def contents(experiment: Experiment, data_digest: str) -> dict[str, str]:
     """Digests of the data and of the model's files. They count, and not where they lie."""
@@ -33,8 +35,10 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, An
     values = {
         key: value
         for key, value in flatten(experiment.to_config()).items()
-        if not key.startswith("trainer.") and key not in (*data_paths, "hparams.default_search")
+        if not key.startswith("trainer.") and key not in (*data_paths, *_DEFAULT_SEARCHES)
     }
+    if len(experiment.stages) > 2:
+        values["the order of stages"] = ", ".join(stage.name for stage in experiment.stages)
     return {**values, **digests}
 
 

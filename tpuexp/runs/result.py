@@ -20,6 +20,10 @@ class RunResult:
     best_epoch: int | None = None
     epochs: int = 0
     """How many ran to their end."""
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    """If there are several: the name, steps, epochs, best epoch and value of each."""
+    time: dict[str, float] = field(default_factory=dict)
+    """Seconds by phase, since the run was last started."""
     parameters: int | None = None
     latency_ms: float | None = None
     device: str = ""

@@ -31,6 +31,10 @@ class RunFolder(Folder):
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
     def start_run(self, experiment: Experiment, features: Features, key: str, digest: str) -> None:
         """`key` finds the run's shards in the cache; `digest` is of their content."""
         self.start(

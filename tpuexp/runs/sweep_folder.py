@@ -31,6 +31,10 @@ class SweepFolder(Folder):
         return self.path / "workers"
 
     @property
+    def shared_stages(self) -> Path:
+        return self.path / ".stages"
+
+    @property
     def best(self) -> RunFolder:
         return RunFolder(self.path / "best")
 
@@ -80,7 +84,12 @@ class SweepFolder(Folder):
             (self.path / "studies").rmdir()
         if not self.has_trials and not (self.path / "studies").exists():
             names = ("study.db", "trials.csv", "result.json", "config.yaml", "manifest.json")
-            for path in (self.worker_logs, self.locks, *(self.path / name for name in names)):
+            for path in (
+                self.worker_logs,
+                self.locks,
+                self.shared_stages,
+                *(self.path / name for name in names),
+            ):
                 atomic.remove(path)
 
     def tidy(self) -> None:
@@ -107,6 +116,21 @@ def open_run(path: Path) -> RunFolder:
             f"This trains it again: tpuexp experiment={run.path / 'config.yaml'}",
         )
     return run
+
+
+def open_best_runs(path: Path, count: int) -> list[RunFolder]:
+    """A sweep's best few trials, best first."""
+    open_run(path)
+    if SweepFolder(path).manifest["kind"] != "sweep":
+        raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
+    names = read_json(path / "result.json").get("best_runs", [])
+    runs = [run for name in names if (run := RunFolder(path / name)).model_file.is_file()]
+    if len(runs) < count:
+        raise UserError(
+            f"{path} has the models of its best {len(runs)} trials, not of {count}.",
+            "A sweep keeps as many as search.keep says.",
+        )
+    return runs[:count]
 
 
 def _best_run(folder: SweepFolder) -> RunFolder:

@@ -154,6 +154,7 @@ class StudyDirector:
             feature_settings=prepared.features.network_settings(),
             goal=goals.epoch_goal,
             folder=self._folder.trial(number, None if is_first else seed).path,
+            shared_stages=self._folder.shared_stages,
             reports_epochs=is_alone,
             can_be_pruned=is_alone and self._study.prunes,
             saves_model=is_first,
@@ -223,7 +224,8 @@ class StudyDirector:
             return False
         keys = self._plan.space.keys
         # An entry checks its keys against each other, and the model decides how many blocks it has.
-        blamed = "model" if error.key == "hparams.unfreeze" else (error.key or "").partition(".")[0]
+        key = error.key or ""
+        blamed = "model" if key.endswith(".unfreeze") else key.partition(".")[0]
         entries = {key.partition(".")[0] for key in keys} - {"hparams"}
         return error.key in keys or (blamed in entries if blamed else bool(entries))
 

@@ -20,6 +20,7 @@ class Job:
     feature_settings: Settings
     goal: tuple[str, Direction]
     folder: Path
+    shared_stages: Path
     reports_epochs: bool = False
     can_be_pruned: bool = False
     saves_model: bool = True

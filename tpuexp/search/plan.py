@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,12 +12,13 @@ from tpuexp.catalog.problem import Problem
 from tpuexp.config.composition import Composition, compose
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import declared_features, feature_keys
+from tpuexp.config.hparams import HParams
 from tpuexp.config.hydra_app import AUTO
-from tpuexp.config.keys import assign, flatten
+from tpuexp.config.keys import assign, flatten, leaf_hints
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
-from tpuexp.errors import ConfigError, split_password
+from tpuexp.errors import ConfigError, some, split_password
 from tpuexp.search.space import Choices, Space, parse_space, space_entries
 
 DEFAULT_TRIALS = 20
@@ -70,7 +71,16 @@ class StudyPlan:
             lines.append(f"  {parameter.key}: {parameter.domain}" + (when and f", when {when}"))
         if len(self.seeds) > 1:
             lines.append(f"  each averaged over the seeds {', '.join(map(str, self.seeds))}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._sharing()])
+
+    def _sharing(self) -> Iterator[str]:
+        stages, keys = self.experiment.stages[:-1], self.space.keys
+        for stage in stages:
+            own = {stage.key(name) for name in leaf_hints(HParams)} | {stage.key("image_size")}
+            if searched := [k for k in keys if k in own or not k.startswith("hparams.")]:
+                yield f"  the stage {stage.name} is trained anew for each {some(searched)}"
+                return
+            yield f"  the stage {stage.name} is trained once, for all trials"
 
     def space_config(self) -> dict[str, Any]:
         swept = {parameter.key: parameter.to_config() for parameter in self.space.parameters}
@@ -167,7 +177,10 @@ def _choose_space(composition: Composition) -> tuple[Composition, dict[str, Any]
     has_own = overrides.sweeps or any(space_entries(composition.search.space).values())
     if composition.choices["search"] == AUTO and not has_own:
         experiment = composition.experiment
-        default = experiment.hparams.default_search or experiment.model.default_search()
+        hparams = experiment.hparams
+        default = hparams.default_search or experiment.model.default_search()
+        if hparams.accelerator_search and experiment.trainer.is_accelerated():
+            default = hparams.accelerator_search
         composition = composition.choosing("search", default)
         taken_out |= composition.keys_in_files(("experiment/", PRIMARY)).keys()
     entries = space_entries(composition.search.space)

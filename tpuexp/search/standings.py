@@ -159,7 +159,9 @@ def summary(studies: Sequence[Standings]) -> dict[str, Any]:
     has_only_diverged = counts["diverged"] and not (counts["failed"] or counts["infeasible"])
     result = RunResult("diverged" if has_only_diverged else "failed", studies[0].goals.first)
     facts: dict[str, Any] = {"trials": counts}
-    for study, trial in leaderboard(studies)[:1]:
+    ranked = leaderboard(studies)
+    kept = ((study, t) for study, t in ranked if t in study.ranked[: study.plan.search.keep])
+    for study, trial in ranked[:1]:
         run = study.folder.trial(trial.number).read_result()
         if run is None:
             raise UserError(
@@ -168,6 +170,9 @@ def summary(studies: Sequence[Standings]) -> dict[str, Any]:
             )
         result = replace(run, metric=result.metric, value=measures_of(run)[result.metric])
         facts |= {"best_trial": trial.number, "params": trial.params}
+        facts["best_runs"] = [
+            f"studies/{s.plan.name}/" * (len(studies) > 1) + f"trials/{t.number}" for s, t in kept
+        ]
         facts |= {"best_study": study.plan.name} if len(studies) > 1 else {}
     seconds = round(sum(study.seconds for study in studies), 3)
     is_over = all(study.is_over for study in studies)

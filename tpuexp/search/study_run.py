@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from pathlib import Path
 
-from tpuexp import interrupts
+from tpuexp import atomic, interrupts
 from tpuexp.catalog.problem import Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
@@ -104,6 +104,8 @@ class StudyRun:
     def publish_last(self, standings: Standings) -> None:
         """Call it with the study locked."""
         standings.publish()
+        if standings.is_over and not standings.has_running_trials:
+            atomic.remove(self.folder.shared_stages)
         if self.plan.search.storage:
             standings.study.copy_to(self.folder.study_file)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+from tpuexp.data.inventory import in_use
 from tpuexp.errors import UserError
 from tpuexp.runs.folder import claimed_out
 from tpuexp.runs.sweep_folder import SweepFolder
@@ -25,7 +26,7 @@ class SweepResult:
 def run_sweep(plans: Sequence[StudyPlan]) -> SweepResult:
     first = plans[0].experiment
     name = f"{first.problem.name}_{first.model.name}_sweep" if len(plans) == 1 else "sweep"
-    with claimed_out(plans[0].composition.out, name) as out:
+    with in_use(), claimed_out(plans[0].composition.out, name) as out:
         result = SweepResult(SweepFolder(out))
         result.folder.check_is_ours()
         check_same_studies(result.folder, plans)

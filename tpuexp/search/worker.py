@@ -11,7 +11,7 @@ import signal
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tpuexp import events, interrupts
+from tpuexp import events, interrupts, timing
 from tpuexp.config.experiment import Experiment
 from tpuexp.data.shards import load_prepared
 from tpuexp.errors import UserError, disk_full
@@ -35,6 +35,8 @@ class Worker:
         with events.listening(self._send):
             while True:
                 job = self._inbox.get()
+                if self._session:  # the first job bears this process's start
+                    timing.restart()
                 try:
                     self._send(self._train(job))
                 except UserError as error:
@@ -79,6 +81,7 @@ class Worker:
             should_prune=should_prune,
             is_worth_saving=is_worth_saving,
             measures_latency=job.measures_latency,
+            shared_stages=job.shared_stages,
         )
         return Outcome(*train(self._session, run))
 

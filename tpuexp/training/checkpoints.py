@@ -15,12 +15,13 @@ from tpuexp.training.engine import Arrays
 
 FORMAT = 1
 _KEPT = 2  # one to fall back on, if the newest is damaged
-_ARRAY_GROUPS = ("weights", "slots", "best_weights")
+_ARRAY_GROUPS = ("weights", "slots", "best_weights", "carried")
 
 
 @dataclass
 class Standing:
     step: int = 0
+    """Steps and epochs are counted within the stage."""
     epoch_loss: float = 0.0
     """The sum of the losses so far in the current epoch."""
     epochs: int = 0
@@ -29,18 +30,36 @@ class Standing:
     best_metrics: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)
+    """A row for each epoch of every stage."""
+    earlier_stages: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def earlier_steps(self) -> int:
+        return sum(stage["steps"] for stage in self.earlier_stages)
+
+    @property
+    def earlier_epochs(self) -> int:
+        return sum(stage["epochs"] for stage in self.earlier_stages)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    standing: Standing
-    weights: Arrays
-    slots: Arrays
-    best_weights: Arrays
+    """Before a stage's first step it has no weights of its own."""
+
+    standing: Standing = field(default_factory=Standing)
+    weights: Arrays = field(default_factory=list)
+    slots: Arrays = field(default_factory=list)
+    best_weights: Arrays = field(default_factory=list)
+    carried: Arrays = field(default_factory=list)
+    """The whole network's weights, as the stage before left them."""
+
+    @property
+    def stage(self) -> int:
+        return len(self.standing.earlier_stages)
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     atomic.remove_partial(folder)
     sizes = {group: len(getattr(checkpoint, group)) for group in _ARRAY_GROUPS}
     facts = {"format": FORMAT, "standing": asdict(checkpoint.standing), "sizes": sizes}
@@ -49,7 +68,8 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         for group in _ARRAY_GROUPS
         for position, array in enumerate(getattr(checkpoint, group))
     }
-    with atomic.replacing(folder / f"step-{checkpoint.standing.step:012d}.npz") as scratch:
+    step = checkpoint.standing.earlier_steps + checkpoint.standing.step
+    with atomic.replacing(folder / f"step-{step:012d}.npz") as scratch:
         np.savez(scratch, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays)
     for old in _newest_first(folder)[_KEPT:]:
         old.unlink()

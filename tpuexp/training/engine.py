@@ -30,7 +30,10 @@ class Engine(Protocol):
     def train(
         self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
     ) -> NDArray[Any]:
-        """Take one step for each learning rate, and return each step's loss."""
+        """Take one step for each learning rate, and return each step's loss.
+
+        It may stop at one that is not finite.
+        """
 
     def score(self, batch: Any) -> Scored: ...
 

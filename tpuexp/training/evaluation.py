@@ -27,16 +27,18 @@ class Outcomes:
 def outcomes(
     score: Callable[[Any], Scored], batches: Iterable[EvaluationBatch]
 ) -> Iterator[Outcomes]:
-    for batch in batches:
-        real, scored = len(batch.ids), score(batch.tensors)
-        targets = batch.tensors.get("targets", {})
-        yield Outcomes(
-            ids=batch.ids,
-            scores={name: scores[:real] for name, scores in scored.scores.items()},
-            targets={name: values.numpy()[:real] for name, values in targets.items()},
-            losses=None if scored.losses is None else scored.losses[:real],
-            known={n: k.numpy()[:real] > 0 for n, k in batch.tensors.get("known", {}).items()},
-        )
+    return (outcome_of(batch, score(batch.tensors)) for batch in batches)
+
+
+def outcome_of(batch: EvaluationBatch, scored: Scored) -> Outcomes:
+    real, targets = len(batch.ids), batch.tensors.get("targets", {})
+    return Outcomes(
+        ids=batch.ids,
+        scores={name: scores[:real] for name, scores in scored.scores.items()},
+        targets={name: values.numpy()[:real] for name, values in targets.items()},
+        losses=None if scored.losses is None else scored.losses[:real],
+        known={n: k.numpy()[:real] > 0 for n, k in batch.tensors.get("known", {}).items()},
+    )
 
 
 def metrics_of(batches: Iterable[Outcomes], features: Features) -> dict[str, float]:

@@ -1,9 +1,7 @@
-"""Passes each example through a network's frozen part once, and keeps the output in the cache."""
+"""Passes each view of an example through a network's frozen part once, and caches the output."""
 
-import hashlib
-import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,20 +11,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tpuexp import timing
 from tpuexp.catalog.feature import InputFeature, Stored, Tensor
 from tpuexp.catalog.trainer import Hardware
+from tpuexp.data import inventory
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.cache import CacheEntry, building, digest_of, path_or_url
 from tpuexp.data.records import encode_record, read_tfrecord
-from tpuexp.data.shards import Split, record_key
-from tpuexp.events import Task
-from tpuexp.training.blocks import nodes_of
+from tpuexp.data.shards import SHUFFLE_VALUES, Split, record_key
+from tpuexp.data.views import View, is_augmented
+from tpuexp.events import Task, notify
+from tpuexp.training.digests import network_digest
 from tpuexp.training.network import Network
 from tpuexp.training.runners import runner
 
 BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
-_ALWAYS_WORTH_KEEPING = 4096  # values
-_MOST_FROM_TOKENS = 256_000_000  # values, of all examples: a shuffle buffer may hold them at once
+_DISK_LEFT_FREE = 1e9
 
 
 @dataclass(kw_only=True)
@@ -49,21 +49,6 @@ class _FrozenOutput(InputFeature):
         return value
 
 
-def is_worth_caching(network: Network, examples: int) -> bool:
-    """Early in a network, an output takes many times the room of the image that it came from.
-
-    Any output does of tokens, so that is kept as long as the whole of it is small.
-    """
-
-    def fits(part: Any) -> bool:
-        room = math.prod(part.input.shape[1:]) // 2
-        if part.input.dtype == "int32":
-            room = _MOST_FROM_TOKENS // (examples * len(network.frozen))
-        return bool(math.prod(part.output.shape[1:]) <= max(room, _ALWAYS_WORTH_KEEPING))
-
-    return bool(network.frozen) and all(map(fits, network.frozen.values()))
-
-
 class FrozenOutputs:
     def __init__(self, network: Network, hardware: Hardware) -> None:
         self._network = network
@@ -81,40 +66,72 @@ class FrozenOutputs:
         self._computation = [hardware.kind, hardware.xla, keras.backend.backend()]
         self.weights_changed()
 
+    @property
+    def varies_with_augmentation(self) -> bool:
+        return any(is_augmented(self._network.features.inputs[name]) for name in self._inputs)
+
     def weights_changed(self) -> None:
         model = self._network.blueprint.model
-        parts = {name: _network_digest(part) for name, part in self._network.frozen.items()}
+        parts = {name: network_digest(part) for name, part in self._network.frozen.items()}
         self._digest = digest_of(model.name, model.version, parts, self._computation)
 
-    def of(self, split: Split, split_name: str) -> Split:
+    def obstacle(self, wanted: Sequence[tuple[Split, View]], budget_gb: float) -> str:
+        """Why these cannot be cached, if they cannot. The first is of the training split."""
+        values, train = sum(math.prod(f.shape) for f in self._inputs.values()), wanted[0][0]
+        if values * min(train.examples, train.shuffle_buffer) > SHUFFLE_VALUES:
+            return "their output is too large to shuffle"
+        sizes = {self._entry(*pair).key: 4 * values * pair[0].examples for pair in wanted}
+        lacking = {e.key for e in (self._entry(*pair) for pair in wanted) if e.read() is None}
+        needed = sum(sizes[key] for key in lacking)
+        if not budget_gb:
+            return "trainer.cache_gb is 0"
+        if not needed:
+            return ""
+        # What a killed process began of the same entries is written over.
+        used = sum(h.size for h in inventory.held("frozen") if h.folder.name not in lacking)
+        need = f"their output needs {needed / 1e9:.3g} GB"
+        if needed + used > budget_gb * 1e9:
+            taken = f", of which `tpuexp cache` shows {used / 1e9:.3g} in use" * bool(used)
+            return f"{need}, and trainer.cache_gb is {budget_gb:g}{taken}"
+        if needed > inventory.free_bytes() - _DISK_LEFT_FREE:
+            return f"{need}, which would fill the disk"
+        notify(f"Caching the frozen blocks: {need} (trainer.cache_gb is {budget_gb:g}).")
+        return ""
+
+    def of(self, split: Split, view: View, label: str) -> Split:
         """The same examples in the same files and order, each with its frozen output as input."""
-        entry = CacheEntry(
-            "frozen",
-            digest_of(self._digest, split.digest, split.features.to_config(with_network=False)),
-        )
-        names = [Path(file).name for file in split.files]
+        entry = self._entry(split, view)
         if entry.read() is None:
-            with building(entry.folder):
+            with timing.spending("preparing"), building(entry.folder):
                 if entry.read() is None:
-                    self._write(entry, split, names, split_name)
+                    self._write(entry, split, view, label)
         return replace(
             split,
             features=replace(split.features, inputs={**split.features.inputs, **self._inputs}),
-            files=tuple(str(entry.folder / name) for name in names),
+            files=tuple(str(entry.folder / Path(file).name) for file in split.files),
             digest=entry.key,
         )
 
-    def _write(self, entry: CacheEntry, split: Split, names: list[str], split_name: str) -> None:
-        entry.start()
-        with Task(f"Backbone on {split_name}", split.examples, "examples") as task:
-            outputs = self._outputs(split, task)
-            for file, name in zip(split.files, names, strict=True):
-                records = read_tfrecord(path_or_url(file))
-                entry.write(name, map(partial(_with_outputs, outputs), records))
-        entry.commit({"examples": split.examples})
+    def _entry(self, split: Split, view: View) -> CacheEntry:
+        features = split.features.to_config(with_network=False)
+        versions = [feature.version for feature in split.features.inputs.values()]
+        seen = view if self.varies_with_augmentation else View(view.flipped)
+        key = digest_of(self._digest, split.digest, features, versions, split.image_size, seen)
+        return CacheEntry("frozen", key)
 
-    def _outputs(self, split: Split, task: Task) -> Iterator[dict[str, Stored]]:
-        for batch in EvaluationBatches(split, self._batch_size):
+    def _write(self, entry: CacheEntry, split: Split, view: View, label: str) -> None:
+        entry.start()
+        with Task(f"Backbone on {label}", split.examples, "examples") as task:
+            outputs = self._outputs(split, view, task)
+            for file in split.files:
+                records = read_tfrecord(path_or_url(file))
+                entry.write(Path(file).name, map(partial(_with_outputs, outputs), records))
+        blueprint = self._network.blueprint
+        about = f"{blueprint.model.name} with hparams.unfreeze={blueprint.unfreeze}"
+        entry.commit({"examples": split.examples}, about)
+
+    def _outputs(self, split: Split, view: View, task: Task) -> Iterator[dict[str, Stored]]:
+        for batch in EvaluationBatches(split, self._batch_size, view):
             real = len(batch.ids)
             rows = self._batch_size if self._needs_full_batches else real
             results = self._runner({n: batch.tensors["inputs"][n][:rows] for n in self._inputs})
@@ -128,27 +145,3 @@ class FrozenOutputs:
 
 def _with_outputs(outputs: Iterator[dict[str, Stored]], record: dict[str, list[Any]]) -> bytes:
     return encode_record({key: values[0] for key, values in record.items()} | next(outputs))
-
-
-def _network_digest(model: Any) -> str:
-    """Of what a model computes: its operations, their wiring, settings, precision and weights."""
-    digest = hashlib.sha256()
-    numbers = {id(tensor): number for number, tensor in enumerate(model.inputs)}
-    for node in nodes_of(model):
-        operation = node.operation
-        arguments = node.arguments.fill_in({key: f"tensor {n}" for key, n in numbers.items()})
-        settings = [type(operation).__name__, _meaningful(operation.get_config()), arguments]
-        digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
-        for weight in getattr(operation, "weights", []):
-            digest.update(weight.numpy().tobytes())
-        numbers.update({id(tensor): len(numbers) for tensor in node.outputs})
-    return digest.hexdigest()
-
-
-def _meaningful(config: Any) -> Any:
-    """A layer's config without what differs between two builds of the same layer."""
-    if not isinstance(config, dict):
-        return config
-    incidental = ("name", "trainable", "shared_object_id", "seed")
-    kept = {key: value for key, value in config.items() if key not in incidental}
-    return {key: value if key == "dtype" else _meaningful(value) for key, value in kept.items()}

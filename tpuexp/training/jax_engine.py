@@ -3,6 +3,7 @@
 The step is written for the whole batch, so BatchNorm, clipping and dropout need no care.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from tpuexp import timing
 from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
@@ -20,6 +22,7 @@ from tpuexp.training import optimizers
 from tpuexp.training.engine import Arrays, Scored
 from tpuexp.training.objective import Objective, piece_of
 from tpuexp.training.optimizers import Settings, Slots
+from tpuexp.training.runners import runner
 
 State = tuple[list[Tensor], list[Tensor], list[Tensor]]
 """The weights that train, the model's other variables, and the optimizer's slots."""
@@ -58,7 +61,8 @@ class JaxEngine:
     def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
         self._objective, self._pieces, self._model = objective, pieces, objective.views.trained
         self._is_scaled = hardware.precision == "float16"
-        self._scorer = JaxRunner(objective.score, hardware, objective.variables)
+        self._first_calls = timing.FirstCalls()
+        self._scorer = runner(objective.score, hardware, objective.variables)
         self._everywhere, self._by_example = shardings(hardware.jax_devices)
         self._weights = self._model.trainable_variables
         trained = set(map(id, self._weights))
@@ -75,8 +79,12 @@ class JaxEngine:
         weights, others = (_spread(own, self._everywhere) for own in (self._weights, self._others))
         state, losses = (weights, others, self._slots), list[Tensor]()
         for row in optimizers.settings_table(hparams, first_step, learning_rates):
-            batch = jax.device_put(next(stream), self._by_example)
-            state, loss = self._step(state, batch, row, hparams.optimizer)
+            asked, batch = time.perf_counter(), next(stream)
+            if not losses or losses[-1].is_ready():  # or the devices were busy all along
+                timing.credit("input", time.perf_counter() - asked)
+            batch = jax.device_put(batch, self._by_example)
+            with self._first_calls.as_tracing(hparams.optimizer, hparams.batch_size):
+                state, loss = self._step(state, batch, row, hparams.optimizer)
             # The host gets the next batch ready meanwhile, but runs no further ahead: on CPUs,
             # queued steps can take all the threads that an all-reduce is waiting for.
             jax.block_until_ready(losses[-1:])

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tpuexp import timing
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
 from tpuexp.errors import UserError
 from tpuexp.events import EpochEnded, Notice, Task, emit
+from tpuexp.training.bench import Bench
 from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
-from tpuexp.training.engine import Arrays
 from tpuexp.training.evaluation import metrics_of, outcomes
+from tpuexp.training.profiling import Profile
 from tpuexp.training.schedules import learning_rates
-from tpuexp.training.session import Bench
 
 _SECONDS_A_CALL = 0.25  # between looks at progress, signals and divergence
 
@@ -30,27 +31,31 @@ class Stopped(Exception):
 class Hooks:
     is_interrupted: Callable[[], bool]
     should_prune: Callable[[int, float], bool]
+    profile: Profile
 
 
 class Loop:
+    """One stage."""
+
     def __init__(
         self,
         bench: Bench,
         experiment: Experiment,
         goal: tuple[str, Direction],
         checkpoints: Path,
-        start: Checkpoint | None,
+        start: Checkpoint,
     ) -> None:
         self._bench, self._engine = bench, bench.engine
-        self._experiment, self._hparams = experiment, experiment.hparams
+        self._stage = experiment.stages[start.stage]
+        self._experiment, self._hparams = experiment, self._stage.hparams
         self._metric, self._direction = goal
         self._checkpoints = checkpoints
-        self._batches = bench.training_batches()
-        self._validation = bench.evaluation_batches("validation")
+        self._batches = bench.feed.training()
+        self._validation = bench.feed.evaluation("validation")
         self._steps_a_call = self._engine.fewest_steps
-        self.standing = start.standing if start else Standing()
-        self._best_weights: Arrays = start.best_weights if start else []
-        if start:
+        self.standing, self._carried = start.standing, start.carried
+        self._best_weights = start.best_weights
+        if start.weights:
             self._engine.set_weights(start.weights)
             self._engine.set_slots(start.slots)
         self._saved_at = self._timed_at = time.monotonic()
@@ -58,20 +63,42 @@ class Loop:
     def run(self, hooks: Hooks) -> None:
         """Train to the end, and leave the network with the weights of its best epoch."""
         standing, epochs = self.standing, self._hparams.epochs
-        stream = self._engine.stream(self._batches, self._experiment.seed, standing.step)
-        total = epochs * self._batches.steps_per_epoch
+        with timing.spending("tracing"):
+            stream = self._engine.stream(self._batches, self._experiment.seed, standing.step)
+        total, why = epochs * self._batches.steps_per_epoch, ""
+        name = "" if self._stage.is_last else f"{self._stage.name}, "
         with Task("Training", total, "steps", done=standing.step) as task:
-            while standing.epochs < epochs and not self._is_out_of_patience():
-                task.detail = f"epoch {standing.epochs + 1}/{epochs}"
+            while standing.epochs < epochs and not why:
+                task.detail = f"{name}epoch {standing.epochs + 1}/{epochs}"
                 started = time.monotonic()
-                self._train_epoch(stream, task, hooks)
-                value = self._validate(started)
-                if standing.epochs < epochs and hooks.should_prune(standing.epochs, value):
+                with timing.spending("computing"):
+                    self._train_epoch(stream, task, hooks)
+                with timing.spending("evaluating"):
+                    metrics = self._validate(started)
+                why, value = self._reason_to_end(metrics), metrics[self._metric]
+                may_prune = self._stage.is_last and standing.epochs < epochs and not why
+                if may_prune and hooks.should_prune(standing.epochs, value):
                     raise Stopped("pruned", f"pruned after epoch {standing.epochs}")
         if standing.epochs < epochs:
-            text = f"Stopped early: no better {self._metric} since epoch {standing.best_epoch}."
-            emit(Notice(text, is_for_all_trials=False))
+            emit(Notice(f"Stopped early: {why}.", is_for_all_trials=False))
         self._engine.set_weights(self._best_weights)
+
+    def summary(self) -> dict[str, Any]:
+        """Of the stage so far. Its best epoch is counted over all stages."""
+        standing = self.standing
+        return {
+            "name": self._stage.name,
+            "steps": standing.step,
+            "epochs": standing.epochs,
+            "best_epoch": standing.best_epoch and standing.earlier_epochs + standing.best_epoch,
+            "value": standing.best_metrics.get(self._metric),
+        }
+
+    def handed_on(self) -> Checkpoint:
+        """Once it has run: the start of the next stage."""
+        standing = Standing(seconds=self.seconds(), history=self.standing.history)
+        standing.earlier_stages = [*self.standing.earlier_stages, self.summary()]
+        return Checkpoint(standing, carried=self._bench.network.whole.get_weights())
 
     def seconds(self) -> float:
         """The time spent training, over every start of this run."""
@@ -84,24 +111,27 @@ class Loop:
         standing, per_epoch = self.standing, self._batches.steps_per_epoch
         while (left := (standing.epochs + 1) * per_epoch - standing.step) > 0:
             self._save_if_due(hooks)
-            steps, started = min(self._steps_a_call, left), time.monotonic()
+            steps = min(1 if hooks.profile.is_due else self._steps_a_call, left)
             rates = learning_rates(self._hparams, per_epoch, standing.step, steps)
-            for loss in self._engine.train(stream, self._hparams, standing.step, rates).tolist():
+            started = time.monotonic()
+            with hooks.profile.around(standing.step):
+                losses = self._engine.train(stream, self._hparams, standing.step, rates)
+            for loss in losses.tolist():
                 standing.step += 1
                 standing.epoch_loss += loss
                 if not math.isfinite(loss):
-                    where = f"step {standing.step}, in epoch {standing.epochs + 1}"
+                    where = f"step {standing.step}, in {self._current_epoch()}"
                     raise Stopped("diverged", f"the loss became {loss} at {where}")
             pace = steps / max(time.monotonic() - started, 1e-6)
             self._steps_a_call = max(int(pace * _SECONDS_A_CALL), self._engine.fewest_steps)
             task.advance(steps)
 
-    def _validate(self, started: float) -> float:
+    def _validate(self, started: float) -> dict[str, float]:
         standing, per_epoch = self.standing, self._batches.steps_per_epoch
         scored = outcomes(self._engine.score, self._validation)
         metrics = metrics_of(scored, self._bench.network.features)
         if not math.isfinite(metrics["loss"]):
-            where = f"after epoch {standing.epochs + 1}"
+            where = f"after {self._current_epoch()}"
             raise Stopped("diverged", f"the validation loss became {metrics['loss']} {where}")
         if self._metric not in metrics:
             raise UserError(
@@ -118,16 +148,21 @@ class Loop:
         ended = EpochEnded(
             epoch=standing.epochs,
             epochs=self._hparams.epochs,
-            step=standing.step,
+            step=standing.earlier_steps + standing.step,
             learning_rate=float(learning_rates(self._hparams, per_epoch, standing.step - 1, 1)[0]),
             train_loss=train_loss,
             validation=metrics,
             metric=self._metric,
             is_best=is_best,
             seconds=time.monotonic() - started,
+            stage=self._stage.name,
         )
         emit(ended)
-        return metrics[self._metric]
+        return metrics
+
+    def _current_epoch(self) -> str:
+        of_stage = "" if self._stage.is_last else f" of the stage {self._stage.name}"
+        return f"epoch {self.standing.epochs + 1}{of_stage}"
 
     def _is_best(self, metrics: dict[str, float]) -> bool:
         def rank(scores: dict[str, float]) -> tuple[float, float]:
@@ -139,17 +174,29 @@ class Loop:
             return True
         return rank(metrics) < rank(self.standing.best_metrics)
 
-    def _is_out_of_patience(self) -> bool:
-        patience = self._hparams.patience
-        return patience is not None and self.standing.epochs - self.standing.best_epoch >= patience
+    def _reason_to_end(self, metrics: dict[str, float]) -> str:
+        standing, goal, patience = self.standing, self._hparams.goal, self._hparams.patience
+        goals = {self._metric: goal} if isinstance(goal, int | float) else goal or {}
+        directions = self._bench.network.features.directions()
+
+        def is_reached(name: str, wanted: float) -> bool:
+            found = metrics.get(name, math.nan)
+            return found >= wanted if directions[name] == "maximize" else found <= wanted
+
+        if goals and all(is_reached(*pair) for pair in goals.items()):
+            return " and ".join(f"{name} reached {wanted:g}" for name, wanted in goals.items())
+        if patience is not None and standing.epochs - standing.best_epoch >= patience:
+            return f"no better {self._metric} since epoch {standing.best_epoch}"
+        return ""
 
     def _save_if_due(self, hooks: Hooks) -> None:
         is_interrupted = hooks.is_interrupted()
         is_due = time.monotonic() - self._saved_at >= self._experiment.trainer.checkpoint_seconds
         if self.standing.step and (is_interrupted or is_due):
             self.seconds()
-            state = self._engine.get_weights(), self._engine.get_slots(), self._best_weights
-            save_checkpoint(self._checkpoints, Checkpoint(self.standing, *state))
+            with timing.spending("saving"):
+                state = self._engine.get_weights(), self._engine.get_slots(), self._best_weights
+                save_checkpoint(self._checkpoints, Checkpoint(self.standing, *state, self._carried))
             self._saved_at = time.monotonic()
         if is_interrupted:
             raise Stopped("interrupted", f"interrupted at step {self.standing.step}")

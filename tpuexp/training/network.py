@@ -6,8 +6,9 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import keras
 
@@ -15,6 +16,8 @@ from tpuexp import atomic
 from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
 from tpuexp.catalog.model import Memory, Model
 from tpuexp.catalog.trainer import Precision
+from tpuexp.config.hparams import TOP_BLOCKS, Flips, Unfreeze
+from tpuexp.data.views import FLIPS, Axes
 from tpuexp.errors import ConfigError, UserError, first_line
 from tpuexp.events import notify
 from tpuexp.training.blocks import Step, block_starts, joined, replay
@@ -28,7 +31,7 @@ class Blueprint:
 
     model: Model
     features: Features
-    unfreeze: int | Literal["all"]
+    unfreeze: Unfreeze
     train_batch_norm: bool
     precision: Precision = "float32"
 
@@ -56,14 +59,10 @@ class Network:
     def _build(self, blueprint: Blueprint, features: Features) -> None:
         graph = _Graph(blueprint)
         representation = graph.dropout(_built(blueprint.model, graph))
-        scores, outputs = {}, {}
-        for position, (name, feature) in enumerate(features.outputs.items()):
-            scores[name] = feature.head(representation, graph)
-            mark = keras.layers.Identity(name=_scores_layer(position), dtype="float32")
-            outputs[name] = feature.activate(mark(scores[name]))
-
-        inputs = {tensor.name: tensor for tensor in graph.inputs.values()}
-        self.whole = joined(_bare(inputs), _bare(outputs), blueprint.model.name)
+        scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
+        self.whole = self._activated(graph.inputs, scores)
+        self._inputs, self._scores = graph.inputs, scores
+        self._averaging: dict[Flips, Any] = {"none": self.whole}
         _check_layers(self.whole, blueprint)
         self.frozen = {
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
@@ -80,6 +79,36 @@ class Network:
         )
         self.views = Views(self.frozen, self.trained, generating)
 
+    def averaging(self, flips: Flips) -> Any:
+        """The whole, with its scores averaged over these flips of its pictures."""
+        if flips not in self._averaging:
+            once = joined(list(self._inputs.values()), self._scores, "one_view")
+            inputs, features = _inputs_for(self.features), self.features.inputs.items()
+            each = [
+                once(
+                    [_flipped(inputs[n], axes) if f.is_picture else inputs[n] for n, f in features]
+                )
+                for axes in FLIPS[flips]
+            ]
+            scores = {
+                name: keras.layers.Average(dtype="float32")([view[name] for view in each])
+                for name in self._scores
+            }
+            self._averaging[flips] = self._activated(inputs, scores)
+        return self._averaging[flips]
+
+    def _activated(self, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]) -> Any:
+        outputs = {}
+        for position, (name, feature) in enumerate(self.features.outputs.items()):
+            mark = keras.layers.Identity(name=_scores_layer(position), dtype="float32")
+            outputs[name] = feature.activate(mark(scores[name]))
+        named = {tensor.name: tensor for tensor in inputs.values()}
+        return joined(_bare(named), _bare(outputs), self.blueprint.model.name)
+
+    @property
+    def frozen_weights(self) -> list[Any]:
+        return [weight for part in self.frozen.values() for weight in part.weights]
+
     def set_dropout(self, rate: float) -> None:
         for stock, tunable in self._dropouts.values():
             stock.rate = rate
@@ -92,14 +121,14 @@ class Network:
     def describe(self) -> str:
         training = sum(math.prod(weight.shape) for weight in self.trained.trainable_weights)
         text = f"{self.parameters:,} parameters, {training:,} trained"
-        unfreeze = self.blueprint.unfreeze
-        if self.blocks and unfreeze != "all":
+        unfreeze = _counted(self.blueprint.unfreeze, self.blocks)
+        if self.blocks and unfreeze is not None:
             text += f" (the top {unfreeze} of {self.blocks} blocks)" if unfreeze else " (the head)"
         return text
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, flips: Flips = "none") -> None:
         with atomic.replacing(path) as scratch:
-            self.whole.save(scratch)
+            self.averaging(flips).save(scratch)
 
 
 def load_views(path: Path, model: Model, features: Features) -> Views:
@@ -163,10 +192,7 @@ class _Graph:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self.features = blueprint.features
-        self.inputs = {
-            name: keras.Input(feature.shape, dtype=feature.dtype, name=_input_layer(position, name))
-            for position, (name, feature) in enumerate(self.features.inputs.items())
-        }
+        self.inputs = _inputs_for(self.features)
         self.memory: Memory | None = None
         self.cuts: dict[str, Tensor] = {}
         self.dropouts: list[Any] = []
@@ -209,9 +235,9 @@ class _Graph:
         return output
 
     def _first_trained(self, steps: list[Step]) -> int:
-        starts, unfreeze = block_starts(steps), self._blueprint.unfreeze
-        self.blocks = len(starts)
-        if unfreeze == "all":
+        starts = block_starts(steps)
+        self.blocks, unfreeze = len(starts), _counted(self._blueprint.unfreeze, len(starts))
+        if unfreeze is None:
             return 0
         if unfreeze > len(starts):
             raise ConfigError(
@@ -220,6 +246,10 @@ class _Graph:
                 key="hparams.unfreeze",
             )
         return starts[-unfreeze] if unfreeze else len(steps)
+
+
+def _counted(unfreeze: Unfreeze, blocks: int) -> int | None:
+    return None if unfreeze == "all" else min(TOP_BLOCKS, blocks) if unfreeze == "top" else unfreeze
 
 
 def _built(model: Model, graph: _Graph) -> Tensor:
@@ -233,6 +263,17 @@ def _built(model: Model, graph: _Graph) -> Tensor:
             f"each example, not {getattr(representation, 'shape', representation)}."
         )
     return representation
+
+
+def _inputs_for(features: Features) -> dict[str, Tensor]:
+    return {
+        name: keras.Input(feature.shape, dtype=feature.dtype, name=_input_layer(position, name))
+        for position, (name, feature) in enumerate(features.inputs.items())
+    }
+
+
+def _flipped(pictures: Tensor, axes: Axes) -> Tensor:
+    return reduce(lambda values, axis: keras.ops.flip(values, axis), axes, pictures)
 
 
 def _input_layer(position: int, name: str) -> str:

@@ -1,6 +1,6 @@
 """What a network computes of a batch, in `keras.ops` alone, so that every engine shares it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,9 @@ class Objective:
         self, batch: Batch, inputs: list[Tensor], smoothing: Tensor, parts: int
     ) -> Tensor:
         """The batch is one of `parts` whose losses add up, so each has a share of any penalty."""
-        losses = self._losses(batch, self._taught(batch, inputs, training=True), smoothing)
+        losses = _losses(
+            self.features, batch, self._taught(batch, inputs, training=True), smoothing
+        )
         loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
         penalties = (ops.cast(penalty, "float32") for penalty in self.views.trained.losses)
         return loss + sum(penalties) / parts
@@ -43,24 +45,35 @@ class Objective:
     def score(self, batch: Batch) -> dict[str, Any]:
         inputs, generating = self.boundary(batch), self.views.generating
         scores = _widened((generating or self.views.trained)(inputs, training=False))
+        if "flipped" in batch:
+            others = [self.score({"inputs": view})["scores"] for view in batch["flipped"]]
+            scores = mean_scores([scores, *others])
         if "targets" not in batch:
             return {"scores": scores}
         taught = self._taught(batch, inputs, training=False) if generating else scores
-        # Unsmoothed and unweighted, so that it compares across trials.
-        losses, known = self._losses(batch, taught, ops.zeros(())), batch.get("known", {})
-        total = sum(loss * known.get(name, 1.0) for name, loss in losses.items())
-        return {"scores": scores, "losses": total}
+        return {"scores": scores, "losses": plain_losses(self.features, batch, taught)}
 
     def _taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
         outputs = self.features.outputs.items()
         fed = [batch["targets"][name] for name, f in outputs if isinstance(f, GeneratedFeature)]
         return _widened(self.views.trained([*inputs, *fed], training=training))
 
-    def _losses(self, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
-        return {
-            name: feature.loss(batch["targets"][name], scores[name], smoothing)
-            for name, feature in self.features.outputs.items()
-        }
+
+def mean_scores(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: sum(scores[name] for scores in each) / len(each) for name in each[0]}
+
+
+def plain_losses(features: Features, batch: Batch, scores: Any) -> Tensor:
+    """Each example's, unsmoothed and unweighted, so that it compares across trials."""
+    losses, known = _losses(features, batch, scores, ops.zeros(())), batch.get("known", {})
+    return sum(loss * known.get(name, 1.0) for name, loss in losses.items())
+
+
+def _losses(features: Features, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
+    return {
+        name: feature.loss(batch["targets"][name], scores[name], smoothing)
+        for name, feature in features.outputs.items()
+    }
 
 
 def piece_of(batch: Batch, number: Any, pieces: int) -> Batch:

@@ -3,25 +3,31 @@
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tpuexp import atomic, interrupts
+from tpuexp import atomic, interrupts, timing
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.stages import Stage
 from tpuexp.data.shards import Prepared
 from tpuexp.errors import UserError, disk_full, first_line
 from tpuexp.events import Notice, emit, listening
 from tpuexp.runs.history import History, log
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.training.checkpoints import load_checkpoint
+from tpuexp.training.bench import Bench
+from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from tpuexp.training.evaluation import metrics_of, outcomes
 from tpuexp.training.loop import Hooks, Loop, Stopped
+from tpuexp.training.profiling import Profile
 from tpuexp.training.runners import spans_processes
-from tpuexp.training.session import Bench, Session
+from tpuexp.training.session import Session
+from tpuexp.training.shared_stages import SharedStages
 
 _LOST_PEER = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
 
@@ -36,6 +42,7 @@ class Run:
     is_worth_saving: Callable[[float], bool] = lambda value: True
     measures_latency: bool = False
     earlier_notices: Sequence[str] = ()
+    shared_stages: Path | None = None
 
 
 def train(session: Session, run: Run) -> tuple[str, RunResult]:
@@ -60,38 +67,66 @@ class _Attempt:
     def make(self) -> tuple[str, RunResult]:
         with listening(self._record):
             try:
-                bench = self._session.bench_for(self._run.experiment, self._run.prepared)
-                self._facts["parameters"] = bench.network.parameters
-                return self._train(bench)
+                return self._train()
             except UserError:
                 raise
             except Exception as error:
                 return self._fail(error)
 
-    def _train(self, bench: Bench) -> tuple[str, RunResult]:
-        run = self._run
-        start = load_checkpoint(run.folder.checkpoints)
-        self._loop = loop = Loop(bench, run.experiment, run.goal, run.folder.checkpoints, start)
-        self._earlier_seconds = loop.standing.seconds
+    def _train(self) -> tuple[str, RunResult]:
+        run, session = self._run, self._session
+        shared = SharedStages(run.shared_stages, run.experiment, run.prepared, session.hardware)
+        if start := load_checkpoint(run.folder.checkpoints):
+            self._earlier_seconds = start.standing.seconds
+            _log(f"Resuming from step {start.standing.earlier_steps + start.standing.step}.")
+        elif start := shared.furthest():
+            _log(
+                f"Another trial has trained the stage {start.standing.earlier_stages[-1]['name']}."
+            )
+        ended: Checkpoint | tuple[str, RunResult] = start or Checkpoint()
+        session.build(run.experiment, run.prepared, start.stage if start else 0)
+        while isinstance(ended, Checkpoint):
+            stage = run.experiment.stages[ended.stage]
+            with shared.alone_in(stage):
+                ended = shared.end_of(stage) or self._train_stage(stage, ended, shared)
+        return ended
+
+    def _train_stage(
+        self, stage: Stage, start: Checkpoint, shared: SharedStages
+    ) -> Checkpoint | tuple[str, RunResult]:
+        """Returns the start of the next stage, or how the run has ended."""
+        run, experiment = self._run, self._run.experiment
+        if stage.name:
+            _log(f"Stage {stage.number + 1} of {len(experiment.stages)}: {_described(stage)}")
+        bench = self._session.bench_for(experiment, run.prepared, stage, start.carried)
+        self._facts["parameters"] = bench.network.parameters
+        self._loop = loop = Loop(bench, experiment, run.goal, run.folder.checkpoints, start)
         self._open_folder(loop.standing.history)
-        if start:
-            emit(Notice(f"Resuming from step {loop.standing.step}.", is_for_all_trials=False))
-        with interrupts.deferred() as is_interrupted:
+        is_profiled = experiment.trainer.profile and stage.is_last
+        profile = Profile(run.folder.tensorboard if is_profiled else None, self._session.hardware)
+        with interrupts.deferred() as is_interrupted, timing.spending("saving"):
             try:
-                loop.run(Hooks(is_interrupted, run.should_prune))
+                with closing(profile):
+                    loop.run(Hooks(is_interrupted, run.should_prune, profile))
             except Stopped as stop:
                 return self._end(stop.state, reason=str(stop))
-            return self._complete(bench, loop)
+            if stage.is_last:
+                return self._complete(bench, loop)
+            save_checkpoint(run.folder.checkpoints, following := loop.handed_on())
+            shared.keep(stage, following)
+            return following
 
     def _complete(self, bench: Bench, loop: Loop) -> tuple[str, RunResult]:
-        run = self._run
+        run, flips = self._run, self._run.experiment.hparams.test_flips
         metrics = {"validation": loop.standing.best_metrics}
         if run.is_worth_saving(metrics["validation"][run.goal[0]]):
-            bench.network.save(run.folder.model_file)
+            bench.network.save(run.folder.model_file, flips)
             if "test" in run.prepared.splits and run.prepared.splits["test"].labelled:
-                scored = outcomes(bench.engine.score, bench.evaluation_batches("test"))
-                metrics["test"] = metrics_of(scored, run.prepared.features)
-        latency_ms = bench.latency_ms() if run.measures_latency else None
+                with timing.spending("evaluating"):
+                    scored = outcomes(bench.engine.score, bench.feed.evaluation("test"))
+                    metrics["test"] = metrics_of(scored, run.prepared.features)
+        with timing.spending("evaluating"):
+            latency_ms = bench.latency_ms(flips) if run.measures_latency else None
         return self._end("complete", metrics=metrics, latency_ms=latency_ms)
 
     def _fail(self, error: Exception) -> tuple[str, RunResult]:
@@ -127,34 +162,48 @@ class _Attempt:
             metric=run.goal[0],
             examples=examples,
             seconds=round(self._earlier_seconds + time.monotonic() - self._started, 3),
+            time=timing.spent(),
             device=self._session.hardware.description,
             trained_on_validation=run.experiment.problem.train_on_validation,
             **self._facts,
         )
         if self._loop:
             standing = self._loop.standing
-            result = replace(result, epochs=standing.epochs)
+            stages = [*standing.earlier_stages, stage := self._loop.summary()]
+            epochs = standing.earlier_epochs + standing.epochs
+            result = replace(result, epochs=epochs, stages=stages if stage["name"] else [])
             if standing.best_epoch and status in ("complete", "interrupted"):
-                best = standing.best_metrics
-                result = replace(result, value=best[result.metric], best_epoch=standing.best_epoch)
-                result = replace(result, metrics={"validation": best})
+                result = replace(result, value=stage["value"], best_epoch=stage["best_epoch"])
+                result = replace(result, metrics={"validation": standing.best_metrics})
         return replace(result, **facts)
 
     def _open_folder(self, rows: list[dict[str, Any]]) -> None:
         # Not before now, so that a mistake in the set-up leaves `out` free for the mended command.
         run, prepared = self._run, self._run.prepared
-        run.folder.start_run(run.experiment, prepared.features, prepared.key, prepared.digest)
-        atomic.remove_partial(run.folder.path)
+        if not self._history:
+            run.folder.start_run(run.experiment, prepared.features, prepared.key, prepared.digest)
+            atomic.remove_partial(run.folder.path)
         run.folder.write_result(self._result("interrupted", reason="it has not finished"))
         self._history = History(run.folder, rows)
-        for text in self._notices:
-            log(run.folder, text)
+        while self._notices:
+            log(run.folder, self._notices.pop(0))
 
     def _record(self, event: Any) -> None:
         if self._history:
             self._history(event)
         elif isinstance(event, Notice):
             self._notices.append(event.text)
+
+
+def _log(text: str) -> None:
+    emit(Notice(text, is_for_all_trials=False))
+
+
+def _described(stage: Stage) -> str:
+    hparams = stage.hparams
+    facts = {"unfreeze": hparams.unfreeze, "learning_rate": f"{hparams.learning_rate:g}"}
+    facts |= {"image_size": stage.image_size} if stage.image_size else {}
+    return f"{stage.name} ({' '.join(f'{key}={value}' for key, value in facts.items())})"
 
 
 def _cause(error: Exception) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpuexp.catalog.trainer import Hardware
+from tpuexp.timing import FirstCalls
 
 Function = Callable[[Any], Any]
 
@@ -17,11 +18,11 @@ def runner(
     if hardware.jax_devices:
         from tpuexp.training.jax_engine import JaxRunner
 
-        return JaxRunner(function, hardware, variables)
+        return _timed(JaxRunner(function, hardware, variables))
     traced = compiled(function, needs_jit(hardware), signature)
     if hardware.kind == "tpu" or (hardware.replicas > 1 and not spans_processes(hardware)):
         traced = compiled(_on_replicas(traced, hardware.strategy), False)
-    return lambda batch: tf.nest.map_structure(lambda tensor: tensor.numpy(), traced(batch))
+    return _timed(lambda batch: tf.nest.map_structure(lambda part: part.numpy(), traced(batch)))
 
 
 def spans_processes(hardware: Hardware) -> bool:
@@ -36,6 +37,17 @@ def needs_jit(hardware: Hardware) -> bool:
 
 def compiled(function: Callable[..., Any], xla: bool, signature: Any = None) -> Any:
     return tf.function(function, signature, jit_compile=xla, autograph=False)
+
+
+def _timed(function: Function) -> Function:
+    first_calls = FirstCalls()
+
+    def run(batch: Any) -> Any:
+        parts = tf.nest.flatten(batch)
+        with first_calls.as_tracing(len(parts), tuple(parts[0].shape)):
+            return function(batch)
+
+    return run
 
 
 def _on_replicas(function: Function, strategy: Any) -> Function:

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tpuexp import timing
 from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
@@ -33,12 +34,12 @@ class ServerEngine(TensorFlowEngine):
     def train(
         self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
     ) -> NDArray[Any]:
-        losses = [
-            self._coordinator.schedule(
-                self._remote_step, (next(stream), tf.constant(row), hparams.optimizer)
-            )
-            for row in settings_table(hparams, first_step, learning_rates)
-        ]
+        losses = []
+        for row in settings_table(hparams, first_step, learning_rates):
+            with timing.spending("input"):
+                arguments = next(stream), tf.constant(row), hparams.optimizer
+            with self._first_calls.as_tracing(hparams.optimizer, hparams.batch_size):
+                losses.append(self._coordinator.schedule(self._remote_step, arguments))
         self._coordinator.join()
         return np.array(self._coordinator.fetch(losses))
 

@@ -1,33 +1,20 @@
-"""What a process keeps from one trial to the next: the network, its traces and its pipelines."""
+"""What a process keeps from one trial to the next: a bench for each stage's network."""
 
 import gc
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, TypeVar
+from itertools import pairwise
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment, check_batch_divides
-from tpuexp.data.batches import EvaluationBatches, TrainingBatches
-from tpuexp.data.shards import Prepared, Split
-from tpuexp.events import Task, notify
-from tpuexp.training.engine import Arrays, Engine
-from tpuexp.training.frozen_outputs import FrozenOutputs, is_worth_caching
-from tpuexp.training.network import Blueprint, Network
-from tpuexp.training.objective import Objective
-from tpuexp.training.runners import runner
-from tpuexp.training.server_engine import ServerEngine
-from tpuexp.training.team import ChiefEngine, Orders
-from tpuexp.training.tf_engine import TensorFlowEngine
-
-Kept = TypeVar("Kept")
-_PIPELINES_KEPT = 6
-_LATENCY_CALLS = 30
+from tpuexp.config.stages import Stage
+from tpuexp.data.shards import Prepared
+from tpuexp.errors import ConfigError
+from tpuexp.events import notify
+from tpuexp.training.bench import Bench
+from tpuexp.training.engine import Arrays
+from tpuexp.training.network import Blueprint
+from tpuexp.training.team import Orders, packed
 
 
 class Session:
@@ -36,137 +23,68 @@ class Session:
         self.hardware, self._orders = hardware, orders
         precision = f", in {hardware.precision}" * (hardware.precision != "float32")
         notify(f"Device: {hardware.description}{', with XLA' * hardware.xla}{precision}")
-        self._bench: Bench | None = None
+        self._benches: list[Bench] = []
 
-    def bench_for(self, experiment: Experiment, prepared: Prepared) -> "Bench":
-        """A network with this experiment's initial weights. It is built only if it must be."""
-        hparams = experiment.hparams
+    def build(self, experiment: Experiment, prepared: Prepared, first: int = 0) -> None:
+        """The networks of the stages from `first` on, so that a mistake shows before training."""
+        if self._orders:
+            self._orders.send("build", first)
         check_batch_divides(experiment, self.hardware.replicas)
         experiment.check_against(prepared.features)
-        blueprint = Blueprint(
-            experiment.model,
-            prepared.features,
-            hparams.unfreeze,
-            hparams.train_batch_norm,
-            self.hardware.precision,
-        )
-        if self._bench is None or self._bench.network.blueprint != blueprint:
-            self.discard()
-            self._bench = Bench(blueprint, experiment.seed, self.hardware, self._orders)
-        self._bench.reset(experiment, prepared)
-        return self._bench
+        wanted = [self._blueprint(experiment, stage, prepared) for stage in experiment.stages]
+        self._keep_only([b for b in self._benches if b.network.blueprint in wanted])
+        built = [(s, self._bench(experiment, s, prepared)) for s in experiment.stages[first:]]
+        for (stage, bench), (later, later_bench) in pairwise(built):
+            if _shapes(bench) != _shapes(later_bench):
+                raise ConfigError(
+                    f"The weights of the stage {stage.name} do not fit the next: model "
+                    f"{experiment.model.name} builds other layers for another image size.",
+                    "Take a model that pools its last layer and has a set depth, or one size.",
+                    key=(stage if stage.image_size else later).key("image_size"),
+                )
+
+    def bench_for(
+        self,
+        experiment: Experiment,
+        prepared: Prepared,
+        stage: Stage | None = None,
+        carried: Arrays | None = None,
+    ) -> Bench:
+        """A network with the first weights of a stage, by default the last."""
+        stage = stage or experiment.stages[-1]
+        if self._orders:
+            self._orders.send("stage", stage.number, packed(carried or []))
+        bench = self._bench(experiment, stage, prepared)
+        bench.reset(experiment, stage, prepared, carried or [])
+        return bench
 
     def discard(self) -> None:
-        if self._bench is not None:
-            self._bench = None
+        self._keep_only([])
+
+    def _bench(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> Bench:
+        blueprint = self._blueprint(experiment, stage, prepared)
+        for bench in self._benches:
+            if bench.network.blueprint == blueprint:
+                return bench
+        with stage.naming_itself():
+            self._benches.append(Bench(blueprint, experiment.seed, self.hardware, self._orders))
+        return self._benches[-1]
+
+    def _blueprint(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> Blueprint:
+        return Blueprint(
+            experiment.model,
+            prepared.features.at_size(stage.image_size),
+            stage.hparams.unfreeze,
+            stage.hparams.train_batch_norm,
+            self.hardware.precision,
+        )
+
+    def _keep_only(self, benches: list[Bench]) -> None:
+        if len(benches) < len(self._benches):
+            self._benches = benches
             keras.backend.clear_session(free_memory=False)
             gc.collect()
 
 
-class Bench:
-    """One network, ready for a trial."""
-
-    engine: Engine
-
-    def __init__(
-        self, blueprint: Blueprint, seed: int, hardware: Hardware, orders: Orders | None
-    ) -> None:
-        self._hardware, self._orders = hardware, orders
-        with Task("Building the model"), hardware.strategy.scope():
-            self.network = Network(blueprint, seed)
-        notify(f"Model: {blueprint.model.name}, {self.network.describe()}")
-        self._seed, self._initial = seed, _values(self.network.trained)
-        self._engines: dict[tuple[bool, int], Engine] = {}
-        self._frozen_outputs: FrozenOutputs | None = None
-        self._pipelines: dict[Any, Any] = {}
-        self._latency_ms: float | None = None
-
-    def reset(self, experiment: Experiment, prepared: Prepared) -> None:
-        self._experiment, self._prepared = experiment, prepared
-        if experiment.seed != self._seed:
-            self._reseed(experiment.seed)
-        is_small = is_worth_caching(self.network, sum(prepared.examples.values()))
-        self._is_cached = is_small and not experiment.hparams.augment.is_on
-        kind = self._is_cached, experiment.trainer.accumulate
-        if kind not in self._engines:
-            self._engines = {kind: self._new_engine()}
-        self.engine = self._engines[kind]
-        self.engine.set_weights(self._initial)
-        self.engine.set_slots(None)
-        self.network.set_dropout(experiment.hparams.dropout)
-
-    def training_batches(self) -> TrainingBatches:
-        hparams = self._experiment.hparams
-        split = self._split("train")
-        if self._experiment.problem.train_on_validation:
-            split = split.joined(self._split("validation"))
-        weights = {n: f.class_weights(hparams) for n, f in split.features.outputs.items()}
-        settings = (hparams.batch_size, hparams.augment, weights)
-        return self._kept(repr((split.files, settings)), lambda: TrainingBatches(split, *settings))
-
-    def evaluation_batches(self, name: str) -> EvaluationBatches:
-        split, size = self._split(name), self._experiment.hparams.batch_size
-        return self._kept((split.files, size), lambda: EvaluationBatches(split, size))
-
-    def latency_ms(self) -> float:
-        """The median time of the whole network on one example for each replica."""
-        if self._latency_ms is None:
-            whole, rows = self.network.whole, self._hardware.replicas
-            run = runner(lambda x: whole(x, training=False), self._hardware, whole.variables)
-            inputs = keras.tree.map_structure(
-                lambda x: keras.ops.zeros((rows, *x.shape[1:]), x.dtype), whole.input
-            )
-            ends = []
-            for _ in range(_LATENCY_CALLS):
-                run(inputs)
-                ends.append(time.perf_counter())
-            self._latency_ms = 1000 * float(statistics.median(np.diff(ends)))
-        return self._latency_ms
-
-    @property
-    def objective(self) -> Objective:
-        """Without the frozen parts, if their outputs are cached."""
-        network = self.network
-        views = replace(network.views, frozen={}) if self._is_cached else network.views
-        return Objective(views, network.features)
-
-    def _new_engine(self) -> Engine:
-        hardware, pieces = self._hardware, self._experiment.trainer.accumulate
-        arguments = self.objective, hardware, pieces
-        if hardware.jax_devices:
-            from tpuexp.training.jax_engine import JaxEngine
-
-            return JaxEngine(*arguments)
-        if isinstance(hardware.strategy, tf.distribute.ParameterServerStrategy):
-            return ServerEngine(*arguments)
-        return (
-            ChiefEngine(*arguments, self._orders) if self._orders else TensorFlowEngine(*arguments)
-        )
-
-    def _split(self, name: str) -> Split:
-        split = self._prepared.splits[name]
-        if not self._is_cached:
-            return split
-        if self._frozen_outputs is None:
-            self._frozen_outputs = FrozenOutputs(self.network, self._hardware)
-        return self._frozen_outputs.of(split, name)
-
-    def _reseed(self, seed: int) -> None:
-        # Only the initializers know a seed's weights, so a twin is built, and never traced.
-        twin = Network(self.network.blueprint, seed)
-        self._seed, self._initial = seed, _values(twin.trained)
-        for name, part in self.network.frozen.items():
-            part.set_weights(twin.frozen[name].get_weights())
-        if self._frozen_outputs:
-            self._frozen_outputs.weights_changed()
-
-    def _kept(self, key: Any, make: Callable[[], Kept]) -> Kept:
-        kept: Kept = self._pipelines.pop(key, None) or make()
-        self._pipelines[key] = kept
-        if len(self._pipelines) > _PIPELINES_KEPT:
-            del self._pipelines[next(iter(self._pipelines))]
-        return kept
-
-
-def _values(model: Any) -> Arrays:
-    return [np.array(variable.numpy()) for variable in model.variables]
+def _shapes(bench: Bench) -> list[tuple[int, ...]]:
+    return [tuple(weight.shape) for weight in bench.network.whole.weights]

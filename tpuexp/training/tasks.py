@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tpuexp import interrupts
 from tpuexp.catalog.trainer import Hardware
@@ -27,7 +27,7 @@ def sessions(experiment: Experiment) -> Iterator[Callable[[Prepared], "Session"]
         from tpuexp.training.session import Session
 
         if orders:
-            orders.send("build")
+            orders.send("join")
             orders.agree(connected, _digest(experiment, prepared))
         return Session(connected, orders)
 
@@ -53,15 +53,15 @@ def assist(experiment: Experiment, prepare: Callable[[], Prepared]) -> None:
     from tpuexp.training.session import Session
     from tpuexp.training.team import Orders, follow
 
-    def build(orders: Orders) -> tuple[Any, Any]:
+    def join(orders: Orders) -> tuple[Session, Prepared]:
         prepared = prepare()
         orders.agree(hardware, _digest(experiment, prepared))
-        bench = Session(hardware).bench_for(experiment, prepared)
+        session = Session(hardware)
         notify("Training with the chief, which reports the results.")
-        return bench.engine, bench.training_batches()
+        return session, prepared
 
     with interrupts.ending_at_once():
-        follow(experiment.hparams, build)
+        follow(experiment, join)
 
 
 def _joined(experiment: Experiment) -> Hardware:

@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,12 +17,16 @@ from numpy.typing import NDArray
 from tensorflow.python.eager import context
 
 from tpuexp.catalog.trainer import Hardware
+from tpuexp.config.experiment import Experiment
 from tpuexp.config.hparams import HParams
 from tpuexp.data.batches import TrainingBatches
+from tpuexp.data.shards import Prepared
 from tpuexp.errors import UserError, first_line
-from tpuexp.training.engine import Engine
 from tpuexp.training.objective import Objective
 from tpuexp.training.tf_engine import TensorFlowEngine
+
+if TYPE_CHECKING:
+    from tpuexp.training.session import Session
 
 _CHARACTERS_A_KEY = 1_000_000  # gRPC limits a message
 
@@ -79,7 +83,7 @@ class ChiefEngine(TensorFlowEngine):
 
     def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
         if first_step:  # from a checkpoint, which only the chief has read
-            self._orders.send("restore", *map(_packed, (self.get_weights(), self.get_slots())))
+            self._orders.send("restore", *map(packed, (self.get_weights(), self.get_slots())))
         self._orders.send("stream", seed, first_step)
         return super().stream(batches, seed, first_step)
 
@@ -103,20 +107,26 @@ def leading() -> Iterator[Orders]:
             orders.send("stop")
 
 
-def follow(hparams: HParams, build: Callable[[Orders], tuple[Engine, TrainingBatches]]) -> None:
+def follow(experiment: Experiment, join: Callable[[Orders], tuple["Session", Prepared]]) -> None:
     orders = Orders()
     try:
         while (order := orders.receive())[0] != "stop":
             name, *values = order
-            if name == "build":
-                engine, batches = build(orders)
+            if name == "join":
+                session, prepared = join(orders)
+            elif name == "build":
+                session.build(experiment, prepared, *values)
+            elif name == "stage":
+                stage = experiment.stages[values[0]]
+                bench = session.bench_for(experiment, prepared, stage, _unpacked(values[1]))
+                engine, batches = bench.engine, bench.feed.training()
             elif name == "restore":
                 engine.set_weights(_unpacked(values[0]))
                 engine.set_slots(_unpacked(values[1]))
             elif name == "stream":
                 stream = engine.stream(batches, *values)
             else:
-                engine.train(stream, hparams, values[0], np.array(values[1]))
+                engine.train(stream, stage.hparams, values[0], np.array(values[1]))
     except tf.errors.OpError as error:
         raise UserError(
             f"This job has lost one of its tasks: {first_line(error)}",
@@ -124,7 +134,7 @@ def follow(hparams: HParams, build: Callable[[Orders], tuple[Engine, TrainingBat
         ) from error
 
 
-def _packed(arrays: list[NDArray[Any]]) -> str:
+def packed(arrays: list[NDArray[Any]]) -> str:
     buffer = io.BytesIO()
     np.savez(buffer, *arrays)
     return base64.b64encode(buffer.getvalue()).decode()

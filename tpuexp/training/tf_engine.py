@@ -4,6 +4,7 @@ Every hparam that does not change the graph enters the step as a tensor, so one 
 the trials that share a network, an optimizer and a batch size.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tpuexp import timing
 from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
@@ -46,6 +48,7 @@ class TensorFlowEngine:
         elif needs_jit(hardware) and not is_synchronized:
             self._gradients = compiled(self._own_gradients, True)
         self._steps = tf.function(self._many_steps, autograph=False)
+        self._first_calls = timing.FirstCalls()
 
     def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
         if self._strategy is tf.distribute.get_strategy():
@@ -63,9 +66,11 @@ class TensorFlowEngine:
     ) -> NDArray[Any]:
         rows = tf.constant(optimizers.settings_table(hparams, first_step, learning_rates))
         signature = tf.TensorSpec([None, len(Settings._fields)]), hparams.optimizer
-        steps = self._steps.get_concrete_function(stream, *signature)
-        losses: NDArray[Any] = steps(stream, rows, hparams.optimizer).numpy()
-        return losses
+        with self._first_calls.as_tracing(hparams.optimizer, hparams.batch_size):
+            steps = self._steps.get_concrete_function(stream, *signature)
+            losses, waited = steps(stream, rows, hparams.optimizer)
+            timing.credit("input", float(waited))
+            return np.asarray(losses)
 
     def score(self, batch: Batch) -> Scored:
         return Scored(**self._scorer(batch))
@@ -108,15 +113,28 @@ class TensorFlowEngine:
         for variable, value in zip(variables, new, strict=True):
             variable.assign(value)
 
-    def _many_steps(self, stream: Any, rows: Tensor, optimizer: str) -> Tensor:
-        def body(index: Tensor, losses: Any) -> tuple[Tensor, Any]:
-            loss = self._strategy.run(self._step, (next(stream), rows[index], optimizer))
-            return index + 1, losses.write(index, self._strategy.reduce("SUM", loss, axis=None))
+    def _many_steps(self, stream: Any, rows: Tensor, optimizer: str) -> tuple[Tensor, Tensor]:
+        """The losses, up to the first that is not finite, and the seconds waited for batches."""
+        clock, count = _clock(), tf.shape(rows)[0]
 
-        count = tf.shape(rows)[0]
-        start = (0, tf.TensorArray(tf.float32, count))
-        _, losses = tf.while_loop(lambda i, _: i < count, body, start, parallel_iterations=1)
-        return losses.stack()
+        def body(index: Tensor, losses: Any, waited: Tensor, _: Tensor) -> tuple[Any, ...]:
+            with tf.control_dependencies([asked := clock()]):
+                batch = next(stream)
+            with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
+                waited += clock() - asked
+            loss = self._strategy.run(self._step, (batch, rows[index], optimizer))
+            loss = self._strategy.reduce("SUM", loss, axis=None)
+            return index + 1, losses.write(index, loss), waited, loss
+
+        # As it reads the loss, a step waits for the one before. So the clock is not stopped
+        # for a batch while a GPU still has work queued.
+        def goes_on(index: Tensor, _: Any, __: Tensor, loss: Tensor) -> Tensor:
+            return (index < count) & tf.math.is_finite(loss)
+
+        losses = tf.TensorArray(tf.float32, count, element_shape=())
+        start = 0, losses, tf.zeros((), tf.float64), 0.0
+        taken, losses, waited, _ = tf.while_loop(goes_on, body, start, parallel_iterations=1)
+        return losses.stack()[:taken], waited
 
     def _own_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
         """The loss and then the gradients, summed over the pieces one after another."""
@@ -146,3 +164,12 @@ class TensorFlowEngine:
             scaled = loss * self._loss_scale if self._hardware.precision == "float16" else loss
         gradients = tape.gradient(scaled, self._weights, unconnected_gradients="zero")
         return [loss, *map(tf.convert_to_tensor, gradients)]
+
+
+def _clock() -> Callable[[], Tensor]:
+    with tf.init_scope():
+        try:
+            tf.timestamp()
+        except tf.errors.FailedPreconditionError:  # under TF_DETERMINISTIC_OPS
+            return lambda: tf.zeros((), tf.float64)
+    return lambda: tf.timestamp()

@@ -1,0 +1,35 @@
+"""`tpuexp cache`."""
+
+from collections import Counter
+
+from tpuexp.cli.arguments import Parser
+from tpuexp.cli.output import open_terminal
+from tpuexp.data import inventory
+from tpuexp.data.cache import VARIABLE, cache_root
+from tpuexp.errors import ConfigError
+from tpuexp.report.text import size
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("cache", f"Show what the cache holds, or clear it. {VARIABLE} moves it.")
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(inventory.KINDS))
+    parser.add_argument("--clear", action="store_true", help="remove it; runs are not touched")
+    options = parser.read(arguments)
+    for kind in set(options.kinds) - set(inventory.KINDS):
+        raise ConfigError.unknown("kind", kind, inventory.KINDS)
+    kinds = dict.fromkeys(options.kinds or inventory.KINDS)
+    entries = [entry for kind in kinds for entry in inventory.held(kind)]
+    sizes: Counter[tuple[str, str]] = Counter()
+    for entry in entries:
+        sizes[entry.kind, entry.about] += entry.size
+    with open_terminal() as terminal:
+        if options.clear:
+            inventory.clear(entries)
+            terminal.line(f"Removed {size(sizes.total())} from {cache_root()}", "bold")
+            return 0
+        if entries:
+            rows = [[kind, about, size(total)] for (kind, about), total in sizes.most_common()]
+            terminal.table(["kind", "of", "size"], rows, text=2)
+            terminal.line()
+        terminal.line(f"{size(sizes.total()) if entries else 'Nothing'} in {cache_root()}", "bold")
+    return 0

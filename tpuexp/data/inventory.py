@@ -1,0 +1,108 @@
+"""What the cache holds, and clearing it."""
+
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from filelock import FileLock, Timeout
+
+from tpuexp.data.cache import FORMAT, cache_root, is_url
+from tpuexp.errors import UserError
+
+KINDS = ("shards", "frozen", "notes", "downloads", "unpacked")
+_ON_THE_LOCAL_DISK = ("downloads", "unpacked")
+# TPUEXP_CACHE may name a folder with a `downloads` of the user's own.
+_OUR_KEY = re.compile("[0-9a-f]{24}")
+
+
+@dataclass(frozen=True)
+class Held:
+    kind: str
+    folder: Path
+    size: int
+    about: str
+
+
+def folder_of(kind: str) -> Path:
+    if kind in _ON_THE_LOCAL_DISK:
+        return cache_root(local=True) / kind
+    return cache_root() / f"{kind}-v{FORMAT}"
+
+
+def held(kind: str) -> Iterator[Held]:
+    parent = folder_of(kind)
+    for folder in sorted(parent.iterdir()) if parent.is_dir() else ():
+        if _OUR_KEY.fullmatch(folder.name) and folder.is_dir():
+            yield Held(kind, folder, _size(folder), _about(kind, folder))
+
+
+def free_bytes() -> float:
+    root = cache_root()
+    if is_url(root):
+        return float("inf")
+    return shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
+
+
+def clear(entries: Sequence[Held]) -> None:
+    if any(map(_is_held, _users().glob("*.lock"))):
+        raise UserError("Another tpuexp is using the cache.", "Clear it once that has ended.")
+    for entry in entries:
+        try:
+            if is_url(entry.folder):
+                cast(Any, entry.folder).fs.rm(str(entry.folder), recursive=True)
+            else:
+                shutil.rmtree(entry.folder)
+                entry.folder.with_name(f".{entry.folder.name}.lock").unlink(missing_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot remove {entry.folder}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def in_use() -> Iterator[None]:
+    """Keeps `clear` on this machine from taking the files of a running command."""
+    file = _users() / f"{secrets.token_hex(8)}.lock"
+    with ExitStack() as stack:
+        with suppress(OSError):  # a cache that cannot be written cannot be cleared either
+            file.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(file)
+            lock.acquire()
+            stack.callback(file.unlink, missing_ok=True)
+            stack.callback(lock.release)
+        yield
+
+
+def _users() -> Path:
+    return cache_root(local=True) / ".users"
+
+
+def _is_held(file: Path) -> bool:
+    try:
+        with FileLock(file, timeout=0):
+            file.unlink(missing_ok=True)  # its process was killed
+    except (Timeout, PermissionError):
+        return True
+    return False
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for file in folder.rglob("*"):
+        with suppress(OSError):  # another process has just renamed it
+            size += file.stat().st_size if file.is_file() else 0
+    return size
+
+
+def _about(kind: str, folder: Path) -> str:
+    if kind in _ON_THE_LOCAL_DISK:
+        names = (folder / "files" if kind == "unpacked" else folder).glob("[!.]*")
+        return min((path.name for path in names), default="(unfinished)")
+    try:
+        return str(json.loads((folder / "manifest.json").read_text("utf-8")).get("about", ""))
+    except (OSError, ValueError, AttributeError):
+        return "(unfinished)"

@@ -1,0 +1,77 @@
+"""Views of an example's inputs: flipped for a test, or augmented for training.
+
+A numbered view depends on the example and its number alone, never on the batch or the seed. So
+what a frozen network makes of it can be cached, for every trial.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tpuexp.catalog.feature import InputFeature, Tensor
+from tpuexp.config.hparams import Augmentation, Flips, HParams
+
+Inputs = dict[str, Tensor]
+Axes = tuple[int, ...]
+
+FLIPS: Mapping[Flips, list[Axes]] = {
+    "none": [()],
+    "horizontal": [(), (2,)],
+    "vertical": [(), (1,)],
+    "both": [(), (2,), (1,), (1, 2)],
+}
+
+
+@dataclass(frozen=True)
+class View:
+    flipped: Axes = ()
+    augmentation: Augmentation | None = None
+    number: Any = 0
+    """It may be a tensor."""
+
+    def of(self, inputs: Inputs, ids: Tensor, features: Mapping[str, InputFeature]) -> Inputs:
+        viewed = {}
+        for position, (name, feature) in enumerate(features.items()):
+            viewed[name] = inputs[name]
+            if self.flipped and feature.is_picture:
+                viewed[name] = tf.reverse(inputs[name], self.flipped)
+            if self.augmentation and is_augmented(feature):
+                keys = tf.strings.to_hash_bucket_fast(ids, 2**31) + (position << 31)
+                viewed[name] = self._augmented(inputs[name], keys, feature, self.augmentation)
+        return viewed
+
+    def _augmented(
+        self, values: Tensor, keys: Tensor, feature: InputFeature, settings: Augmentation
+    ) -> Tensor:
+        number = tf.cast(self.number, tf.int64)
+        if feature.is_picture:
+            # In turn and not by lot, or two views would lack a flip of half the examples.
+            flips = FLIPS[settings.flip]
+            turn = tf.reshape((keys + number) % len(flips), [-1, 1, 1, 1])
+            unflipped, settings = values, replace(settings, flip="none")
+            for position, axes in enumerate(flips[1:], 1):
+                values = tf.where(turn == position, tf.reverse(unflipped, axes), values)
+        if not settings.is_on:
+            return values
+
+        def one(pair: tuple[Tensor, Tensor]) -> Tensor:
+            return feature.augment(pair[0][None], settings, tf.stack([pair[1], number]))[0]
+
+        plain = tf.autograph.experimental.do_not_convert(one)
+        each = tf.map_fn(plain, (values, keys), fn_output_signature=values.dtype)
+        return tf.ensure_shape(each, values.shape)
+
+
+def is_augmented(feature: InputFeature) -> bool:
+    return type(feature).augment is not InputFeature.augment
+
+
+def count_views(hparams: HParams) -> int | None:
+    """The fixed views that differ, and that the epochs reach. None is a fresh one each time."""
+    if hparams.fixed_views is None:
+        return None
+    augment = hparams.augment.of_one_example
+    only_flips = not replace(augment, flip="none").is_on
+    return min(hparams.fixed_views, hparams.epochs, *[len(FLIPS[augment.flip])] * only_flips)
