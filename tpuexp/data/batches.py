@@ -104,10 +104,15 @@ class TrainingBatches:
         self.steps_per_epoch = math.ceil(split.examples / batch_size)
         # Traced once, so that a trial with another seed or starting point builds nothing.
         self._traced = tf.function(self._dataset, autograph=False)
+        self._shares: set[tuple[int, int]] = set()
 
     def dataset(self, seed: int, first_step: int = 0, share: tuple[int, int] = (0, 1)) -> Any:
         """With a `share` of (i, n), each batch is the i-th n-th of the whole one."""
-        tf.random.set_seed(1)  # a shuffle mixes the global seed into its own, so that must not vary
+        if share not in self._shares:
+            # A shuffle's trace holds the global seed, so that must not vary. Setting it drops
+            # every compiled function, so it is set only before a trace.
+            tf.random.set_seed(1)
+            self._shares.add(share)
         return self._traced(tf.constant(seed, tf.int64), tf.constant(first_step, tf.int64), share)
 
     def _dataset(self, seed: Tensor, first_step: Tensor, share: tuple[int, int]) -> Any:
