@@ -15,3 +15,4 @@ _MODULES = {
 for _package, _names in _MODULES.items():
     for _name in _names.split():
         import_module(f".{_package}.{_name}", __name__)
+import_module(".probes", __name__)

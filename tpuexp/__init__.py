@@ -1,4 +1,4 @@
-"""The public API: all that a plugin, or the built-in registry, may use."""
+"""The public API: all that a script, a plugin or the built-in registry may use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tpuexp.catalog.fields import Location, Names
     from tpuexp.catalog.lookup import register
     from tpuexp.catalog.model import Graph, Memory, Model
+    from tpuexp.catalog.probe import Probe, Snapshot
     from tpuexp.catalog.problem import Example, Part, Problem, Rows, Source
     from tpuexp.catalog.trainer import Hardware, Trainer
     from tpuexp.config.features import declare_feature
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from tpuexp.data.records import read_tfrecord
     from tpuexp.errors import ConfigError, UserError
     from tpuexp.events import Task, notify
+    from tpuexp.scripting.results import Run, Sweep, Trial
+    from tpuexp.scripting.starting import load, run, sweep
 
 __all__ = [
     "ConfigError",
@@ -39,22 +42,30 @@ __all__ = [
     "Names",
     "OutputFeature",
     "Part",
+    "Probe",
     "Problem",
     "Rows",
+    "Run",
     "Scorer",
+    "Snapshot",
     "Source",
+    "Sweep",
     "Task",
     "Trainer",
+    "Trial",
     "UnusableValue",
     "UserError",
     "cached",
     "declare_feature",
     "download",
+    "load",
     "notify",
     "open_location",
     "path_or_url",
     "read_tfrecord",
     "register",
+    "run",
+    "sweep",
 ]
 
 # Lightest first: a name is taken from the first module that has it.
@@ -64,6 +75,7 @@ _MODULES = (
     "catalog.fields",
     "catalog.feature",
     "catalog.model",
+    "catalog.probe",
     "catalog.problem",
     "catalog.trainer",
     "catalog.lookup",
@@ -72,6 +84,8 @@ _MODULES = (
     "data.archives",
     "data.downloads",
     "data.records",
+    "scripting.results",
+    "scripting.starting",
 )
 
 

@@ -13,7 +13,8 @@ from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
-from tpuexp.events import Event, Notice, listening, notify
+from tpuexp.errors import first_line
+from tpuexp.events import Event, FolderClosing, Notice, listening, notify
 from tpuexp.interrupts import Interrupted
 from tpuexp.training import runtime
 
@@ -28,6 +29,7 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     """Train once, or resume the run in `out`. In a job of several tasks, only the chief has one."""
     composition = compose_run(create_hydra(config_dirs).config_loader, overrides)
     from tpuexp.data.inventory import in_use
+    from tpuexp.runs.channel import serving
     from tpuexp.runs.folder import claimed_out
     from tpuexp.training.tasks import assist, sessions
 
@@ -41,17 +43,21 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     name = f"{experiment.problem.name}_{experiment.model.name}"
     with in_use(), sessions(experiment) as open_session, claimed_out(composition.out, name) as out:
         try:
-            return out, _train(composition, out, open_session)
+            with serving(out):
+                result = _train(composition, out, open_session)
         except Interrupted as interruption:
             interruption.folder = out
+            _write_reports(FolderClosing(out))
             raise
+        _write_reports(FolderClosing(out))
+        return out, result
 
 
 def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResult":
     """Run a sweep through Hydra, or resume the one in `out`."""
     hydra = create_hydra(config_dirs)
     compose(hydra.config_loader, overrides)  # refuses another sweeper, before Hydra would start it
-    with config_errors():
+    with config_errors(), listening(_write_reports):
         # Our sweeper's workers train the trials, so Hydra's task function is never called.
         result: SweepResult = hydra.multirun(
             PRIMARY, lambda config: None, overrides.for_hydra(), with_log_configuration=False
@@ -93,6 +99,17 @@ def prepare(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared
 
     composition = compose_one(create_hydra(config_dirs).config_loader, overrides)
     return prepare_with(composition.launcher, composition.experiment)
+
+
+def _write_reports(event: Event) -> None:
+    if isinstance(event, FolderClosing):
+        from tpuexp.report.page.writing import write_reports
+
+        try:
+            write_reports(event.path)
+        except Exception as error:  # all that it is made from is saved
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            notify(f"There is no report.html; `tpuexp report` tries again. {cause}", warning=True)
 
 
 def _prepare(composition: Composition) -> tuple["Prepared", tuple[str, Direction]]:

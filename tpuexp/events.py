@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -51,7 +52,14 @@ class TrialEnded:
     is_best: bool
 
 
-Event = Notice | Progress | EpochEnded | TrialEnded
+@dataclass(frozen=True)
+class FolderClosing:
+    """A run or sweep has ended or is interrupted, and its folder can still be written to."""
+
+    path: Path
+
+
+Event = Notice | Progress | EpochEnded | TrialEnded | FolderClosing
 Listener = Callable[[Event], None]
 
 _listeners: list[Listener] = []

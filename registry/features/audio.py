@@ -50,6 +50,14 @@ class Audio(Steps):
         frames = spectrogram(value, self.sample_rate, self.bands, seconds, _FRAMES_A_SECOND)
         return bytes(frames.astype("<f2").tobytes())
 
+    def shown(self, stored: Any) -> Any:
+        """The spectrogram, with low pitches at the bottom."""
+        frames = np.frombuffer(stored, "<f2").reshape(-1, self.bands)[: self.shape[0]]
+        if not len(frames):
+            return ""
+        levels = frames.T[::-1].astype(np.float32) - frames.min()
+        return (255 * levels / (levels.max() or 1)).astype(np.uint8)
+
     def summarize(self, stored: Any) -> list[Any]:
         clips = [np.frombuffer(clip, "<f2").reshape(-1, self.bands) for clip in stored.to_pylist()]
         frames = np.concatenate(clips).astype(np.float64)

@@ -30,6 +30,9 @@ class Counted:
     def store_all(self, values: Any) -> Any:
         return as_texts(values)
 
+    def shown(self, stored: Any) -> str:
+        return as_text(stored)
+
     def summarize(self, stored: Any) -> Counts:
         return counted(stored)
 
@@ -160,6 +163,9 @@ class Category(Counted, OutputFeature):
 
         smoothed = targets * (1 - label_smoothing) + label_smoothing / len(self.classes)
         return -ops.sum(smoothed * ops.log_softmax(scores), axis=-1)
+
+    def class_counts(self) -> Sequence[tuple[str, int]]:
+        return list(zip(map(str, self.names or self.classes), self.counts, strict=True))
 
     def class_names(self) -> Collection[str]:
         return [str(name) for name in (*self.classes, *self.names)]

@@ -48,6 +48,11 @@ class Date(InputFeature):
     def store_all(self, values: Any) -> Any:
         return None if isinstance(values, list) else _stored(as_floats(values))
 
+    def shown(self, stored: Any) -> str:
+        seconds, _, is_known = np.frombuffer(stored, "<f8")
+        moment = str(np.datetime64(int(seconds), "s")).removesuffix("T00:00:00")
+        return moment.replace("T", " ") if is_known else ""
+
     def summarize(self, stored: Any) -> list[float]:
         seconds, _, is_known = unpacked(stored).T
         return self.merge(seconds[is_known > 0].tolist(), [])

@@ -60,6 +60,12 @@ def standardized(stored: Any, length: int, means: Any, deviations: Any) -> Any:
     return tf.stack([scaled, tf.cast(is_known, tf.float32)], axis=-1)
 
 
+def spelled(numbers: Any, most: int = 24) -> str:
+    """For a report. A blank is a dash."""
+    shown = ["-" if math.isnan(number) else f"{number:.6g}" for number in numbers[:most]]
+    return " ".join(shown + ["..."] * (len(numbers) > most))
+
+
 def rounded(values: Any, deviation: float) -> Any:
     """Without the digits that are only float32's noise."""
     return np.round(values, 5 - math.floor(math.log10(deviation)))

@@ -62,6 +62,15 @@ class Image(InputFeature):
         )
         return tf.cast(images, tf.float32)
 
+    def shown(self, stored: Any) -> Any:
+        import numpy as np
+
+        from .photos import stored_photo
+
+        if len(stored) != math.prod(self.shape):
+            stored = stored_photo(stored, self.size, self.channels, self.resize, as_pixels=True)
+        return np.frombuffer(stored, np.uint8).reshape(self.shape)
+
     def encode(self, value: Any, graph: Graph) -> Any:
         """The pixels, averaged down to at most 32 a side."""
         from keras import layers

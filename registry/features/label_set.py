@@ -34,6 +34,9 @@ class _Set(Tokenized):
     def store_all(self, values: Any) -> Any:
         return split_items(values, self.separator)
 
+    def written(self, tokens: list[str]) -> str:
+        return joined(sorted(set(tokens), key=natural_order), self.separator)
+
     def parse(self, stored: Any) -> Any:
         import tensorflow as tf
 

@@ -49,6 +49,10 @@ class NumberInput(InputFeature):
             return None
         return packed(np.column_stack([np.nan_to_num(numbers), ~np.isnan(numbers)]))
 
+    def shown(self, stored: Any) -> str:
+        number, is_known = np.frombuffer(stored, "<f8")
+        return f"{number:.12g}" if is_known else ""
+
     def summarize(self, stored: Any) -> list[Any]:
         numbers, is_known = unpacked(stored).T
         return [sketch_of(numbers[is_known > 0]), int(np.sum(is_known == 0))]

@@ -27,7 +27,9 @@ with contextlib.suppress(ImportError):
 Image.init()
 
 
-def stored_photo(value: Any, size: int, channels: int, resize: str) -> bytes:
+def stored_photo(
+    value: Any, size: int, channels: int, resize: str, *, as_pixels: bool = False
+) -> bytes:
     """The pixels at `size`, or the file itself if it is a shorter JPEG that needs no change."""
     mode = "RGB" if channels == 3 else "L"
     if isinstance(value, np.ndarray):
@@ -36,6 +38,7 @@ def stored_photo(value: Any, size: int, channels: int, resize: str) -> bytes:
     try:
         with _opened(content) as image:
             is_ready = (image.format, image.mode, image.size) == ("JPEG", mode, (size, size))
+            is_ready &= not as_pixels
             image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster when reduced
             image.load()
             is_upright = _orientation(image) == 1

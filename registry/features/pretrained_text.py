@@ -61,6 +61,9 @@ class PretrainedText(InputFeature):
         kept = (row.ids[:-1][: self.longest + _MARKS] + row.ids[-1:] for row in rows)
         return pa.array(((np.array(ids, "<i4") + 1).tobytes() for ids in kept), pa.binary())
 
+    def shown(self, stored: Any) -> str:
+        return str(_compiled(self.tokenizer).decode((np.frombuffer(stored, "<i4") - 1).tolist()))
+
     def summarize(self, stored: Any) -> Lengths:
         import pyarrow.compute as pc
 

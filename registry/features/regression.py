@@ -56,6 +56,10 @@ class Regression(OutputFeature):
     def scorer(self) -> Scorer:
         return _RegressionScores(np.array(self.deviations))
 
+    def numbers(self, targets: Any, scores: Any) -> tuple[Any, Any]:
+        truth = np.where(targets[..., 1] > 0, self.in_own_units(targets[..., 0]), np.nan)
+        return truth, self.in_own_units(scores)
+
     def in_own_units(self, scores: Any) -> Any:
         return scores.astype(np.float64) * self.deviations + self.means
 

@@ -1,6 +1,5 @@
 """`sequence` and `text`, as inputs and as outputs."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -47,6 +46,9 @@ class SequenceInput(_TokensInput):
     def store_all(self, values: Any) -> Any:
         return split_items(values, self.separator)
 
+    def written(self, tokens: list[str]) -> str:
+        return joined(tokens, self.separator)
+
 
 @register("text")
 class TextInput(_TokensInput):
@@ -59,6 +61,9 @@ class TextInput(_TokensInput):
 
     def store_all(self, values: Any) -> Any:
         return split_text(values, self.tokens, reversible=False, lowercase=self.lowercase)
+
+    def written(self, tokens: list[str]) -> str:
+        return (" " if self.tokens == "words" else "").join(tokens)
 
 
 @dataclass(kw_only=True)
@@ -76,9 +81,6 @@ class _Generated(InOrder, GeneratedFeature):
     heads: Annotated[int, Ge(1)] | None = None
     beam_size: Annotated[int, Interval(ge=1, le=64)] | None = None
     mean_length: float = 1.0
-
-    @abstractmethod
-    def written(self, tokens: list[str]) -> str: ...
 
     def keras_layers(self) -> Sequence[type]:
         from .decoder import TokenDecoder

@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from tpuexp import ConfigError, Graph, Names, register
 
-from .floats import as_float_list, as_floats, packed, rounded, standardized, unpacked
+from .floats import as_float_list, as_floats, packed, rounded, spelled, standardized, unpacked
 from .moments import deviations, merged_moments, moments_of
 from .regression import Regression
 from .steps import Encoder, Steps, count_lengths, covering, cut_note, merged_lengths, share_cut
@@ -90,6 +90,10 @@ class TimeseriesInput(_Series, Steps):
         """The latest first, so that it has the same place in a series of any length."""
         return numbers[..., ::-1]
 
+    def shown(self, stored: Any) -> str:
+        latest_first = np.frombuffer(stored, "<f8")
+        return "... " * (len(latest_first) > 24) + spelled(latest_first[:24][::-1])
+
     def fit(self, summary: list[Any]) -> Self:
         moments, lengths, (shared, own) = summary
         overall, within = deviations(moments)
@@ -136,6 +140,7 @@ class TimeseriesInput(_Series, Steps):
 class Timeseries(_Series, Regression):
     """The next steps of a series, all at once, predicted with spaces between them."""
 
+    is_series = True
     fitted_keys = (*Regression.fitted_keys, "cut")
     network_keys = (*Regression.network_keys, "continues")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from annotated_types import Ge
 
 from .steps import covering, cut_note, share_cut
-from .tokens import FIRST, merged_tokens, summarize_tokens, token_numbers
+from .tokens import FIRST, merged_tokens, summarize_tokens, token_numbers, tokens_in
 from .vocabulary import commonest
 
 _LONGEST_DEFAULT = 512
@@ -22,8 +22,14 @@ class Tokenized(ABC):
     @abstractmethod
     def store_all(self, values: Any) -> Any: ...
 
+    @abstractmethod
+    def written(self, tokens: list[str]) -> str: ...
+
     def store(self, value: Any) -> bytes:
         return str(self.store_all([value])[0].as_py()).encode()
+
+    def shown(self, stored: Any) -> str:
+        return self.written(tokens_in(stored))
 
     def summarize(self, stored: Any) -> list[Any]:
         return summarize_tokens(stored)

@@ -77,6 +77,10 @@ def joined(items: list[str], separator: str) -> str:
     return _SEPARATORS.get(separator, separator).join(items)
 
 
+def tokens_in(stored: bytes) -> list[str]:
+    return as_text(stored).split(_MARK)[:-1]
+
+
 def summarize_tokens(stored: Any) -> list[Any]:
     """How often each token occurs, and each length."""
     import pyarrow.compute as pc

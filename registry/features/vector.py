@@ -2,11 +2,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from annotated_types import Ge
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
 
-from .floats import as_float_list, rounded, standardized, unpacked
+from .floats import as_float_list, rounded, spelled, standardized, unpacked
 from .moments import Moments, deviations, merged_moments, moments_of
 from .regression import Regression
 
@@ -26,6 +27,9 @@ class _Vector:
         if self.size and len(numbers) not in (0, self.size):
             raise UnusableValue(f"it has {len(numbers)} numbers, not {self.size}")
         return bytes(numbers.astype("<f8").tobytes())
+
+    def shown(self, stored: Any) -> str:
+        return spelled(np.frombuffer(stored, "<f8"))
 
     def summarize(self, stored: Any) -> Moments:
         return moments_of(unpacked(stored))

@@ -28,14 +28,16 @@ def test_updates_equal_those_of_keras(name, clip_norm):
         settings = map(
             keras.ops.convert_to_tensor, (0.05, 0.8, decay, clip_norm or 0.0, 1.0 * step)
         )
-        states = update(name, states, gradients, Settings(*settings))
+        states, _ = update(name, states, gradients, Settings(*settings))
     for state, variable in zip(states, variables, strict=True):
         np.testing.assert_allclose(state.weight, variable.numpy(), atol=2e-5)
 
 
 def test_other_optimizers_add_the_decay_to_the_gradient_of_kernels_alone():
     states = [Slots(w, 0 * w, 0 * w) for w in START]
-    kernel, bias = update("sgd", states, [0 * w for w in START], Settings(0.5, 0.0, 0.1, 0.0, 1.0))
+    (kernel, bias), _ = update(
+        "sgd", states, [0 * w for w in START], Settings(0.5, 0.0, 0.1, 0.0, 1.0)
+    )
     np.testing.assert_allclose(kernel.weight, 0.95 * START[0], rtol=1e-6)
     np.testing.assert_array_equal(bias.weight, START[1])
 

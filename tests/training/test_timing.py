@@ -26,7 +26,7 @@ def test_the_phases_add_up_to_the_commands_time():
     seconds, phases = time.perf_counter() - began, result_of("run")["time"]
     assert sum(phases.values()) <= seconds + 0.01
     assert all(phases[name] > 0 for name in ("start_up", "tracing", "computing", "evaluating"))
-    assert "waiting for input" in told and "Advice" not in told
+    assert "waiting for input" in told and "Starved" not in told
 
 
 @pytest.mark.slow
@@ -34,7 +34,7 @@ def test_slow_input_is_found_and_named():
     write("plugins/slow.py", SLOW_PARSING)
     told = in_a_process("model=linear", "hparams.epochs=3", "out=run").succeeded().out
     phases = result_of("run")["time"]
-    assert phases["input"] > phases["computing"] and "Input starves the device" in told
+    assert phases["input"] > phases["computing"] and "Starved input" in told
 
 
 def test_a_profile_holds_the_train_steps():

@@ -74,6 +74,10 @@ class Feature(Entry):
     def describe(self) -> str:
         return ""
 
+    def shown(self, stored: Stored) -> Any:
+        """A stored value for a report: text, an array of uint8 pixels, or None to leave it out."""
+        return None if isinstance(stored, bytes) else f"{stored:.7g}"
+
     def network_settings(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in self.network_keys}
 
@@ -117,6 +121,8 @@ class Scorer(Protocol):
 class OutputFeature(Feature):
     metrics: ClassVar[Mapping[str, Direction]]
     """What its scorer reports. The first is the default goal."""
+    is_series: ClassVar[bool] = False
+    """Whether its `numbers` are steps in time."""
 
     weight: Annotated[float, Ge(0)] = 1.0
     """Of its loss, among several outputs."""
@@ -143,6 +149,15 @@ class OutputFeature(Feature):
     def probabilities(self, scores: Any) -> Mapping[str, Sequence[float]]:
         """The columns that `predict --probabilities` adds."""
         return {}
+
+    def class_counts(self) -> Sequence[tuple[str, int]]:
+        """If targets are one-hot and scores logits: each class, and its training examples."""
+        return ()
+
+    def numbers(self, targets: Any, scores: Any) -> tuple[Any, Any] | None:
+        """If it is numeric: a row of truths and one of predictions for each example, in the
+        data's units. An unknown truth is NaN."""
+        return None
 
     def class_names(self) -> Collection[str]:
         """What `hparams.class_weights` may name."""

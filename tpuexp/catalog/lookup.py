@@ -20,13 +20,15 @@ _entries: dict[str, dict[str, type[Entry]]] = {}
 
 @dataclass_transform(kw_only_default=True)
 def register(name: str) -> Callable[[EntryType], EntryType]:
-    """Make a Problem, Model, Trainer or feature class a dataclass, and list it under `name`."""
+    """Make a Problem, Model, Trainer, Probe or feature a dataclass, and list it as `name`."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
         raise UserError('An entry needs a name of letters, digits and _: @register("my_model").')
 
     def add(cls: EntryType) -> EntryType:
         if not hasattr(cls, "kind"):
-            raise UserError(f"{cls.__name__} must extend a Problem, Model, Trainer or feature.")
+            raise UserError(
+                f"{cls.__name__} must extend a Problem, Model, Trainer, Probe or feature."
+            )
         if "__dataclass_fields__" not in vars(cls):
             dataclasses.dataclass(kw_only=True)(cls)
         if inspect.isabstract(cls):

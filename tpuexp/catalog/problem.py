@@ -13,7 +13,10 @@ from tpuexp.catalog.splits import stratified_split
 from tpuexp.errors import ConfigError, UserError
 
 SPLITS = ("train", "validation", "test")
-SPLIT_KEYS = ("split_seed", "validation_fraction", "test_fraction", "train_on_validation")
+SPLIT_KEYS = (
+    *("split_seed", "validation_fraction", "test_fraction"),
+    *("train_on_validation", "drop_duplicates"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Problem(Entry):
     validation_fraction: Fraction = 0.2
     test_fraction: Fraction = 0.0
     train_on_validation: bool = False
+    drop_duplicates: bool = False  # the training examples whose inputs another split has too
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from tpuexp.config.overrides import CHOICE_KEYS
 from tpuexp.config.sources import YAML_SUFFIXES, built_in_folder
 from tpuexp.errors import ConfigError
 
-_KINDS = (*CHOICE_KEYS, "feature")
+_KINDS = (*CHOICE_KEYS, "feature", "probe")
 
 
 def main(arguments: list[str]) -> int:

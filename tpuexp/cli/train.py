@@ -36,6 +36,8 @@ tpuexp [KEY=VALUE ...]                    train once
        tpuexp cache [--clear]                    what the cache holds
        tpuexp evaluate RUN [DATA] [--json]       score a run or a sweep's best
        tpuexp predict RUN [DATA] -o FILE         write its predictions
+       tpuexp report RUN [RUN ...]               write report.html; several runs are compared
+       tpuexp watch RUN                          follow a running job, and probe it
        tpuexp submit vertex|tony [KEY=VALUE ...] send it to Vertex AI or to YARN"""
 _DESCRIPTION = """\
 Choose problem=, model=, hparams=, trainer=, search= or experiment=, and change any
@@ -144,9 +146,14 @@ def _show_best(
 
 
 def _show_counts(terminal: Terminal, result: "SweepResult") -> None:
-    from tpuexp.search.standings import count_states
+    from tpuexp.report.facts import StudyFacts
+    from tpuexp.report.sweep_advice import advice_for_study
+    from tpuexp.search.standings import by_problem, count_states, leaderboard
 
     terminal.line()
+    for studies in by_problem(result.studies) if not result.interruption else ():
+        for best, _ in leaderboard(studies)[:1]:
+            summaries.show_advice(terminal, advice_for_study(StudyFacts.of("", best.folder)))
     for study in result.studies:
         if study.stopped:
             terminal.line(f"Stopped {study.plan.name}".strip() + f": {study.stopped}.", "yellow")
@@ -154,8 +161,8 @@ def _show_counts(terminal: Terminal, result: "SweepResult") -> None:
     seconds = sum(study.seconds for study in result.studies)
     runs = (s.folder.trial(t.number).read_result() for s in result.studies for t in s.trials)
     summaries.show_time(terminal, "Time in trials", list(filter(None, runs)))
-    terminal.line(f"Trials: {counts or 'none'}, in {duration(seconds)}")
-    terminal.line(f"Saved in {shown_path(result.folder.path)}", "bold")
+    terminal.line(f"Trials: {counts or 'none'}, in {duration(seconds)}", "bold")
+    summaries.show_saved(terminal, result.folder.path)
 
 
 def _interrupted(

@@ -45,7 +45,9 @@ def report(folder: Path, result: RunResult) -> None:
     """
     if not is_trial() or result.status != "complete":
         return
-    epochs = map(json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    from tpuexp.runs.run_folder import RunFolder
+
+    epochs = RunFolder(folder).read_history()
     points = [(epoch["step"], epoch["validation"][result.metric]) for epoch in epochs]
     points.append((points[-1][0] + 1, result.value))
     trial, now = os.environ.get(_TRIAL_ID, "0"), time.time()

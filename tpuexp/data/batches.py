@@ -104,25 +104,38 @@ class TrainingBatches:
         self.steps_per_epoch = math.ceil(split.examples / batch_size)
         # Traced once, so that a trial with another seed or starting point builds nothing.
         self._traced = tf.function(self._dataset, autograph=False)
-        self._shares: set[tuple[int, int]] = set()
+        self._traced_for: set[Any] = set()
 
     def dataset(self, seed: int, first_step: int = 0, share: tuple[int, int] = (0, 1)) -> Any:
         """With a `share` of (i, n), each batch is the i-th n-th of the whole one."""
-        if share not in self._shares:
+        return self._made(seed, first_step, share, False)
+
+    def batch_at(self, seed: int, step: int) -> Batch:
+        """That step's batch once more, with its `ids`."""
+        return dict(next(iter(self._made(seed, step, (0, 1), True))))
+
+    def _made(self, seed: int, first_step: int, *settings: Any) -> Any:
+        if settings not in self._traced_for:
             # A shuffle's trace holds the global seed, so that must not vary. Setting it drops
             # every compiled function, so it is set only before a trace.
             tf.random.set_seed(1)
-            self._shares.add(share)
-        return self._traced(tf.constant(seed, tf.int64), tf.constant(first_step, tf.int64), share)
+            self._traced_for.add(settings)
+        return self._traced(
+            tf.constant(seed, tf.int64), tf.constant(first_step, tf.int64), *settings
+        )
 
-    def _dataset(self, seed: Tensor, first_step: Tensor, share: tuple[int, int]) -> Any:
+    def _dataset(
+        self, seed: Tensor, first_step: Tensor, share: tuple[int, int], with_ids: bool
+    ) -> Any:
         size = self.batch_size // share[1]
         own = slice(share[0] * size, (share[0] + 1) * size)
         plain = tf.autograph.experimental.do_not_convert
         epochs = tf.data.Dataset.range(first_step // self.steps_per_epoch, 2**31)
         records = epochs.flat_map(plain(lambda epoch: self._epoch(seed, epoch)))
         steps = records.skip(first_step % self.steps_per_epoch).enumerate(first_step)
-        decode = plain(lambda step, batch: self._decode(batch, own, step, seed))
+        if with_ids:
+            steps = steps.take(1)
+        decode = plain(lambda step, batch: self._decode(batch, own, step, seed, with_ids))
         return steps.map(decode, tf.data.AUTOTUNE, deterministic=True).prefetch(tf.data.AUTOTUNE)
 
     def _epoch(self, run_seed: Tensor, epoch: Tensor) -> Any:
@@ -145,7 +158,9 @@ class TrainingBatches:
         filling = filling.take(-split.examples % self.batch_size)
         return records.concatenate(filling).batch(self.batch_size, drop_remainder=True)
 
-    def _decode(self, records: Tensor, own: slice, step: Tensor, seed: Tensor) -> Batch:
+    def _decode(
+        self, records: Tensor, own: slice, step: Tensor, seed: Tensor, with_ids: bool
+    ) -> Batch:
         size, features = self.batch_size, self._split.features
         ids, batch = _parse(records[own], self._split)
         known = batch.pop("known", {})
@@ -164,7 +179,7 @@ class TrainingBatches:
         for name, weights in self._class_weights.items():
             if weights is not None:
                 batch["weights"][name] *= tf.reduce_sum(batch["targets"][name] * weights, axis=-1)
-        return batch
+        return batch | ({"ids": ids} if with_ids else {})
 
     def _augmented(self, batch: Batch, ids: Tensor, seed: Tensor, step: Tensor) -> Batch:
         settings, features = self._augmentation, self._split.features.inputs

@@ -70,7 +70,7 @@ def prepare(problem: Problem, source: Source, elsewhere: WriteElsewhere | None =
         entry = shards_entry(key)
         with building(entry.folder):
             if load_prepared(key) is None:
-                write_shards(entry, source, elsewhere)
+                write_shards(entry, source, elsewhere, drop_duplicates=problem.drop_duplicates)
         prepared = load_prepared(key)
         assert prepared is not None
     _report_skipped(prepared)

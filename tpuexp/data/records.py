@@ -29,8 +29,7 @@ def read_tfrecord(path: Path) -> Iterator[dict[str, list[Any]]]:
             while header := file.read(12):
                 length = _checked(header[:8], header[8:])
                 record = file.read(struct.unpack("<Q", length)[0])
-                example = _example_class().FromString(_checked(record, file.read(4)))
-                yield {entry.key: _values(entry.value) for entry in example.features.feature}
+                yield _as_lists(_example_class().FromString(_checked(record, file.read(4))))
                 number += 1
     except (ValueError, DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
@@ -39,6 +38,21 @@ def read_tfrecord(path: Path) -> Iterator[dict[str, list[Any]]]:
         ) from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def framed_records(path: Path) -> Iterator[bytes]:
+    """Each record of one of our own shards, as it lies in the file."""
+    with path.open("rb") as file:
+        while header := file.read(12):
+            yield header + file.read(struct.unpack("<Q", header[:8])[0] + 4)
+
+
+def values_of(framed: bytes) -> dict[str, list[Any]]:
+    return _as_lists(_example_class().FromString(framed[12:-4]))
+
+
+def _as_lists(example: Any) -> dict[str, list[Any]]:
+    return {entry.key: _values(entry.value) for entry in example.features.feature}
 
 
 @contextmanager

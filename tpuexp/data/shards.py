@@ -63,6 +63,8 @@ class Prepared:
     skipped: int
     skipped_examples: list[tuple[str, str]]
     """The first of the skipped examples: an id and a reason."""
+    duplicates: Mapping[str, Mapping[str, int]]
+    """For the other splits, how many examples have the inputs of a training example."""
 
     @property
     def examples(self) -> dict[str, int]:
@@ -104,4 +106,5 @@ def load_prepared(key: str) -> Prepared | None:
         for name, split in content["splits"].items()
     }
     skipped = [(example, reason) for example, reason in content["skipped_examples"]]
-    return Prepared(key, features, splits, content["digest"], content["skipped"], skipped)
+    facts = content["digest"], content["skipped"], skipped, content.get("duplicates", {})
+    return Prepared(key, features, splits, *facts)

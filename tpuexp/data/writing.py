@@ -16,6 +16,7 @@ from tpuexp import atomic
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
+from tpuexp.data.duplicates import count_duplicates, input_digests, without_duplicates
 from tpuexp.data.prepare import WriteElsewhere
 from tpuexp.data.records import encode_records
 from tpuexp.data.shards import blank_key, record_key
@@ -66,7 +67,7 @@ class _PartWriter:
         written, features = _Written(), self._features.all
         for split, table in self._shard_tables(written, cancelled):
             written.add(self._write_shard(split, table, len(written.shards)), features)
-        files = [shard["file"] for shard in written.shards]
+        files = [shard[kind] for shard in written.shards for kind in ("file", "inputs")]
         self._entry.write_receipt(self.name, files, asdict(written))
 
     def receipt(self) -> _Written | None:
@@ -98,8 +99,11 @@ class _PartWriter:
             for name in self._features.outputs
             if blank_key(name) in keys
         }
+        inputs = file.replace(".tfrecord", ".inputs")
+        self._entry.write(inputs, [input_digests(table, self._features.inputs)])
         shard = {
             "file": file,
+            "inputs": inputs,
             "split": split,
             "digest": self._entry.write(file, _encoded(table)),
             "examples": len(table),
@@ -124,7 +128,7 @@ def write_parts(entry: CacheEntry, source: Source, numbers: Sequence[int]) -> No
 
 
 def write_shards(
-    entry: CacheEntry, source: Source, elsewhere: WriteElsewhere | None = None
+    entry: CacheEntry, source: Source, elsewhere: WriteElsewhere | None, *, drop_duplicates: bool
 ) -> None:
     entry.start()
     writers = _writers(entry, source)
@@ -140,6 +144,11 @@ def write_shards(
         receipt = writer.receipt()
         assert receipt is not None
         written.add(receipt, by_name)
+    if drop_duplicates:
+        before = sum(shard["examples"] for shard in written.shards)
+        written.shards = without_duplicates(entry, written.shards)
+        dropped = before - sum(shard["examples"] for shard in written.shards)
+        notify(f"Dropped {dropped:,} training examples whose inputs are in another split too.")
     fitted = source.features.mapped(partial(_fitted, written.summaries))
     names = dict.fromkeys(shard["split"] for shard in written.shards)
     splits = {name: _split([s for s in written.shards if s["split"] == name]) for name in names}
@@ -148,6 +157,7 @@ def write_shards(
         "features": fitted.to_config(),
         "splits": splits,
         "digest": digest_of(fitted.to_config(with_network=False), digests),
+        "duplicates": count_duplicates(entry, written.shards),
         "skipped": written.skipped,
         "skipped_examples": written.skipped_examples,
     }

@@ -42,23 +42,24 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
     return metrics_of(_outcomes(members, "Evaluating"), split.features)
 
 
-def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
-    split = members[0].split
+def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[Any]]:
+    """The names of the columns, and then a row for each example."""
+    features = members[0].split.features
     unlabelled = [Member(run, replace(own, labelled=False)) for run, own in members]
+    for number, batch in enumerate(_outcomes(unlabelled, "Predicting")):
+        columns = _id_columns(features.id_columns, batch.ids)
+        columns |= {name: f.decode(batch.scores[name]) for name, f in features.outputs.items()}
+        for name, output in features.outputs.items() if probabilities else ():
+            extra = output.probabilities(batch.scores[name])
+            columns |= {features.metric_name(name, c): p for c, p in extra.items()}
+        if number == 0:
+            yield list(columns)
+        yield from zip(*columns.values(), strict=True)
 
-    def rows() -> Iterator[Any]:
-        for number, batch in enumerate(_outcomes(unlabelled, "Predicting")):
-            columns = _id_columns(split.features.id_columns, batch.ids)
-            outputs = split.features.outputs
-            columns |= {name: output.decode(batch.scores[name]) for name, output in outputs.items()}
-            for name, output in outputs.items() if probabilities else ():
-                extra = output.probabilities(batch.scores[name])
-                columns |= {split.features.metric_name(name, c): p for c, p in extra.items()}
-            if number == 0:
-                yield list(columns)
-            yield from zip(*columns.values(), strict=True)
 
-    if escaped := write_csv(file, rows(), verbatim=verbatim):
+def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
+    rows = predictions(members, probabilities=probabilities)
+    if escaped := write_csv(file, rows, verbatim=verbatim):
         notify(
             f"Put a ' before {escaped:,} cell{'s' * (escaped > 1)} that a spreadsheet would run as "
             "a formula. --verbatim leaves them as they are.",

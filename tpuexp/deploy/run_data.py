@@ -8,9 +8,33 @@ from tpuexp.config.experiment import entry_from_config
 from tpuexp.config.features import open_source
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Split, load_prepared
+from tpuexp.deploy.inference import Member
 from tpuexp.errors import UserError
 from tpuexp.events import notify
+from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.sweep_folder import open_best_runs, open_run
+
+
+def members_for(
+    location: str,
+    data: str | None,
+    split: str,
+    *,
+    labelled: bool,
+    average: int = 1,
+    reading: Mapping[str, Any] | None = None,
+) -> list[Member]:
+    """The run at `location`, or a sweep's best few, each with `data` or else its own `split`."""
+    if average < 1:
+        raise UserError("The number of models to average must be 1 or more.")
+    folder = readable_folder(location, with_trials=average > 1)
+    runs = open_best_runs(folder, average) if average > 1 else [open_run(folder)]
+    if len(runs) > 1:
+        notify(f"Averaging {', '.join(str(run.path.relative_to(folder)) for run in runs)}")
+    if data is None:
+        return [Member(run, own_split(run, split)) for run in runs]
+    return [Member(run, new_split(run, data, reading or {}, labelled=labelled)) for run in runs]
 
 
 def own_split(run: RunFolder, name: str) -> Split:
@@ -44,7 +68,12 @@ def new_split(
     run: RunFolder, location: str, reading: Mapping[str, Any], *, labelled: bool
 ) -> Split:
     """`reading` has new values for some of the problem's reading keys."""
-    config = run.experiment().problem.to_config()
+    config, allowed = run.experiment().problem.to_config(), run.experiment().problem.reading_keys
+    for key in reading.keys() - allowed:
+        raise UserError(
+            f"problem.{key} cannot be changed for a trained run.",
+            f"These can: {', '.join(allowed) or 'none'}.",
+        )
     problem = entry_from_config("problem", {**config, **reading})
     source = problem.open_new(location, run.features(), labelled=labelled)
     prepared = prepare(problem, source)

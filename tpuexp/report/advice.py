@@ -1,12 +1,13 @@
-"""What a run's numbers suggest, each with overrides to paste."""
+"""What a run's numbers suggest, each with overrides to paste. A healthy run gets nothing."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpuexp.config.experiment import Experiment
-from tpuexp.runs.result import RunResult
-
-_STARVED_SHARE = 0.25
-_STARVED_SECONDS = 2.0
+from tpuexp.errors import some
+from tpuexp.report.classes import ClassRow, class_rows
+from tpuexp.report.facts import RunFacts
+from tpuexp.report.text import score
 
 
 @dataclass(frozen=True)
@@ -16,21 +17,147 @@ class Advice:
     overrides: tuple[str, ...]
 
 
-def starved_input(experiment: Experiment, result: RunResult) -> Advice | None:
-    waited, computed = result.time.get("input", 0.0), result.time.get("computing", 0.0)
-    if waited < max(_STARVED_SECONDS, _STARVED_SHARE * (waited + computed)):
+def advice_for_run(run: RunFacts) -> list[Advice]:
+    if run.result.status != "complete":
+        return []
+    rules: list[Callable[[RunFacts], Advice | None]] = [_duplicates, _starved_input]
+    if not run.result.trained_on_validation:
+        rules += [_overfitting, _underfitting, _still_improving, _rare_classes]
+    return [advice for rule in rules if (advice := rule(run))]
+
+
+def _overfitting(run: RunFacts) -> Advice | None:
+    rows = run.last_stage
+    losses = [row["validation"]["loss"] for row in rows]
+    lowest = losses.index(min(losses))
+    # The lower of the last two, so that one noisy epoch is no trend.
+    risen = min(losses[-2:]) > max(1.1 * losses[lowest], losses[lowest] + 0.03)
+    if not (risen and rows[-1]["train"]["loss"] < rows[lowest]["train"]["loss"]):
         return None
-    hparams = experiment.hparams
+    decay = max(run.hparams.weight_decay, 1e-3)
+    most = max(10 * decay, 2) if run.hparams.optimizer == "adamw" else 30 * decay
+    dropout = min(run.hparams.dropout, 0.5)
+    return Advice(
+        "Overfitting",
+        f"The validation loss rose from {score(losses[lowest])} at epoch {rows[lowest]['epoch']} "
+        f"to {score(losses[-1])}, while the training loss fell. Search for more regularisation:",
+        (
+            f"hparams.dropout=interval({dropout:.2g}, {max(dropout + 0.2, 0.6):.2g})",
+            f"hparams.weight_decay=tag(log, interval({decay:.2g}, {most:.2g}))",
+            "-m",
+        ),
+    )
+
+
+def _underfitting(run: RunFacts) -> Advice | None:
+    """It explains little, and of its training data no more than of the rest."""
+    validation, rows = run.result.metrics["validation"], run.last_stage
+    if len(run.findings) != 1:
+        return None
+    (found,) = run.findings.values()
+    if found["kind"] == "classes":
+        shares = [count / sum(found["trained_on"]) for count in found["trained_on"] if count]
+        explained = 1 - validation["loss"] / (-sum(s * math.log(s) for s in shares) or math.inf)
+    elif len(run.history) > 2:
+        explained = validation.get(
+            "r2", 1 - validation["loss"] / (run.history[0]["train"]["loss"] or 1)
+        )
+    else:
+        explained = validation.get("r2", 1)
+    if explained >= 0.25 or rows[-1]["train"]["loss"] < 0.85 * validation["loss"]:
+        return None
+    hparams, model = run.hparams, run.config["model"]
+    low, high = min(hparams.learning_rate / 10, 1e-4), max(hparams.learning_rate, 0.03)
+    rates = f"hparams.learning_rate=tag(log, interval({low:.2g}, {high:.2g}))"
+    larger, cure = [], "Search the learning rate"
+    if hparams.unfreeze == 0:
+        larger, cure = ["hparams.unfreeze=top"], "Train the top blocks too, and search the rate"
+    elif isinstance(model.get("width"), int):
+        larger, cure = [f"model.width={2 * model['width']}"], "Widen it, and search the rate"
+    elif model["name"] == "linear":
+        larger, cure = ["model=mlp"], "Add hidden layers, and search the rate"
+    return Advice(
+        "Underfitting",
+        "The model is little better than a constant guess, on its training data too: it removes "
+        f"{max(explained, 0):.0%} of that guess's loss. {cure}:",
+        (*larger, rates, "-m"),
+    )
+
+
+def _still_improving(run: RunFacts) -> Advice | None:
+    rows, hparams = run.last_stage, run.hparams
+    if len(rows) < max(hparams.epochs, 2) or run.result.best_epoch != rows[-1]["epoch"]:
+        return None
+    span = max(len(rows) // 5, 1)
+    before, after = (
+        min(row["validation"]["loss"] for row in rows[:-span]),
+        rows[-1]["validation"]["loss"],
+    )
+    if before - after < max(0.04 * before, 0.01):
+        return None
+    return Advice(
+        "Still improving",
+        f"The last epoch was the best, and the validation loss was still falling, from "
+        f"{score(before)} to {score(after)}. Train for longer:",
+        (f"hparams.epochs={2 * hparams.epochs}",),
+    )
+
+
+def _starved_input(run: RunFacts) -> Advice | None:
+    waited, computed = (run.result.time.get(phase, 0.0) for phase in ("input", "computing"))
+    if waited < max(2.0, 0.25 * (waited + computed)):
+        return None
+    hparams = run.hparams
     costly = [key for key in ("crop", "rotation", "color") if getattr(hparams.augment, key)]
     if costly and hparams.unfreeze != "all" and not (hparams.fixed_views or hparams.augment.mixes):
-        cure, overrides = "Fixed views can be cached", ["hparams.augment.views=4"]
+        cure, overrides = "cache a fixed number of views", ["hparams.augment.views=4"]
     elif costly:
-        cure, overrides = "Augmentation costs most", [f"hparams.augment.{key}=0" for key in costly]
+        cure, overrides = "augment less", [f"hparams.augment.{key}=0" for key in costly]
     else:
-        cure, overrides = (
-            "Larger batches read faster",
-            [f"hparams.batch_size={4 * hparams.batch_size}"],
-        )
-    share = waited / (waited + computed)
-    text = f"Input starves the device, which waited for {share:.0%} of the training time. "
-    return Advice("starved input", f"{text}More CPU cores would help. {cure}:", tuple(overrides))
+        cure, overrides = "read larger batches", [f"hparams.batch_size={4 * hparams.batch_size}"]
+    return Advice(
+        "Starved input",
+        f"The device waited for batches {waited / (waited + computed):.0%} of the time that it "
+        f"trained. Give it more CPU cores, keep the cache on a local disk, or {cure}:",
+        tuple(overrides),
+    )
+
+
+def _rare_classes(run: RunFacts) -> Advice | None:
+    def recall(rows: list[ClassRow]) -> float:
+        return sum(row.right for row in rows) / max(sum(row.examples for row in rows), 1)
+
+    for output, found in run.findings.items():
+        if found["kind"] != "classes" or run.hparams.class_weights != "none":
+            continue
+        rows = sorted((r for r in class_rows(found) if r.trained_on), key=lambda r: r.trained_on)
+        mean = sum(row.trained_on for row in rows) / len(rows)
+        rare = [row for row in rows if row.trained_on < mean / 4]
+        if any(row.examples for row in rare) and recall(rare) < recall(rows[len(rare) :]) - 0.15:
+            names = some([f"{row.name[:30]} ({row.trained_on})" for row in rare], 3)
+            metric = "macro_f1" if len(run.findings) == 1 else f"{output}/macro_f1"
+            return Advice(
+                "Rare classes",
+                f"Training has few examples of {names}. The model finds {recall(rare):.0%} of "
+                f"those, and {recall(rows[len(rare) :]):.0%} of the others. Weigh them up:",
+                ("hparams.class_weights=balanced", f"problem.metric={metric}"),
+            )
+    return None
+
+
+def _duplicates(run: RunFacts) -> Advice | None:
+    leaks = [
+        f"{counts['in_train']:,} of {counts['compared']:,} {split} examples"
+        for split, counts in run.data.get("duplicates", {}).items()
+        # A few columns of categories repeat by nature, and then within a split as well.
+        if counts["in_train"] > 0.01 * counts["compared"]
+        and counts["distinct"] >= 0.8 * counts["compared"]
+    ]
+    if not leaks:
+        return None
+    return Advice(
+        "Duplicates across splits",
+        f"{' and '.join(leaks)} have the very inputs of a training example, which flatters the "
+        "scores. Drop those from training:",
+        ("problem.drop_duplicates=true",),
+    )

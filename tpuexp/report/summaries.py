@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpuexp.report.advice import Advice, starved_input
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.text import PHASES, duration, score, setting, short_keys
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.staging import with_urls
 
 if TYPE_CHECKING:
+    from tpuexp.report.advice import Advice
     from tpuexp.search.standings import Standings
 
 _PLACES = 5
@@ -33,15 +33,14 @@ def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]
 
 
 def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
-    from tpuexp.runs.run_folder import RunFolder
+    from tpuexp.report.advice import advice_for_run
+    from tpuexp.report.facts import RunFacts
 
     terminal.line()
     show_metrics(terminal, result.metrics)
     terminal.line()
+    show_advice(terminal, advice_for_run(RunFacts(folder)))
     show_time(terminal, "Time", [result])
-    show_advice(
-        terminal, list(filter(None, [starved_input(RunFolder(folder).experiment(), result)]))
-    )
     if result.trained_on_validation:
         terminal.line("The validation split was trained on, so its scores are too high.", "yellow")
     epoch = f"epoch {result.best_epoch} of {result.epochs}"
@@ -52,20 +51,26 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     assert result.value is not None
     outcome = f"Validation {result.metric} {score(result.value)}"
     terminal.line(f"{outcome} ({epoch}), in {duration(result.seconds)}", "bold")
-    terminal.line(f"Saved in {shown_path(folder)}")
+    show_saved(terminal, folder)
 
 
 def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> None:
     seconds = {phase: sum(result.time.get(phase, 0) for result in results) for phase in PHASES}
     if any(seconds.values()):
         parts = (f"{PHASES[phase]} {duration(spent)}" for phase, spent in seconds.items())
-        terminal.line(f"{title}: {', '.join(parts)}", "dim")
+        terminal.paragraph(f"{title}: {', '.join(parts)}", "dim")
 
 
-def show_advice(terminal: Terminal, advice: Sequence[Advice]) -> None:
+def show_advice(terminal: Terminal, advice: Sequence["Advice"]) -> None:
     for piece in advice:
-        terminal.line(f"Advice: {piece.text}", "yellow")
+        terminal.paragraph(f"{piece.topic}: {piece.text}", "yellow")
         terminal.line(f"  {shlex.join(piece.overrides)}", "cyan")
+        terminal.line()
+
+
+def show_saved(terminal: Terminal, folder: Path) -> None:
+    report = ", with a report.html" * (folder / "report.html").is_file()
+    terminal.line(f"Saved in {shown_path(folder)}{report}")
 
 
 def show_standing(terminal: Terminal, folder: Path) -> None:

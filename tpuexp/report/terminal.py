@@ -16,7 +16,7 @@ from tpuexp.report.progress import Bars, Lines
 from tpuexp.report.text import duration, printable, score, setting, short_keys
 
 _PIPED_WIDTH = 10_000
-_STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "failed": "red"}
+STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "failed": "red"}
 
 
 class _Console(Console):
@@ -33,7 +33,8 @@ class Terminal:
     def __init__(self, file: TextIO | None = None) -> None:
         file = file or sys.stdout
         self._is_live = file.isatty() and os.environ.get("TERM") != "dumb"
-        self._console = _Console(file=file, width=None if self._is_live else _PIPED_WIDTH)
+        width = None if self._is_live else _PIPED_WIDTH
+        self._console = _Console(file=file, width=width, force_jupyter=False)
         self._progress = Bars(self._console) if self._is_live else Lines(self.line)
         self._told: set[str] = set()
 
@@ -53,6 +54,10 @@ class Terminal:
     def line(self, text: str = "", style: str = "") -> None:
         """Never broken across lines, so that a path or command can be copied."""
         self._console.print(Text(printable(text), style), soft_wrap=True)
+
+    def paragraph(self, text: str, style: str = "") -> None:
+        """On a terminal, broken between words."""
+        self._console.print(Text(printable(text), style))
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], *, text: int = 1) -> None:
         """The first `text` columns are aligned left, and the rest as numbers."""
@@ -88,7 +93,7 @@ class Terminal:
         state = f"{'new best' if ended.is_best else ended.state:<8}"
         parts = (f"Trial {ended.number:>2}", state, scores, duration(ended.seconds), reason, params)
         text = "  ".join(filter(None, parts))
-        style = "green" if ended.is_best else _STATE_STYLES.get(ended.state, "")
+        style = "green" if ended.is_best else STATE_STYLES.get(ended.state, "")
         if self._is_live and not reason:
             self._console.print(Text(printable(text), style), no_wrap=True, overflow="ellipsis")
         else:

@@ -25,6 +25,7 @@ _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "
 _OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
     *("checkpoints", "trials.csv", "study.db", "best", "trials", "studies", "workers"),
+    *("report.html", "findings.json", "standings.json"),
 )
 
 
@@ -37,6 +38,10 @@ class Folder:
     @property
     def manifest(self) -> dict[str, Any]:
         return read_json(self.path / "manifest.json")
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def is_started(self) -> bool:
@@ -57,6 +62,10 @@ class Folder:
     @property
     def has_config(self) -> bool:
         return self.is_started and (self.path / "config.yaml").is_file()
+
+    def read(self, name: str) -> dict[str, Any]:
+        """One of its JSON files; nothing, if that is not written yet."""
+        return read_json(self.path / name) if (self.path / name).is_file() else {}
 
     def check_is_ours(self) -> None:
         """Refuse a folder in which we would overwrite someone else's files."""
@@ -110,6 +119,13 @@ def claimed_out(out: str | None, name: str) -> Iterator[Path]:
         with suppress(OSError):  # it is not empty
             for folder in [path] * is_new + missing:
                 folder.rmdir()
+
+
+def kind_of(path: Path) -> str:
+    if not (folder := Folder(path)).is_started:
+        state = "is not a run or sweep folder" if path.exists() else "does not exist"
+        raise UserError(f"{path} {state}.", "Give the folder that tpuexp named when it trained.")
+    return str(folder.manifest["kind"])
 
 
 def readable_folder(location: str, *, with_trials: bool = False) -> Path:

@@ -3,19 +3,25 @@
 import io
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 from tpuexp import atomic
+from tpuexp.config.overrides import spell
 from tpuexp.events import EpochEnded, Event, Notice
 from tpuexp.runs.run_folder import RunFolder
 
 
 class History:
-    """A listener. `rows` are the epochs that a resumed run has behind it."""
+    """A listener. `rows` are the epochs that a resumed run has behind it.
 
-    def __init__(self, folder: RunFolder, rows: list[dict[str, Any]]) -> None:
+    `params` are the columns of TensorBoard's HParams dashboard.
+    """
+
+    def __init__(
+        self, folder: RunFolder, rows: list[dict[str, Any]], params: Mapping[str, Any]
+    ) -> None:
         self.rows = rows
         self._folder = folder
         self._metrics = folder.path / "metrics.jsonl"
@@ -24,13 +30,21 @@ class History:
         # Written anew, since a killed run may have got past its last checkpoint.
         atomic.write_text(self._metrics, "".join(map(_json_line, rows)))
         with atomic.replacing(self._events) as scratch:
-            scratch.write_bytes(_framed([{"file_version": "brain.Event:2"}, *map(_event, rows)]))
+            start = [{"file_version": "brain.Event:2"}, _session_start(folder, params)]
+            scratch.write_bytes(_framed([*start, *map(_event, rows)]))
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Notice):
             log(self._folder, event.text)
         elif isinstance(event, EpochEnded):
             self._add(event)
+
+    def end(self, metric: str, value: float) -> None:
+        """The dashboard shows a curve's last value, and what counts is its best."""
+        summary = {"value": [{"tag": f"result/{metric}", "simple_value": value}]}
+        with self._events.open("ab") as events:
+            end = {"wall_time": time.time(), "step": len(self.rows), "summary": summary}
+            events.write(_framed([end]))
 
     def _add(self, ended: EpochEnded) -> None:
         row = {
@@ -71,6 +85,16 @@ def _scalars(row: dict[str, Any]) -> Iterator[tuple[str, float]]:
 def _event(row: dict[str, Any]) -> dict[str, Any]:
     values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(row)]
     return {"wall_time": row["time"], "step": row["epoch"], "summary": {"value": values}}
+
+
+def _session_start(folder: RunFolder, params: Mapping[str, Any]) -> dict[str, Any]:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+    plain = {k: v if isinstance(v, int | float | str) else spell(v) for k, v in params.items()}
+    name = "/".join(folder.path.parts[-4 if "studies" in folder.path.parts[-4:-3] else -2 :])
+    summary = Summary.FromString(hparams_pb(plain, trial_id=name).SerializeToString())
+    return {"wall_time": time.time(), "summary": summary}
 
 
 def _framed(events: list[dict[str, Any]]) -> bytes:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 FORMAT = 1
+UNFINISHED = "it has not finished"
 
 Status = Literal["complete", "diverged", "failed", "interrupted"]
 
@@ -51,3 +52,5 @@ class TrialRecord:
     """Over the seeds, if there are several."""
     seconds: float = 0.0
     reason: str = ""
+    ended: float = 0.0
+    """How long the sweep had run by then."""

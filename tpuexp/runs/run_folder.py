@@ -1,8 +1,10 @@
 """The folder of one run."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -13,7 +15,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.errors import UserError
 from tpuexp.runs.folder import Folder, read_json
 from tpuexp.runs.identity import check_plugins, contents, identity, plugins_of
-from tpuexp.runs.result import RunResult
+from tpuexp.runs.result import FORMAT, RunResult
 
 
 class RunFolder(Folder):
@@ -35,13 +37,16 @@ class RunFolder(Folder):
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
-    def start_run(self, experiment: Experiment, features: Features, key: str, digest: str) -> None:
+    def start_run(
+        self, experiment: Experiment, features: Features, key: str, digest: str, **facts: Any
+    ) -> None:
         """`key` finds the run's shards in the cache; `digest` is of their content."""
+        facts["described"] = {name: feature.describe() for name, feature in features.all.items()}
         self.start(
             experiment.to_config(),
             plugins=plugins_of(experiment, features),
             contents=contents(experiment, digest),
-            data={"key": key, "digest": digest, "features": features.to_config()},
+            data={"key": key, "digest": digest, "features": features.to_config(), **facts},
         )
 
     def experiment(self) -> Experiment:
@@ -66,9 +71,23 @@ class RunFolder(Folder):
     def write_result(self, result: RunResult) -> None:
         atomic.write_json(self.path / "result.json", result.to_json())
 
+    def read_history(self) -> list[dict[str, Any]]:
+        file = self.path / "metrics.jsonl"
+        try:  # the last line may be half written
+            return list(map(json.loads, file.read_text(encoding="utf-8").split("\n")[:-1]))
+        except FileNotFoundError:
+            return []
+        except ValueError as error:
+            raise UserError(f"{file} is damaged.") from error
+
+    def write_findings(self, outputs: dict[str, Any]) -> None:
+        content = json.dumps({"format": FORMAT, "outputs": outputs}, allow_nan=False)
+        atomic.write_text(self.path / "findings.json", content)
+
     def drop_weights(self) -> None:
         atomic.remove(self.model_file)
         atomic.remove(self.checkpoints)
+        atomic.remove(self.path / "findings.json")
 
     @contextmanager
     def owned(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 from tpuexp import atomic
 from tpuexp.config.overrides import spell
 from tpuexp.errors import UserError
-from tpuexp.runs.folder import Folder, read_json
+from tpuexp.runs.folder import Folder, kind_of, read_json
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
@@ -50,6 +50,10 @@ class SweepFolder(Folder):
         path = self.path / "trials" / str(number)
         return RunFolder(path if seed is None else path / "seeds" / str(seed))
 
+    def trial_numbers(self) -> list[int]:
+        """Of those that have begun."""
+        return sorted(int(p.name) for p in self.path.glob("trials/*") if p.name.isdecimal())
+
     def set_best(self, run: RunFolder) -> None:
         if self.best.model_file.is_file() and self.best.read_result() == run.read_result():
             return
@@ -76,6 +80,10 @@ class SweepFolder(Folder):
     def write_result(self, content: Mapping[str, Any]) -> None:
         atomic.write_json(self.path / "result.json", {"format": FORMAT, **content})
 
+    def write_standings(self, content: Mapping[str, Any]) -> None:
+        """The trials in full, for readers that cannot open the study."""
+        atomic.write_json(self.path / "standings.json", {"format": FORMAT, **content})
+
     def discard_if_untrained(self) -> None:
         """Leave `out` free for the mended command, if a mistake came before any training."""
         with contextlib.suppress(OSError):  # a study in it was trained
@@ -83,7 +91,8 @@ class SweepFolder(Folder):
                 study.rmdir()
             (self.path / "studies").rmdir()
         if not self.has_trials and not (self.path / "studies").exists():
-            names = ("study.db", "trials.csv", "result.json", "config.yaml", "manifest.json")
+            names = ["study.db", "trials.csv", "standings.json", "result.json"]
+            names += ["config.yaml", "manifest.json"]
             for path in (
                 self.worker_logs,
                 self.locks,
@@ -99,13 +108,7 @@ class SweepFolder(Folder):
 
 def open_run(path: Path) -> RunFolder:
     """The trained run that a run or sweep folder stands for."""
-    folder = SweepFolder(path)
-    if not folder.is_started:
-        state = "is not a run or sweep folder" if path.exists() else "does not exist"
-        raise UserError(f"{path} {state}.", "Give the folder that tpuexp named when it trained.")
-    run = RunFolder(path)
-    if folder.manifest["kind"] == "sweep":
-        run = _best_run(folder)
+    run = best_run(SweepFolder(path)) if kind_of(path) == "sweep" else RunFolder(path)
     result = run.read_result()
     if not (result and result.status == "complete"):
         state = f"{result.status} ({result.reason})" if result else "unfinished"
@@ -121,7 +124,7 @@ def open_run(path: Path) -> RunFolder:
 def open_best_runs(path: Path, count: int) -> list[RunFolder]:
     """A sweep's best few trials, best first."""
     open_run(path)
-    if SweepFolder(path).manifest["kind"] != "sweep":
+    if kind_of(path) != "sweep":
         raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
     names = read_json(path / "result.json").get("best_runs", [])
     runs = [run for name in names if (run := RunFolder(path / name)).model_file.is_file()]
@@ -133,7 +136,7 @@ def open_best_runs(path: Path, count: int) -> list[RunFolder]:
     return runs[:count]
 
 
-def _best_run(folder: SweepFolder) -> RunFolder:
+def best_run(folder: SweepFolder) -> RunFolder:
     if folder.best.is_started:
         return folder.best
     file = folder.path / "result.json"

@@ -150,6 +150,7 @@ class StudyDirector:
             trial=number,
             seed=seed,
             config=experiment.to_config(),
+            params=params,
             data_key=prepared.key,
             feature_settings=prepared.features.network_settings(),
             goal=goals.epoch_goal,
@@ -164,7 +165,7 @@ class StudyDirector:
 
     def _close_trial(self, number: int, outcomes: Sequence[Outcome]) -> None:
         claim = self._open.pop(number).claim
-        record = self._record(claim, outcomes)
+        record = replace(self._record(claim, outcomes), ended=round(self.seconds, 3))
         with self._study.locked():
             self._study.finish(claim, record)
             self._study.keep_time(self.seconds)

@@ -16,6 +16,7 @@ class Job:
     trial: int
     seed: int
     config: dict[str, Any]
+    params: dict[str, Any]
     data_key: str
     feature_settings: Settings
     goal: tuple[str, Direction]

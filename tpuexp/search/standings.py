@@ -109,12 +109,23 @@ class Standings:
         if best := self.best_run:
             self.folder.set_best(best)
         self.folder.write_trials(*table([self]))
+        self.folder.write_standings(self._in_full())
         self.folder.write_result(result)
         self.after_publishing()
         kept = {trial.number for trial in (*self.ranked[: self.plan.search.keep], *self.front)}
         for trial in self.trials:
             if trial.number not in kept and trial.state != "interrupted":
                 self.folder.trial(trial.number).drop_weights()
+
+    def _in_full(self) -> dict[str, Any]:
+        return {
+            "goals": self.goals.directions,
+            "budget": self.plan.trials,
+            "space": {p.key: vars(p.domain) for p in self.plan.space.parameters},
+            "ranked": [trial.number for trial in self.ranked],
+            "front": [trial.number for trial in self.front],
+            "trials": list(map(vars, self.trials)),
+        }
 
     def _facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"stopped": self.stopped}

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from tpuexp.data.inventory import in_use
 from tpuexp.errors import UserError
+from tpuexp.events import FolderClosing, emit
+from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import claimed_out
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.cluster.connection import Cluster, connected
@@ -26,7 +28,7 @@ class SweepResult:
 def run_sweep(plans: Sequence[StudyPlan]) -> SweepResult:
     first = plans[0].experiment
     name = f"{first.problem.name}_{first.model.name}_sweep" if len(plans) == 1 else "sweep"
-    with in_use(), claimed_out(plans[0].composition.out, name) as out:
+    with in_use(), claimed_out(plans[0].composition.out, name) as out, serving(out):
         result = SweepResult(SweepFolder(out))
         result.folder.check_is_ours()
         check_same_studies(result.folder, plans)
@@ -39,6 +41,8 @@ def run_sweep(plans: Sequence[StudyPlan]) -> SweepResult:
                 _run_studies(runs, result, cluster)
         except KeyboardInterrupt as interruption:
             result.interruption = interruption
+        if result.studies:
+            emit(FolderClosing(out))
         return result
 
 

@@ -82,6 +82,7 @@ class Worker:
             is_worth_saving=is_worth_saving,
             measures_latency=job.measures_latency,
             shared_stages=job.shared_stages,
+            params=job.params,
         )
         return Outcome(*train(self._session, run))
 

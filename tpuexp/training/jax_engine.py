@@ -83,11 +83,12 @@ class JaxEngine:
             if not losses or losses[-1].is_ready():  # or the devices were busy all along
                 timing.credit("input", time.perf_counter() - asked)
             batch = jax.device_put(batch, self._by_example)
+            # The host has got this batch ready meanwhile, but runs no further ahead: on CPUs,
+            # queued steps can take all the threads that an all-reduce is waiting for.
+            if losses and not np.isfinite(losses[-1]):
+                break
             with self._first_calls.as_tracing(hparams.optimizer, hparams.batch_size):
                 state, loss = self._step(state, batch, row, hparams.optimizer)
-            # The host gets the next batch ready meanwhile, but runs no further ahead: on CPUs,
-            # queued steps can take all the threads that an all-reduce is waiting for.
-            jax.block_until_ready(losses[-1:])
             losses.append(loss)
         for variable, value in zip(
             [*self._weights, *self._others], state[0] + state[1], strict=True
@@ -147,7 +148,8 @@ class JaxEngine:
         if self._is_scaled:
             updated, scale = optimizers.scaled_update(optimizer, states, gradients, settings, scale)
         else:
-            updated = optimizers.update(optimizer, states, gradients, settings)
+            updated, is_finite = optimizers.update(optimizer, states, gradients, settings)
+            loss = optimizers.reported_loss(loss, is_finite)
         weights, first, second = map(list, zip(*updated, strict=True))
         return (weights, others, [*first, *second, scale]), loss
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +16,10 @@ from tpuexp.events import EpochEnded, Notice, Task, emit
 from tpuexp.training.bench import Bench
 from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
 from tpuexp.training.evaluation import metrics_of, outcomes
+from tpuexp.training.inspection import answer, where_it_broke
 from tpuexp.training.profiling import Profile
 from tpuexp.training.schedules import learning_rates
+from tpuexp.training.snapshot import Snapshot
 
 _SECONDS_A_CALL = 0.25  # between looks at progress, signals and divergence
 
@@ -32,6 +35,7 @@ class Hooks:
     is_interrupted: Callable[[], bool]
     should_prune: Callable[[int, float], bool]
     profile: Profile
+    answer_questions: Callable[[Callable[[str], Any]], None]
 
 
 class Loop:
@@ -58,6 +62,7 @@ class Loop:
         if start.weights:
             self._engine.set_weights(start.weights)
             self._engine.set_slots(start.slots)
+        self._pace = 0.0
         self._saved_at = self._timed_at = time.monotonic()
 
     def run(self, hooks: Hooks) -> None:
@@ -121,17 +126,35 @@ class Loop:
                 standing.epoch_loss += loss
                 if not math.isfinite(loss):
                     where = f"step {standing.step}, in {self._current_epoch()}"
+                    where += where_it_broke(self._snapshot)
                     raise Stopped("diverged", f"the loss became {loss} at {where}")
-            pace = steps / max(time.monotonic() - started, 1e-6)
+            self._pace = pace = steps / max(time.monotonic() - started, 1e-6)
             self._steps_a_call = max(int(pace * _SECONDS_A_CALL), self._engine.fewest_steps)
             task.advance(steps)
+            hooks.answer_questions(lambda asked: answer(asked, self._status(), self._snapshot))
+
+    def _status(self) -> dict[str, Any]:
+        hparams, standing = self._hparams, self.standing
+        return {
+            "stage": self._stage.name,
+            "epoch": standing.epochs + 1,
+            "epochs": hparams.epochs,
+            "step": standing.step,
+            "steps": hparams.epochs * self._batches.steps_per_epoch,
+            "examples_a_second": self._pace * hparams.batch_size,
+        }
+
+    def _snapshot(self) -> Snapshot:
+        last = partial(self._batches.batch_at, self._experiment.seed, self.standing.step - 1)
+        return Snapshot(self._bench.objective, last, self._hparams.label_smoothing)
 
     def _validate(self, started: float) -> dict[str, float]:
         standing, per_epoch = self.standing, self._batches.steps_per_epoch
         scored = outcomes(self._engine.score, self._validation)
         metrics = metrics_of(scored, self._bench.network.features)
         if not math.isfinite(metrics["loss"]):
-            where = f"after {self._current_epoch()}"
+            where = f"at step {standing.step}, after {self._current_epoch()}"
+            where += where_it_broke(self._snapshot)
             raise Stopped("diverged", f"the validation loss became {metrics['loss']} {where}")
         if self._metric not in metrics:
             raise UserError(

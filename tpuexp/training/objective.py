@@ -35,9 +35,7 @@ class Objective:
         self, batch: Batch, inputs: list[Tensor], smoothing: Tensor, parts: int
     ) -> Tensor:
         """The batch is one of `parts` whose losses add up, so each has a share of any penalty."""
-        losses = _losses(
-            self.features, batch, self._taught(batch, inputs, training=True), smoothing
-        )
+        losses = _losses(self.features, batch, self.taught(batch, inputs, training=True), smoothing)
         loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
         penalties = (ops.cast(penalty, "float32") for penalty in self.views.trained.losses)
         return loss + sum(penalties) / parts
@@ -50,13 +48,17 @@ class Objective:
             scores = mean_scores([scores, *others])
         if "targets" not in batch:
             return {"scores": scores}
-        taught = self._taught(batch, inputs, training=False) if generating else scores
+        taught = self.taught(batch, inputs, training=False) if generating else scores
         return {"scores": scores, "losses": plain_losses(self.features, batch, taught)}
 
-    def _taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
+    def taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
+        """The scores that the loss is of."""
+        return _widened(self.views.trained(self.fed(batch, inputs), training=training))
+
+    def fed(self, batch: Batch, inputs: list[Tensor]) -> list[Tensor]:
         outputs = self.features.outputs.items()
-        fed = [batch["targets"][name] for name, f in outputs if isinstance(f, GeneratedFeature)]
-        return _widened(self.views.trained([*inputs, *fed], training=training))
+        generated = [name for name, f in outputs if isinstance(f, GeneratedFeature)]
+        return [*inputs, *(batch["targets"][name] for name in generated)]
 
 
 def mean_scores(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

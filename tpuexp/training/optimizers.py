@@ -48,22 +48,28 @@ class Slots(NamedTuple):
 
 def update(
     optimizer: str, states: Sequence[Slots], gradients: Sequence[Tensor], settings: Settings
-) -> list[Slots]:
+) -> tuple[list[Slots], Tensor]:
+    """Also whether the gradients were finite. If not, the weights stay, to show what broke."""
     norm = ops.sqrt(sum(ops.sum(ops.square(gradient)) for gradient in gradients))
     is_clipped = ops.logical_and(settings.clip_norm > 0, norm > settings.clip_norm)
     scale = ops.where(is_clipped, settings.clip_norm / norm, 1.0)
     rule = _RULES[optimizer](settings)
-    updated = []
+    updated, is_finite = [], ops.isfinite(norm)
     for state, gradient in zip(states, gradients, strict=True):
-        gradient = gradient * scale
+        gradient, before = gradient * scale, state.weight
         if len(state.weight.shape) > 1:  # biases and normalisation scales do not decay
             decay = settings.weight_decay * state.weight
             if optimizer == "adamw":
                 state = state._replace(weight=state.weight - settings.learning_rate * decay)
             else:
                 gradient = gradient + decay
-        updated.append(rule(state, gradient))
-    return updated
+        new = rule(state, gradient)
+        updated.append(new._replace(weight=ops.where(is_finite, new.weight, before)))
+    return updated, is_finite
+
+
+def reported_loss(loss: Tensor, has_finite_gradients: Tensor) -> Tensor:
+    return ops.where(has_finite_gradients, loss, loss + np.inf)
 
 
 def scaled_update(
@@ -78,10 +84,10 @@ def scaled_update(
     A step that overflows changes nothing, and halves the scale.
     """
     gradients = [gradient / scale for gradient in gradients]
-    is_finite = ops.isfinite(sum(ops.sum(ops.abs(gradient)) for gradient in gradients))
+    proposed, is_finite = update(optimizer, states, gradients, settings)
     updated = [
         Slots(*(ops.where(is_finite, *pair) for pair in zip(new, old, strict=True)))
-        for new, old in zip(update(optimizer, states, gradients, settings), states, strict=True)
+        for new, old in zip(proposed, states, strict=True)
     ]
     grown = ops.minimum(scale * _LOSS_SCALE_GROWTH, _LARGEST_LOSS_SCALE)
     return updated, ops.where(is_finite, grown, scale / 2)

@@ -2,9 +2,10 @@
 
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,19 @@ import tensorflow as tf
 from tpuexp import atomic, interrupts, timing
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.keys import flatten
 from tpuexp.config.stages import Stage
 from tpuexp.data.shards import Prepared
 from tpuexp.errors import UserError, disk_full, first_line
-from tpuexp.events import Notice, emit, listening
+from tpuexp.events import Notice, emit, listening, notify
+from tpuexp.runs.channel import answer_questions, serving
 from tpuexp.runs.history import History, log
-from tpuexp.runs.result import RunResult
+from tpuexp.runs.result import UNFINISHED, RunResult
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.bench import Bench
 from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from tpuexp.training.evaluation import metrics_of, outcomes
+from tpuexp.training.findings import findings_of
 from tpuexp.training.loop import Hooks, Loop, Stopped
 from tpuexp.training.profiling import Profile
 from tpuexp.training.runners import spans_processes
@@ -43,6 +47,8 @@ class Run:
     measures_latency: bool = False
     earlier_notices: Sequence[str] = ()
     shared_stages: Path | None = None
+    params: Mapping[str, Any] | None = None
+    """Those that a sweep has sampled."""
 
 
 def train(session: Session, run: Run) -> tuple[str, RunResult]:
@@ -65,7 +71,7 @@ class _Attempt:
         self._facts: dict[str, Any] = {}
 
     def make(self) -> tuple[str, RunResult]:
-        with listening(self._record):
+        with listening(self._record), serving(self._run.folder.path):
             try:
                 return self._train()
             except UserError:
@@ -107,7 +113,8 @@ class _Attempt:
         with interrupts.deferred() as is_interrupted, timing.spending("saving"):
             try:
                 with closing(profile):
-                    loop.run(Hooks(is_interrupted, run.should_prune, profile))
+                    answering = partial(answer_questions, run.folder.path)
+                    loop.run(Hooks(is_interrupted, run.should_prune, profile, answering))
             except Stopped as stop:
                 return self._end(stop.state, reason=str(stop))
             if stage.is_last:
@@ -121,6 +128,7 @@ class _Attempt:
         metrics = {"validation": loop.standing.best_metrics}
         if run.is_worth_saving(metrics["validation"][run.goal[0]]):
             bench.network.save(run.folder.model_file, flips)
+            self._write_findings(bench)
             if "test" in run.prepared.splits and run.prepared.splits["test"].labelled:
                 with timing.spending("evaluating"):
                     scored = outcomes(bench.engine.score, bench.feed.evaluation("test"))
@@ -128,6 +136,16 @@ class _Attempt:
         with timing.spending("evaluating"):
             latency_ms = bench.latency_ms(flips) if run.measures_latency else None
         return self._end("complete", metrics=metrics, latency_ms=latency_ms)
+
+    def _write_findings(self, bench: Bench) -> None:
+        try:
+            with timing.spending("evaluating"):
+                scored = outcomes(bench.engine.score, bench.feed.evaluation("validation"))
+                found = findings_of(scored, self._run.prepared.splits["validation"])
+            self._run.folder.write_findings(found)
+        except Exception as error:  # a trained model is not given up for its report
+            log(self._run.folder, traceback.format_exc())
+            notify(f"The report will lack the model's mistakes: {_cause(error)}", warning=True)
 
     def _fail(self, error: Exception) -> tuple[str, RunResult]:
         if full := disk_full(error):
@@ -145,6 +163,8 @@ class _Attempt:
 
     def _end(self, state: str, **facts: Any) -> tuple[str, RunResult]:
         result = self._result(state, **facts)
+        if self._history and state == "complete" and result.value is not None:
+            self._history.end(result.metric, result.value)
         self._run.folder.write_result(result)
         log(self._run.folder, f"{state}: {result.reason or f'{result.metric} {result.value:.5g}'}")
         if state in ("complete", "diverged", "pruned"):
@@ -181,10 +201,13 @@ class _Attempt:
         # Not before now, so that a mistake in the set-up leaves `out` free for the mended command.
         run, prepared = self._run, self._run.prepared
         if not self._history:
-            run.folder.start_run(run.experiment, prepared.features, prepared.key, prepared.digest)
+            data = prepared.features, prepared.key, prepared.digest
+            facts: dict[str, Any] = {"duplicates": prepared.duplicates, "skipped": prepared.skipped}
+            run.folder.start_run(run.experiment, *data, **facts)
             atomic.remove_partial(run.folder.path)
-        run.folder.write_result(self._result("interrupted", reason="it has not finished"))
-        self._history = History(run.folder, rows)
+        run.folder.write_result(self._result("interrupted", reason=UNFINISHED))
+        params = run.params or flatten(asdict(run.experiment.hparams), "hparams.")
+        self._history = History(run.folder, rows, params)
         while self._notices:
             log(run.folder, self._notices.pop(0))
 

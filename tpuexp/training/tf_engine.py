@@ -104,7 +104,8 @@ class TensorFlowEngine:
             updated, scale = optimizers.scaled_update(optimizer, states, gradients, settings, scale)
             self._loss_scale.assign(scale)
         else:
-            updated = optimizers.update(optimizer, states, gradients, settings)
+            updated, is_finite = optimizers.update(optimizer, states, gradients, settings)
+            loss = optimizers.reported_loss(loss, is_finite)
         for group, old, new in zip(variables, states, updated, strict=True):
             self._assign(Slots(*group), old, new)
         return loss

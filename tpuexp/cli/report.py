@@ -1,0 +1,36 @@
+"""`tpuexp report`."""
+
+from pathlib import Path
+
+from tpuexp import atomic
+from tpuexp.cli.arguments import Parser
+from tpuexp.cli.output import open_terminal
+from tpuexp.errors import UserError, disk_full
+from tpuexp.report.page.writing import advice_for, is_report, page_for
+from tpuexp.report.summaries import show_advice, shown_path
+from tpuexp.runs.folder import readable_folder
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("report", "Write the report of a run or a sweep, or compare several.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run or sweep folders")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="default: in RUN, or for several ./report.html"
+    )
+    options = parser.read(arguments)
+    folders = list(dict.fromkeys(map(readable_folder, options.runs)))
+    page = page_for(folders)
+    home = folders[0] if len(folders) == 1 and "://" not in options.runs[0] else Path.cwd()
+    file = Path(options.output).expanduser().absolute() if options.output else home / "report.html"
+    if file.exists() and not is_report(file):
+        raise UserError(f"{file} is not a report, and would be overwritten.", "Give -o FILE.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_text(file, page)
+    except OSError as error:
+        cause = f"Cannot write {file}: {error.strerror}."
+        raise disk_full(error) or UserError(cause, "Give another place with -o FILE.") from error
+    with open_terminal() as terminal:
+        show_advice(terminal, advice_for(folders[0]) if len(folders) == 1 else [])
+        terminal.line(f"Wrote {shown_path(file)}", "bold")
+    return 0

@@ -1,0 +1,106 @@
+"""Follows a job from another process: through its files, and by asking its running trial."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from tpuexp.errors import UserError
+from tpuexp.report.facts import RunFacts, StudyFacts, studies_in
+from tpuexp.runs.channel import Question, is_running
+from tpuexp.runs.folder import Folder, kind_of
+from tpuexp.runs.result import UNFINISHED
+
+
+class Follower:
+    def __init__(self, path: Path, trial: int | None = None) -> None:
+        if not is_running(path):
+            kind_of(path)  # or it is still preparing its data, and the folder is empty
+        self.path, self._trial = path, trial
+        self.probe = ""
+        """The one to ask for, if any."""
+        self.status: dict[str, Any] = {}
+        self.probed: dict[str, Any] = {}
+        """The last answer to `probe`."""
+        self._pending: tuple[str, Question] | None = None
+        self._next_probe = self._asked_at = 0.0
+        self.run: RunFacts | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.is_running = is_running(self.path)
+        folder = Folder(self.path)
+        self.result = folder.read("result.json") if folder.is_started else {}
+        is_sweep = folder.has_config and kind_of(self.path) == "sweep"
+        self.studies: list[StudyFacts] = studies_in(self.path) if is_sweep else []
+        path = self._shown_trial() if is_sweep else self.path
+        if not (path and self.run and self.run.folder.path == path):
+            self.status = {}
+            self.close()
+        self.run = RunFacts(path) if path and Folder(path).has_config else None
+
+    @property
+    def is_over(self) -> bool:
+        """One that was killed cannot be told from one on another machine, so it is not."""
+        is_open = self.result.get("status", "interrupted") == "interrupted"
+        is_open &= bool(self.studies) or self.result.get("reason", UNFINISHED) == UNFINISHED
+        return not (self.is_running or is_open)
+
+    def choose(self, probe: str) -> None:
+        self.probe, self.probed, self._next_probe = probe, {}, 0.0
+
+    def ask(self, seconds: float) -> bool:
+        """Wait so long for the job's answer, and say whether it came."""
+        began = time.monotonic()
+        try:
+            if self.run and not self._pending:
+                asked = self.probe if began >= self._next_probe else ""
+                self._pending, self._asked_at = (
+                    (asked, Question(self.run.folder.path, asked)),
+                    began,
+                )
+            reply = self._pending[1].answer(seconds) if self._pending else None
+        except OSError:
+            reply, self.status = None, {}
+            self.close()
+        if not (reply and self._pending):
+            return False
+        if self._pending[0] and self._pending[0] == self.probe:
+            now = time.monotonic()
+            # Training stands still for a probe, so it is left nine tenths of the time.
+            self.probed, self._next_probe = reply, now + max(9 * (now - self._asked_at), 3)
+        self.status = reply
+        self.close()
+        return True
+
+    def probe_once(self, name: str) -> dict[str, Any]:
+        self.choose(name)
+        while not self.probed:
+            if not self.ask(0.5):
+                time.sleep(0.05)
+                self.refresh()
+            if not (self.probed or self.is_running or self.status or self._pending):
+                raise UserError(
+                    f"No job of yours is training in {self.path} on this machine.",
+                    "A probe looks into a job while it runs.",
+                )
+        return self.probed
+
+    def close(self) -> None:
+        if self._pending:
+            self._pending[1].close()
+            self._pending = None
+
+    def _shown_trial(self) -> Path | None:
+        """One that runs, and the same for as long as it does; or else the best."""
+        running, last = [], self.run and self.run.folder.path
+        for study in self.studies:
+            ended = {trial.number for trial in study.trials if trial.state != "interrupted"}
+            for number in study.folder.trial_numbers():
+                if number == self._trial or (self._trial is None and number not in ended):
+                    running.append(study.folder.trial(number).path)
+        if running:
+            return last if last in running else running[-1]
+        if self.is_running and last:
+            return last
+        best = (study.folder.trial(t.number).path for study in self.studies for t in study.ranked)
+        return next(best, None) if self._trial is None else None

@@ -1,0 +1,1 @@
+"""`report.html`: Plotly figures in Jinja templates."""

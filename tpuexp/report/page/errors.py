@@ -1,0 +1,104 @@
+"""Figures of what a model gets wrong."""
+
+from typing import Any
+
+from tpuexp.report.classes import class_rows
+from tpuexp.report.page.figure import BLUE, ORANGE, Figure, dots, figure, guide, label, line
+
+MOST_CLASSES = 120
+_LARGEST_WITH_COUNTS = 30
+
+
+def confusion_matrix(found: dict[str, Any]) -> Figure:
+    """Mistakes have a colour of their own, or the diagonal would drown them."""
+    rows = class_rows(found)
+    occurring = [i for i, row in enumerate(rows) if row.examples or row.predicted]
+    worst = sorted(
+        occurring, key=lambda i: 2 * rows[i].right - rows[i].examples - rows[i].predicted
+    )
+    places = {index: place for place, index in enumerate(sorted(worst[:MOST_CLASSES]))}
+    count, traces = len(places), []
+    for is_right, colour in ((True, "57,135,229"), (False, "224,69,91")):
+        shares, counts, texts = ([list[Any]([None]) * count for _ in places] for _ in range(3))
+        for truth, guess, examples in found["confusion"]:
+            if (truth == guess) == is_right and truth in places and guess in places:
+                told = f"{label(rows[truth].name)} → {label(rows[guess].name)}: {examples:,}"
+                cell = examples / rows[truth].examples, f"{examples:,}", told
+                for grid, value in zip((shares, counts, texts), cell, strict=True):
+                    grid[places[truth]][places[guess]] = value
+        scale = [[0, f"rgba({colour},{0.15 if is_right else 0.4})"], [1, f"rgba({colour},1)"]]
+        trace = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1 if is_right else 0.5}
+        trace |= {"colorscale": scale, "showscale": False, "xgap": 1, "ygap": 1}
+        trace |= {"hovertext": texts, "hovertemplate": "%{hovertext} (%{z:.0%})<extra></extra>"}
+        trace["hoverongaps"] = False
+        if count <= _LARGEST_WITH_COUNTS:
+            trace |= {"text": [[c or "" for c in row] for row in counts], "texttemplate": "%{text}"}
+        traces.append(trace)
+    names = [label(rows[index].name, 26) for index in places]
+    cell_side = 11 if count > 60 else min(max(620 // count, 14), 90)
+    margin = 50 + 6 * max(min(len(rows[index].name), 26) for index in places)
+    axis = {"tickvals": list(range(count)), "ticktext": names, "constrain": "domain"}
+    axis |= {"tickfont": {"size": 10 if count > 30 else 12}, "showgrid": count > 30}
+    is_upright = count > 12 or margin > cell_side + 50
+    side = cell_side * count + margin + 20
+    return figure(
+        traces,
+        axis | {"title": "predicted", "tickangle": -90 * is_upright, "range": [-0.5, count - 0.5]},
+        axis | {"title": "truth", "range": [count - 0.5, -0.5]},
+        width=side,
+        height=side if is_upright else cell_side * count + 80,
+    )
+
+
+def calibration(found: dict[str, Any]) -> Figure:
+    bins = found["calibration"]
+    confidence, accuracy = ([b[key] for b in bins] for key in ("confidence", "accuracy"))
+    most = max(b["examples"] for b in bins)
+    sizes = [6 + 20 * (b["examples"] / most) ** 0.5 for b in bins]
+    texts = [f"{b['examples']:,} examples" for b in bins]
+    points = dots(confidence, accuracy, "the model; larger dots hold more", texts, size=sizes)
+    axis = {"range": [-0.03, 1.06], "tickformat": ".0%"}
+    traces = [guide([0, 1], [0, 1], "calibrated"), points]
+    return figure(traces, axis | {"title": "confidence"}, axis | {"title": "share that is right"})
+
+
+def calibration_error(found: dict[str, Any]) -> float:
+    bins = found["calibration"]
+    gaps = sum(b["examples"] * abs(b["confidence"] - b["accuracy"]) for b in bins)
+    return float(gaps / sum(b["examples"] for b in bins))
+
+
+def residuals(found: dict[str, Any]) -> list[Figure]:
+    if not found["points"]:
+        return []
+    ids, truth, predicted = zip(*found["points"], strict=True)
+    errors = [guess - true for true, guess in zip(truth, predicted, strict=True)]
+    span, style = [min(truth), max(truth)], {"size": 5, "opacity": 0.45}
+    against = [dots(truth, predicted, "examples", ids, **style), guide(span, span, "exact")]
+    by_size = [dots(predicted, errors, "examples", ids, **style)]
+    by_size.append(guide([min(predicted), max(predicted)], [0, 0], "exact"))
+    spread = {"type": "histogram", "x": errors, "nbinsx": 50, "marker": {"color": BLUE}}
+    return [
+        figure(against, "truth", "predicted", showlegend=False),
+        figure(by_size, "predicted", "predicted minus truth", showlegend=False),
+        figure([spread], "predicted minus truth", "examples"),
+    ]
+
+
+def forecasts(found: dict[str, Any]) -> list[Figure]:
+    if not found["stretch"]:
+        return []
+    ids, *columns = zip(*found["stretch"], strict=True)
+    steps, places, figures = len(found["error_by_step"]), range(len(ids)), list[Figure]()
+    ticks = places[:: max(len(ids) // 6, 1)]
+    axis = {"tickvals": list(ticks), "ticktext": [label(ids[tick], 24) for tick in ticks]}
+    for step, (truth, predicted) in {steps: columns[2:], 1: columns[:2]}.items():
+        traces = [line(places, truth, "truth", BLUE, width=1.3)]
+        traces.append(line(places, predicted, "forecast", ORANGE, width=1.6))
+        hover = {"text": list(map(label, ids)), "hovertemplate": "%{text}: %{y:.5g}"}
+        title = f"{step} step{'s' * (step > 1)} ahead"
+        figures.insert(0, figure([trace | hover for trace in traces], axis, title))
+    if steps > 1:
+        errors = line(range(1, steps + 1), found["error_by_step"], "error", BLUE)
+        figures.append(figure([errors], "steps ahead", "mean absolute error"))
+    return figures

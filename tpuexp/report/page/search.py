@@ -1,0 +1,180 @@
+"""Figures of what a sweep learned."""
+
+import math
+import warnings
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from tpuexp.report.facts import StudyFacts
+from tpuexp.report.page.figure import (
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    Figure,
+    Trace,
+    dots,
+    figure,
+    label,
+    line,
+)
+from tpuexp.report.sweep_advice import ordered, place_of
+from tpuexp.report.text import score, setting, short_keys
+from tpuexp.runs.result import TrialRecord
+from tpuexp.search.space import Choices, Interval
+
+FEWEST_FOR_IMPORTANCES = 6
+_MOST_LINES = 300
+_MARKS: dict[str, dict[str, Any]] = {
+    "complete": {"color": BLUE},
+    "pruned": {"color": GREY, "symbol": "circle-open", "line": {"width": 1.5}},
+    "diverged": {"color": RED, "symbol": "x"},
+    "infeasible": {"color": GREY, "symbol": "square-open"},
+    "failed": {"color": RED, "symbol": "square-open"},
+}
+
+
+def progress(study: StudyFacts) -> Figure:
+    complete = sorted(study.ranked, key=lambda trial: trial.ended)
+    best = accumulate((t.measures[study.metric] for t in complete), max if study.sign > 0 else min)
+    steps = line([t.ended for t in complete], list(best), "best so far", GREEN, shape="hv")
+    traces, layout = _by_state(study, study.trials, lambda trial: trial.ended)
+    return figure([steps | {"mode": "lines"}, *traces], "seconds", study.metric, **layout)
+
+
+def importances(study: StudyFacts) -> Figure | None:
+    """By PED-ANOVA: how the best quarter of the trials differs from all of them."""
+    import optuna
+
+    scored = [t for t in study.trials if t.state in ("complete", "pruned", "diverged")]
+    if len(study.space) < 2 or len(study.ranked) < 2 or len(scored) < FEWEST_FOR_IMPORTANCES:
+        return None
+    ranks = {trial.number: rank for rank, trial in enumerate(study.ranked)}
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    stand_in, unit = optuna.create_study(), optuna.distributions.FloatDistribution(0, 1)
+    for trial in scored:
+        params: dict[str, Any] = {}
+        shapes: dict[str, Any] = {}
+        for key, value in trial.params.items():
+            if isinstance(domain := study.space[key], Choices):
+                params[key] = ordered(domain).index(value)
+                shapes[key] = optuna.distributions.CategoricalDistribution(
+                    range(len(domain.values))
+                )
+            else:
+                params[key], shapes[key] = min(max(place_of(value, domain), 0), 1), unit
+        rank = ranks.get(trial.number, len(ranks) + (trial.state == "diverged"))
+        stand_in.add_trial(optuna.create_trial(params=params, distributions=shapes, value=rank))
+    with warnings.catch_warnings(action="ignore"):
+        share = min(0.25, len(ranks) / len(scored))
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=share)
+        shares = optuna.importance.get_param_importances(stand_in, evaluator=evaluator)
+    names = short_keys(list(study.space))
+    bars: Trace = {"type": "bar", "orientation": "h", "marker": {"color": BLUE}}
+    bars |= {"x": list(map(float, shares.values())), "y": [label(names[key]) for key in shares]}
+    bars["hovertemplate"] = "%{y}: %{x:.0%}<extra></extra>"
+    x = {"title": "importance", "tickformat": ".0%"}
+    return figure([bars], x, {"autorange": "reversed", "type": "category"})
+
+
+def slices(study: StudyFacts) -> list[Figure]:
+    figures = []
+    for key, name in short_keys(list(study.space)).items():
+        domain, axis = study.space[key], dict[str, Any](title=name)
+        if isinstance(domain, Choices):
+            values = [label(setting(value), 24) for value in ordered(domain)]
+            axis |= {"type": "category", "categoryarray": values}
+        elif domain.scale == "log":
+            axis |= {"type": "log", "exponentformat": "power"}
+            axis |= {"dtick": 1} if domain.high / domain.low >= 50 else {}
+
+        def x_of(trial: TrialRecord, key: str = key) -> Any:
+            is_choice = isinstance(study.space[key], Choices)
+            return label(setting(trial.params[key]), 24) if is_choice else trial.params[key]
+
+        traces, layout = _by_state(study, [t for t in study.trials if key in t.params], x_of)
+        figures.append(figure(traces, axis, study.metric, **layout))
+    return figures
+
+
+def parallel_coordinates(study: StudyFacts) -> Figure | None:
+    """Of plain lines: Plotly's own needs WebGL, which many a remote desktop lacks."""
+    ranked = study.ranked[:_MOST_LINES]
+    if not study.space or len(ranked) < 2:
+        return None
+    scores = [trial.measures[study.metric] for trial in ranked]
+    span = (
+        Interval(min(scores), max(scores)) if min(scores) < max(scores) else Choices((scores[0],))
+    )
+    axes, traces, notes = {**study.space, study.metric: span}, [], []
+    for rank, trial in reversed(list(enumerate(ranked))):
+        values = trial.params | {study.metric: scores[rank]}
+        places = [
+            place_of(values[k], domain) if k in values else None for k, domain in axes.items()
+        ]
+        strength = 0.75 * (1 - rank / len(ranked)) ** 2 + 0.12
+        colour = f"rgba(57,135,229,{strength:.2f})" if rank else GREEN
+        trace = line(range(len(axes)), places, "", colour, width=1.4 if rank else 3)
+        text = f"trial {trial.number}: {score(scores[rank])}"
+        traces.append(
+            trace | {"mode": "lines", "hoverinfo": "text", "text": text, "connectgaps": True}
+        )
+    for position, domain in enumerate(axes.values()):
+        ticks = ordered(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
+        for tick in ticks[:: math.ceil(len(ticks) / 10)]:
+            is_last = position == len(axes) - 1
+            text, y = label(score(tick) if is_last else setting(tick), 20), place_of(tick, domain)
+            side = {"showarrow": False, "yshift": -10 if y == 0 else 10}
+            notes.append({"text": text, "x": position, "y": y, **side})
+    names = [*short_keys(list(study.space)).values(), study.metric]
+    x = {"tickvals": list(range(len(axes))), "ticktext": [label(name, 28) for name in names]}
+    x |= {"range": [-0.3, len(axes) - 0.7], "gridwidth": 2}
+    y_axis = {"visible": False, "range": [-0.1, 1.1]}
+    return figure(traces, x, y_axis, showlegend=False, annotations=notes)
+
+
+def pareto_fronts(study: StudyFacts) -> list[Figure]:
+    """The first goal against each other one."""
+    figures, first = [], study.metric
+    for other in list(study.goals)[1:] if study.ranked else ():
+        front = sorted(study.front, key=lambda trial: trial.measures[other])
+        rest = [trial for trial in study.ranked if trial not in front]
+        traces = [
+            dots(
+                [trial.measures[other] for trial in trials],
+                [trial.measures[first] for trial in trials],
+                name,
+                [f"trial {trial.number}" for trial in trials],
+                color=colour,
+            )
+            for trials, name, colour in ((rest, "beaten", GREY), (front, "on the front", GREEN))
+        ]
+        if len(study.goals) == 2:
+            traces[1] |= {"mode": "lines+markers", "line": {"color": GREEN}}
+        figures.append(figure(traces, other, first, showlegend=True))
+    return figures
+
+
+def _by_state(
+    study: StudyFacts, trials: list[TrialRecord], x_of: Callable[[TrialRecord], Any]
+) -> tuple[list[Trace], dict[str, Any]]:
+    """Trials with no score lie along the plot's edge, on an axis of their own."""
+    traces = []
+    for state, marker in _MARKS.items():
+        for is_scored in (True, False):
+            own = [t for t in trials if (t.state, study.metric in t.measures) == (state, is_scored)]
+            if own:
+                texts = [f"trial {trial.number}, {state}" for trial in own]
+                values = [trial.measures.get(study.metric, 0) for trial in own]
+                trace = dots(list(map(x_of, own)), values, state, texts, **marker)
+                traces.append(
+                    trace
+                    | (
+                        {}
+                        if is_scored
+                        else {"yaxis": "y2", "hovertemplate": "%{text}<extra></extra>"}
+                    )
+                )
+    edge = {"overlaying": "y", "visible": False, "fixedrange": True, "range": [-0.02, 1]}
+    return traces, {"yaxis2": edge, "showlegend": True}

@@ -1,0 +1,1 @@
+"""tpuexp from Python and notebooks."""

@@ -1,0 +1,164 @@
+"""What a report shows of one output, gathered batch by batch in bounded memory."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpuexp.catalog.feature import Features, OutputFeature
+
+Example = dict[str, Any]
+"""It has its `position` in the split, by which its id and inputs are added."""
+
+_WORST = 24
+_SAMPLES = 12
+_BINS = 10
+_POINTS = 2000
+_STRETCH = 400
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The examples of a batch that have a label for this output."""
+
+    positions: NDArray[Any]
+    ids: list[str]
+    targets: NDArray[Any]
+    scores: NDArray[Any]
+    losses: NDArray[Any]
+
+    def id(self, row: int) -> str:
+        return self.ids[row].replace(Features.id_separator, " ")
+
+
+class Tally:
+    """For any output: its first examples, and those with the highest loss."""
+
+    def __init__(self, feature: OutputFeature) -> None:
+        self._feature = feature
+        self._worst: list[tuple[float, int, Example]] = []
+        self._samples: list[Example] = []
+
+    def update(self, rows: Rows) -> None:
+        decoded = self._feature.decode(rows.scores)
+
+        def example(row: int) -> Example:
+            return {"predicted": str(decoded[row]), "loss": float(rows.losses[row])}
+
+        for row in range(min(_SAMPLES - len(self._samples), len(rows.ids))):
+            self._samples.append(_placed(rows, row, example(row)))
+        self._keep_worst(rows, rows.losses, example)
+
+    def result(self) -> dict[str, Any]:
+        return {"kind": "other", "samples": self._samples, "mistakes": self._mistakes}
+
+    @property
+    def _mistakes(self) -> list[Example]:
+        return [example for *_, example in self._worst]
+
+    def _keep_worst(self, rows: Rows, badness: Any, example: Callable[[int], Example]) -> None:
+        """A badness of 0 is no mistake."""
+        bar = self._worst[-1][0] if len(self._worst) == _WORST else 0.0
+        worse = [row for row in np.argsort(-badness)[:_WORST] if badness[row] > bar]
+        new = [(badness[r], -rows.positions[r], _placed(rows, r, example(r))) for r in worse]
+        self._worst = heapq.nlargest(_WORST, [*self._worst, *new])
+
+
+class ClassTally(Tally):
+    def __init__(self, feature: OutputFeature) -> None:
+        super().__init__(feature)
+        self._names = [name for name, _ in feature.class_counts()]
+        self._pairs: Counter[tuple[int, int]] = Counter()
+        self._bins = np.zeros((3, _BINS))
+
+    def update(self, rows: Rows) -> None:
+        unseen = len(self._names)
+        truth = np.where(rows.targets.any(axis=-1), rows.targets.argmax(axis=-1), unseen)
+        predicted, scores = rows.scores.argmax(axis=-1), rows.scores.astype(np.float64)
+        others = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        others[np.arange(len(others)), predicted] = 0
+        odds_against = others.sum(axis=-1)  # which still ranks where confidence rounds to 1
+        confidence = 1 / (1 + odds_against)
+        self._pairs.update(zip(truth.tolist(), predicted.tolist(), strict=True))
+        bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
+        self._bins += [np.bincount(bins, w, _BINS) for w in (None, confidence, truth == predicted)]
+
+        def example(row: int) -> Example:
+            known = {"truth": self._names[truth[row]]} if truth[row] != unseen else {}
+            guess = self._names[predicted[row]]
+            return known | {"predicted": guess, "confidence": float(confidence[row])}
+
+        self._keep_worst(rows, (truth != predicted) / (odds_against + 1e-300), example)
+
+    def result(self) -> dict[str, Any]:
+        return {
+            "kind": "classes",
+            "names": self._names,
+            "trained_on": [count for _, count in self._feature.class_counts()],
+            "confusion": [[*pair, count] for pair, count in sorted(self._pairs.items())],
+            "calibration": [
+                {"examples": int(n), "confidence": confidence / n, "accuracy": right / n}
+                for n, confidence, right in self._bins.T.tolist()
+                if n
+            ],
+            "mistakes": self._mistakes,
+        }
+
+
+class NumberTally(Tally):
+    def __init__(self, feature: OutputFeature, examples: int) -> None:
+        super().__init__(feature)
+        self._examples = examples
+        self._points: list[list[Any]] = []
+        self._stretch: list[list[Any]] = []
+        self._sums: Any = 0
+
+    def update(self, rows: Rows) -> None:
+        truth, predicted = self._feature.numbers(rows.targets, rows.scores) or ((), ())
+        is_known, width = ~np.isnan(truth), np.shape(truth)[1]
+        errors = np.where(is_known, np.abs(np.subtract(predicted, truth)), 0)
+        self._sums = self._sums + np.stack([errors.sum(axis=0), is_known.sum(axis=0)])
+        is_sampled = rows.positions % math.ceil(self._examples / _POINTS) == 0
+        for row in np.flatnonzero(is_sampled).tolist():
+            if is_known[row, place := len(self._points) % width]:
+                self._points.append([rows.id(row), truth[row][place], predicted[row][place]])
+        for row in range(min(_STRETCH - len(self._stretch), len(rows.ids))):
+            ends = [values[row][place] for place in (0, -1) for values in (truth, predicted)]
+            self._stretch.append([rows.id(row), *(None if np.isnan(v) else v for v in ends)])
+        mean_errors = errors.sum(axis=1) / np.maximum(is_known.sum(axis=1), 1)
+
+        def example(row: int) -> Example:
+            spelled = {"truth": _spelled(truth[row]), "predicted": _spelled(predicted[row])}
+            return spelled | {"error": float(mean_errors[row])}
+
+        self._keep_worst(rows, mean_errors, example)
+
+    def result(self) -> dict[str, Any]:
+        series = {
+            "kind": "series",
+            "stretch": self._stretch,
+            "error_by_step": (self._sums[0] / np.maximum(self._sums[1], 1)).tolist(),
+        }
+        plain = {"kind": "numbers", "points": self._points, "mistakes": self._mistakes}
+        return plain | (series if self._feature.is_series else {})
+
+
+def tally_for(feature: OutputFeature, examples: int) -> Tally:
+    if feature.class_counts():
+        return ClassTally(feature)
+    is_numeric = type(feature).numbers is not OutputFeature.numbers
+    return NumberTally(feature, examples) if is_numeric else Tally(feature)
+
+
+def _placed(rows: Rows, row: int, example: Example) -> Example:
+    return {"position": int(rows.positions[row]), "id": rows.id(row), **example}
+
+
+def _spelled(numbers: Any) -> str:
+    shown = ["-" if np.isnan(number) else f"{number:.6g}" for number in numbers[:12]]
+    return " ".join(shown + ["..."] * (len(numbers) > 12))
