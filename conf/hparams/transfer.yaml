@@ -1,6 +1,6 @@
 # A head on the frozen backbone first, then the top four blocks too; scored with test-time flips.
 unfreeze: top
-learning_rate: 0.0003
+learning_rate: 0.0005
 weight_decay: 0.01
 batch_size: 32
 epochs: 4

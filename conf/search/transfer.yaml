@@ -2,6 +2,6 @@
 trials: 8
 space:
   hparams:
-    learning_rate: tag(log, interval(1e-4, 2e-3))
+    learning_rate: tag(log, interval(2e-4, 2e-3))
     weight_decay: tag(log, interval(1e-3, 1))
     dropout: interval(0, 0.5)

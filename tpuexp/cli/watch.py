@@ -70,11 +70,11 @@ def _show_live(job: Follower, console: Console) -> None:
         while not job.is_over:
             job.ask(0.05)
             live.update(screen(job, *console.size, with_keys=True), refresh=True)
-            key, menu = key_within(_SECONDS_A_LOOK), job.status.get("probes", [])
+            key = key_within(_SECONDS_A_LOOK)
             if key in ("q", "Q"):
                 break
-            if key.isdigit() and int(key) <= len(menu):
-                job.choose(["", *menu][int(key)])
+            if key.isdigit() and int(key) <= len(job.menu):
+                job.choose(["", *job.menu][int(key)])
             job.refresh()
     job.choose("")
 

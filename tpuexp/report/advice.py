@@ -51,7 +51,8 @@ def _overfitting(run: RunFacts) -> Advice | None:
 
 def _underfitting(run: RunFacts) -> Advice | None:
     """It explains little, and of its training data no more than of the rest."""
-    validation, rows = run.result.metrics["validation"], run.last_stage
+    rows = run.last_stage
+    validation = min((row["validation"] for row in rows), key=lambda scores: scores["loss"])
     if len(run.findings) != 1:
         return None
     (found,) = run.findings.values()
@@ -105,7 +106,9 @@ def _still_improving(run: RunFacts) -> Advice | None:
 
 def _starved_input(run: RunFacts) -> Advice | None:
     waited, computed = (run.result.time.get(phase, 0.0) for phase in ("input", "computing"))
-    if waited < max(2.0, 0.25 * (waited + computed)):
+    # A CPU that waits is at work on the input, and nothing that is paid for stands idle.
+    share = 0.5 if "cpu" in run.result.device.lower() else 0.2
+    if waited < max(2.0, share * (waited + computed)):
         return None
     hparams = run.hparams
     costly = [key for key in ("crop", "rotation", "color") if getattr(hparams.augment, key)]

@@ -32,7 +32,7 @@ def screen(job: Follower, width: int, height: int, *, with_keys: bool) -> Render
     elif job.studies:
         parts.append(_trials(job.studies, max(room - 2, 1), width))
     if with_keys:
-        menu = [f"{n} {name}" for n, name in enumerate(job.status.get("probes", [])[:9], 1)]
+        menu = [f"{n} {name}" for n, name in enumerate(job.menu[:9], 1)]
         keys = [f"probes: {'  '.join(menu)}"] * bool(menu) + ["0 back"] * bool(job.probe)
         parts += [Text(), _text("   ".join([*keys, "q quit"]), "dim")]
     return Group(*parts)
@@ -87,7 +87,9 @@ def _chart(curves: Mapping[str, list[float]], width: int, rows: int) -> Text:
     every = [value for values in curves.values() for value in values]
     low, high, epochs = min(every), max(every), max(map(len, curves.values()))
     columns = max(width - _LABEL_WIDTH - 2, 8)
-    canvas = plotille.Canvas(columns, rows, 0, 0, 1.001, 1.001, mode="names")
+    # A cell has 2 by 4 dots, and 1 must fall on the last of them.
+    ends = (dots / (dots - 1) for dots in (2 * columns, 4 * rows))
+    canvas = plotille.Canvas(columns, rows, 0, 0, *ends, mode="names")
     chart = Text(" " * (_LABEL_WIDTH + 1), no_wrap=True, overflow="ellipsis")
     for (name, values), colour in zip(curves.items(), ("cyan", "yellow"), strict=False):
         chart.append(f"{printable(name)} {score(values[-1])}  ", colour)

@@ -19,6 +19,7 @@ class Follower:
         self.probe = ""
         """The one to ask for, if any."""
         self.status: dict[str, Any] = {}
+        self.menu: list[str] = []
         self.probed: dict[str, Any] = {}
         """The last answer to `probe`."""
         self._pending: tuple[str, Question] | None = None
@@ -68,7 +69,7 @@ class Follower:
             now = time.monotonic()
             # Training stands still for a probe, so it is left nine tenths of the time.
             self.probed, self._next_probe = reply, now + max(9 * (now - self._asked_at), 3)
-        self.status = reply
+        self.status, self.menu = reply, reply["probes"]
         self.close()
         return True
 

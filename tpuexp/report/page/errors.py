@@ -35,7 +35,7 @@ def confusion_matrix(found: dict[str, Any]) -> Figure:
             trace |= {"text": [[c or "" for c in row] for row in counts], "texttemplate": "%{text}"}
         traces.append(trace)
     names = [label(rows[index].name, 26) for index in places]
-    cell_side = 11 if count > 60 else min(max(620 // count, 14), 90)
+    cell_side = 11 if count > 60 else min(max(440 // count, 20 if count <= 30 else 14), 90)
     margin = 50 + 6 * max(min(len(rows[index].name), 26) for index in places)
     axis = {"tickvals": list(range(count)), "ticktext": names, "constrain": "domain"}
     axis |= {"tickfont": {"size": 10 if count > 30 else 12}, "showgrid": count > 30}

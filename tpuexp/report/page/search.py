@@ -1,7 +1,6 @@
 """Figures of what a sweep learned."""
 
 import math
-import warnings
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -44,32 +43,28 @@ def progress(study: StudyFacts) -> Figure:
 
 
 def importances(study: StudyFacts) -> Figure | None:
-    """By PED-ANOVA: how the best quarter of the trials differs from all of them."""
-    import optuna
+    """How much of the trials' order a forest explains by each key.
 
-    scored = [t for t in study.trials if t.state in ("complete", "pruned", "diverged")]
-    if len(study.space) < 2 or len(study.ranked) < 2 or len(scored) < FEWEST_FOR_IMPORTANCES:
+    Of ranks, or one ruined trial would decide it. Optuna's default, PED-ANOVA, compares the few
+    best with the rest, which in a sweep of twenty is mostly chance.
+    """
+    trials = [t for t in study.trials if t.state == "diverged" or study.metric in t.measures]
+    scores = [study.sign * t.measures.get(study.metric, -study.sign * math.inf) for t in trials]
+    if len(study.space) < 2 or len(trials) < FEWEST_FOR_IMPORTANCES or len(set(scores)) < 2:
         return None
-    ranks = {trial.number: rank for rank, trial in enumerate(study.ranked)}
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    stand_in, unit = optuna.create_study(), optuna.distributions.FloatDistribution(0, 1)
-    for trial in scored:
-        params: dict[str, Any] = {}
-        shapes: dict[str, Any] = {}
-        for key, value in trial.params.items():
-            if isinstance(domain := study.space[key], Choices):
-                params[key] = ordered(domain).index(value)
-                shapes[key] = optuna.distributions.CategoricalDistribution(
-                    range(len(domain.values))
-                )
-            else:
-                params[key], shapes[key] = min(max(place_of(value, domain), 0), 1), unit
-        rank = ranks.get(trial.number, len(ranks) + (trial.state == "diverged"))
-        stand_in.add_trial(optuna.create_trial(params=params, distributions=shapes, value=rank))
-    with warnings.catch_warnings(action="ignore"):
-        share = min(0.25, len(ranks) / len(scored))
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=share)
-        shares = optuna.importance.get_param_importances(stand_in, evaluator=evaluator)
+    from scipy.stats import rankdata
+    from sklearn.ensemble import ExtraTreesRegressor
+
+    places = [
+        [
+            place_of(t.params[k], domain) if k in t.params else -1
+            for k, domain in study.space.items()
+        ]
+        for t in trials
+    ]
+    forest = ExtraTreesRegressor(100, random_state=0).fit(places, rankdata(scores))
+    found = zip(study.space, forest.feature_importances_, strict=True)
+    shares = dict(sorted(found, key=lambda pair: -pair[1]))
     names = short_keys(list(study.space))
     bars: Trace = {"type": "bar", "orientation": "h", "marker": {"color": BLUE}}
     bars |= {"x": list(map(float, shares.values())), "y": [label(names[key]) for key in shares]}
@@ -87,7 +82,8 @@ def slices(study: StudyFacts) -> list[Figure]:
             axis |= {"type": "category", "categoryarray": values}
         elif domain.scale == "log":
             axis |= {"type": "log", "exponentformat": "power"}
-            axis |= {"dtick": 1} if domain.high / domain.low >= 50 else {}
+            decades = math.log10(domain.high / domain.low)
+            axis |= {"dtick": math.ceil(decades / 4)} if decades > 1.5 else {}
 
         def x_of(trial: TrialRecord, key: str = key) -> Any:
             is_choice = isinstance(study.space[key], Choices)
