@@ -40,6 +40,7 @@ def test_mistakes_are_raised_and_a_divergence_is_a_status():
         tpuexp.run([*QUICK, f"out={run.folder}"], wait=False).wait()
 
 
+@pytest.mark.slow
 def test_a_sweep_in_the_background_streams_its_trials():
     sweep = tpuexp.sweep([*QUICK, "hparams.learning_rate=0.001,0.01"], wait=False)
     assert sweep.status == "running" and sweep.trials == [] and "running" in sweep._repr_html_()

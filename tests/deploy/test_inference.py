@@ -90,6 +90,7 @@ def test_mistakes_are_named(run):
     tpuexp("evaluate", run).refused("newer tpuexp")
 
 
+@pytest.mark.slow
 def test_a_sweeps_best_few_are_averaged():
     from sklearn.datasets import load_digits
 

@@ -136,7 +136,7 @@ def test_a_weights_file_is_loaded_and_scaled_as_keras_scales_its_own_download(ph
 
 
 def test_a_saved_backbone_is_used_as_it_is(photos, backbone):
-    built = network(photos, "model=resnet", f"model.weights={backbone}")
+    built = network(photos, "model=resnet", f"model.weights={backbone}", "hparams.unfreeze=0")
     expected = keras.saving.load_model(backbone)(PIXELS).numpy().mean(axis=(1, 2))
     np.testing.assert_allclose(built.frozen["image"](PIXELS), expected, atol=1e-5)
 
@@ -151,7 +151,7 @@ def test_a_saved_backbone_may_be_nested_of_a_fixed_size_and_unscaled(photos, not
     inner = keras.Sequential([keras.Input((20, 20, 3)), layers.Conv2D(4, 3), layers.Conv2D(4, 3)])
     pixels = keras.Input((20, 20, 3))
     keras.Model(pixels, layers.GlobalMaxPooling2D()(inner(pixels))).save("mine.keras")
-    built = network(photos, "model=resnet", "model.weights=mine.keras")
+    built = network(photos, "model=resnet", "model.weights=mine.keras", "hparams.unfreeze=0")
     assert built.frozen["image"](PIXELS).shape == (2, 4)
     assert any("model.scaling" in notice for notice in notices)
 

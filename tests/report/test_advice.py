@@ -92,6 +92,7 @@ def test_rows_that_repeat_by_nature_are_no_duplicates():
     assert "Duplicates across splits" not in advised(*table(save_table("t.csv", rows), "y"), *QUICK)
 
 
+@pytest.mark.slow
 def test_a_best_value_at_the_edge_of_a_grid():
     advice = advised(*QUICK, "hparams.learning_rate=1e-5,1e-4,1e-3", "-m")
     assert advice["At the edge"] == ("hparams.learning_rate=choice(0.0001, 0.001, 0.01)",)

@@ -154,7 +154,7 @@ class Breaks(tpuexp.Model):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("model=breaks", r"at step 1, .* the output of log"),
+        pytest.param("model=breaks", r"at step 1, .* the output of log", marks=pytest.mark.slow),
         pytest.param(
             "model=breaks model.how=gradient", "the gradient of before", marks=pytest.mark.slow
         ),

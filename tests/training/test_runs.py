@@ -88,6 +88,7 @@ def test_xla_gives_the_same_training():
 def test_a_run_that_diverges_stops_within_its_epoch_and_exits_1():
     ended = tpuexp("model=mlp", "hparams.learning_rate=1e30", "out=run")
     assert ended.code == 1 and "in epoch 1" in ended.err and "hparams.learning_rate" in ended.err
+    assert "the first that was not finite: the output of dense" in ended.err
     assert (result_of("run")["status"], result_of("run")["value"]) == ("diverged", None)
     tpuexp("evaluate", "run").refused("diverged")
 

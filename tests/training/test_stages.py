@@ -126,7 +126,10 @@ def test_the_saved_model_averages_its_flips(photos, backbone):
     assert [row["id"] for row in rows_of("p.csv")] == ["a.png"]
 
 
-@pytest.mark.parametrize(("stage", "epoch"), [("probe", 1), ("probe", 3), ("last", 1)])
+@pytest.mark.parametrize(
+    ("stage", "epoch"),
+    [("last", 1), *(pytest.param("probe", epoch, marks=pytest.mark.slow) for epoch in (1, 3))],
+)
 def test_an_interrupted_run_resumes_in_its_stage(photos, backbone, stage, epoch):
     def interrupt(event):
         if isinstance(event, events.EpochEnded) and (event.stage, event.epoch) == (stage, epoch):
@@ -141,6 +144,7 @@ def test_an_interrupted_run_resumes_in_its_stage(photos, backbone, stage, epoch)
     assert have_same_weights("run", "whole") and stages_in("run") == stages_in("whole")
 
 
+@pytest.mark.slow
 def test_trials_train_the_stages_that_they_share_once(photos, backbone):
     space = "hparams.dropout=0.1,0.3", f"{PROBE}.learning_rate=0.01,0.02"
     tpuexp(*transfer(photos, backbone), *space, "search.workers=2", "-m", "out=sweep").succeeded()
