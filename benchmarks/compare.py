@@ -85,7 +85,7 @@ def probe(setting: Setting) -> Iterator[Row]:
         f"{ours} ({early:.3f} after {setting.tuner_trials} trials)",
         f"KerasTuner: {theirs:.0f} s, accuracy {accuracy:.3f} ({how})",
         f"{theirs / seconds:.1f} times faster",
-        theirs / seconds >= 20 and setting.value >= accuracy,
+        theirs / seconds >= 20 and early >= accuracy,
     )
 
 

@@ -42,13 +42,11 @@ def test_mistakes_are_raised_and_a_divergence_is_a_status():
 
 @pytest.mark.slow
 def test_a_sweep_in_the_background_streams_its_trials():
-    sweep = tpuexp.sweep([*QUICK, "hparams.learning_rate=0.001,0.01"], wait=False)
+    sweep = tpuexp.sweep([*QUICK, "hparams.learning_rate=0.001,0.01", "seed=1,2"], wait=False)
     assert sweep.status == "running" and sweep.trials == [] and "running" in sweep._repr_html_()
-    assert [(row["trial"], row["epoch"]) for row in sweep.stream()] == [
-        (0, 1),
-        (0, 2),
-        (1, 1),
-        (1, 2),
+    rows = [(row["trial"], row.get("seed"), row["epoch"]) for row in sweep.stream()]
+    assert rows == [
+        (trial, seed, epoch) for trial in (0, 1) for seed in (None, 2) for epoch in (1, 2)
     ]
     assert [t.value for t in sweep.trials] == [float(t["value"]) for t in trials_of(sweep.folder)]
     assert sweep.params == {"hparams.learning_rate": 0.01} and sweep.best.value == sweep.value

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.report.facts import StudyFacts
+from tpuexp.report.facts import RunFacts, StudyFacts
 from tpuexp.report.page import search
 from tpuexp.report.page.writing import advice_for
 from tpuexp.report.sweep_advice import advice_for_study
@@ -83,6 +83,7 @@ def test_duplicates_across_splits():
     assert "3 of 15 validation examples" in Path("run/report.html").read_text()
     assert "Duplicates across splits" not in advised(*arguments, *cure)
     assert result_of("run")["examples"] == {"train": 27, "validation": 15, "test": 0}
+    assert RunFacts(Path("run")).findings["label"]["trained_on"] == [10, 10, 7]
 
 
 def test_rows_that_repeat_by_nature_are_no_duplicates():
@@ -136,7 +137,8 @@ WIDTHS = "model.width", Choices((8, 16, 32)), [8, 16, 32]
 )
 def test_a_range_is_widened_only_where_the_best_lie_at_an_end_that_can_move(swept, score_of, wider):
     advice = advice_for_study(study_of(*swept, score_of))
-    assert [piece.overrides for piece in advice] == [(f"{swept[0]}={wider}",)] * bool(wider)
+    whole_space = f"{swept[0]}={wider}", "hparams.warmup=interval(0.1, 0.5)"
+    assert [piece.overrides for piece in advice] == [whole_space] * bool(wider)
 
 
 def test_the_key_that_decides_the_score_is_the_important_one():

@@ -148,7 +148,7 @@ def test_the_page_of_a_sweep_and_of_its_runs_compared():
             [t["number"], t["state"], t["value"]] for t in trials
         ]
         drawn = {(t["name"], t["axes"][0]): t for t in traces(page)}
-        assert drawn["diverged", "learning_rate"]["x"] == ["1e+30"] * 3
+        assert drawn["diverged", "learning_rate"]["x"] == [2] * 3
         assert drawn["bar", "importance"]["y"][0] == "learning_rate"
         assert len(drawn["on the front", "parameters"]["x"]) == len(result["pareto_front"])
         command = page.inner_text(".repeat").split()

@@ -3,6 +3,7 @@ import os
 import pty
 import re
 import select
+import signal
 import socket
 import stat
 import subprocess
@@ -188,6 +189,10 @@ def test_the_live_screen_follows_a_sweep_and_takes_keys():
         os.write(ours, b"q")
         threading.Thread(target=lambda: os.read(ours, 1 << 20), daemon=True).start()
         assert watch.wait(60) == 0
+        piped = start("watch", "sweep")
+        assert "running" in piped.stdout.readline()
+        sweep.send_signal(signal.SIGINT)
+        assert "interrupted" in finish(piped, 120).succeeded().out
     finally:
         sweep.kill()
         sweep.communicate()

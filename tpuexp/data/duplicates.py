@@ -1,7 +1,7 @@
 """Finds examples whose inputs are in the training split and in another, by 64-bit digests."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuexp.data.cache import CacheEntry
-from tpuexp.data.records import framed_records
+from tpuexp.data.records import read_tfrecord
 from tpuexp.data.shards import record_key
 
 Shard = dict[str, Any]
@@ -29,9 +29,9 @@ def input_digests(table: Any, inputs: Iterable[str]) -> bytes:
 
 
 def count_duplicates(entry: CacheEntry, shards: Sequence[Shard]) -> dict[str, dict[str, int]]:
-    """For each other split: how many were compared, differ among themselves, and are in train."""
+    """For each scored split: how many were compared, differ among themselves, and are in train."""
     counts = {}
-    for name in dict.fromkeys(shard["split"] for shard in shards if shard["split"] != "train"):
+    for name in dict.fromkeys(shard["split"] for shard in shards if _is_scored(shard)):
         own = _digests_of(entry, [s for s in shards if s["split"] == name], _MOST_COMPARED)
         distinct, repeats = np.unique(own, return_counts=True)
         is_in_train = np.zeros(len(distinct), bool)
@@ -43,21 +43,18 @@ def count_duplicates(entry: CacheEntry, shards: Sequence[Shard]) -> dict[str, di
     return counts
 
 
-def without_duplicates(entry: CacheEntry, shards: Sequence[Shard]) -> list[Shard]:
-    """They leave the training split, so that every other example is still scored or predicted."""
-    others = np.unique(_digests_of(entry, [shard for shard in shards if shard["split"] != "train"]))
-    kept = []
+def own_records(entry: CacheEntry, shards: Sequence[Shard]) -> Iterator[list[Any]]:
+    """For each training shard, the records whose inputs no scored split has."""
+    others = np.unique(_digests_of(entry, list(filter(_is_scored, shards))))
     for shard in shards:
-        if shard["split"] == "train" and len(others):
-            digests = _digests_of(entry, [shard])
-            if not (is_own := ~_found(digests, others)[1]).all():
-                file, inputs = f"kept-{shard['file']}", f"kept-{shard['inputs']}"
-                records = compress(framed_records(entry.folder / shard["file"]), is_own)
-                entry.write(inputs, [digests[is_own].tobytes()])
-                shard = shard | {"file": file, "inputs": inputs, "examples": int(is_own.sum())}
-                shard["digest"] = entry.write(file, records)
-        kept += [shard] * (shard["examples"] > 0)
-    return kept
+        if shard["split"] == "train":
+            is_own = ~_found(_digests_of(entry, [shard]), others)[1]
+            yield list(compress(read_tfrecord(entry.folder / shard["file"]), is_own))
+
+
+def _is_scored(shard: Shard) -> bool:
+    has_labels = shard["labelled"] and shard["unlabelled"] < shard["examples"]
+    return bool(shard["split"] != "train" and has_labels)
 
 
 def _digests_of(entry: CacheEntry, shards: Sequence[Shard], most: float = np.inf) -> Any:

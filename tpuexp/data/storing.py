@@ -39,6 +39,19 @@ def stored_pieces(read: Iterable[Any], split: str, features: Features) -> Iterat
             yield _stored(_sliced(item, slice(start, start + size)), split, features)
 
 
+def stored_table(records: list[dict[str, list[Any]]], features: Features) -> Any:
+    """The table that a labelled shard's records were written from."""
+    types = {ID_KEY: pa.binary()}
+    types |= {record_key(name): _ARROW_TYPES[f.stored_as] for name, f in features.all.items()}
+    types |= {blank_key(name): pa.int64() for name in features.outputs}
+    return pa.table(
+        {
+            key: pa.array([r.get(key, [None])[0] for r in records], kind)
+            for key, kind in types.items()
+        }
+    )
+
+
 def _as_rows(examples: list[Example]) -> Rows:
     names = {name for example in examples for name in example.values}
     columns = {name: [example.values.get(name) for example in examples] for name in names}

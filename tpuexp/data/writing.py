@@ -5,7 +5,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,11 @@ from tpuexp import atomic
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
-from tpuexp.data.duplicates import count_duplicates, input_digests, without_duplicates
+from tpuexp.data.duplicates import count_duplicates, input_digests, own_records
 from tpuexp.data.prepare import WriteElsewhere
 from tpuexp.data.records import encode_records
 from tpuexp.data.shards import blank_key, record_key
-from tpuexp.data.storing import stored_pieces
+from tpuexp.data.storing import stored_pieces, stored_table
 from tpuexp.errors import UserError
 from tpuexp.events import Task, notify
 
@@ -66,7 +66,8 @@ class _PartWriter:
             return
         written, features = _Written(), self._features.all
         for split, table in self._shard_tables(written, cancelled):
-            written.add(self._write_shard(split, table, len(written.shards)), features)
+            name = f"{self.name}-{len(written.shards):05d}"
+            written.add(_write_shard(self._entry, self._features, split, name, table), features)
         files = [shard[kind] for shard in written.shards for kind in ("file", "inputs")]
         self._entry.write_receipt(self.name, files, asdict(written))
 
@@ -92,33 +93,55 @@ class _PartWriter:
                     yield split, pa.concat_tables(waiting.pop(split))
         yield from ((split, pa.concat_tables(tables)) for split, tables in waiting.items())
 
-    def _write_shard(self, split: str, table: Any, number: int) -> _Written:
-        file, keys = f"{split}-{self.name}-{number:05d}.tfrecord", set(table.column_names)
-        is_blank = {
-            name: table[blank_key(name)].is_valid().to_numpy()
-            for name in self._features.outputs
-            if blank_key(name) in keys
-        }
-        inputs = file.replace(".tfrecord", ".inputs")
-        self._entry.write(inputs, [input_digests(table, self._features.inputs)])
-        shard = {
-            "file": file,
-            "inputs": inputs,
-            "split": split,
-            "digest": self._entry.write(file, _encoded(table)),
-            "examples": len(table),
-            "labelled": len(is_blank) == len(self._features.outputs),
-            "blank_labels": {name: int(blank.sum()) for name, blank in is_blank.items()},
-            "unlabelled": int(np.all(list(is_blank.values()), axis=0).sum()),
-        }
-        summaries = {}
-        for name, feature in self._features.all.items() if split == "train" else ():
-            if record_key(name) in keys:
-                stored = table[record_key(name)]
-                stored = stored.filter(~is_blank[name]) if name in is_blank else stored
-                if len(stored) and type(feature).summarize is not Feature.summarize:
-                    summaries[name] = feature.summarize(stored.combine_chunks())
-        return _Written([shard], summaries=summaries)
+
+def _write_shard(
+    entry: CacheEntry, features: Features, split: str, stem: str, table: Any
+) -> _Written:
+    file, keys = f"{split}-{stem}.tfrecord", set(table.column_names)
+    is_blank = {
+        name: table[blank_key(name)].is_valid().to_numpy()
+        for name in features.outputs
+        if blank_key(name) in keys
+    }
+    inputs = file.replace(".tfrecord", ".inputs")
+    entry.write(inputs, [input_digests(table, features.inputs)])
+    shard = {
+        "file": file,
+        "inputs": inputs,
+        "split": split,
+        "digest": entry.write(file, _encoded(table)),
+        "examples": len(table),
+        "labelled": len(is_blank) == len(features.outputs),
+        "blank_labels": {name: int(blank.sum()) for name, blank in is_blank.items()},
+        "unlabelled": int(np.all(list(is_blank.values()), axis=0).sum()),
+    }
+    summaries = {}
+    for name, feature in features.all.items() if split == "train" else ():
+        if record_key(name) in keys:
+            stored = table[record_key(name)]
+            stored = stored.filter(~is_blank[name]) if name in is_blank else stored
+            if len(stored) and type(feature).summarize is not Feature.summarize:
+                summaries[name] = feature.summarize(stored.combine_chunks())
+    return _Written([shard], summaries=summaries)
+
+
+def _without_duplicates(entry: CacheEntry, features: Features, written: _Written) -> _Written:
+    """The training split, written and summarised anew. Every other example is still scored."""
+    counts = count_duplicates(entry, written.shards)
+    kept = replace(
+        written, shards=[s for s in written.shards if s["split"] != "train"], summaries={}
+    )
+    if not any(split["in_train"] for split in counts.values()):
+        return written
+    for number, records in enumerate(own_records(entry, written.shards)):
+        if records:
+            table = stored_table(records, features)
+            kept.add(
+                _write_shard(entry, features, "train", f"kept-{number:05d}", table), features.all
+            )
+    dropped = sum(s["examples"] for s in written.shards) - sum(s["examples"] for s in kept.shards)
+    notify(f"Dropped {dropped:,} training examples whose inputs are in another split too.")
+    return kept
 
 
 def write_parts(entry: CacheEntry, source: Source, numbers: Sequence[int]) -> None:
@@ -145,10 +168,7 @@ def write_shards(
         assert receipt is not None
         written.add(receipt, by_name)
     if drop_duplicates:
-        before = sum(shard["examples"] for shard in written.shards)
-        written.shards = without_duplicates(entry, written.shards)
-        dropped = before - sum(shard["examples"] for shard in written.shards)
-        notify(f"Dropped {dropped:,} training examples whose inputs are in another split too.")
+        written = _without_duplicates(entry, source.features, written)
     fitted = source.features.mapped(partial(_fitted, written.summaries))
     names = dict.fromkeys(shard["split"] for shard in written.shards)
     splits = {name: _split([s for s in written.shards if s["split"] == name]) for name in names}

@@ -122,4 +122,5 @@ def _mean(each: Sequence["Scored"], tensors: Any, split: Split) -> "Scored":
     if "targets" not in tensors:
         return Scored(scores)
     batch, given = keras.tree.map_structure(keras.ops.convert_to_tensor, (tensors, scores))
-    return Scored(scores, keras.ops.convert_to_numpy(plain_losses(split.features, batch, given)))
+    losses = plain_losses(split.features, batch, given)
+    return Scored(scores, keras.tree.map_structure(keras.ops.convert_to_numpy, losses))

@@ -65,7 +65,7 @@ def _underfitting(run: RunFacts) -> Advice | None:
         )
     else:
         explained = validation.get("r2", 1)
-    if explained >= 0.25 or rows[-1]["train"]["loss"] < 0.85 * validation["loss"]:
+    if explained >= 0.1 or rows[-1]["train"]["loss"] < 0.85 * validation["loss"]:
         return None
     hparams, model = run.hparams, run.config["model"]
     low, high = min(hparams.learning_rate / 10, 1e-4), max(hparams.learning_rate, 0.03)

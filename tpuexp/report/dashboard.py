@@ -52,7 +52,8 @@ def headlines(job: Follower) -> list[tuple[str, str]]:
     lines = [(f"{shown_path(job.path)}: {', '.join(facts)}", "bold")]
     parts = []
     if job.studies and job.run:
-        parts.append(f"trial {job.run.folder.path.name}")
+        *_, before, kind, name = job.run.folder.path.parts
+        parts.append(f"trial {before}, seed {name}" if kind == "seeds" else f"trial {name}")
     if status := job.status:
         parts += [f"stage {status['stage']}"] * bool(status["stage"])
         parts.append(f"epoch {status['epoch']}/{status['epochs']}")

@@ -7,9 +7,10 @@ from typing import Any
 
 from tpuexp.config.hparams import HParams
 from tpuexp.config.validation import validate
+from tpuexp.errors import UserError
 from tpuexp.runs.result import UNFINISHED, RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.runs.sweep_folder import BRING_UP_TO_DATE, SweepFolder
 from tpuexp.search.space import Choices, Interval
 
 
@@ -54,7 +55,9 @@ class StudyFacts:
 
     @classmethod
     def of(cls, name: str, folder: SweepFolder) -> "StudyFacts":
-        stored = folder.read("standings.json")
+        has_trials, stored = (folder.path / "trials.csv").exists(), folder.read("standings.json")
+        if has_trials and not stored:
+            raise UserError(f"{folder.path} has no standings.json.", BRING_UP_TO_DATE)
         trials = {trial["number"]: TrialRecord(**trial) for trial in stored.get("trials", ())}
         space = {
             key: Interval(**domain) if "low" in domain else Choices(**domain)

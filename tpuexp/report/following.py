@@ -10,6 +10,8 @@ from tpuexp.runs.channel import Question, is_running
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.result import UNFINISHED
 
+_MOST_RERUN = 20  # of the best trials, any may be training again on another seed
+
 
 class Follower:
     def __init__(self, path: Path, trial: int | None = None) -> None:
@@ -25,10 +27,12 @@ class Follower:
         self._pending: tuple[str, Question] | None = None
         self._next_probe = self._asked_at = 0.0
         self.run: RunFacts | None = None
+        self._has_run_here = False
         self.refresh()
 
     def refresh(self) -> None:
         self.is_running = is_running(self.path)
+        self._has_run_here |= self.is_running
         folder = Folder(self.path)
         self.result = folder.read("result.json") if folder.is_started else {}
         is_sweep = folder.has_config and kind_of(self.path) == "sweep"
@@ -41,10 +45,10 @@ class Follower:
 
     @property
     def is_over(self) -> bool:
-        """One that was killed cannot be told from one on another machine, so it is not."""
+        """One that was killed before we looked cannot be told from one on another machine."""
         is_open = self.result.get("status", "interrupted") == "interrupted"
         is_open &= bool(self.studies) or self.result.get("reason", UNFINISHED) == UNFINISHED
-        return not (self.is_running or is_open)
+        return not self.is_running and (self._has_run_here or not is_open)
 
     def choose(self, probe: str) -> None:
         self.probe, self.probed, self._next_probe = probe, {}, 0.0
@@ -93,15 +97,20 @@ class Follower:
 
     def _shown_trial(self) -> Path | None:
         """One that runs, and the same for as long as it does; or else the best."""
-        running, last = [], self.run and self.run.folder.path
+        last, unended = self.run and self.run.folder.path, []
         for study in self.studies:
-            ended = {trial.number for trial in study.trials if trial.state != "interrupted"}
-            for number in study.folder.trial_numbers():
-                if number == self._trial or (self._trial is None and number not in ended):
-                    running.append(study.folder.trial(number).path)
-        if running:
-            return last if last in running else running[-1]
+            settled = {t.number for t in study.trials if t.state != "interrupted"}
+            settled -= {trial.number for trial in study.ranked[:_MOST_RERUN]}
+            for number, seed in study.folder.begun():
+                if number == self._trial or (self._trial is None and number not in settled):
+                    result = (run := study.folder.trial(number, seed)).read_result()
+                    unended += [run.path] * (not result or result.reason == UNFINISHED)
+        if unended:
+            return last if last in unended else unended[-1]
         if self.is_running and last:
             return last
-        best = (study.folder.trial(t.number).path for study in self.studies for t in study.ranked)
-        return next(best, None) if self._trial is None else None
+        trials = ((study, trial) for study in self.studies for trial in study.ranked + study.trials)
+        wanted = (
+            s.folder.trial(t.number).path for s, t in trials if self._trial in (None, t.number)
+        )
+        return next(wanted, None)

@@ -16,8 +16,12 @@ _FEWEST_TRIALS = 6
 
 
 def advice_for_study(study: StudyFacts) -> list[Advice]:
+    def is_new(advice: Advice) -> bool:
+        keys = {word.partition("=")[0] for word in advice.overrides if word != "-m"}
+        return not keys <= study.space.keys()
+
     best = study.best_run
-    return [*_edges(study), *(advice_for_run(best) if best else ())]
+    return [*_at_the_edge(study), *filter(is_new, advice_for_run(best) if best else ())]
 
 
 def place_of(value: Any, domain: Interval | Choices) -> float:
@@ -37,7 +41,18 @@ def ordered(domain: Choices) -> list[Any]:
     return sorted(domain.values) if _are_numbers(domain) else list(domain.values)
 
 
-def _edges(study: StudyFacts) -> Iterator[Advice]:
+def _at_the_edge(study: StudyFacts) -> Iterator[Advice]:
+    if edges := list(_edges(study)):
+        # Sweeps on a command line replace the default space, so the other keys go along.
+        space = {k: d for k, d in study.space.items() if all(k in t.params for t in study.ranked)}
+        space |= {key: wider for key, _, wider in edges}
+        told = " ".join(text for _, text, _ in edges)
+        yield Advice(
+            "At the edge", f"{told} Search beyond:", tuple(f"{k}={d}" for k, d in space.items())
+        )
+
+
+def _edges(study: StudyFacts) -> Iterator[tuple[str, str, Interval | Choices]]:
     for key, domain in study.space.items():
         ranked = [trial for trial in study.ranked if key in trial.params]
         is_grid = isinstance(domain, Choices)
@@ -53,19 +68,15 @@ def _edges(study: StudyFacts) -> Iterator[Advice]:
         scores = [trial.measures[study.metric] for trial in ranked]
         is_tied = any(s == scores[0] for s, d in zip(scores, distances, strict=True) if d > 0.25)
         if distances[0] <= 0.07 and is_trend and not is_tied:
-            for wider in _widened(study, key, domain, is_high=is_high):
-                yield Advice(
-                    "At the edge",
-                    f"The best {key}, {setting(ranked[0].params[key])}, lies at the "
-                    f"{'upper' if is_high else 'lower'} end of its range. Search beyond it:",
-                    (f"{key}={wider}",),
-                )
+            best, end = setting(ranked[0].params[key]), "upper" if is_high else "lower"
+            if wider := _widened(study, key, domain, is_high=is_high):
+                yield key, f"The best {key}, {best}, lies at the {end} end of its range.", wider
 
 
 def _widened(
     study: StudyFacts, key: str, domain: Interval | Choices, *, is_high: bool
-) -> list[Interval | Choices]:
-    """Nothing if the key takes no value beyond that end."""
+) -> Interval | Choices | None:
+    """None if the key takes no value beyond that end."""
     values = ordered(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
     end, inner = (values[-1], values[-2]) if is_high else values[:2]
     if isinstance(domain, Choices):
@@ -73,18 +84,16 @@ def _widened(
         steps += [2 * end - inner]
     elif domain.scale == "linear":
         steps = [end + (end - inner) / part for part in (2, 4, 10)]
+        steps += [0] * (end > 0 and not is_high)
     else:
         steps = [end * factor if is_high else end / factor for factor in (10, 2)]
-    for step in [
-        *steps,
-        *[0] * (end > 0 and not is_high and getattr(domain, "scale", "linear") == "linear"),
-    ]:
+    for step in steps:
         beyond = round(step) if isinstance(end, int) else float(f"{step:.3g}")
         if beyond != end and _is_allowed(study, key, beyond):
             if isinstance(domain, Choices):
-                return [Choices(tuple(sorted((inner, end, beyond))))]
-            return [Interval(min(inner, beyond), max(inner, beyond), domain.scale)]
-    return []
+                return Choices(tuple(sorted((inner, end, beyond))))
+            return Interval(min(inner, beyond), max(inner, beyond), domain.scale)
+    return None
 
 
 def _is_allowed(study: StudyFacts, key: str, value: float) -> bool:

@@ -92,7 +92,9 @@ def _session_start(folder: RunFolder, params: Mapping[str, Any]) -> dict[str, An
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
     plain = {k: v if isinstance(v, int | float | str) else spell(v) for k, v in params.items()}
-    name = "/".join(folder.path.parts[-4 if "studies" in folder.path.parts[-4:-3] else -2 :])
+    # Sessions of one name are averaged, as a trial's further seeds should be.
+    parts = folder.path.parts[:-2] if folder.path.parent.name == "seeds" else folder.path.parts
+    name = "/".join(parts[-4 if parts[-4:-3] == ("studies",) else -2 :])
     summary = Summary.FromString(hparams_pb(plain, trial_id=name).SerializeToString())
     return {"wall_time": time.time(), "summary": summary}
 

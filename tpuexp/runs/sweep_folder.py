@@ -14,6 +14,8 @@ from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 
+BRING_UP_TO_DATE = "Run the sweep's command again: it trains nothing, and adds that."
+
 
 class SweepFolder(Folder):
     kind = "sweep"
@@ -50,9 +52,17 @@ class SweepFolder(Folder):
         path = self.path / "trials" / str(number)
         return RunFolder(path if seed is None else path / "seeds" / str(seed))
 
-    def trial_numbers(self) -> list[int]:
-        """Of those that have begun."""
-        return sorted(int(p.name) for p in self.path.glob("trials/*") if p.name.isdecimal())
+    def begun(self) -> list[tuple[int, int | None]]:
+        """The arguments of `trial` for each run that has a folder."""
+
+        def numbers(folder: Path) -> list[int]:
+            return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+        return [
+            (number, seed)
+            for number in numbers(self.path / "trials")
+            for seed in (None, *numbers(self.trial(number).path / "seeds"))
+        ]
 
     def set_best(self, run: RunFolder) -> None:
         if self.best.model_file.is_file() and self.best.read_result() == run.read_result():
@@ -126,7 +136,9 @@ def open_best_runs(path: Path, count: int) -> list[RunFolder]:
     open_run(path)
     if kind_of(path) != "sweep":
         raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
-    names = read_json(path / "result.json").get("best_runs", [])
+    names = read_json(path / "result.json").get("best_runs")
+    if names is None:
+        raise UserError(f"{path} does not list its best runs.", BRING_UP_TO_DATE)
     runs = [run for name in names if (run := RunFolder(path / name)).model_file.is_file()]
     if len(runs) < count:
         raise UserError(

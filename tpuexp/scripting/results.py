@@ -78,7 +78,8 @@ class _Trained:
                     result = run.read_result()
                     rows = run.read_history()[given.setdefault(run.path, 0) :]
                     given[run.path] += len(rows)
-                    finished |= {run.path} if result and result.status != "interrupted" else set()
+                    if result and result.status in ("complete", "diverged"):
+                        finished.add(run.path)
                     yield from (tags | row for row in rows)
             if is_last_look:
                 return
@@ -173,8 +174,9 @@ class Sweep(_Trained):
         sweep = SweepFolder(self.folder)
         for name in sweep.manifest.get("studies", [""]) if sweep.is_started else ():
             study = sweep.study(name) if name else sweep
-            for number in study.trial_numbers():
-                yield study.trial(number), {"trial": number} | ({"study": name} if name else {})
+            for number, seed in study.begun():
+                tags = {"trial": number, "seed": seed, "study": name or None}
+                yield study.trial(number, seed), {k: v for k, v in tags.items() if v is not None}
 
 
 def _warn(event: Event) -> None:

@@ -14,10 +14,10 @@ Arrays = list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class Scored:
-    """One batch's raw scores for each output, and each example's loss if it is labelled."""
+    """For each output, one batch's raw scores, and if it is labelled each example's loss."""
 
     scores: Mapping[str, NDArray[Any]]
-    losses: NDArray[Any] | None = None
+    losses: Mapping[str, NDArray[Any]] | None = None
 
 
 class Engine(Protocol):

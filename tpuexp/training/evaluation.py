@@ -19,7 +19,7 @@ class Outcomes:
     ids: list[str]
     scores: dict[str, NDArray[Any]]
     targets: dict[str, NDArray[Any]]
-    losses: NDArray[Any] | None
+    losses: dict[str, NDArray[Any]]
     known: dict[str, NDArray[Any]]
     """For the outputs with blank labels, which examples have one."""
 
@@ -36,7 +36,7 @@ def outcome_of(batch: EvaluationBatch, scored: Scored) -> Outcomes:
         ids=batch.ids,
         scores={name: scores[:real] for name, scores in scored.scores.items()},
         targets={name: values.numpy()[:real] for name, values in targets.items()},
-        losses=None if scored.losses is None else scored.losses[:real],
+        losses={name: losses[:real] for name, losses in (scored.losses or {}).items()},
         known={n: k.numpy()[:real] > 0 for n, k in batch.tensors.get("known", {}).items()},
     )
 
@@ -45,8 +45,7 @@ def metrics_of(batches: Iterable[Outcomes], features: Features) -> dict[str, flo
     scorers: dict[str, Scorer] = {}
     loss, examples = 0.0, 0
     for batch in batches:
-        assert batch.losses is not None
-        loss += float(np.sum(batch.losses, dtype=np.float64))
+        loss += float(np.sum(list(batch.losses.values()), dtype=np.float64))
         everyone = np.ones(len(batch.ids), bool)
         known = {name: batch.known.get(name, everyone) for name in features.outputs}
         examples += int(np.any(list(known.values()), axis=0).sum())

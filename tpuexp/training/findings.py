@@ -29,11 +29,10 @@ def findings_of(batches: Iterable[Outcomes], split: Split) -> dict[str, Any]:
     tallies = {name: tally_for(feature, split.examples) for name, feature in outputs.items()}
     start = 0
     for batch in batches:
-        assert batch.losses is not None
         positions = np.arange(start, start := start + len(batch.ids))
         for name, tally in tallies.items():
             if (known := batch.known.get(name, positions >= 0)).any():
-                values = batch.targets[name], batch.scores[name], batch.losses
+                values = batch.targets[name], batch.scores[name], batch.losses[name]
                 ids = list(compress(batch.ids, known))
                 tally.update(Rows(positions[known], ids, *(each[known] for each in values)))
     findings = {name: tally.result() for name, tally in tallies.items()}

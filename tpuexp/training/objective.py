@@ -65,10 +65,10 @@ def mean_scores(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {name: sum(scores[name] for scores in each) / len(each) for name in each[0]}
 
 
-def plain_losses(features: Features, batch: Batch, scores: Any) -> Tensor:
-    """Each example's, unsmoothed and unweighted, so that it compares across trials."""
+def plain_losses(features: Features, batch: Batch, scores: Any) -> dict[str, Tensor]:
+    """By output, each example's: unsmoothed and unweighted, so that it compares across trials."""
     losses, known = _losses(features, batch, scores, ops.zeros(())), batch.get("known", {})
-    return sum(loss * known.get(name, 1.0) for name, loss in losses.items())
+    return {name: loss * known.get(name, 1.0) for name, loss in losses.items()}
 
 
 def _losses(features: Features, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:

@@ -62,7 +62,8 @@ class Snapshot:
             with self._scope({}):
                 inputs = self._objective.boundary(batch)
                 scores = self._objective.taught(batch, inputs, training=False)
-            losses += _as_array(plain_losses(self._objective.features, batch, scores)).tolist()
+            by_output = plain_losses(self._objective.features, batch, scores)
+            losses += _as_array(sum(by_output.values())).tolist()
         ids = (name.decode().replace(Features.id_separator, " ") for name in self._batch["ids"])
         is_real = np.any([share > 0 for share in self._batch["weights"].values()], axis=0)
         return [(i, loss) for i, loss, real in zip(ids, losses, is_real, strict=True) if real]

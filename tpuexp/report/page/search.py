@@ -78,16 +78,17 @@ def slices(study: StudyFacts) -> list[Figure]:
     for key, name in short_keys(list(study.space)).items():
         domain, axis = study.space[key], dict[str, Any](title=name)
         if isinstance(domain, Choices):
-            values = [label(setting(value), 24) for value in ordered(domain)]
-            axis |= {"type": "category", "categoryarray": values}
+            ticks = list(enumerate(ordered(domain)))[:: math.ceil(len(domain.values) / 12)]
+            axis |= {"tickvals": [n for n, _ in ticks], "ticktext": [_tick(v) for _, v in ticks]}
+            axis["range"] = [-0.5, len(domain.values) - 0.5]
         elif domain.scale == "log":
             axis |= {"type": "log", "exponentformat": "power"}
             decades = math.log10(domain.high / domain.low)
             axis |= {"dtick": math.ceil(decades / 4)} if decades > 1.5 else {}
 
         def x_of(trial: TrialRecord, key: str = key) -> Any:
-            is_choice = isinstance(study.space[key], Choices)
-            return label(setting(trial.params[key]), 24) if is_choice else trial.params[key]
+            own, value = study.space[key], trial.params[key]
+            return ordered(own).index(value) if isinstance(own, Choices) else value
 
         traces, layout = _by_state(study, [t for t in study.trials if key in t.params], x_of)
         figures.append(figure(traces, axis, study.metric, **layout))
@@ -120,7 +121,7 @@ def parallel_coordinates(study: StudyFacts) -> Figure | None:
         ticks = ordered(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
         for tick in ticks[:: math.ceil(len(ticks) / 10)]:
             is_last = position == len(axes) - 1
-            text, y = label(score(tick) if is_last else setting(tick), 20), place_of(tick, domain)
+            text, y = score(tick) if is_last else _tick(tick), place_of(tick, domain)
             side = {"showarrow": False, "yshift": -10 if y == 0 else 10}
             notes.append({"text": text, "x": position, "y": y, **side})
     names = [*short_keys(list(study.space)).values(), study.metric]
@@ -150,6 +151,12 @@ def pareto_fronts(study: StudyFacts) -> list[Figure]:
             traces[1] |= {"mode": "lines+markers", "line": {"color": GREEN}}
         figures.append(figure(traces, other, first, showlegend=True))
     return figures
+
+
+def _tick(value: Any) -> str:
+    """Paths and presets differ at their ends."""
+    text = setting(value)
+    return label(text if len(text) <= 22 else f"…{text[-21:]}")
 
 
 def _by_state(
