@@ -19,6 +19,17 @@ _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 
 
 @dataclass(kw_only=True)
+class _Separated:
+    separator: str = "space"
+
+    def store_all(self, values: Any) -> Any:
+        return split_items(values, self.separator)
+
+    def written(self, tokens: list[str]) -> str:
+        return joined(tokens, self.separator)
+
+
+@dataclass(kw_only=True)
 class _TokensInput(InOrder, Steps):
     dtype = "int32"
     fitted_keys = ("vocabulary", "cut")
@@ -38,16 +49,8 @@ class _TokensInput(InOrder, Steps):
 
 
 @register("sequence")
-class SequenceInput(_TokensInput):
+class SequenceInput(_Separated, _TokensInput):
     """Symbols in order, taken as they are written."""
-
-    separator: str = "space"
-
-    def store_all(self, values: Any) -> Any:
-        return split_items(values, self.separator)
-
-    def written(self, tokens: list[str]) -> str:
-        return joined(tokens, self.separator)
 
 
 @register("text")
@@ -127,16 +130,8 @@ class _Generated(InOrder, GeneratedFeature):
 
 
 @register("sequence")
-class SequenceOutput(_Generated):
+class SequenceOutput(_Separated, _Generated):
     """Symbols in order, written one by one by a Transformer decoder."""
-
-    separator: str = "space"
-
-    def store_all(self, values: Any) -> Any:
-        return split_items(values, self.separator)
-
-    def written(self, tokens: list[str]) -> str:
-        return joined(tokens, self.separator)
 
 
 @register("text")
