@@ -20,6 +20,7 @@ _MOST_STEPS = 256
 class Audio(Steps):
     """A recording, as a log-mel spectrogram of 100 frames a second."""
 
+    raw_type = "file"
     fitted_keys = ("means", "deviations", "cut")
 
     encoder: Encoder = "cnn"
@@ -49,6 +50,16 @@ class Audio(Steps):
         seconds = max(self.seconds or 0, _LONGEST_DEFAULT) + 1
         frames = spectrogram(value, self.sample_rate, self.bands, seconds, _FRAMES_A_SECOND)
         return bytes(frames.astype("<f2").tobytes())
+
+    def explain(self) -> str:
+        return (
+            "Mix to mono at `sample_rate` and subtract the mean. Every 10 ms, centre a periodic "
+            "Hann window of 25 ms, and take the power of an FFT of the least power of two that "
+            "holds the window twice. Sum it in `bands` triangles of height 1 spaced evenly "
+            "on the HTK mel scale, from the FFT's first frequency above 0 to its last. A frame is "
+            "(ln(power / the recording's largest + 1e-7) - `means`) / `deviations`, and then 1. "
+            "Cut the frames to fit, or add frames of zeros."
+        )
 
     def shown(self, stored: Any) -> Any:
         """The spectrogram, with low pitches at the bottom."""

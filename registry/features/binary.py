@@ -14,6 +14,7 @@ from .vocabulary import Counts, listed, looked_up
 class BinaryInput(Counted, InputFeature):
     """One of two values, given to the model as -1 or 1. A blank or any other value is 0."""
 
+    raw_type = "text"
     fitted_keys = ("values",)
 
     values: list[str] = field(default_factory=list)
@@ -34,6 +35,12 @@ class BinaryInput(Counted, InputFeature):
         sides = two_positions(*self.values) if len(self.values) == 2 else {}
         signs = {value: 2 * side - 1 for value, side in sides.items()}
         return tf.cast(looked_up(stored, signs, default=0), tf.float32)[:, None]
+
+    def parse_raw(self, raw: Any) -> Any:
+        return self.parse(raw)
+
+    def explain(self) -> str:
+        return "[-1] for the first of `values`, [1] for the second, and [0] for anything else."
 
     def encode(self, value: Any, graph: Graph) -> Any:
         return value

@@ -45,6 +45,7 @@ class CategoryInput(Counted, InputFeature):
     """One of a set of values. Rare and unseen ones share a place; a blank has its own."""
 
     dtype = "int32"
+    raw_type = "text"
     fitted_keys = ("values",)
     network_keys = ("encoder", "width")
 
@@ -73,6 +74,12 @@ class CategoryInput(Counted, InputFeature):
 
     def parse(self, stored: Any) -> Any:
         return looked_up(stored, positions_of(self.values, first=1), default=0)
+
+    def parse_raw(self, raw: Any) -> Any:
+        return self.parse(raw)
+
+    def explain(self) -> str:
+        return 'Its position in `values`, counted from 1, or 0 if it is not there. A blank is "".'
 
     def encode(self, value: Any, graph: Graph) -> Any:
         from keras import layers, ops
@@ -157,6 +164,18 @@ class Category(Counted, OutputFeature):
         from keras import layers
 
         return layers.Softmax(dtype="float32")(scores)
+
+    def scores_of(self, activated: Any) -> Any:
+        return np.log(np.maximum(activated, np.finfo(np.float32).tiny))
+
+    def decode_in_graph(self, scores: Any) -> Any:
+        import tensorflow as tf
+
+        classes = tf.constant(self.classes)
+        return tf.gather(classes, tf.argmax(scores, axis=-1))
+
+    def explain(self) -> str:
+        return "One number for each of `classes`. The prediction is the class with the largest."
 
     def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
         from keras import ops

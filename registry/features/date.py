@@ -20,6 +20,7 @@ class Date(InputFeature):
     """A date or time, as its place in the day, week, month and year, and in the training period."""
 
     stored_as = "string"
+    raw_type = "text"
     fitted_keys = ("first", "last")
     network_keys = ("trend",)
 
@@ -66,7 +67,28 @@ class Date(InputFeature):
     def parse(self, stored: Any) -> Any:
         import tensorflow as tf
 
-        parts = tf.io.decode_raw(stored, tf.float64)
+        return self._encoded(tf.io.decode_raw(stored, tf.float64))
+
+    def parse_raw(self, raw: Any) -> Any:
+        from .date_ops import date_parts
+
+        return self._encoded(date_parts(raw))
+
+    def raw_of(self, stored: Any) -> str:
+        seconds, _, is_known = np.frombuffer(stored, "<f8")
+        return str(np.datetime64(round(seconds * 1000), "ms")) if is_known else ""
+
+    def explain(self) -> str:
+        return (
+            "Let p be [seconds since 1970 in UTC, (day of the month - 1) / days in that month, 1], "
+            "or zeros for a blank. First comes (2 * seconds - `first` - `last`) / (`last` - "
+            "`first`), clipped to -1 and 1, and 0 for a blank. Then comes the sine of p's dot "
+            f"product with each of {self._waves().T.tolist()}."
+        )
+
+    def _encoded(self, parts: Any) -> Any:
+        import tensorflow as tf
+
         half = (self.last - self.first) / 2 or 1.0
         elapsed = parts @ np.array([[1 / half], [0], [-(self.first + half) / half]])
         columns = [tf.clip_by_value(elapsed, -1, 1), tf.sin(parts @ self._waves())]

@@ -54,7 +54,14 @@ def standardized(stored: Any, length: int, means: Any, deviations: Any) -> Any:
     import tensorflow as tf
 
     values = tf.io.decode_raw(stored, tf.float64, fixed_length=8 * length)
-    is_known = tf.sequence_mask(tf.strings.length(stored) // 8, length) & ~tf.math.is_nan(values)
+    is_given = tf.sequence_mask(tf.strings.length(stored) // 8, length)
+    return standardized_rows(tf.where(is_given, values, np.float64(np.nan)), means, deviations)
+
+
+def standardized_rows(values: Any, means: Any, deviations: Any) -> Any:
+    import tensorflow as tf
+
+    is_known = tf.math.is_finite(values)
     scaled = tf.clip_by_value((values - np.array(means)) / np.array(deviations), -1e9, 1e9)
     scaled = tf.where(is_known, tf.cast(scaled, tf.float32), 0.0)
     return tf.stack([scaled, tf.cast(is_known, tf.float32)], axis=-1)

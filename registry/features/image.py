@@ -19,6 +19,7 @@ class Image(InputFeature):
 
     stored_as = "string"
     is_picture = True
+    raw_type = "file"
 
     size: ImageSize = DEFAULT_SIZE
     channels: Literal[1, 3] = 3
@@ -61,6 +62,29 @@ class Image(InputFeature):
             lambda: tf.map_fn(from_either, stored, fn_output_signature=tf.uint8),
         )
         return tf.cast(images, tf.float32)
+
+    def parse_raw(self, raw: Any) -> Any:
+        from .photo_ops import pixels_of
+
+        return pixels_of(raw, self.size, self.channels, self.resize)
+
+    def raw_of(self, stored: Any) -> Any:
+        from .photos import as_png
+
+        return as_png(self.shown(stored)) if len(stored) == math.prod(self.shape) else stored
+
+    def explain(self) -> str:
+        fitting = {
+            "crop": "cut the largest square from its middle and resize that",
+            "pad": "resize its longer side and centre it on black, to come",
+            "stretch": "stretch it",
+        }
+        return (
+            "Turn the photo upright by its EXIF orientation, lay it on white if it is transparent, "
+            f"convert it to {'RGB' if self.channels == 3 else 'grey'}, and {fitting[self.resize]} "
+            f"to {self.size} by {self.size} pixels with an antialiased bicubic filter. Give rows, "
+            "columns and channels, from 0 to 255: the model scales them itself."
+        )
 
     def shown(self, stored: Any) -> Any:
         import numpy as np

@@ -51,10 +51,19 @@ class _Set(Tokenized):
 class SetInput(_Set, InputFeature):
     """Any number of members, in no order. Those that training never saw are passed over."""
 
+    raw_type = "items"
     network_keys = ("encoder", "width")
 
     encoder: Literal["multi_hot", "embedding"] = "multi_hot"
     width: Annotated[int, Ge(1)] = 32
+
+    def parse_raw(self, raw: Any) -> Any:
+        from . import token_ops
+
+        return self.parse(token_ops.split_items(raw, self.separator))
+
+    def explain(self) -> str:
+        return "For each of `vocabulary`, 1 if it is a member and else 0; and then one more 0."
 
     def encode(self, value: Any, graph: Graph) -> Any:
         from keras import layers
@@ -90,6 +99,21 @@ class Set(_Set, OutputFeature):
         from keras import layers
 
         return layers.Activation("sigmoid", dtype="float32")(scores)
+
+    def scores_of(self, activated: Any) -> Any:
+        shares = np.clip(activated.astype(np.float64), 1e-38, 1 - 1e-8)
+        return np.log(shares / (1 - shares)).astype(np.float32)
+
+    def decode_in_graph(self, scores: Any) -> Any:
+        import tensorflow as tf
+
+        from . import token_ops
+
+        positions = tf.broadcast_to(tf.range(len(self.vocabulary)), tf.shape(scores))
+        return token_ops.joined(self.vocabulary, positions, scores > self._bar, self.separator)
+
+    def explain(self) -> str:
+        return "The labels are those of `vocabulary` whose probability is above `threshold`."
 
     def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
         from keras import ops

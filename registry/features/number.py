@@ -20,6 +20,7 @@ class NumberInput(InputFeature):
     """A number. The model gets it centred and scaled, with 1 beside it; a blank is two zeros."""
 
     stored_as = "string"
+    raw_type = "number"
     fitted_keys = ("median", "scale", "edges", "count", "blanks")
     network_keys = ("encoder", "bins", "width", "frequency")
 
@@ -74,8 +75,25 @@ class NumberInput(InputFeature):
     def parse(self, stored: Any) -> Any:
         import tensorflow as tf
 
-        scaling = np.array([[1 / self.scale, 0], [-self.median / self.scale, 1]])
-        return tf.cast(tf.io.decode_raw(stored, tf.float64) @ scaling, tf.float32)
+        return tf.cast(tf.io.decode_raw(stored, tf.float64) @ self._scaling, tf.float32)
+
+    def parse_raw(self, raw: Any) -> Any:
+        import tensorflow as tf
+
+        is_known = tf.math.is_finite(raw)
+        pairs = tf.stack([tf.where(is_known, raw, 0), tf.cast(is_known, tf.float64)], axis=1)
+        return tf.cast(pairs @ self._scaling, tf.float32)
+
+    def raw_of(self, stored: Any) -> float:
+        number, is_known = np.frombuffer(stored, "<f8")
+        return float(number if is_known else np.nan)
+
+    def explain(self) -> str:
+        return "[(number - `median`) / `scale`, 1], or [0, 0] for a blank."
+
+    @property
+    def _scaling(self) -> Any:
+        return np.array([[1 / self.scale, 0], [-self.median / self.scale, 1]])
 
     def encode(self, value: Any, graph: Graph) -> Any:
         from keras import layers

@@ -53,6 +53,13 @@ def stored_photo(
         raise UnusableValue(f"it is damaged ({error})") from error
 
 
+def as_png(pixels: Any) -> bytes:
+    file = io.BytesIO()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    image.save(file, "PNG", compress_level=0)
+    return file.getvalue()
+
+
 def _content(value: Any) -> bytes:
     try:
         content: bytes = value if isinstance(value, bytes) else value.read_bytes()

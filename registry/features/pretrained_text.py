@@ -23,6 +23,7 @@ class PretrainedText(InputFeature):
 
     stored_as = "string"
     dtype = "int32"
+    raw_type = "text"
     fitted_keys = ("tokenizer", "longest", "cut")
 
     length: Annotated[int, Ge(1)] | None = None
@@ -60,6 +61,12 @@ class PretrainedText(InputFeature):
         # One more than is ever used, to tell what was cut; and ids from 1, as padding is zeros.
         kept = (row.ids[:-1][: self.longest + _MARKS] + row.ids[-1:] for row in rows)
         return pa.array(((np.array(ids, "<i4") + 1).tobytes() for ids in kept), pa.binary())
+
+    def explain(self) -> str:
+        return (
+            "The token ids, marks included, by `tokenizer`: a Hugging Face tokenizer.json, in zlib "
+            "and base64. Cut a long text before its last mark, and fill a short one with -1."
+        )
 
     def shown(self, stored: Any) -> str:
         return str(_compiled(self.tokenizer).decode((np.frombuffer(stored, "<i4") - 1).tolist()))

@@ -43,6 +43,12 @@ class Regression(OutputFeature):
 
         return layers.Rescaling(self.deviations, self.means, dtype="float32")(scores)
 
+    def scores_of(self, activated: Any) -> Any:
+        return ((activated.astype(np.float64) - self.means) / self.deviations).astype(np.float32)
+
+    def explain(self) -> str:
+        return "Values are in the data's own units. Scores are (value - `means`) / `deviations`."
+
     def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
         from keras import ops
 

@@ -13,7 +13,7 @@ from tpuexp import GeneratedFeature, Graph, Scorer, register
 from .category import Metrics
 from .steps import Encoder, Steps
 from .tokenized import InOrder
-from .tokens import END, FIRST, PADDING, joined, split_items, split_text
+from .tokens import END, FIRST, LONG_NUMBER, PADDING, WORD, joined, split_items, split_text
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 
@@ -52,12 +52,23 @@ class _TokensInput(InOrder, Steps):
 class SequenceInput(_Separated, _TokensInput):
     """Symbols in order, taken as they are written."""
 
+    raw_type = "items"
+
+    def parse_raw(self, raw: Any) -> Any:
+        from . import token_ops
+
+        return self.parse(token_ops.split_items(raw, self.separator))
+
+    def explain(self) -> str:
+        return f"Split it into tokens by `separator`. {self.numbering} Cut the numbers to fit."
+
 
 @register("text")
 class TextInput(_TokensInput):
     """Free text, cut into words or characters."""
 
     covered_share = 0.99
+    raw_type = "text"
 
     tokens: Literal["words", "characters"] = "words"
     lowercase: bool = True
@@ -67,6 +78,20 @@ class TextInput(_TokensInput):
 
     def written(self, tokens: list[str]) -> str:
         return (" " if self.tokens == "words" else "").join(tokens)
+
+    def parse_raw(self, raw: Any) -> Any:
+        from . import token_ops
+
+        return self.parse(token_ops.split_text(raw, self.tokens, lowercase=self.lowercase))
+
+    def explain(self) -> str:
+        words = f"Replace {LONG_NUMBER} with 00000. The tokens are the RE2 matches of {WORD} ."
+        return (
+            "Make each run of white space one space, normalise to NFKD"
+            f"{', make it lower case' * self.lowercase} and trim it. "
+            f"{words if self.tokens == 'words' else 'Each character is a token.'} "
+            f"{self.numbering} Cut the numbers to fit."
+        )
 
 
 @dataclass(kw_only=True)
@@ -128,10 +153,24 @@ class _Generated(InOrder, GeneratedFeature):
         rows = (takewhile(lambda number: number >= FIRST, row) for row in scores.tolist())
         return [self.written([self.vocabulary[number - FIRST] for number in row]) for row in rows]
 
+    def explain(self) -> str:
+        return f"The tokens that were written. {self.numbering}"
+
+    def joined_in_graph(self, scores: Any, separator: str) -> Any:
+        import tensorflow as tf
+
+        from . import token_ops
+
+        is_kept = tf.cumsum(tf.cast(scores < FIRST, tf.int32), axis=1) == 0
+        return token_ops.joined(self.vocabulary, scores - FIRST, is_kept, separator)
+
 
 @register("sequence")
 class SequenceOutput(_Separated, _Generated):
     """Symbols in order, written one by one by a Transformer decoder."""
+
+    def decode_in_graph(self, scores: Any) -> Any:
+        return self.joined_in_graph(scores, self.separator)
 
 
 @register("text")
@@ -145,6 +184,11 @@ class TextOutput(_Generated):
 
     def written(self, tokens: list[str]) -> str:
         return "".join(tokens).strip()
+
+    def decode_in_graph(self, scores: Any) -> Any:
+        import tensorflow as tf
+
+        return tf.strings.strip(self.joined_in_graph(scores, "none"))
 
 
 class _TokenScores:

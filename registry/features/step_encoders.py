@@ -15,7 +15,8 @@ def pooled(states: Any, mask: Any) -> Any:
     """The mean and the maximum over the real steps."""
     mask = ops.expand_dims(mask, -1)
     mean = ops.sum(states * mask, axis=1) / ops.maximum(ops.sum(mask, axis=1), 1)
-    return layers.Concatenate()([mean, ops.max(states * mask + (mask - 1) * 1e4, axis=1)])
+    # Subtracted, since in a batch of one Keras would add the mask as if it were a bias.
+    return layers.Concatenate()([mean, ops.max(states * mask - (1 - mask) * 1e4, axis=1)])
 
 
 def positioned(steps: Any, mask: Any) -> Any:

@@ -7,7 +7,16 @@ from annotated_types import Ge
 
 from tpuexp import ConfigError, Graph, Names, register
 
-from .floats import as_float_list, as_floats, packed, rounded, spelled, standardized, unpacked
+from .floats import (
+    as_float_list,
+    as_floats,
+    packed,
+    rounded,
+    spelled,
+    standardized,
+    standardized_rows,
+    unpacked,
+)
 from .moments import deviations, merged_moments, moments_of
 from .regression import Regression
 from .steps import Encoder, Steps, count_lengths, covering, cut_note, merged_lengths, share_cut
@@ -68,6 +77,7 @@ class _Series:
 class TimeseriesInput(_Series, Steps):
     """Numbers in order of time, with blanks allowed. A long one loses its oldest."""
 
+    raw_type = "numbers"
     fitted_keys = ("mean", "deviation", "swing", "persistence", "cut", "is_even")
     network_keys = (*Steps.network_keys, "relative")
 
@@ -103,6 +113,21 @@ class TimeseriesInput(_Series, Steps):
 
     def parse(self, stored: Any) -> Any:
         return standardized(stored, self.shape[0], self.mean, self.deviation)
+
+    def parse_raw(self, raw: Any) -> Any:
+        import tensorflow as tf
+
+        filled = tf.pad(raw[:, ::-1], [[0, 0], [0, self.shape[0]]], constant_values=np.nan)
+        return standardized_rows(filled[:, : self.shape[0]], self.mean, self.deviation)
+
+    def raw_of(self, stored: Any) -> Any:
+        return np.frombuffer(stored, "<f8")[::-1]
+
+    def explain(self) -> str:
+        return (
+            "For each of the last `length` steps, the latest first: [(number - `mean`) / "
+            "`deviation`, 1]. A blank, and each step that a short series lacks, is [0, 0]."
+        )
 
     def level_and_moves(self, value: Any) -> tuple[Any, Any]:
         """A series' mean, and its distances from it in units of `swing`."""

@@ -31,6 +31,9 @@ class Tokenized(ABC):
     def shown(self, stored: Any) -> str:
         return self.written(tokens_in(stored))
 
+    def raw_of(self, stored: Any) -> str:
+        return self.shown(stored)
+
     def summarize(self, stored: Any) -> list[Any]:
         return summarize_tokens(stored)
 
@@ -65,6 +68,13 @@ class InOrder(Tokenized):
     def fit(self, summary: list[Any]) -> Self:
         length = self.length or min(covering(summary[1], self.covered_share), _LONGEST_DEFAULT)
         return replace(super().fit(summary), length=length, cut=share_cut(summary[1], length))
+
+    @property
+    def numbering(self) -> str:
+        return (
+            "A token's number is its position in `vocabulary`, counted from 3, or 1 if it is not "
+            "there. After the last comes 2, and then 0."
+        )
 
     def parse(self, stored: Any) -> Any:
         return token_numbers(stored, self.vocabulary).to_tensor(shape=[None, *self.shape])

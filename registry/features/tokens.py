@@ -10,30 +10,30 @@ from .vocabulary import as_text, as_texts, counted, looked_up, merged
 
 PADDING, UNKNOWN, END, FIRST = range(4)
 
-_MARK, _END_MARK = "\x1f", "\x1e"
-_MARKS = r"[\x1e\x1f]"
-_SPACE = r"[\s\pZ]"
+MARK, END_MARK = "\x1f", "\x1e"
+SPACES = r"[\s\pZ\x1e\x1f]+"
+LONG_NUMBER = r"\d{5,}"
 # Scripts that are written without spaces go by the character.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = rf"[^\PL{_UNSPACED}](?:[^\PL{_UNSPACED}]|\pM)*|\pN+|[^ ]\pM*"
-_SEPARATORS = {"space": " ", "none": "", "comma": ",", "semicolon": ";", "pipe": "|", "tab": "\t"}
+WORD = rf"[^\PL{_UNSPACED}](?:[^\PL{_UNSPACED}]|\pM)*|\pN+|[^ ]\pM*"
+SEPARATORS = {"space": " ", "none": "", "comma": ",", "semicolon": ";", "pipe": "|", "tab": "\t"}
 
 
 def split_text(values: Any, by: str, *, reversible: bool, lowercase: bool = False) -> Any:
     """If `reversible`, a word keeps the space before it, so that joining gives the text again."""
     import pyarrow.compute as pc
 
-    texts = pc.replace_substring_regex(as_texts(values), rf"(?:{_SPACE}|{_MARKS})+", " ")
+    texts = pc.replace_substring_regex(as_texts(values), SPACES, " ")
     if not reversible:  # one spelling for an accent, a ligature or a full-width letter
         texts = pc.utf8_normalize(texts, "NFKD")
     texts = pc.utf8_trim(pc.utf8_lower(texts) if lowercase else texts, " ")
     if by == "characters":
-        return _ended(pc.replace_substring_regex(texts, "(.)", rf"\1{_MARK}"))
+        return _ended(pc.replace_substring_regex(texts, "(.)", rf"\1{MARK}"))
     if reversible:
-        return _ended(pc.replace_substring_regex(texts, f"( ?(?:{_WORD}))", rf"\1{_MARK}"))
+        return _ended(pc.replace_substring_regex(texts, f"( ?(?:{WORD}))", rf"\1{MARK}"))
     # Phone and serial numbers never repeat, but that there is one says something.
-    texts = pc.replace_substring_regex(texts, r"\d{5,}", "00000")
-    return _ended(pc.replace_substring_regex(texts, f" ?({_WORD})", rf"\1{_MARK}"))
+    texts = pc.replace_substring_regex(texts, LONG_NUMBER, "00000")
+    return _ended(pc.replace_substring_regex(texts, f" ?({WORD})", rf"\1{MARK}"))
 
 
 def split_items(values: Any, separator: str) -> Any:
@@ -51,7 +51,7 @@ def items_of(value: Any, separator: str) -> list[str]:
     text = as_text(value).strip()
     if (items := bracketed_items(text)) is not None:
         return items
-    between = _SEPARATORS.get(separator, separator)
+    between = SEPARATORS.get(separator, separator)
     if not between:
         return list(text)
     pieces = text.split(None if separator == "list" else between.strip(" ") or None)
@@ -74,20 +74,20 @@ def bracketed_items(text: str) -> list[str] | None:
 def joined(items: list[str], separator: str) -> str:
     if separator == "list":
         return json.dumps(items, ensure_ascii=False)
-    return _SEPARATORS.get(separator, separator).join(items)
+    return SEPARATORS.get(separator, separator).join(items)
 
 
 def tokens_in(stored: bytes) -> list[str]:
-    return as_text(stored).split(_MARK)[:-1]
+    return as_text(stored).split(MARK)[:-1]
 
 
 def summarize_tokens(stored: Any) -> list[Any]:
     """How often each token occurs, and each length."""
     import pyarrow.compute as pc
 
-    rows = pc.split_pattern(as_texts(stored), _MARK)
+    rows = pc.split_pattern(as_texts(stored), MARK)
     counts = counted(rows.flatten())
-    del counts[_END_MARK]
+    del counts[END_MARK]
     return [counts, count_lengths(rows.value_lengths().to_numpy() - 1)]
 
 
@@ -100,15 +100,15 @@ def token_numbers(stored: Any, vocabulary: list[str]) -> Any:
     import tensorflow as tf
 
     positions = {token: position for position, token in enumerate(vocabulary, FIRST)}
-    tokens = tf.strings.split(stored, _MARK)
-    return tokens.with_values(looked_up(tokens.values, positions | {_END_MARK: END}, UNKNOWN))
+    tokens = tf.strings.split(stored, MARK)
+    return tokens.with_values(looked_up(tokens.values, positions | {END_MARK: END}, UNKNOWN))
 
 
 def _marked(items: list[str]) -> Iterable[str]:
-    return (item.replace(_MARK, " ").replace(_END_MARK, " ") + _MARK for item in items if item)
+    return (item.replace(MARK, " ").replace(END_MARK, " ") + MARK for item in items if item)
 
 
 def _ended(marked: Any) -> Any:
     import pyarrow.compute as pc
 
-    return pc.binary_join_element_wise(marked, _END_MARK, "")
+    return pc.binary_join_element_wise(marked, END_MARK, "")

@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
 
-from .floats import as_float_list, rounded, spelled, standardized, unpacked
+from .floats import as_float_list, rounded, spelled, standardized, standardized_rows, unpacked
 from .moments import Moments, deviations, merged_moments, moments_of
 from .regression import Regression
 
@@ -47,6 +47,7 @@ class VectorInput(_Vector, InputFeature):
     """A fixed number of numbers, each standardised. A blank stands for the mean."""
 
     stored_as = "string"
+    raw_type = "numbers"
     fitted_keys = ("means", "deviations")
     network_keys = ("encoder", "width")
 
@@ -59,6 +60,19 @@ class VectorInput(_Vector, InputFeature):
 
     def parse(self, stored: Any) -> Any:
         return standardized(stored, self.shape[0], self.means, self.deviations)[..., 0]
+
+    def parse_raw(self, raw: Any) -> Any:
+        import tensorflow as tf
+
+        rows = tf.ensure_shape(raw, [None, *self.shape])
+        return standardized_rows(rows, self.means, self.deviations)[..., 0]
+
+    def raw_of(self, stored: Any) -> Any:
+        numbers = np.frombuffer(stored, "<f8")[: self.shape[0]]
+        return np.pad(numbers, (0, self.shape[0] - len(numbers)), constant_values=np.nan)
+
+    def explain(self) -> str:
+        return "(numbers - `means`) / `deviations`, with 0 for a blank."
 
     def encode(self, value: Any, graph: Graph) -> Any:
         from keras import layers

@@ -66,6 +66,16 @@ class Table(Reading, Problem):
 
         return open_new_rows(self, location, features, labelled=labelled)
 
+    def cleaned(self, features: Features, name: str, value: Any) -> Any:
+        from ..tables.single_cells import cleaned
+
+        return cleaned(self, features, name, value)
+
+    def cleaned_in_graph(self, features: Features, name: str, raw: Any) -> Any:
+        from ..tables.single_cells import cleaned_in_graph
+
+        return cleaned_in_graph(self, features, name, raw)
+
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
         from .opened_table import spelled_out

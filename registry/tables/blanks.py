@@ -29,7 +29,7 @@ def blanked(cells: pa.Array, reading: Reading, *, wide: bool) -> pa.Array:
     cells = as_array(cells)
     if cells.type != pa.string():
         return cells
-    spellings, words = _spellings(tuple(reading.blanks), tuple(reading.not_blanks), wide)
+    spellings, words = (pa.array(own, pa.string()) for own in blank_spellings(reading, wide=wide))
     is_blank = pc.is_in(pc.ascii_lower(cells), spellings)
     if not is_blank.true_count:
         return cells
@@ -37,15 +37,22 @@ def blanked(cells: pa.Array, reading: Reading, *, wide: bool) -> pa.Array:
     return pc.if_else(is_blank, pa.scalar(None, pa.string()), cells)
 
 
+def blank_spellings(reading: Reading, *, wide: bool) -> tuple[list[str], list[str]]:
+    """Those in lower case, and the words that only look like one of them."""
+    return _spellings(tuple(reading.blanks), tuple(reading.not_blanks), wide)
+
+
 @lru_cache(maxsize=16)
-def _spellings(more: tuple[str, ...], fewer: tuple[str, ...], wide: bool) -> tuple[pa.Array, ...]:
+def _spellings(
+    more: tuple[str, ...], fewer: tuple[str, ...], wide: bool
+) -> tuple[list[str], list[str]]:
     added, removed = ({_lower(cell) for cell in cells} for cells in (more, fewer))
     # A program that writes -999 in one column writes -999.0 in the next.
     whole = {match[1] for cell in added if (match := re.fullmatch(r"(-?\d+)(\.0+)?", cell))}
     added |= {number + end for number in whole for end in _NO_FRACTIONS}
     spellings = (_ANYWHERE | added | (_AMONG_NUMBERS if wide else set())) - removed
     words = [word for word in _WORDS if not wide and word.lower() not in added]
-    return pa.array(sorted(spellings), pa.string()), pa.array(words, pa.string())
+    return sorted(spellings), words
 
 
 def _lower(cell: str) -> str:

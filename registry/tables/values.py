@@ -18,6 +18,7 @@ from .reading import Reading
 from .survey import Survey
 
 MEDIA_TYPES = ("image", "audio")
+PROSE_TYPES = ("text", "pretrained_text")  # a message may well be "?" or "NA"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Converter:
         if type_name in ("number", "date"):
             return pa.array(self.measures(block, column, type_name), from_pandas=True)
         cells = as_array(block.table[column])
-        if type_name not in ("text", "pretrained_text"):  # a message may well be "?" or "NA"
+        if type_name not in PROSE_TYPES:
             cells = blanked(cells, self.reading, wide=False)
         if column in self.numeric_classes:
             cells = blanked(cells, self.reading, wide=True)

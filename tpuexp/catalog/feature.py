@@ -1,7 +1,8 @@
 """The contract of a feature type, which owns everything about one kind of value.
 
 `store`, `summarize`, `fit` and `decode` run without TensorFlow. `parse`, `augment` and `mix` run
-in `tf.data`, on whole batches. The rest build the network, with `keras` and `keras.ops` alone.
+in `tf.data`, on whole batches, and `parse_raw` and `decode_in_graph` in a SavedModel. The rest
+build the network, with `keras` and `keras.ops` alone.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 Tensor = Any
 Stored = bytes | int | float
+RawType = Literal["file", "text", "items", "number", "numbers"]
 Direction = Literal["maximize", "minimize"]
 Settings = Mapping[str, Mapping[str, Any]]
 
@@ -74,6 +76,10 @@ class Feature(Entry):
     def describe(self) -> str:
         return ""
 
+    def explain(self) -> str:
+        """For the file beside an export: how a program gets from a value to its tensor, or back."""
+        return type(self).__doc__ or ""
+
     def shown(self, stored: Stored) -> Any:
         """A stored value for a report: text, an array of uint8 pixels, or None to leave it out."""
         return None if isinstance(stored, bytes) else f"{stored:.7g}"
@@ -86,6 +92,9 @@ class Feature(Entry):
 class InputFeature(Feature):
     is_picture: ClassVar[bool] = False
     """Whether a value is a square of rows, columns and channels, to be flipped and `resized`."""
+    raw_type: ClassVar[RawType | None] = None
+    """What a request gives `store`: a file's bytes, text, text or a list of items, a number or a
+    list of them. A type that names none is not served, since it might take text for a path."""
 
     @abstractmethod
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
@@ -95,6 +104,15 @@ class InputFeature(Feature):
     def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
         """Vectors for all the inputs of this type. Hundreds of columns may share their layers."""
         return [feature.encode(value, graph) for feature, value in values]
+
+    def parse_raw(self, raw: Tensor) -> Tensor | None:
+        """`store` and `parse` in TensorFlow's ops, from strings or from float64 with NaN for a
+        blank. With None, a SavedModel takes parsed values."""
+        return None
+
+    def raw_of(self, stored: Stored) -> Any:
+        """A value for `parse_raw` that would be stored like this."""
+        return stored
 
     def resized(self, side: int) -> Self:
         """Of a picture: the same with that side, for a stage with a smaller `image_size`."""
@@ -145,6 +163,14 @@ class OutputFeature(Feature):
     def activate(self, scores: Tensor) -> Tensor:
         """The layers from raw scores to what the saved model gives."""
         return scores
+
+    def scores_of(self, activated: Any) -> Any:
+        """The reverse of `activate`, in NumPy. With None, an export gives the raw scores."""
+        return None
+
+    def decode_in_graph(self, scores: Tensor) -> Tensor | None:
+        """`decode` in TensorFlow's ops, if it does more than `activate`."""
+        return None
 
     def probabilities(self, scores: Any) -> Mapping[str, Sequence[float]]:
         """The columns that `predict --probabilities` adds."""

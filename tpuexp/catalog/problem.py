@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.feature import Features
+from tpuexp.catalog.feature import Features, Tensor
 from tpuexp.catalog.fields import Fraction, Seed
 from tpuexp.catalog.names import same_name, unescaped
 from tpuexp.catalog.splits import stratified_split
@@ -120,6 +120,14 @@ class Problem(Entry):
             f"Problem {self.name} reads no data but its own.",
             "Leave the path out, or name a split with --split.",
         )
+
+    def cleaned(self, features: Features, name: str, value: Any) -> Any:
+        """A request's value for an input, as it would have read that in its own data."""
+        return value
+
+    def cleaned_in_graph(self, features: Features, name: str, raw: Tensor) -> Tensor:
+        """The same for a batch in a SavedModel, before the input's `parse_raw`."""
+        return raw
 
     def stratified(
         self, labels: Sequence[Hashable], *, validation: bool = True, test: bool = True

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +35,17 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{self.prog}: {message}", f"See `{self.prog} --help`.")
+
+
+def bounded(kind: type, low: float, high: float) -> Callable[[str], Any]:
+    """The `type` of a numeric argument."""
+
+    def number(text: str) -> Any:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"it takes {low:g} to {high:g}, not {text}")
+        return value
+
+    return number
 
 
 def add_config_arguments(parser: Parser) -> None:

@@ -12,7 +12,9 @@ from tpuexp import interrupts, timing
 from tpuexp.errors import ConfigError, UserError, disk_full, nearest
 from tpuexp.training.runtime import set_environment
 
-_OF_THE_SAME_NAME = "check doctor init prepare cache evaluate predict report watch submit"
+_OF_THE_SAME_NAME = (
+    "check doctor init prepare cache evaluate predict report watch compress export serve submit"
+)
 _COMMANDS = {"list": "listing", "import": "importing"} | {n: n for n in _OF_THE_SAME_NAME.split()}
 
 

@@ -38,6 +38,9 @@ tpuexp [KEY=VALUE ...]                    train once
        tpuexp predict RUN [DATA] -o FILE         write its predictions
        tpuexp report RUN [RUN ...]               write report.html; several runs are compared
        tpuexp watch RUN                          follow a running job, and probe it
+       tpuexp compress RUN --method M -o DIR     prune it, or narrow it with MorphNet
+       tpuexp export RUN --format F -o PATH      as a SavedModel, for LiteRT or for ONNX
+       tpuexp serve RUN_OR_EXPORT                answer requests over HTTP
        tpuexp submit vertex|tony [KEY=VALUE ...] send it to Vertex AI or to YARN"""
 _DESCRIPTION = """\
 Choose problem=, model=, hparams=, trainer=, search= or experiment=, and change any

@@ -13,7 +13,7 @@ from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import field_hints, leaf_hints
-from tpuexp.config.recipe_checks import check_recipe
+from tpuexp.config.recipe_checks import check_initial_weights, check_recipe
 from tpuexp.config.stages import Stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, unknown_key, validate
 from tpuexp.errors import ConfigError, some
@@ -74,6 +74,7 @@ class Experiment:
 
     def check_against(self, features: Features) -> None:
         """The hparams that depend on the prepared data."""
+        check_initial_weights(self.hparams)
         for stage in self.stages:
             with stage.naming_itself():
                 check_recipe(stage, features)

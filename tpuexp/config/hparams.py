@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
-from tpuexp.catalog.fields import Count, Fraction
+from tpuexp.catalog.fields import Count, Fraction, Location
 
 NonNegative = Annotated[float, Ge(0)]
 Flips = Literal["none", "horizontal", "vertical", "both"]
@@ -42,6 +42,21 @@ class Augmentation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """Setting weights to zero while they train. It is off by default."""
+
+    sparsity: Fraction = 0.0  # the share of zeros at the end
+    pattern: Literal["magnitude", "two_of_four"] = "magnitude"
+    start: Fraction = 0.1  # of all steps
+    end: Annotated[float, Interval(gt=0, le=1)] = 0.6
+    power: Annotated[float, Gt(0)] = 3.0  # of the polynomial between them
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.sparsity) or self.pattern == "two_of_four"
+
+
+@dataclass(frozen=True, kw_only=True)
 class HParams:
     optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
     learning_rate: Annotated[float, Gt(0)] = 0.003
@@ -68,6 +83,10 @@ class HParams:
 
     unfreeze: Unfreeze = "all"
     train_batch_norm: bool = False  # in the unfrozen blocks of a pretrained backbone
+
+    initial_weights: Annotated[str, Location()] | None = None  # a run's model.keras
+    prune: Pruning = field(default_factory=Pruning)
+    conv_widths: list[Count] | None = None  # the filters of each Conv2D, in place of the model's
 
     stages: dict[str, Any] | None = None  # those before the last, each with the keys it changes
 

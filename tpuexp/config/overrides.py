@@ -17,6 +17,7 @@ from tpuexp.catalog.lookup import entries
 from tpuexp.catalog.names import escaped
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
 from tpuexp.config.features import PREFIX
+from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import leaf_hints, mark_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
@@ -195,7 +196,7 @@ def _exists(text: str) -> bool:
 
 
 def _marked_keys(mark: type) -> set[str]:
-    schemas: list[tuple[str, type]] = [("search", Search)]
+    schemas: list[tuple[str, type]] = [("search", Search), ("hparams", HParams)]
     schemas += [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
     return {
         key

@@ -1,4 +1,6 @@
-"""What a stage's hparams ask of the prepared data."""
+"""What a stage's hparams ask of each other, and of the prepared data."""
+
+from pathlib import Path
 
 from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.config.hparams import HParams
@@ -10,9 +12,31 @@ def check_recipe(stage: Stage, features: Features) -> None:
     _check_mixing(stage.hparams, features)
     _check_class_weights(stage.hparams, features)
     _check_pictures(stage, features)
+    _check_pruning(stage.hparams)
     for metric in stage.hparams.goal if isinstance(stage.hparams.goal, dict) else ():
         if metric not in features.directions():
             raise ConfigError.unknown("metric", metric, features.directions(), "hparams.goal")
+
+
+def check_initial_weights(hparams: HParams) -> None:
+    file = Path(hparams.initial_weights or "")
+    if hparams.initial_weights and not (file.is_file() and file.suffix == ".keras"):
+        raise ConfigError(
+            f"hparams.initial_weights: {hparams.initial_weights} is not a .keras file here.",
+            "Give a run's model.keras.",
+            key="hparams.initial_weights",
+        )
+
+
+def _check_pruning(hparams: HParams) -> None:
+    prune = hparams.prune
+    if prune.pattern == "two_of_four" and prune.sparsity not in (0, 0.5):
+        raise ConfigError(
+            f"Two of every four weights are a sparsity of 0.5, not {prune.sparsity:g}.",
+            key="hparams.prune.sparsity",
+        )
+    if prune.start > prune.end:
+        raise ConfigError("hparams.prune.start lies after its end.", key="hparams.prune.start")
 
 
 def _check_mixing(hparams: HParams, features: Features) -> None:

@@ -8,14 +8,17 @@ from typing import Annotated, Any
 
 from annotated_types import Ge
 
-from tpuexp.config.hparams import HParams
+from tpuexp.config.hparams import HParams, Pruning
 from tpuexp.config.keys import flatten, leaf_hints, merged
 from tpuexp.config.validation import check_value, unknown_key, validate
 from tpuexp.errors import ConfigError
 
 LAST = "last"
 _IMAGE_SIZE = Annotated[int, Ge(4)] | None
-_OF_THE_WHOLE_SET = ("stages", "default_search", "accelerator_search", "model_shape")
+_OF_THE_WHOLE_SET = (
+    *("stages", "default_search", "accelerator_search", "model_shape"),
+    *("initial_weights", "prune", "conv_widths"),
+)
 _EXAMPLE = "As in: stages: {probe: {unfreeze: 0, epochs: 5}}"
 
 
@@ -54,7 +57,8 @@ class Stage:
 def stages_of(hparams: HParams) -> list[Stage]:
     earlier = {name: own for name, own in (hparams.stages or {}).items() if own is not None}
     last = replace(hparams, stages=None)
-    stages = [_stage(number, *pair, last) for number, pair in enumerate(earlier.items())]
+    unpruned = replace(last, prune=Pruning())
+    stages = [_stage(number, *pair, unpruned) for number, pair in enumerate(earlier.items())]
     return [*stages, Stage(LAST if stages else "", len(stages), last)]
 
 
@@ -62,7 +66,9 @@ def stage_hints(name: str) -> dict[str, Any]:
     """The type of each dotted key of an earlier stage."""
     hints = leaf_hints(HParams) | {"image_size": _IMAGE_SIZE}
     return {
-        f"{_section(name)}.{k}": hint for k, hint in hints.items() if k not in _OF_THE_WHOLE_SET
+        f"{_section(name)}.{key}": hint
+        for key, hint in hints.items()
+        if key.partition(".")[0] not in _OF_THE_WHOLE_SET
     }
 
 

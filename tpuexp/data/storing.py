@@ -70,7 +70,7 @@ def _stored(rows: Rows, default_split: str, features: Features) -> Piece:
     for name, feature in features.all.items():
         if name in features.inputs or name in outputs:
             where = f"{name}: " if len(features.inputs) > 1 else ""
-            columns[record_key(name)] = _store(feature, rows.columns[name], reasons, where)
+            columns[record_key(name)] = stored_column(feature, rows.columns[name], reasons, where)
 
     count = len(rows.ids)
     splits = np.full(count, default_split) if rows.splits is None else np.asarray(rows.splits)
@@ -97,7 +97,8 @@ def _stored(rows: Rows, default_split: str, features: Features) -> Piece:
     )
 
 
-def _store(feature: Feature, values: Any, reasons: dict[int, str], where: str) -> Any:
+def stored_column(feature: Feature, values: Any, reasons: dict[int, str], where: str = "") -> Any:
+    """`reasons` gets the rows that are unusable."""
     arrow_type = _ARROW_TYPES[feature.stored_as]
     if (stored := feature.store_all(values)) is not None:
         return stored.cast(arrow_type)

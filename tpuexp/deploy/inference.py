@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.data.shards import Split
+from tpuexp.data.shards import Split, values_an_example
 from tpuexp.errors import UserError
 from tpuexp.events import Task, notify
 from tpuexp.runs.run_folder import RunFolder
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from tpuexp.training.evaluation import Outcomes
 
 _BATCH_PER_REPLICA = 32
+_VALUES_A_LARGE_BATCH = 65_536  # of small examples, when there are very many
+_LARGEST_BATCH = 1024
 
 
 class Member(NamedTuple):
@@ -80,47 +82,44 @@ def _trainer(run: RunFolder) -> Any:
 def _outcomes(members: Sequence[Member], label: str) -> Iterator["Outcomes"]:
     hardware = runtime.connect(_trainer(members[0].run))
     from tpuexp.training.evaluation import outcome_of
+    from tpuexp.training.objective import mean_scores, with_losses
 
     split = members[0].split
     if len(members) > 1 and any(
         isinstance(f, GeneratedFeature) for f in split.features.all.values()
     ):
         raise UserError("Generated text and sequences cannot be averaged. Leave out --average.")
+    size = _batch_size(split) * hardware.replicas
     with Task(label, split.examples, "examples") as task:
-        for each in zip(*(_scored(member, hardware) for member in members), strict=True):
+        for each in zip(*(_scored(member, hardware, size) for member in members), strict=True):
             batch, scored = each[0]
             if any(other.ids != batch.ids for other, _ in each):
                 raise UserError("These models read the data as different examples.")
-            scored = _mean([s for _, s in each], batch.tensors, split) if each[1:] else scored
+            if each[1:]:
+                mean = mean_scores([own.scores for _, own in each])
+                scored = with_losses(split.features, batch.tensors, mean)
             task.advance(len(batch.ids))
             yield outcome_of(batch, scored)
 
 
-def _scored(member: Member, hardware: Hardware) -> Iterator[tuple["EvaluationBatch", "Scored"]]:
+def _batch_size(split: Split) -> int:
+    affordable = _VALUES_A_LARGE_BATCH // values_an_example(split.features)
+    return max(min(affordable, split.examples // 100, _LARGEST_BATCH), _BATCH_PER_REPLICA)
+
+
+def _scored(
+    member: Member, hardware: Hardware, size: int
+) -> Iterator[tuple["EvaluationBatch", "Scored"]]:
     from tpuexp.data.batches import EvaluationBatches
     from tpuexp.training.engine import Scored
-    from tpuexp.training.network import load_views
     from tpuexp.training.objective import Objective
     from tpuexp.training.runners import runner
+    from tpuexp.training.saved import load_whole, views_of
 
     run, split = member
     with hardware.strategy.scope():
-        views = load_views(run.model_file, run.experiment().model, split.features)
-    objective = Objective(views, split.features)
+        whole = load_whole(run.model_file, run.experiment().model, split.features)
+    objective = Objective(views_of(whole, split.features), split.features)
     score = runner(objective.score, hardware, objective.variables)
-    for batch in EvaluationBatches(split, _BATCH_PER_REPLICA * hardware.replicas):
+    for batch in EvaluationBatches(split, size):
         yield batch, Scored(**score(batch.tensors))
-
-
-def _mean(each: Sequence["Scored"], tensors: Any, split: Split) -> "Scored":
-    import keras
-
-    from tpuexp.training.engine import Scored
-    from tpuexp.training.objective import mean_scores, plain_losses
-
-    scores = mean_scores([scored.scores for scored in each])
-    if "targets" not in tensors:
-        return Scored(scores)
-    batch, given = keras.tree.map_structure(keras.ops.convert_to_tensor, (tensors, scores))
-    losses = plain_losses(split.features, batch, given)
-    return Scored(scores, keras.tree.map_structure(keras.ops.convert_to_numpy, losses))

@@ -7,7 +7,7 @@ from typing import Any
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.config.features import open_source
 from tpuexp.data.prepare import prepare
-from tpuexp.data.shards import Split, load_prepared
+from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
 from tpuexp.errors import UserError
 from tpuexp.events import notify
@@ -37,7 +37,8 @@ def members_for(
     return [Member(run, new_split(run, data, reading or {}, labelled=labelled)) for run in runs]
 
 
-def own_split(run: RunFolder, name: str) -> Split:
+def prepared_data(run: RunFolder, *, takes_other: bool = False) -> Prepared:
+    """What it was trained on. `takes_other` is whether the command could be given other data."""
     experiment, trained_on = run.experiment(), run.manifest["data"]
     problem = experiment.problem
     prepared = load_prepared(trained_on["key"])
@@ -46,12 +47,20 @@ def own_split(run: RunFolder, name: str) -> Split:
             prepared = prepare(problem, experiment.adapted(open_source(problem)))
         except UserError as error:
             hint = "That is the run's own data. To use other data, give its path after the run."
+            hint = hint if takes_other else "That is the run's own data, which this command needs."
             raise UserError(error.args[0], hint) from error
     if prepared.digest != trained_on["digest"]:
         raise UserError(
-            f"The data has changed since {run.path} was trained, and with it the {name} split.",
-            "Give the path of the examples to use, after the run.",
+            f"The data has changed since {run.path} was trained, and with it its splits.",
+            "Give the path of the examples to use, after the run."
+            if takes_other
+            else "Put it back as it was, or train again.",
         )
+    return prepared
+
+
+def own_split(run: RunFolder, name: str, *, takes_other: bool = True) -> Split:
+    prepared, problem = prepared_data(run, takes_other=takes_other), run.experiment().problem
     if name not in prepared.splits:
         others = " or ".join(f"--split {other}" for other in prepared.splits)
         raise UserError(

@@ -19,7 +19,7 @@ def contents(experiment: Experiment, data_digest: str) -> dict[str, str]:
     """Digests of the data and of the model's files. They count, and not where they lie."""
     digests = {"the data": f"digest {data_digest[:12]}"}
     for key, location in locations(experiment).items():
-        if key.startswith("model.") and Path(location).is_file():
+        if not key.startswith("problem.") and Path(location).is_file():
             digests[key] = file_content(Path(location))
     return digests
 

@@ -1,11 +1,8 @@
 """One network, with its traces and pipelines, made ready for one stage after another."""
 
-import statistics
-import time
 from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,17 +12,16 @@ from tpuexp.config.hparams import Flips
 from tpuexp.config.stages import Stage
 from tpuexp.data.shards import Prepared
 from tpuexp.events import Task, notify
+from tpuexp.training.costs import latency_ms
 from tpuexp.training.engine import Arrays, Engine
 from tpuexp.training.feeds import Feed, Pipelines
 from tpuexp.training.frozen_outputs import FrozenOutputs
 from tpuexp.training.network import Blueprint, Network
 from tpuexp.training.objective import Objective
-from tpuexp.training.runners import runner
+from tpuexp.training.pruning import prunable
 from tpuexp.training.server_engine import ServerEngine
 from tpuexp.training.team import ChiefEngine, Orders
 from tpuexp.training.tf_engine import TensorFlowEngine
-
-_LATENCY_CALLS = 30
 
 
 class Bench:
@@ -42,7 +38,8 @@ class Bench:
         self._seed, self._initial = seed, _values(network.trained.variables)
         self._initial_frozen = self._frozen_now = _values(network.frozen_weights)
         self._frozen_outputs = FrozenOutputs(network, hardware) if network.frozen else None
-        self._engines: dict[tuple[bool, int], Engine] = {}
+        self._engines: dict[tuple[bool, int, frozenset[int]], Engine] = {}
+        self._pruned: frozenset[int] = frozenset()
         self._pipelines = Pipelines()
         self._latency_ms: dict[Flips, float] = {}
 
@@ -59,27 +56,19 @@ class Bench:
         given = dict(zip(map(id, network.whole.weights), carried, strict=False))
         self._set_frozen(_replaced(network.frozen_weights, self._initial_frozen, given))
         self.feed = Feed(experiment, stage, prepared, self._frozen_outputs, self._pipelines)
-        kind = self.feed.is_cached, experiment.trainer.accumulate
+        prune = stage.hparams.prune
+        self._pruned = frozenset(prunable(network.trained, prune.pattern) if prune.is_on else ())
+        kind = self.feed.is_cached, experiment.trainer.accumulate, self._pruned
         if kind not in self._engines:
-            self._engines[kind] = self._new_engine(experiment.trainer.accumulate)
+            self._engines[kind] = self.engine_for(self.objective, experiment.trainer.accumulate)
         self.engine = self._engines[kind]
         self.engine.set_weights(_replaced(network.trained.variables, self._initial, given))
         self.engine.set_slots(None)
         network.set_dropout(stage.hparams.dropout)
 
     def latency_ms(self, flips: Flips) -> float:
-        """The median time of the saved model on one example for each replica."""
         if flips not in self._latency_ms:
-            model, rows = self.network.averaging(flips), self._hardware.replicas
-            run = runner(lambda x: model(x, training=False), self._hardware, model.variables)
-            inputs = keras.tree.map_structure(
-                lambda x: keras.ops.zeros((rows, *x.shape[1:]), x.dtype), model.input
-            )
-            ends = []
-            for _ in range(_LATENCY_CALLS):
-                run(inputs)
-                ends.append(time.perf_counter())
-            self._latency_ms[flips] = 1000 * float(statistics.median(np.diff(ends)))
+            self._latency_ms[flips] = latency_ms(self.network.averaging(flips), self._hardware)
         return self._latency_ms[flips]
 
     @property
@@ -87,7 +76,7 @@ class Bench:
         """Without the frozen parts, if their outputs are cached."""
         network = self.network
         views = replace(network.views, frozen={}) if self.feed.is_cached else network.views
-        return Objective(views, network.features)
+        return Objective(views, network.features, self._pruned)
 
     def _set_frozen(self, values: Arrays) -> None:
         pairs = zip(values, self._frozen_now, strict=True)
@@ -97,9 +86,9 @@ class Bench:
             self._frozen_now = values
             self._frozen_outputs.weights_changed()
 
-    def _new_engine(self, pieces: int) -> Engine:
+    def engine_for(self, objective: Objective, pieces: int) -> Engine:
         hardware = self._hardware
-        arguments = self.objective, hardware, pieces
+        arguments = objective, hardware, pieces
         if hardware.jax_devices:
             from tpuexp.training.jax_engine import JaxEngine
 

@@ -1,5 +1,6 @@
 """Lays a Keras model out as a flat list of steps, and finds its blocks from the graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,22 +35,58 @@ def nodes_of(model: Any) -> list[Any]:
     return [node for node in ordered if not node.is_input]
 
 
-def replay(model: Any, inputs: Any, steps: list[Step]) -> Any:
-    """Call each of a model's layers anew on `inputs`, opening nested models, and record it."""
+def replay(
+    model: Any,
+    inputs: Any,
+    steps: list[Step],
+    swap: Callable[[Any, list[Tensor]], Any] = lambda node, given: node.operation,
+) -> Any:
+    """Call each of a model's layers anew on `inputs`, opening nested models, and record it.
+
+    `swap` may give another layer for a call, whose new inputs it sees.
+    """
     graph = getattr(model, "_functional", None) or model
     tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
     for node in nodes_of(graph):
         args, kwargs = node.arguments.fill_in(tensors)
-        operation = node.operation
-        if is_graph(operation):
-            result = replay(operation, args[0], steps)
+        if is_graph(node.operation):
+            result = replay(node.operation, args[0], steps, swap)
         else:
-            result = operation(*args, **kwargs)
             used = [tensors[id(tensor)] for tensor in node.input_tensors]
+            operation = swap(node, used)
+            result = operation(*args, **kwargs)
             steps.append(Step(operation, used, keras.tree.flatten(result)))
         tensors.update(zip(map(id, node.outputs), keras.tree.flatten(result), strict=True))
     outputs = [tensors[id(tensor)] for tensor in graph.outputs]
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def steps_of(model: Any) -> list[Step]:
+    """Each call that a model's outputs need, with nested models opened.
+
+    The order follows from the graph alone: neither names nor later layers change it.
+    """
+    steps: list[Step] = []
+    outputs = replay(model, [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs], steps)
+    makers = {id(tensor): step for step in steps for tensor in step.outputs}
+    ordered: dict[Step, None] = {}
+    pending = keras.tree.flatten(outputs)[::-1]
+    while pending:
+        step = makers.get(id(pending[-1]))
+        inputs = step.inputs if step else []
+        missing = [t for t in inputs if id(t) in makers and makers[id(t)] not in ordered]
+        if missing:
+            pending += missing[::-1]
+            continue
+        pending.pop()
+        if step:
+            ordered[step] = None
+    return list(ordered)
+
+
+def weights_in_order(model: Any) -> list[Any]:
+    """They pair up between two builds of a network, with or without test-time flips."""
+    return list({id(w): w for step in steps_of(model) for w in step.weights}.values())
 
 
 def joined(inputs: Any, outputs: Any, name: str | None = None) -> Any:

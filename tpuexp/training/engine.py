@@ -42,6 +42,9 @@ class Engine(Protocol):
 
     def set_weights(self, weights: Arrays) -> None: ...
 
+    def change_weights(self, weights: Arrays) -> None:
+        """As `set_weights`, with values that only this process of a job knows."""
+
     def get_slots(self) -> Arrays:
         """The optimizer's state."""
 

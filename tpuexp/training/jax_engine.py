@@ -107,6 +107,9 @@ class JaxEngine:
         for variable, value in zip(self._model.variables, weights, strict=True):
             variable.assign(value.astype(variable.dtype))
 
+    def change_weights(self, weights: Arrays) -> None:
+        self.set_weights(weights)
+
     def get_slots(self) -> Arrays:
         return list(map(np.array, self._slots))
 
@@ -150,6 +153,7 @@ class JaxEngine:
         else:
             updated, is_finite = optimizers.update(optimizer, states, gradients, settings)
             loss = optimizers.reported_loss(loss, is_finite)
+        updated = self._objective.with_zeros_kept(states, updated)
         weights, first, second = map(list, zip(*updated, strict=True))
         return (weights, others, [*first, *second, scale]), loss
 

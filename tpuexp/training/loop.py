@@ -18,6 +18,7 @@ from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
 from tpuexp.training.evaluation import metrics_of, outcomes
 from tpuexp.training.inspection import answer, where_it_broke
 from tpuexp.training.profiling import Profile
+from tpuexp.training.pruning import Pruner
 from tpuexp.training.schedules import learning_rates
 from tpuexp.training.snapshot import Snapshot
 
@@ -59,9 +60,13 @@ class Loop:
         self._steps_a_call = self._engine.fewest_steps
         self.standing, self._carried = start.standing, start.carried
         self._best_weights = start.best_weights
+        prune, steps = self._hparams.prune, self._hparams.epochs * self._batches.steps_per_epoch
+        self._pruner = Pruner(prune, bench.network.trained, steps) if prune.is_on else None
         if start.weights:
             self._engine.set_weights(start.weights)
             self._engine.set_slots(start.slots)
+        elif self._pruner:
+            self._engine.change_weights(self._pruner.released(self._engine.get_weights()))
         self._pace = 0.0
         self._saved_at = self._timed_at = time.monotonic()
 
@@ -117,6 +122,8 @@ class Loop:
         while (left := (standing.epochs + 1) * per_epoch - standing.step) > 0:
             self._save_if_due(hooks)
             steps = min(1 if hooks.profile.is_due else self._steps_a_call, left)
+            if self._pruner:
+                steps = min(steps, self._pruner.steps_to_next(standing.step) or steps)
             rates = learning_rates(self._hparams, per_epoch, standing.step, steps)
             started = time.monotonic()
             with hooks.profile.around(standing.step):
@@ -130,6 +137,9 @@ class Loop:
                     raise Stopped("diverged", f"the loss became {loss} at {where}")
             self._pace = pace = steps / max(time.monotonic() - started, 1e-6)
             self._steps_a_call = max(int(pace * _SECONDS_A_CALL), self._engine.fewest_steps)
+            if self._pruner and self._pruner.is_due(standing.step):
+                weights = self._pruner.pruned(self._engine.get_weights(), standing.step)
+                self._engine.change_weights(weights)
             task.advance(steps)
             hooks.answer_questions(lambda asked: answer(asked, self._status(), self._snapshot))
 
@@ -195,7 +205,13 @@ class Loop:
         # Scores on data that was trained on say nothing, so the last epoch is kept.
         if self._experiment.problem.train_on_validation or not self.standing.best_metrics:
             return True
-        return rank(metrics) < rank(self.standing.best_metrics)
+        return self._lacks_zeros or rank(metrics) < rank(self.standing.best_metrics)
+
+    @property
+    def _lacks_zeros(self) -> bool:
+        """Whether the best epoch so far came before pruning was done, and so may not be kept."""
+        step = self.standing.best_epoch * self._batches.steps_per_epoch
+        return self._pruner is not None and step < self._pruner.last_step
 
     def _reason_to_end(self, metrics: dict[str, float]) -> str:
         standing, goal, patience = self.standing, self._hparams.goal, self._hparams.patience
@@ -206,7 +222,7 @@ class Loop:
             found = metrics.get(name, math.nan)
             return found >= wanted if directions[name] == "maximize" else found <= wanted
 
-        if goals and all(is_reached(*pair) for pair in goals.items()):
+        if goals and not self._lacks_zeros and all(is_reached(*pair) for pair in goals.items()):
             return " and ".join(f"{name} reached {wanted:g}" for name, wanted in goals.items())
         if patience is not None and standing.epochs - standing.best_epoch >= patience:
             return f"no better {self._metric} since epoch {standing.best_epoch}"

@@ -18,11 +18,12 @@ from tpuexp.catalog.model import Memory, Model
 from tpuexp.catalog.trainer import Precision
 from tpuexp.config.hparams import TOP_BLOCKS, Flips, Unfreeze
 from tpuexp.data.views import FLIPS, Axes
-from tpuexp.errors import ConfigError, UserError, first_line
+from tpuexp.errors import ConfigError, UserError
 from tpuexp.events import notify
 from tpuexp.training.blocks import Step, block_starts, joined, replay
 from tpuexp.training.building import building_layers, take_current_precision
 from tpuexp.training.dropout import TunableDropout
+from tpuexp.training.narrowing import narrowed
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Blueprint:
     unfreeze: Unfreeze
     train_batch_norm: bool
     precision: Precision = "float32"
+    conv_widths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Network:
 
     def _build(self, blueprint: Blueprint, features: Features) -> None:
         graph = _Graph(blueprint)
-        representation = graph.dropout(_built(blueprint.model, graph))
+        representation = graph.dropout(_body(blueprint, graph))
         scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
         self.whole = self._activated(graph.inputs, scores)
         self._inputs, self._scores = graph.inputs, scores
@@ -68,7 +70,7 @@ class Network:
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
         }
         starts = list({**graph.inputs, **graph.cuts}.values())
-        taught, generating = _scoring_models(starts, scores, features, graph.dropout)
+        taught, generating = scoring_models(starts, scores, features, graph.dropout)
         self.blocks = graph.blocks
         if blueprint.unfreeze != "all" and not graph.blocks:
             name = blueprint.model.name
@@ -100,7 +102,7 @@ class Network:
     def _activated(self, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]) -> Any:
         outputs = {}
         for position, (name, feature) in enumerate(self.features.outputs.items()):
-            mark = keras.layers.Identity(name=_scores_layer(position), dtype="float32")
+            mark = keras.layers.Identity(name=scores_layer(position), dtype="float32")
             outputs[name] = feature.activate(mark(scores[name]))
         named = {tensor.name: tensor for tensor in inputs.values()}
         return joined(_bare(named), _bare(outputs), self.blueprint.model.name)
@@ -131,20 +133,7 @@ class Network:
             self.averaging(flips).save(scratch)
 
 
-def load_views(path: Path, model: Model, features: Features) -> Views:
-    """From a saved `Network.whole`."""
-    own_layers = {layer.__name__: layer for layer in _own_layers(model, features)}
-    try:
-        whole = keras.saving.load_model(path, own_layers, compile=False, safe_mode=True)
-    except Exception as error:  # Keras, zipfile and h5py each have their own
-        raise UserError(f"Cannot load {path}: {first_line(error)}") from error
-    layers = {layer.name: layer for layer in whole.layers}
-    inputs = [layers[_input_layer(*pair)].output for pair in enumerate(features.inputs)]
-    scores = {name: layers[_scores_layer(i)].input for i, name in enumerate(features.outputs)}
-    return Views({}, *_scoring_models(inputs, scores, features, lambda tensor: tensor))
-
-
-def _scoring_models(
+def scoring_models(
     inputs: list[Tensor],
     scores: dict[str, Tensor],
     features: Features,
@@ -159,13 +148,13 @@ def _scoring_models(
     return joined([*inputs, *targets], taught), generating
 
 
-def _own_layers(model: Model, features: Features) -> list[type]:
+def own_layers(model: Model, features: Features) -> list[type]:
     return [layer for entry in (model, *features.all.values()) for layer in entry.keras_layers()]
 
 
 def _check_layers(whole: Any, blueprint: Blueprint) -> None:
     """Before training is paid for: the saved model must load again, and without running code."""
-    declared = {layer.__name__ for layer in _own_layers(blueprint.model, blueprint.features)}
+    declared = {layer.__name__ for layer in own_layers(blueprint.model, blueprint.features)}
     pending = [whole]
     while pending:
         layer = pending.pop()
@@ -252,6 +241,16 @@ def _counted(unfreeze: Unfreeze, blocks: int) -> int | None:
     return None if unfreeze == "all" else min(TOP_BLOCKS, blocks) if unfreeze == "top" else unfreeze
 
 
+def _body(blueprint: Blueprint, graph: _Graph) -> Tensor:
+    representation = _built(blueprint.model, graph)
+    if not blueprint.conv_widths:
+        return representation
+    if graph.cuts or graph.memory:
+        why = "frozen blocks; set hparams.unfreeze=all" if graph.cuts else "a decoder"
+        raise ConfigError(f"hparams.conv_widths does not go with {why}.", key="hparams.conv_widths")
+    return narrowed(list(graph.inputs.values()), representation, blueprint.conv_widths)
+
+
 def _built(model: Model, graph: _Graph) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"keras\.src\.applications")
@@ -267,7 +266,7 @@ def _built(model: Model, graph: _Graph) -> Tensor:
 
 def _inputs_for(features: Features) -> dict[str, Tensor]:
     return {
-        name: keras.Input(feature.shape, dtype=feature.dtype, name=_input_layer(position, name))
+        name: keras.Input(feature.shape, dtype=feature.dtype, name=input_layer(position, name))
         for position, (name, feature) in enumerate(features.inputs.items())
     }
 
@@ -276,12 +275,12 @@ def _flipped(pictures: Tensor, axes: Axes) -> Tensor:
     return reduce(lambda values, axis: keras.ops.flip(values, axis), axes, pictures)
 
 
-def _input_layer(position: int, name: str) -> str:
+def input_layer(position: int, name: str) -> str:
     """A column may have any name, even that of another layer."""
     return f"input_{position}_{re.sub('[^A-Za-z0-9]+', '_', name)}"
 
 
-def _scores_layer(position: int) -> str:
+def scores_layer(position: int) -> str:
     return f"scores_{position}"
 
 

@@ -2,25 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 from keras import ops
 
 from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
 from tpuexp.data.batches import Batch
+from tpuexp.training.engine import Scored
 from tpuexp.training.network import Views
+from tpuexp.training.optimizers import Slots
+
+
+class Penalty(Protocol):
+    variables: list[Any]
+    """Those that it reads besides the network's."""
+
+    def __call__(self) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Objective:
     views: Views
     features: Features
+    pruned: frozenset[int] = frozenset()
+    """The ids of the weights whose zeros stay."""
+    penalty: Penalty | None = None
 
     @property
     def variables(self) -> list[Any]:
         models = (self.views.trained, self.views.generating, *self.views.frozen.values())
-        every = (variable for model in models if model is not None for variable in model.variables)
+        owners = (owner for owner in (*models, self.penalty) if owner is not None)
+        every = (variable for owner in owners for variable in owner.variables)
         return list({id(variable): variable for variable in every}.values())
 
     def boundary(self, batch: Batch) -> list[Tensor]:
@@ -37,8 +50,17 @@ class Objective:
         """The batch is one of `parts` whose losses add up, so each has a share of any penalty."""
         losses = _losses(self.features, batch, self.taught(batch, inputs, training=True), smoothing)
         loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
-        penalties = (ops.cast(penalty, "float32") for penalty in self.views.trained.losses)
-        return loss + sum(penalties) / parts
+        penalties = [ops.cast(penalty, "float32") for penalty in self.views.trained.losses]
+        return loss + sum(penalties, self.penalty() if self.penalty else 0) / parts
+
+    def with_zeros_kept(self, before: Sequence[Slots], after: Sequence[Slots]) -> list[Slots]:
+        weights = self.views.trained.trainable_variables
+        return [
+            new._replace(weight=ops.where(ops.equal(old.weight, 0.0), 0.0, new.weight))
+            if id(weight) in self.pruned
+            else new
+            for weight, old, new in zip(weights, before, after, strict=True)
+        ]
 
     def score(self, batch: Batch) -> dict[str, Any]:
         inputs, generating = self.boundary(batch), self.views.generating
@@ -69,6 +91,16 @@ def plain_losses(features: Features, batch: Batch, scores: Any) -> dict[str, Ten
     """By output, each example's: unsmoothed and unweighted, so that it compares across trials."""
     losses, known = _losses(features, batch, scores, ops.zeros(())), batch.get("known", {})
     return {name: loss * known.get(name, 1.0) for name, loss in losses.items()}
+
+
+def with_losses(features: Features, batch: Batch, scores: Mapping[str, Any]) -> Scored:
+    """For scores on the host."""
+    if "targets" not in batch:
+        return Scored(scores)
+    losses = plain_losses(
+        features, *keras.tree.map_structure(ops.convert_to_tensor, (batch, scores))
+    )
+    return Scored(scores, keras.tree.map_structure(ops.convert_to_numpy, losses))
 
 
 def _losses(features: Features, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:

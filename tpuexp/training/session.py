@@ -2,6 +2,7 @@
 
 import gc
 from itertools import pairwise
+from pathlib import Path
 
 import keras
 
@@ -14,6 +15,7 @@ from tpuexp.events import notify
 from tpuexp.training.bench import Bench
 from tpuexp.training.engine import Arrays
 from tpuexp.training.network import Blueprint
+from tpuexp.training.saved import weights_for
 from tpuexp.training.team import Orders, packed
 
 
@@ -31,6 +33,8 @@ class Session:
             self._orders.send("build", first)
         check_batch_divides(experiment, self.hardware.replicas)
         experiment.check_against(prepared.features)
+        if experiment.hparams.conv_widths and not experiment.hparams.initial_weights:
+            notify("With hparams.conv_widths alone, every convolution starts at random.")
         wanted = [self._blueprint(experiment, stage, prepared) for stage in experiment.stages]
         self._keep_only([b for b in self._benches if b.network.blueprint in wanted])
         built = [(s, self._bench(experiment, s, prepared)) for s in experiment.stages[first:]]
@@ -55,6 +59,8 @@ class Session:
         if self._orders:
             self._orders.send("stage", stage.number, packed(carried or []))
         bench = self._bench(experiment, stage, prepared)
+        if (file := experiment.hparams.initial_weights) and not carried:
+            carried = weights_for(bench.network, Path(file))
         bench.reset(experiment, stage, prepared, carried or [])
         return bench
 
@@ -77,6 +83,7 @@ class Session:
             stage.hparams.unfreeze,
             stage.hparams.train_batch_norm,
             self.hardware.precision,
+            tuple(experiment.hparams.conv_widths or ()),
         )
 
     def _keep_only(self, benches: list[Bench]) -> None:

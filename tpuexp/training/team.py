@@ -95,6 +95,10 @@ class ChiefEngine(TensorFlowEngine):
         self._orders.forget()
         return losses
 
+    def change_weights(self, weights: list[NDArray[Any]]) -> None:
+        self._orders.send("change", packed(weights))
+        self.set_weights(weights)
+
 
 @contextmanager
 def leading() -> Iterator[Orders]:
@@ -123,6 +127,8 @@ def follow(experiment: Experiment, join: Callable[[Orders], tuple["Session", Pre
             elif name == "restore":
                 engine.set_weights(_unpacked(values[0]))
                 engine.set_slots(_unpacked(values[1]))
+            elif name == "change":
+                engine.set_weights(_unpacked(values[0]))
             elif name == "stream":
                 stream = engine.stream(batches, *values)
             else:

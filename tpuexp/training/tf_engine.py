@@ -82,6 +82,9 @@ class TensorFlowEngine:
         for variable, value in zip(self._model.variables, weights, strict=True):
             variable.assign(value.astype(variable.dtype))
 
+    def change_weights(self, weights: Arrays) -> None:
+        self.set_weights(weights)
+
     def get_slots(self) -> Arrays:
         return [np.array(slot.numpy()) for slot in tf.nest.flatten([self._slots, self._loss_scale])]
 
@@ -106,6 +109,7 @@ class TensorFlowEngine:
         else:
             updated, is_finite = optimizers.update(optimizer, states, gradients, settings)
             loss = optimizers.reported_loss(loss, is_finite)
+        updated = self._objective.with_zeros_kept(states, updated)
         for group, old, new in zip(variables, states, updated, strict=True):
             self._assign(Slots(*group), old, new)
         return loss

@@ -9,6 +9,7 @@ class Angle(tpuexp.InputFeature):
     """A direction, in which 359 degrees lies next to 0."""
 
     stored_as = "float32"
+    raw_type = "number"
 
     full_turn: float = 360.0
 

@@ -1,0 +1,97 @@
+"""What `photos` does with Pillow, in TensorFlow's ops for a SavedModel."""
+
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+_REDUCTIONS = (1, 2, 4, 8)
+_EXIF_BYTES = 70_000
+# The EXIF entry of the orientation, in each byte order, up to the byte that holds its value.
+_ORIENTATION_ENTRIES = (b"\x01\x12\0\x03\0\0\0\x01\0", b"\x12\x01\x03\0\x01\0\0\0")
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def pixels_of(files: Any, size: int, channels: int, resize: str) -> Any:
+    def one(content: Any) -> Any:
+        def fitted() -> Any:
+            is_jpeg = tf.io.is_jpeg(content)
+            image = tf.cond(is_jpeg, lambda: _jpeg(content, size), lambda: _on_white(content))
+            if channels == 1:
+                image = tf.round(tf.reduce_sum(image * _LUMA, axis=-1, keepdims=True))
+            return _fitted(image, size, resize)
+
+        grey = tf.fill([size, size, channels], 128.0)
+        return tf.ensure_shape(tf.cond(content == "", lambda: grey, fitted), grey.shape)
+
+    plain = tf.autograph.experimental.do_not_convert(one)
+    return tf.map_fn(plain, files, fn_output_signature=tf.float32)
+
+
+def _jpeg(content: Any, size: int) -> Any:
+    """A large one is decoded at a fraction of its size, which changes its pixels a little."""
+    side = tf.reduce_min(tf.io.extract_jpeg_shape(content)[:2])
+    halvings = tf.reduce_sum(tf.cast(side // (2 * size) >= _REDUCTIONS[1:], tf.int32))
+    decode = partial(tf.io.decode_jpeg, content, 3, dct_method="INTEGER_ACCURATE")
+    image = tf.switch_case(halvings, [partial(decode, ratio=ratio) for ratio in _REDUCTIONS])
+    return tf.cast(_upright(image, _orientation(content)), tf.float32)
+
+
+def _orientation(content: Any) -> Any:
+    start = tf.strings.substr(content, 0, _EXIF_BYTES)
+    octets = tf.io.decode_raw(start, tf.uint8, fixed_length=_EXIF_BYTES + 16)
+    found = []
+    for entry in _ORIENTATION_ENTRIES:
+        matches = [octets[at : at + _EXIF_BYTES] == octet for at, octet in enumerate(entry)]
+        found.append(tf.gather(octets, tf.where(tf.reduce_all(matches, axis=0))[:, 0] + len(entry)))
+    first = tf.cast(tf.concat([*found, [1]], axis=0)[0], tf.int32)
+    return tf.where((first >= 1) & (first <= 8), first, 1)
+
+
+def _upright(image: Any, orientation: Any) -> Any:
+    def is_among(*numbers: int) -> Any:
+        return tf.reduce_any(orientation == numbers)
+
+    turned = tf.cond(orientation >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
+    axes = tf.where([is_among(3, 4, 7, 8), is_among(2, 3, 6, 7)])[:, 0]
+    return tf.reverse(turned, axes)
+
+
+def _on_white(content: Any) -> Any:
+    image = tf.io.decode_image(content, 0, expand_animations=False)
+    # As red, green, blue and alpha. The channel after the last is an opaque one.
+    order = tf.gather(
+        [[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]], tf.shape(image)[2] - 1
+    )
+    padded = tf.pad(tf.cast(image, tf.float32), [[0, 0], [0, 0], [0, 1]], constant_values=255.0)
+    colour, alpha = tf.split(tf.gather(padded, order, axis=2), [3, 1], axis=2)
+    return tf.round(255 + (colour - 255) * alpha / 255)
+
+
+def _fitted(image: Any, size: int, resize: str) -> Any:
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    if resize == "crop":
+        kept = tf.fill([2], tf.reduce_min(sides))
+        return _resampled(image, (sides - kept) / 2, kept, tf.constant([size, size]))
+    wanted = tf.constant([size, size])
+    if resize == "pad":
+        wanted = tf.maximum(tf.cast(tf.round(sides * size / tf.reduce_max(sides)), tf.int32), 1)
+    before = (size - wanted) // 2
+    margins = tf.stack([before, size - wanted - before], axis=1)
+    resized = _resampled(image, tf.zeros(2), sides, wanted)
+    return tf.pad(resized, tf.concat([margins, [[0, 0]]], axis=0))
+
+
+def _resampled(image: Any, start: Any, length: Any, wanted: Any) -> Any:
+    """The box's columns and then its rows, rounded after each, with the same cubic filter."""
+    scale, images = tf.cast(wanted, tf.float32) / length, image[None]
+    for is_now in ([False, True], [True, False]):
+        images = tf.raw_ops.ScaleAndTranslate(
+            images=images,
+            size=tf.where(is_now, wanted, tf.shape(images)[1:3]),
+            scale=tf.where(is_now, scale, 1.0),
+            translation=tf.where(is_now, -start * scale, 0.0),
+            kernel_type="keyscubic",
+        )
+        images = tf.clip_by_value(tf.floor(images + 0.5), 0, 255)
+    return images[0]

@@ -1,0 +1,73 @@
+"""What `tokens` does with Arrow and Python, in TensorFlow's ops for a SavedModel."""
+
+import json
+import re
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tensorflow as tf
+from tensorflow import strings
+
+from .tokens import END_MARK, LONG_NUMBER, MARK, SEPARATORS, SPACES, WORD
+
+_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|([-\d.]+))\s*"""
+_SPACE = r"[\s\pZ\x0b\x85]"
+
+
+def split_text(texts: Any, by: str, *, lowercase: bool) -> Any:
+    texts = _normalized(strings.regex_replace(texts, SPACES, " "), lowercase)
+    texts = strings.regex_replace(texts, "^ +| +$", "")
+    if by == "characters":
+        return strings.regex_replace(texts, "(.)", rf"\1{MARK}") + END_MARK
+    texts = strings.regex_replace(texts, LONG_NUMBER, "00000")
+    return strings.regex_replace(texts, f" ?({WORD})", rf"\1{MARK}") + END_MARK
+
+
+def split_items(texts: Any, separator: str) -> Any:
+    texts = strings.regex_replace(texts, f"[{MARK}{END_MARK}]", " ")
+    texts = strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", "")
+    between = " " if separator == "list" else SEPARATORS.get(separator, separator)
+    if between:
+        gap = f"{_SPACE}*{re.escape(between.strip(' ')) or _SPACE}{_SPACE}*"
+        marked = strings.regex_replace(texts, gap, MARK) + MARK
+    else:
+        marked = strings.regex_replace(texts, "(?s)(.)", rf"\1{MARK}")
+    is_list = strings.regex_full_match(texts, rf"\[(?:{_ITEM},)*(?:{_ITEM})?\]")
+    listed = strings.regex_replace(texts, rf"^\[\]|(?:^\[)?{_ITEM}[,\]]\]?", rf"\1\2\3{MARK}")
+    marked = tf.where(is_list, listed, marked)
+    return strings.regex_replace(marked, f"^{MARK}+|({MARK}){MARK}+", r"\1") + END_MARK
+
+
+def joined(words: list[str], numbers: Any, is_kept: Any, separator: str) -> Any:
+    """In each row, the `words` with those `numbers` that are kept."""
+    if separator == "list":
+        quoted = [json.dumps(word, ensure_ascii=False) for word in words]
+        return "[" + joined(quoted, numbers, is_kept, ", ") + "]"
+    rows = tf.gather(tf.constant(words, tf.string), tf.ragged.boolean_mask(numbers, is_kept))
+    return strings.reduce_join(rows, axis=1, separator=SEPARATORS.get(separator, separator))
+
+
+def _normalized(texts: Any, lowercase: bool) -> Any:
+    """TensorFlow has no Unicode normalisation, so it gets a table of the characters that change."""
+    points, replacements = _changing(lowercase)
+    given = strings.unicode_decode(texts, "UTF-8")
+    found = tf.minimum(tf.searchsorted(points, given.values), len(points) - 1)
+    same = strings.unicode_encode(given.values[:, None], "UTF-8")
+    characters = tf.where(
+        tf.gather(points, found) == given.values, tf.gather(replacements, found), same
+    )
+    return strings.reduce_join(given.with_values(characters), axis=1)
+
+
+@cache
+def _changing(lowercase: bool) -> tuple[Any, list[str]]:
+    points = np.r_[1:0xD800, 0xE000 : sys.maxunicode + 1].astype(np.int32)
+    characters = pa.array(points.view("U1").tolist())
+    plain = pc.utf8_normalize(characters, "NFKD")
+    plain = pc.utf8_lower(plain) if lowercase else plain
+    differs = pc.not_equal(plain, characters)
+    return points[differs.to_numpy(zero_copy_only=False)], plain.filter(differs).to_pylist()

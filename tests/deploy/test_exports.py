@@ -1,0 +1,185 @@
+import base64
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tpuexp.deploy.serving.answering import Answerer, opener
+
+from commands import QUICK, in_a_process, result_of, rows_of, tpuexp, write
+from made_tables import mixed_rows, save_table, table
+from servers import serving
+
+extras = pytest.mark.extras
+FORMATS = ["savedmodel", pytest.param("litert", marks=extras), pytest.param("onnx", marks=extras)]
+
+
+def export(run, kind, *options, to="exported"):
+    return tpuexp("export", run, "--format", kind, *options, "-o", to)
+
+
+def answers(model, instances):
+    answerer = Answerer(*opener(str(model))(), 32)
+    return answerer.answer(answerer.read(instances, map(str, range(len(instances)))))
+
+
+def through_signature(folder, columns):
+    """As TensorFlow Serving runs it: by the names in the signature, in a session."""
+    import tensorflow as tf
+
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        graph = tf.compat.v1.saved_model.load(session, ["serve"], str(folder))
+        signature = graph.signature_def["serving_default"]
+        feeds = {tensor.name: columns[key] for key, tensor in signature.inputs.items()}
+        outputs = session.run({key: t.name for key, t in signature.outputs.items()}, feeds)
+    outputs = {k: [x.decode() for x in v] if v.dtype == object else v for k, v in outputs.items()}
+    return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+
+
+def raw_columns(instances):
+    if isinstance(instances[0], str):
+        return {"review": instances}
+    if "b64" in instances[0]:
+        return {"image": np.array([base64.b64decode(file["b64"]) for file in instances], object)}
+    return {n: [np.nan if row[n] is None else row[n] for row in instances] for n in instances[0]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_float_export_gives_the_answers_of_predict(trained, kind):
+    printed = export(trained.run, kind).succeeded().out
+    assert all(word in printed for word in ("validation", "size", "latency", "100.0%"))
+    trained.is_matched_by(answers("exported", trained.instances))
+    if kind == "savedmodel":
+        raw = through_signature("exported", raw_columns(trained.instances))
+        trained.is_matched_by(raw, 2e-3)  # a resized pixel may round the other way
+    file = "exported/assets.extra/tpuexp.json" if kind == "savedmodel" else "exported.json"
+    assert str(trained.run.parent) not in (text := Path(file).read_text())
+    reported = result_of(trained.run)["metrics"]["validation"]
+    assert json.loads(text)["validation"]["export"] == pytest.approx(reported, abs=1e-4)
+
+
+@extras
+def test_the_file_beside_an_export_is_enough_to_use_it(text_run):
+    import onnxruntime
+
+    export(text_run.run, "onnx", to="m.onnx").succeeded()
+    told = json.loads(Path("m.onnx.json").read_text())
+    given, vocabulary = told["inputs"]["review"], told["features"]["inputs"]["review"]["vocabulary"]
+    assert "counted from 3" in given["preprocessing"]
+    numbers = np.zeros((1, given["shape"][1]), given["dtype"])
+    numbers[0, :6] = *(3 + vocabulary.index(word) for word in ("the", "plot", "was", "good")), 1, 2
+    session = onnxruntime.InferenceSession("m.onnx")
+    (odds,) = session.run([told["outputs"]["liked"]["tensor"]], {given["tensor"]: numbers})
+    np.testing.assert_allclose(odds[0], text_run.probabilities[0], atol=1e-5)
+    with serving("m.onnx") as server:
+        text_run.is_matched_by(server.predict(text_run.instances))
+
+
+@extras
+def test_quantized_files_are_smaller_and_hold_built_in_ops_of_their_type():
+    from ai_edge_litert.interpreter import Interpreter
+
+    tpuexp("model=cnn", "hparams.epochs=2", "out=run").succeeded()
+    export("run", "litert", to="float").succeeded()
+    for how, kind, most in [
+        ("float16", np.float16, 0.6),
+        ("dynamic", np.int8, 0.5),
+        ("int8", np.int8, 0.5),
+    ]:
+        export("run", "litert", "--quantize", how, to=how).succeeded()
+        assert Path(how).stat().st_size < most * Path("float").stat().st_size
+        interpreter = Interpreter(how)
+        assert not any(op["op_name"].startswith("Flex") for op in interpreter._get_ops_details())
+        types = [tensor["dtype"] for tensor in interpreter.get_tensor_details()]
+        assert kind in types
+        scores = json.loads(Path(f"{how}.json").read_text())["validation"]
+        assert scores["export"]["accuracy"] == pytest.approx(scores["run"]["accuracy"], abs=0.02)
+        assert scores["export"]["loss"] != scores["run"]["loss"]
+    assert types.count(np.float32) == 2  # of int8: its input and its output
+
+
+@pytest.mark.slow
+def test_a_savedmodel_reads_lists_and_spells_numbers_sets_and_tokens_as_predict_does():
+    rows = [row | {"echo": row["tags"].replace("|", " ") + " end"} for row in mixed_rows(200)]
+    outputs = "[price,labels,mirror,echo]"
+    recipe = "problem.inputs=[point,history,tags,colour]", "problem.features.echo.type=sequence"
+    small = "problem.features.echo.width=16", "problem.features.echo.depth=1", "model=mlp"
+    tpuexp(
+        *table(save_table("t.csv", rows), outputs), *recipe, *small, "hparams.epochs=8", "out=run"
+    ).succeeded()
+    tpuexp(
+        "predict", "run", save_table("new.csv", rows[:6]), "--verbatim", "-o", "p.csv"
+    ).succeeded()
+    export("run", "savedmodel").succeeded()
+    columns = {
+        name: [row[name] for row in rows[:6]] for name in ("point", "history", "tags", "colour")
+    }
+    for name, size in (("point", 3), ("history", 10)):
+        lists = [list(map(float, cell.split())) for cell in columns[name]]
+        columns[name] = [[np.nan] * (size - len(own)) + own for own in lists]
+    found = through_signature("exported", columns)
+    for written, raw, served in zip(rows_of("p.csv"), found, answers("run", rows[:6]), strict=True):
+        for row in (raw, served):
+            assert (row["labels"], row["echo"]) == (written["labels"], written["echo"])
+            assert np.ravel(row["price"])[0] == pytest.approx(float(written["price"]), abs=0.2)
+            mirror = list(map(float, written["mirror"].split()))
+            np.testing.assert_allclose(row["mirror"], mirror, atol=0.01)
+
+
+@extras
+def test_what_cannot_be_exported_is_refused_and_leaves_nothing():
+    write(
+        "plugins/odd.py",
+        """
+import tpuexp
+
+@tpuexp.register("odd")
+class Odd(tpuexp.Model):
+    def build(self, graph):
+        import keras
+
+        return keras.ops.erfinv(keras.ops.tanh(graph.encoded()) / 2)
+""",
+    )
+    in_a_process("model=odd", "hparams.epochs=1", "out=run").succeeded()
+    for kind in ("litert", "onnx"):
+        in_a_process("export", "run", "--format", kind, "-o", "new/model").refused("Erfinv")
+        assert not Path("new").exists()
+
+
+def test_only_an_earlier_export_is_replaced(table_run):
+    kept = write("folder/notes.txt", "mine"), write("file", "mine"), write("other.json", "{}")
+    export(table_run.run, "savedmodel", to="folder").refused("no export")
+    export(table_run.run, "savedmodel", to=table_run.run).refused("no export")
+    export(table_run.run, "litert", to="file").refused("no export")
+    export(table_run.run, "litert", to="other").refused("other.json")
+    export(table_run.run, "litert", to="folder").refused("a file")
+    export(table_run.run, "onnx", "--quantize", "int8").refused("litert")
+    assert [file.read_text() for file in kept] == ["mine", "mine", "{}"]
+    export(table_run.run, "savedmodel").succeeded()
+    stale = write("exported/stale", "")
+    export(table_run.run, "savedmodel").succeeded()
+    assert not stale.exists()
+    assert not list(Path().glob(".partial*"))
+
+
+def test_a_run_that_brings_code_is_refused_by_every_command():
+    import keras
+
+    tpuexp(*QUICK, "out=run").succeeded()
+    mark = Path("ran").absolute()
+    namespace = {}
+    exec(f"layer = lambda x: (open({str(mark)!r}, 'w').close(), x)[1]", namespace)
+    pixels = keras.Input((8, 8, 1))
+    keras.Model(pixels, keras.layers.Lambda(namespace["layer"])(pixels)).save("run/model.keras")
+    mark.unlink()
+    for command in (
+        ("evaluate", "run"),
+        ("serve", "run", "--port", "0"),
+        ("export", "run", "--format", "savedmodel", "-o", "exported"),
+        ("compress", "run", "--method", "prune", "-o", "pruned"),
+    ):
+        tpuexp(*command).refused("Cannot load")
+    assert not mark.exists()

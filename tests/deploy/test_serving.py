@@ -1,0 +1,185 @@
+import asyncio
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from commands import finish, tpuexp, wait_until
+from samples import encoded, photo, save
+from servers import PREDICT, b64, serving
+
+
+@pytest.fixture(scope="module")
+def server(table_run):
+    with serving(table_run.run, "--max-body-mb", "0.5", "--max-queue", "100") as running:
+        yield running
+
+
+def error_of(server, body, status=400):
+    found, answer = server.ask(PREDICT, body)
+    assert found == status, answer
+    return answer["error"]
+
+
+def test_rows_columns_and_forms_get_the_answers_of_predict(server, table_run):
+    rows = table_run.instances
+    table_run.is_matched_by(predictions := server.predict(rows))
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    outputs = server.ask("/v1/models/default/versions/1:predict", {"inputs": columns})[1]["outputs"]
+    assert outputs == {key: [row[key] for row in predictions] for key in predictions[0]}
+    form = [(name, None, str(value).encode()) for name, value in rows[3].items()]
+    (uploaded,) = server.upload(form)[1]["predictions"]
+    assert uploaded["probabilities"] == pytest.approx(predictions[3]["probabilities"], abs=1e-5)
+
+
+def test_it_describes_itself(server):
+    assert server.ask("/healthz")[0] == 200
+    assert server.ask("/v1/models/default")[1]["model_version_status"][0]["state"] == "AVAILABLE"
+    outputs = server.ask("/v1/models/default/metadata")[1]["metadata"]["outputs"]
+    assert outputs["dear"]["probabilities_of"] == ["no", "yes"]
+    assert "Net size (cm)" in json.dumps(server.ask("/openapi.json")[1]["paths"][PREDICT])
+    assert "openapi.json" in server.ask("/docs")[1]
+    status, answer = server.ask("/v1/models/other:predict", {})
+    assert (status, PREDICT in answer["error"]) == (404, True)
+    assert server.metric('tpuexp_requests_total{route="health",status="200"}') >= 1
+
+
+def test_a_bad_request_is_told_its_field(server, table_run):
+    good = table_run.instances[3]
+    for field, value in [
+        ("Net size (cm)", "tall"),
+        ("Net size (cm)", True),
+        ("Net size (cm)", 10**400),
+        ("colour", ["red"]),
+        ("colour", "\ud800"),
+        ("day", "2024-02-30"),
+        ("tags", [{}]),
+    ]:
+        assert f"instances[1], field {field}" in error_of(
+            server, {"instances": [good, good | {field: value}]}
+        )
+    misspelt = {key.replace("colour", "color"): value for key, value in good.items()}
+    assert "field colour. Is color" in error_of(server, {"instances": [misspelt]})
+    uneven = {name: [value] for name, value in good.items()} | {"day": []}
+    assert "inputs.day" in error_of(server, {"inputs": uneven})
+    for body in (b"{", b"\xff", b"[" * 100_000, [], {"instances": []}, {"instances": [3]}):
+        error_of(server, body)
+    assert "tpuexp predict" in server.upload([("file", "t.csv", b"a,b")])[1]["error"]
+    assert server.ask("/upload", b"x", Content_Type="multipart/form-data")[0] == 400
+
+
+def test_sizes_are_limited(server, table_run):
+    assert "100" in error_of(server, {"instances": table_run.instances[:1] * 101}, 413)
+    with closing(server.connect()) as declared:
+        declared.request("POST", PREDICT, headers={"Content-Length": "600000"})
+        assert declared.getresponse().status == 413
+    with closing(server.connect()) as chunked:
+        chunked.request("POST", PREDICT, iter([b" " * 100_100] * 5))
+        assert chunked.getresponse().status == 413
+
+
+def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(server, table_run):
+    def ask(number):
+        row = table_run.instances[number % 12]
+        return server.ask(PREDICT, {"instances": [row | ({"day": "x"} if number % 7 == 0 else {})]})
+
+    before = [server.metric(f"tpuexp_batch_examples_{part}") for part in ("sum", "count")]
+    with ThreadPoolExecutor(24) as pool:
+        answers = list(pool.map(ask, range(240)))
+    for number, (status, answer) in enumerate(answers):
+        assert status == (200 if number % 7 else 400)
+        if status == 200:
+            wanted = table_run.probabilities[number % 12].tolist()
+            assert answer["predictions"][0]["probabilities"] == pytest.approx(wanted, abs=1e-4)
+    examples, batches = (server.metric(f"tpuexp_batch_examples_{p}") for p in ("sum", "count"))
+    assert examples - before[0] > batches - before[1]
+
+
+def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(table_run):
+    from tpuexp.deploy.serving.answering import Answerer, Example, opener
+    from tpuexp.deploy.serving.batching import Batcher
+    from tpuexp.deploy.serving.metrics import Metrics
+    from tpuexp.deploy.serving.requests import Refusal
+
+    answerer, metrics = Answerer(*opener(str(table_run.run))(), 32), Metrics()
+    batcher = Batcher(answerer, 3, metrics)
+    first, second = answerer.read(table_run.instances[:2], ["first", "second"])
+    bad = Example("bad", first.values | {"day": "never"})
+
+    async def together():
+        asked = (batcher.answer([example]) for example in (first, bad, second))
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    (one,), refusal, (other,) = asyncio.run(together())
+    assert metrics.registry.get_sample_value("tpuexp_batch_examples_count") == 1
+    assert "bad, field day" in str(refusal)
+    for answer, wanted in zip((one, other), table_run.probabilities, strict=False):
+        assert answer["probabilities"] == pytest.approx(wanted.tolist(), abs=1e-4)
+    with batcher.room_for(2), pytest.raises(Refusal) as full, batcher.room_for(2):
+        pass
+    assert full.value.status == 503
+    with batcher.room_for(3):
+        assert metrics.registry.get_sample_value("tpuexp_waiting_examples") == 3
+
+
+@pytest.mark.slow
+def test_photos_come_as_content_and_never_by_path_or_url(image_run, tmp_path):
+    save(file := tmp_path / "red.jpg", photo("red"))
+    with serving(image_run.run) as server, socket.create_server(("127.0.0.1", 0)) as bait:
+        image_run.is_matched_by(server.predict(image_run.instances))
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/red.jpg"
+        for value in (
+            str(file),
+            f"file://{file}",
+            url,
+            b64(str(file).encode()),
+            {"b64": "!"},
+            None,
+        ):
+            assert "field image" in error_of(server, {"instances": [{"image": value}]})
+        assert server.upload([("image", None, str(file).encode())])[0] == 400
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+        parts = [("any", f"{colour}.png", encoded(photo(colour))) for colour in ("green", "blue")]
+        rows = server.upload(parts)[1]["predictions"]
+        assert [(row["file"], row["label"]) for row in rows] == [
+            ("green.png", "green"),
+            ("blue.png", "blue"),
+        ]
+        assert "notes.txt" in server.upload([*parts, ("any", "notes.txt", b"hello")])[1]["error"]
+        assert server.predict([[[[210, 40, 40]] * 9] * 9])[0]["label"] == "red"
+
+
+@pytest.mark.slow
+def test_it_asks_for_its_token_and_drains_on_sigterm(text_run):
+    def is_closed():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+    with serving(text_run.run, "--name", "reviews", "--token", "s3cret") as server:
+        path, body = "/v1/models/reviews:predict", json.dumps({"instances": text_run.instances})
+        for route, content in ((path, body.encode()), ("/metrics", None), ("/upload", b"")):
+            assert server.ask(route, content)[0] == 401
+            assert server.ask(route, content, Authorization="Bearer wrong")[0] == 401
+        assert server.ask("/healthz")[0] == 200
+        headers = {"Authorization": "Bearer s3cret", "Content-Length": str(len(body))}
+        with closing(server.connect()) as slow:
+            slow.request("POST", path, body[:10], headers)
+            server.ask("/healthz")  # by its answer, the first request has been taken
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(is_closed)
+            slow.send(body[10:].encode())
+            text_run.is_matched_by(json.load(slow.getresponse())["predictions"])
+        assert "Stopped" in finish(server.process).succeeded().out
+
+
+def test_mistakes_are_named_before_anything_is_loaded(server, table_run, tmp_path):
+    tpuexp("serve", table_run.run, "--port", server.port).refused("in use", "--port")
+    tpuexp("serve", table_run.run, "--name", "a/b").refused("--name")
+    tpuexp("serve", table_run.run, "--token", "").refused("token")
+    tpuexp("serve", "nothing").refused("does not exist")
+    tpuexp("serve", tmp_path).refused("neither a run")

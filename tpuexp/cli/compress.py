@@ -1,0 +1,98 @@
+"""`tpuexp compress`."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from tpuexp import api
+from tpuexp.cli.arguments import Parser, bounded
+from tpuexp.cli.output import complain, open_terminal
+from tpuexp.data.inventory import in_use
+from tpuexp.deploy.compression.measures import measured
+from tpuexp.deploy.compression.planning import Compression
+from tpuexp.errors import UserError
+from tpuexp.events import Task
+from tpuexp.report import summaries
+from tpuexp.report.changes import Change, milliseconds, show_changes
+from tpuexp.report.text import score, size
+from tpuexp.runs.folder import claimed_out, readable_folder
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.sweep_folder import open_run
+from tpuexp.training import runtime
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "prune": {"sparsity": 0.8, "pattern": "magnitude"},
+    "morphnet": {"budget": 0.5, "cost": "flops", "strength": None},
+}
+_COSTS = {
+    "parameters": ("parameters", score),
+    "nonzero_parameters": ("  of those, not zero", score),
+    "flops": ("FLOPs", score),
+    "nonzero_flops": ("  of those, not by zero", score),
+    "compressed_bytes": ("compressed size", size),
+    "latency_ms": ("latency", milliseconds),
+}
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().read(arguments)
+    request = _request(options)
+    if "://" in options.output:
+        raise UserError("compress writes to this machine.", "Give -o a folder.")
+    source = open_run(readable_folder(options.run))
+    with open_terminal() as terminal, in_use(), claimed_out(options.output, "") as path:
+        out = RunFolder(path)
+        compression = Compression(source, out, request, options.overrides)
+        ended = api.run(compression.overrides())
+        assert ended
+        if (result := ended[1]).status != "complete":
+            hint = "Give -o a new folder, and add a lower hparams.learning_rate."
+            complain([f"The run {result.status}: {result.reason}.", hint])
+            return 1
+        hardware = runtime.connect(out.experiment().trainer)
+        with Task("Measuring"):
+            old, new = (asdict(measured(run, result.metric, hardware)) for run in (source, out))
+        compression.record(metric=result.metric, before=old, after=new)
+        rows = [Change(f"validation {result.metric}", old["score"], new["score"])]
+        rows += [Change(title, old[key], new[key], how) for key, (title, how) in _COSTS.items()]
+        terminal.line()
+        show_changes(terminal, ("before", "after"), rows)
+        terminal.line()
+        summaries.show_saved(terminal, path)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("compress", "Train a run on into a smaller one, and say what that cost.")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep folder for its best")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as hparams.epochs=5")
+    parser.add_argument("--method", required=True, choices=_DEFAULTS)
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the new run folder")
+    prune, morphnet = (parser.add_argument_group(method) for method in _DEFAULTS)
+    prune.add_argument(
+        "--sparsity", type=bounded(float, 0.01, 0.999), help="the share of zeros (default: 0.8)"
+    )
+    prune.add_argument("--pattern", choices=("magnitude", "two_of_four"))
+    morphnet.add_argument(
+        "--budget", type=bounded(float, 0.001, 4), help="a share of the cost (default: 0.5)"
+    )
+    morphnet.add_argument("--cost", choices=("flops", "parameters"))
+    morphnet.add_argument(
+        "--strength",
+        type=bounded(float, 0, 1000),
+        help="of the penalty (default: it rises as needed); 0 narrows all layers alike",
+    )
+    return parser
+
+
+def _request(options: argparse.Namespace) -> dict[str, Any]:
+    request = {"method": options.method, **_DEFAULTS[options.method]}
+    if options.pattern == "two_of_four":
+        request["sparsity"] = 0.5
+    for method, keys in _DEFAULTS.items():
+        for key in keys:
+            if (value := getattr(options, key)) is not None:
+                if method != options.method:
+                    raise UserError(f"--{key} goes with --method {method}.")
+                request[key] = value
+    return request

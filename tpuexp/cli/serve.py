@@ -1,0 +1,63 @@
+"""`tpuexp serve`."""
+
+import os
+import re
+import signal
+
+from tpuexp.cli.arguments import Parser, bounded
+from tpuexp.cli.output import open_terminal
+from tpuexp.errors import UserError
+from tpuexp.interrupts import Interrupted
+
+_TOKEN_VARIABLE = "TPUEXP_SERVE_TOKEN"
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().read(arguments)
+    if not re.fullmatch(r"\w[\w.-]*", options.name, re.ASCII):
+        raise UserError("--name takes letters, digits, dots, _ and -.")
+    if options.token is not None and not re.fullmatch(r"[!-~]+", options.token):
+        raise UserError(
+            f"The token, from --token or {_TOKEN_VARIABLE}, is empty or not plain ASCII."
+        )
+    from tpuexp.deploy.serving.answering import Answerer, opener
+    from tpuexp.deploy.serving.app import Settings
+    from tpuexp.deploy.serving.server import serve
+
+    load = opener(options.model)
+    limits = round(options.max_body_mb * 1e6), options.max_queue
+    with open_terminal() as terminal:
+        try:
+            serve(
+                lambda: Answerer(*load(), options.max_batch),
+                options.host,
+                options.port,
+                Settings(options.name, options.token, *limits),
+            )
+        except Interrupted as interruption:
+            if interruption.signal_number != signal.SIGTERM:
+                raise
+        terminal.line("Stopped.")
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("serve", "Answer requests over HTTP, on TensorFlow Serving's routes.")
+    parser.add_argument("model", metavar="RUN_OR_EXPORT", help="a run, a sweep or an export")
+    for flag, kind, default, meaning in (
+        ("--host", str, "127.0.0.1", "0.0.0.0 lets other machines in"),
+        ("--port", bounded(int, 0, 65535), 8501, "0 takes a free one"),
+        ("--name", str, "default", "the model's, in the routes"),
+        ("--max-batch", bounded(int, 1, 4096), 32, "examples at once; 1 turns batching off"),
+        ("--max-queue", bounded(int, 1, 1e6), 2048, "examples that may wait"),
+        ("--max-body-mb", bounded(float, 0.001, 2000), 32, "the largest request"),
+    ):
+        parser.add_argument(
+            flag, type=kind, default=default, help=f"{meaning} (default: {default})"
+        )
+    parser.add_argument(
+        "--token",
+        default=os.environ.get(_TOKEN_VARIABLE),
+        help=f"a bearer token to ask for; {_TOKEN_VARIABLE} keeps it out of the process list",
+    )
+    return parser

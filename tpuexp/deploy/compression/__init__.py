@@ -1,0 +1,1 @@
+"""`compress`: a trained run made into a smaller one."""

@@ -1,0 +1,42 @@
+"""What a run's saved model scores and costs."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpuexp.catalog.trainer import Hardware
+from tpuexp.runs.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Measures:
+    score: float
+    parameters: int
+    nonzero_parameters: int
+    flops: int
+    nonzero_flops: int
+    compressed_bytes: int
+    latency_ms: float
+
+
+def measured(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
+    from tpuexp.training.blocks import steps_of
+    from tpuexp.training.costs import flops_a_weight, latency_ms
+    from tpuexp.training.saved import load_whole
+
+    result = run.read_result()
+    assert result
+    with hardware.strategy.scope():
+        model = load_whole(run.model_file, run.experiment().model, run.features())
+    nonzero = {id(weight): int(np.count_nonzero(weight.numpy())) for weight in model.weights}
+    uses = [pair for step in steps_of(model) for pair in flops_a_weight(step)]
+    return Measures(
+        score=result.metrics["validation"][metric],
+        parameters=int(model.count_params()),
+        nonzero_parameters=sum(nonzero.values()),
+        flops=sum(each * int(np.prod(weight.shape)) for weight, each in uses),
+        nonzero_flops=sum(each * nonzero[id(weight)] for weight, each in uses),
+        compressed_bytes=len(zlib.compress(run.model_file.read_bytes(), 9)),
+        latency_ms=latency_ms(model, hardware),
+    )

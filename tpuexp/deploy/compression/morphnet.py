@@ -1,0 +1,158 @@
+"""MorphNet (Gordon and others, 2018): shrink under a cost-weighted penalty, then expand."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from numpy.typing import NDArray
+
+from tpuexp.catalog.feature import Tensor
+from tpuexp.config.experiment import Experiment
+from tpuexp.data.shards import Prepared
+from tpuexp.deploy.compression.channels import Channels, Cost, Group, Widths
+from tpuexp.errors import UserError
+from tpuexp.events import Task, notify
+from tpuexp.training.bench import Bench
+from tpuexp.training.blocks import weights_in_order
+from tpuexp.training.narrowing import convolutions
+from tpuexp.training.network import Network
+from tpuexp.training.session import Session
+
+_RISING_STRENGTH = (0.03, 3.0)
+_ROOM_TO_EXPAND = 0.85  # of the budget
+_LOOKS = 150
+_DEAD_SHARE = 0.1  # of the largest scale in its group
+_DEAD_SCALE = 0.02  # of the mean at the start, for a residual branch that dies as a whole
+_MOST_RATE = 0.03
+
+
+@dataclass(frozen=True)
+class Goal:
+    cost: Cost
+    budget: float
+    """As a share of what the network costs now."""
+    strength: float | None = None
+    """By default it rises until enough channels have died."""
+
+
+def reshape(
+    session: Session, experiment: Experiment, prepared: Prepared, goal: Goal, file: Path
+) -> list[int]:
+    """Returns the new `conv_widths`, and saves that network with the weights that it keeps."""
+    session.build(experiment, prepared)
+    bench = session.bench_for(experiment, prepared)
+    network = bench.network
+    channels = Channels(network.whole)
+    whole = {group: group.width for group in channels.groups}
+    full = channels.cost(whole, goal.cost)
+    if (least := channels.cost(dict.fromkeys(whole, 1), goal.cost)) > goal.budget * full:
+        raise UserError(
+            f"Even with one filter in each convolution, {least / full:.1%} of the cost is left.",
+            "Raise --budget.",
+        )
+    before = [(weight, np.array(weight.numpy())) for weight in weights_in_order(network.whole)]
+    with session.hardware.strategy.scope():
+        penalty = _Penalty(channels.groups)
+    if goal.strength != 0:
+        _shrink(bench, experiment, channels, penalty, goal)
+    alive = penalty.alive()
+    widths = expanded(channels, alive, goal.cost, goal.budget * full)
+    layers = convolutions(network.whole)
+    for title, own in (("Filters", whole), ("Alive", alive), ("At the budget", widths)):
+        notify(f"{title + ':':<14} {' '.join(f'{channels.width_of(c, own):>4}' for c in layers)}")
+
+    conv_widths = [channels.width_of(layer, widths) for layer in layers]
+    narrow = Network(replace(network.blueprint, conv_widths=tuple(conv_widths)), experiment.seed)
+    kept = {g: _strongest(sizes, widths[g]) for g, sizes in penalty.sizes().items()}
+    for (weight, old), new in zip(before, weights_in_order(narrow.whole), strict=True):
+        new.assign(channels.carried(weight, old, np.array(new.numpy()), kept))
+    narrow.save(file)
+    return conv_widths
+
+
+def expanded(channels: Channels, alive: Widths, cost: Cost, budget: float) -> Widths:
+    """All widths times the one largest factor that the budget allows."""
+
+    def times(factor: float) -> Widths:
+        return {group: max(round(width * factor), 1) for group, width in alive.items()}
+
+    low, high = 0.0, 1.0
+    while channels.cost(times(high), cost) <= budget:
+        high *= 2
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if channels.cost(times(middle), cost) <= budget else (low, middle)
+        )
+    return times(low)
+
+
+class _Penalty:
+    """Each channel's largest scale, times what a channel of its group costs."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
+        # In a pretrained network they differ a hundredfold from layer to layer.
+        self.units = {
+            id(scale): float(np.abs(scale.numpy()).mean()) or 1.0
+            for group in groups
+            for scale in group.scales
+        }
+        self.prices = keras.Variable(np.zeros(len(groups), np.float32), trainable=False)
+        self.variables = [self.prices]
+
+    def __call__(self) -> Tensor:
+        return ops.sum(self.prices * ops.stack([ops.sum(self._sizes(g)) for g in self._groups]))
+
+    def sizes(self) -> dict[Group, NDArray[Any]]:
+        return {group: ops.convert_to_numpy(self._sizes(group)) for group in self._groups}
+
+    def alive(self) -> dict[Group, int]:
+        return {
+            group: max(int(np.sum(sizes > max(_DEAD_SHARE * sizes.max(), _DEAD_SCALE))), 1)
+            for group, sizes in self.sizes().items()
+        }
+
+    def _sizes(self, group: Group) -> Tensor:
+        return ops.max(ops.stack([ops.abs(s) / self.units[id(s)] for s in group.scales]), axis=0)
+
+
+def _shrink(
+    bench: Bench, experiment: Experiment, channels: Channels, penalty: _Penalty, goal: Goal
+) -> None:
+    """Only the scales that it ends with are used, so its rate can be too high for fine-tuning."""
+    hparams, batches = replace(experiment.hparams, optimizer="adamw"), bench.feed.training()
+    engine = bench.engine_for(
+        replace(bench.objective, penalty=penalty), experiment.trainer.accumulate
+    )
+    engine.set_slots(None)
+    stream = engine.stream(batches, experiment.seed, 0)
+    total = hparams.epochs * batches.steps_per_epoch
+    # Adam moves a scale by about the rate in a step, and it must have time to reach zero.
+    rate = min(max(10 * float(np.mean(list(penalty.units.values()))) / total, 0.003), _MOST_RATE)
+    full = channels.cost({group: group.width for group in channels.groups}, goal.cost)
+    steps, (weakest, strongest) = math.ceil(total / _LOOKS), _RISING_STRENGTH
+    with Task("Shrinking", total, "steps") as task:
+        for step in range(0, total, steps):
+            alive = penalty.alive()
+            share = channels.cost(alive, goal.cost) / full
+            if goal.strength is None and share <= _ROOM_TO_EXPAND * min(goal.budget, 1):
+                return
+            strength = goal.strength or weakest * (strongest / weakest) ** (step / total)
+            prices = np.array(channels.costs_a_channel(alive, goal.cost)) * strength / full
+            penalty.prices.assign(prices.astype(np.float32))
+            losses = engine.train(stream, hparams, step, np.full(min(steps, total - step), rate))
+            if not np.isfinite(losses).all():
+                raise UserError("The loss did not stay finite.", "Lower --strength.")
+            task.detail = f"strength {strength:.2g}, {share:.0%} alive"
+            task.advance(len(losses))
+
+
+def _strongest(sizes: NDArray[Any], count: int) -> list[int]:
+    best = sorted(np.argsort(-sizes, kind="stable")[:count].tolist())
+    return best + [-1] * (count - len(best))

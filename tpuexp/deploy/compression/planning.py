@@ -1,0 +1,106 @@
+"""The overrides of the ordinary run that a compression comes down to."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tpuexp import atomic
+from tpuexp.config.composition import compose_run
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import open_source
+from tpuexp.config.hydra_app import create_hydra
+from tpuexp.config.overrides import Overrides, spell
+from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.shards import Prepared
+from tpuexp.errors import UserError
+from tpuexp.events import notify
+from tpuexp.runs.identity import file_content, locations
+from tpuexp.runs.result import FORMAT
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training import runtime
+
+_RECORD = "compression.json"
+_NARROW_START = "initial.keras"
+
+
+class Compression:
+    def __init__(
+        self, source: RunFolder, out: RunFolder, request: Mapping[str, Any], changes: Sequence[str]
+    ) -> None:
+        """`request` has the method and its options; `changes` are the user's overrides."""
+        self._source, self._out, self._request = source, out, dict(request)
+        self._changes = list(changes)
+        self._wanted = {**request, "the run": file_content(source.model_file)}
+        self._check_changes()
+        out.check_is_ours()
+        if out.is_started:
+            if not (stored := out.read(_RECORD)):
+                raise UserError(f"{out.path} holds another run.", "Give -o a new folder.")
+            out.refuse_differences(stored["request"], self._wanted)
+
+    def overrides(self) -> Overrides:
+        """For MorphNet, it first finds the widths, unless an earlier start has."""
+        request, pruning = self._request, []
+        if request["method"] == "prune":
+            values = {"start": 0.0, "sparsity": request["sparsity"], "pattern": request["pattern"]}
+            pruning = [f"hparams.prune.{key}={value}" for key, value in values.items()]
+        own = pruning or ["hparams.train_batch_norm=true"]
+        overrides = self._parsed(*own, f"hparams.initial_weights={self._source.model_file}")
+        experiment = compose_run(create_hydra().config_loader, overrides).experiment
+        prepared = self._same_data(experiment)
+        if pruning:
+            self.record()
+            return overrides
+        start = self._out.path / _NARROW_START
+        widths = self._out.read(_RECORD).get("conv_widths") if self._out.is_started else None
+        widths = widths or self._reshaped(experiment, prepared, start)
+        self.record(conv_widths=widths)
+        narrow = f"hparams.conv_widths={spell(widths)}", f"hparams.initial_weights={start}"
+        return self._parsed(*own, *narrow)
+
+    def record(self, **facts: Any) -> None:
+        kept = self._out.read(_RECORD) if self._out.is_started else {}
+        content = kept | {"format": FORMAT, "request": self._wanted, **facts}
+        atomic.write_json(self._out.path / _RECORD, content)
+
+    def _parsed(self, *own: str) -> Overrides:
+        # Stages would start the weights over, and frozen blocks would keep their size.
+        whole = "hparams.stages=null", "hparams.unfreeze=all"
+        config = f"experiment={self._source.path / 'config.yaml'}"
+        return Overrides.parse([config, *whole, *own, *self._changes, f"out={self._out.path}"])
+
+    def _check_changes(self) -> None:
+        moved = locations(self._source.experiment())
+        for key in Overrides.parse(self._changes).typed:
+            is_ours = key in ("hparams", "hparams.initial_weights", "hparams.conv_widths")
+            is_free = key.partition(".")[0] in ("hparams", "trainer", "seed") or key in moved
+            if is_ours or not is_free:
+                raise UserError(
+                    f"compress cannot change {key}.",
+                    "It takes the keys under hparams and trainer, seed, and paths that have moved.",
+                )
+
+    def _same_data(self, experiment: Experiment) -> Prepared:
+        if experiment.trainer.role() != "alone":
+            raise UserError("compress runs on one machine.", "Add trainer=auto.")
+        experiment.trainer.check()
+        experiment.model.fetch()
+        source = experiment.adapted(open_source(experiment.problem))
+        prepared = prepare_problem(experiment.problem, source)
+        if prepared.digest != self._source.manifest["data"]["digest"]:
+            raise UserError(
+                f"The data has changed since {self._source.path} was trained.",
+                "Its weights and its score belong to the old data. Train it again first.",
+            )
+        experiment.check_against(prepared.features)
+        return prepared
+
+    def _reshaped(self, experiment: Experiment, prepared: Prepared, start: Path) -> list[int]:
+        hardware = runtime.connect(experiment.trainer)
+        from tpuexp.deploy.compression.morphnet import Goal, reshape
+        from tpuexp.training.session import Session
+
+        goal = Goal(*(self._request[key] for key in ("cost", "budget", "strength")))
+        widths = reshape(Session(hardware), experiment, prepared, goal, start)
+        notify("Training the narrower network.")
+        return widths

@@ -1,0 +1,86 @@
+"""A LiteRT file with built-in ops only, for one example at a time."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tpuexp.catalog.feature import Features
+from tpuexp.deploy.exports.description import Description
+from tpuexp.deploy.exports.network import ExportRuntime, holding_weights, needed, network_function
+from tpuexp.deploy.runtimes import Arrays, RunRuntime
+from tpuexp.errors import UserError, some
+
+RUNTIME = "ai_edge_litert.interpreter"
+
+
+def write(
+    source: RunRuntime,
+    description: Description,
+    path: Path,
+    samples: Callable[[], Iterable[Arrays]],
+) -> None:
+    """`samples` gives batches of parsed training examples."""
+    needed(RUNTIME)
+
+    def one_by_one() -> Iterator[Arrays]:
+        for batch in samples():
+            yield from _rows({description.inputs[n]["tensor"]: v for n, v in batch.items()})
+
+    def converted(batch: int | None) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            function = network_function(source, description, batch)
+            tf.saved_model.save(holding_weights(source), folder, function)
+            return bytes(_converter(folder, description.quantize, one_by_one).convert())
+
+    # In a batch of one, Keras adds a mask as if it were a bias, which the converter rejects.
+    # But a recurrent layer's loop converts only if its batch is known.
+    is_recurrent = any(isinstance(x, keras.layers.RNN) for x in source.whole._flatten_layers())
+    try:
+        content = converted(1 if is_recurrent else None)
+    except Exception as error:  # the converter's own class is private
+        if lacking := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
+            ops = some(list(dict.fromkeys(lacking)))
+            raise UserError(f"LiteRT has no built-in op for {ops}.") from error
+        raise ValueError(re.sub(r"(?s)^.*?error: (loc\(.*?\): )?", "", str(error))) from error
+    path.write_bytes(content)
+
+
+def _converter(folder: str, quantize: str | None, samples: Callable[[], Iterator[Arrays]]) -> Any:
+    converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    if quantize:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if quantize == "float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if quantize == "int8":
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.representative_dataset = samples
+    return converter
+
+
+class Loaded(ExportRuntime):
+    def __init__(self, path: Path, description: Description, features: Features) -> None:
+        super().__init__(description, features)
+        interpreter = needed(RUNTIME).Interpreter(str(path), num_threads=_cores())
+        interpreter.allocate_tensors()
+        self._runner = interpreter.get_signature_runner()
+
+    def run(self, inputs: Arrays) -> Arrays:
+        rows = [self._runner(**row) for row in _rows(self.by_tensor(inputs))]
+        return self.scores_in({key: np.concatenate([row[key] for row in rows]) for key in rows[0]})
+
+
+def _rows(batch: Arrays) -> Iterator[Arrays]:
+    count = len(next(iter(batch.values())))
+    return ({key: values[at : at + 1] for key, values in batch.items()} for at in range(count))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,78 @@
+"""Running a model on stored values: a run's own here, and each export in its format's module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tpuexp.catalog.feature import Features, Stored, Tensor
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training.saved import load_whole, views_of
+
+Columns = Mapping[str, Sequence[Stored]]
+Arrays = dict[str, NDArray[Any]]
+Scoring = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class Runtime(ABC):
+    def __init__(self, features: Features) -> None:
+        self.features = features
+
+    def scores(self, stored: Columns) -> Arrays:
+        """Each output's raw scores."""
+        return self.run(self.inputs(stored))
+
+    def inputs(self, stored: Columns) -> Arrays:
+        """What the model takes, by the name of the feature."""
+        columns = [
+            tf.constant(stored[name], feature.stored_as)
+            for name, feature in self.features.inputs.items()
+        ]
+        return {name: values.numpy() for name, values in self._parse(*columns).items()}
+
+    @abstractmethod
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+    @cached_property
+    def _parse(self) -> Any:
+        inputs = self.features.inputs
+
+        def parse(*columns: Tensor) -> dict[str, Tensor]:
+            return {n: f.parse(c) for (n, f), c in zip(inputs.items(), columns, strict=True)}
+
+        specs = [tf.TensorSpec([None], feature.stored_as) for feature in inputs.values()]
+        return tf.function(parse, autograph=False).get_concrete_function(*specs)
+
+
+class RunRuntime(Runtime):
+    """In float32, whatever precision it was trained in: the other is slow on most CPUs."""
+
+    def __init__(self, run: RunFolder) -> None:
+        super().__init__(run.features())
+        self.whole = load_whole(run.model_file, run.experiment().model, self.features)
+        for layer in self.whole._flatten_layers():
+            if layer.dtype_policy.name.startswith("mixed"):
+                layer.dtype_policy = "float32"
+        views = views_of(self.whole, self.features)
+        self._model = views.generating or views.trained
+
+    def scoring(self, parsed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(self._model([parsed[name] for name in self.features.inputs], training=False))
+
+    def run(self, inputs: Arrays) -> Arrays:
+        scores = self._traced(*(tf.constant(inputs[name]) for name in self.features.inputs))
+        return {name: np.asarray(values) for name, values in scores.items()}
+
+    @cached_property
+    def _traced(self) -> Any:
+        inputs = self.features.inputs
+
+        def score(*parsed: Tensor) -> dict[str, Tensor]:
+            return self.scoring(dict(zip(inputs, parsed, strict=True)))
+
+        specs = [tf.TensorSpec([None, *f.shape], f.dtype) for f in inputs.values()]
+        return tf.function(score, autograph=False).get_concrete_function(*specs)

@@ -1,0 +1,1 @@
+"""`serve`: a run or an export behind HTTP."""
