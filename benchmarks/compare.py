@@ -20,6 +20,7 @@ from processes import Measured, python, scratch_folder
 HERE = Path(__file__).absolute().parent
 WEIGHTS = "weights/efficientnet_lite0.keras"
 UNPRUNED = ("-m", "search.pruner=none")
+PROBES = "flower_photos, 20 probes"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ class Setting:
         weights = f"model.weights={self.assets / WEIGHTS}"
         return "problem=flowers", f"problem.path={data}", "model=efficientnet", weights
 
+    def probes(self) -> tuple[Measured, Path]:
+        """Also the lists of its photos, so that a peer has the same splits."""
+        root, lists = self.assets / "data/flower_photos", self.folder / "photos.json"
+        recipe = "hparams=linear_probe", "hparams.epochs=3", "search.trials=20", *UNPRUNED
+        ended = self.tpuexp(*self.flowers(root), *recipe)
+        same_data.write_photo_lists(self.folder, root, lists)
+        return ended, lists
+
     def tuner(self, photos: Path, trials: int) -> tuple[float, float, str]:
         """Its seconds for so many trials, its best accuracy, and how that was measured."""
         run = min(self.tuner_trials, trials)
@@ -69,19 +78,25 @@ class Setting:
         return list(csv.DictReader(file.read_text().splitlines())) if file.exists() else []
 
 
+def floor(setting: Setting) -> Iterator[Row]:
+    ours, theirs = [], []
+    for repeat in range(setting.repeats):
+        own = setting.within(repeat)
+        ended, lists = own.probes()
+        ours.append(ended)
+        theirs.append(own.peer("backbone_once.py", lists, setting.assets / WEIGHTS))
+    ratio = _median(ours) / _median(theirs)
+    peer = f"the floor: {_spread(theirs)}"
+    yield Row(PROBES, _spread(ours), peer, f"{ratio:.2f} times as long", ratio <= 1.75)
+
+
 def probe(setting: Setting) -> Iterator[Row]:
-    root, lists = setting.assets / "data/flower_photos", setting.folder / "photos.json"
-    recipe = "hparams=linear_probe", "hparams.epochs=3", "search.trials=20", *UNPRUNED
-    seconds = setting.tpuexp(*setting.flowers(root), *recipe).seconds
-    same_data.write_photo_lists(setting.folder, root, lists)
-    work, ours = "flower_photos, 20 probes", f"{seconds:.0f} s, accuracy {setting.value:.3f}"
-    floor = setting.peer("backbone_once.py", lists, setting.assets / WEIGHTS).seconds
-    ratio = seconds / floor
-    yield Row(work, ours, f"the floor: {floor:.0f} s", f"{ratio:.2f} times as long", ratio <= 1.75)
-    theirs, accuracy, how = setting.tuner(lists, 20)
+    ended, lists = setting.probes()
+    seconds, (theirs, accuracy, how) = ended.seconds, setting.tuner(lists, 20)
+    ours = f"{seconds:.0f} s, accuracy {setting.value:.3f}"
     early = max(float(trial["value"]) for trial in setting.trials[: setting.tuner_trials])
     yield Row(
-        work,
+        PROBES,
         f"{ours} ({early:.3f} after {setting.tuner_trials} trials)",
         f"KerasTuner: {theirs:.0f} s, accuracy {accuracy:.3f} ({how})",
         f"{theirs / seconds:.1f} times faster",
@@ -198,9 +213,14 @@ def _median(runs: list[Measured]) -> float:
     return statistics.median(run.seconds for run in runs)
 
 
+def _spread(runs: list[Measured]) -> str:
+    seconds = [run.seconds for run in runs]
+    return f"{_median(runs):.0f} s ({min(seconds):.0f} to {max(seconds):.0f})"
+
+
 WORKS: dict[str, Callable[[Setting], Iterator[Row]]] = {
     work.__name__: work
-    for work in (probe, digits, petals, feeding, adult, long_sweep, more_images, start_up)
+    for work in (probe, floor, digits, petals, feeding, adult, long_sweep, more_images, start_up)
 }
 
 
@@ -209,7 +229,7 @@ def main() -> None:
     parser.add_argument("assets", type=Path)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}")
     parser.add_argument("--tuner-trials", type=int, default=2, help="that KerasTuner really runs")
-    parser.add_argument("--repeats", type=int, default=5, help="of adult; the median counts")
+    parser.add_argument("--repeats", type=int, default=3, help="of floor and adult, for a median")
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):
         parser.error(f"unknown work {unknown.pop()}")
