@@ -149,6 +149,17 @@ class Odd(tpuexp.Model):
         assert not Path("new").exists()
 
 
+@extras
+def test_a_recurrent_model_converts_quietly_but_not_to_int8():
+    rows = [{"review": row["review"], "liked": row["liked"]} for row in mixed_rows(60)]
+    recipe = "problem.features.review.encoder=rnn", "hparams.epochs=1"
+    tpuexp(*table(save_table("t.csv", rows), "liked"), *recipe, "out=run").succeeded()
+    command = "export", "run", "--format", "litert", "-o", "model.tflite"
+    in_a_process(*command, "--quantize", "int8").refused("recurrent", "dynamic")
+    assert not Path("model.tflite").exists()
+    assert in_a_process(*command).succeeded().err == ""
+
+
 def test_only_an_earlier_export_is_replaced(table_run):
     kept = write("folder/notes.txt", "mine"), write("file", "mine"), write("other.json", "{}")
     export(table_run.run, "savedmodel", to="folder").refused("no export")

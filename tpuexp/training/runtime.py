@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +23,10 @@ def set_environment() -> None:
     """What must hold before anything, a plugin too, imports TensorFlow."""
     os.environ.setdefault(_LOG_LEVEL, "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    # Keras's recurrent layers say this of the very mask that they are handed, and use.
+    warnings.filterwarnings(
+        "ignore", r"Layer \S+ \(of type (Bidirectional|GRU)\) was passed .* mask"
+    )
     if platform.machine() in ("x86_64", "AMD64"):
         # TensorFlow leaves oneDNN off on AMD processors, where it nearly doubles convolutions.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
