@@ -140,6 +140,9 @@ def test_the_page_of_a_sweep_and_of_its_runs_compared():
     tpuexp("model=mlp", "hparams.epochs=2", *space, goals, "-m", "out=sweep").succeeded()
     result, trials = result_of("sweep"), trials_of("sweep")
     with opened("sweep/report.html", "dark") as page:
+        page.set_viewport_size({"width": 700, "height": 900})
+        page.wait_for_selector(".plot svg[width='644']")  # redrawn between the margins
+        assert min(plot.bounding_box()["height"] for plot in page.locator(".plot").all()) > 200
         assert page.inner_text("#value") == f"{result['value']:.4f}"
         assert page.inner_text("#diverged") == str(result["trials"]["diverged"]) == "3"
         board = cells(page, ".leaderboard")

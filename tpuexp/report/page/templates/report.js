@@ -31,7 +31,9 @@ async function draw(isDark) {
   for (const [plot, text] of figures) {
     const { data, layout } = JSON.parse(text);
     const config = { displayModeBar: false, responsive: !layout.width };
-    await Plotly.newPlot(plot, data, themed(layout), config);
+    const sized = themed(layout);
+    plot.style.height = `${sized.height}px`; // or it collapses when the window is resized
+    await Plotly.newPlot(plot, data, sized, config);
   }
   root.dataset.drawn = "true";
 }
