@@ -6,7 +6,7 @@ import pytest
 
 from tpuexp.errors import UserError
 
-from commands import QUICK, have_same_weights, model_of, result_of, tpuexp
+from commands import QUICK, have_same_weights, history_of, model_of, result_of, tpuexp
 from samples import on_backbone
 
 
@@ -85,6 +85,19 @@ def test_a_pretrained_residual_backbone_with_stages_and_flips_is_narrowed(photos
     compress("run", "morphnet", "--cost", "parameters", "hparams.epochs=8").succeeded()
     assert result_of("small")["parameters"] <= result_of("run")["parameters"] / 2
     tpuexp("export", "small", "--format", "savedmodel", "-o", "exported").succeeded()
+
+
+def test_a_frozen_backbone_is_pruned_at_a_low_rate_and_no_longer_than_its_head_needed(
+    photos, backbone
+):
+    recipe = "hparams=linear_probe", "hparams.epochs=9", "hparams.goal=0.1"
+    tpuexp(*on_backbone(photos, backbone)[:-2], *recipe, "out=run").succeeded()
+    assert result_of("run")["best_epoch"] < 3
+    compress("run", "prune").succeeded()
+    assert result_of("small")["epochs"] <= 3
+    assert max(epoch["learning_rate"] for epoch in history_of("small")) <= 0.0002
+    compress("run", "prune", "hparams.learning_rate=0.1", to="bold").succeeded()
+    assert history_of("bold")[0]["learning_rate"] > 0.01
 
 
 def test_dead_channels_go_and_new_ones_come_without_changing_what_the_network_computes():

@@ -21,6 +21,8 @@ from tpuexp.training import runtime
 
 _RECORD = "compression.json"
 _NARROW_START = "initial.keras"
+_THAWING_RATE = 0.0002  # that of hparams=fine_tune_all
+_FEWEST_EPOCHS = 3
 
 
 class Compression:
@@ -44,7 +46,8 @@ class Compression:
         if request["method"] == "prune":
             values = {"start": 0.0, "sparsity": request["sparsity"], "pattern": request["pattern"]}
             pruning = [f"hparams.prune.{key}={value}" for key, value in values.items()]
-        own = pruning or ["hparams.train_batch_norm=true"]
+            pruning.append(f"hparams.epochs={self._epochs_needed()}")
+        own = [*(pruning or ["hparams.train_batch_norm=true"]), *self._thawing()]
         overrides = self._parsed(*own, f"hparams.initial_weights={self._source.model_file}")
         experiment = compose_run(create_hydra().config_loader, overrides).experiment
         prepared = self._same_data(experiment)
@@ -62,6 +65,22 @@ class Compression:
         kept = self._out.read(_RECORD) if self._out.is_started else {}
         content = kept | {"format": FORMAT, "request": self._wanted, **facts}
         atomic.write_json(self._out.path / _RECORD, content)
+
+    def _epochs_needed(self) -> int:
+        """No epoch is kept until pruning is done, so more than the run needed would overfit."""
+        result = self._source.read_result()
+        assert result and result.best_epoch
+        earlier = sum(int(stage["epochs"]) for stage in result.stages[:-1])
+        needed = max(result.best_epoch - earlier, _FEWEST_EPOCHS)
+        return min(needed, self._source.experiment().hparams.epochs)
+
+    def _thawing(self) -> list[str]:
+        """A rate that suits a head would ruin the blocks that were frozen."""
+        hparams = self._source.experiment().hparams
+        if hparams.unfreeze == "all":
+            return []
+        rate = min(hparams.learning_rate, _THAWING_RATE)
+        return ["hparams.optimizer=adamw", f"hparams.learning_rate={rate}"]
 
     def _parsed(self, *own: str) -> Overrides:
         # Stages would start the weights over, and frozen blocks would keep their size.
