@@ -9,6 +9,7 @@ from tpuexp.cloud.installed import Installed
 from tpuexp.cloud.tpu_types import TpuType
 
 from commands import COMMAND, in_a_process, tpuexp, write
+from samples import images
 
 PLUGIN = """
 import tpuexp
@@ -110,6 +111,15 @@ def test_the_layer_that_does_not_compile_is_named(overrides, step, no_compiler, 
     ended = tpuexp("check", "model=with_numpy", *overrides, "--tpu", "v5e-8")
     ended.refused(f"The {step} does not compile", "Layer on_host_1 (OnHost)", "PyFunc")
     assert "Backbone on" not in ended.out
+
+
+@pytest.mark.extras
+def test_without_the_tpu_compiler_each_stage_is_lowered_on_jax(no_compiler, photos, backbone):
+    pytest.importorskip("jax")
+    model = "model=resnet", f"model.weights={backbone}", "hparams.unfreeze=2"
+    out = tpuexp("check", *images(photos), *model, "trainer=jax", "--tpu", "v5e-8").succeeded().out
+    for stage in ("probe", "last"):
+        assert f"Stage {stage}. JAX lowers to XLA, with static shapes: train step" in out
 
 
 @pytest.mark.extras

@@ -46,13 +46,11 @@ class Preflight:
     def run(self, prepared: "Prepared") -> None:
         notify(f"TPU: {self._tpu.describe()}")
         for stage in self._experiment.stages:
-            if stage.name:
-                notify(f"Stage {stage.number + 1} of {len(self._experiment.stages)}: {stage.name}")
             self._run_stage(stage, prepared)
 
     def _run_stage(self, stage: Stage, prepared: "Prepared") -> None:
         size = stage.hparams.batch_size
-        notify(f"Batch: {size}, {size // self._replicas} on each replica")
+        _tell(stage, f"Batch: {size}, {size // self._replicas} on each replica")
         installed = Installed()
         has_compiler = installed.has_jax_for_tpu()
         asks_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
@@ -78,7 +76,7 @@ class Preflight:
         if can_lower():
             rows = stage.hparams.batch_size // self._replicas
             names = lower_steps(steps, rows, stage.hparams.optimizer)
-            notify(f"TensorFlow lowers to XLA, with static shapes: {', '.join(names)}")
+            _tell(stage, f"TensorFlow lowers to XLA, with static shapes: {', '.join(names)}")
         else:
             notify("Skipped: the ops, since this TensorFlow has no XLA for the CPU.", warning=True)
 
@@ -97,12 +95,12 @@ class Preflight:
         if found.too_large:
             raise self._too_large(stage, found)
         if found.gib is None:
-            notify(f"JAX lowers to XLA, with static shapes: {', '.join(found.steps)}")
+            _tell(stage, f"JAX lowers to XLA, with static shapes: {', '.join(found.steps)}")
             return
-        notify(f"The TPU compiler accepts the train step for a {name}.")
-        notify(f"Memory, an estimate: {self._memory(found.gib)}")
+        _tell(stage, f"The TPU compiler accepts the train step for a {name}.")
+        _tell(stage, f"Memory, an estimate: {self._memory(found.gib)}")
         if found.flops and found.flops > 0:
-            notify(f"Work, an estimate: {_figure(found.flops / 1e9)} GFLOPs a train step")
+            _tell(stage, f"Work, an estimate: {_figure(found.flops / 1e9)} GFLOPs a train step")
 
     def _too_large(self, stage: Stage, found: Estimate) -> ConfigError:
         size, key, name = stage.hparams.batch_size, stage.key("batch_size"), self._tpu.name
@@ -121,6 +119,11 @@ class Preflight:
         generation = self._tpu.generation
         used, room = gib * generation.replicas, generation.usable_gib * generation.replicas
         return f"{_figure(used)} of {room:.2f} GiB on each chip"
+
+
+def _tell(stage: Stage, text: str) -> None:
+    """Each line names its stage, since the terminal leaves out a line that it has shown."""
+    notify(f"Stage {stage.name}. {text}" if stage.name else text)
 
 
 def _figure(value: float) -> str:
