@@ -22,8 +22,8 @@ if __name__ == "__main__":
     import tensorflow as tf
 
     from tpuexp.catalog.trainer import Hardware
-    from tpuexp.training.feeds import Feed, Pipelines
-    from tpuexp.training.tf_streams import stream_for
+    from tpuexp.training.data_loaders import Feed, Pipelines
+    from tpuexp.training.engines.tf_streams import stream_for
 
     hardware = Hardware("tpu", "nothing", tf.distribute.get_strategy(), xla=True)
     stage = experiment.stages[-1]

@@ -19,7 +19,7 @@ from tpuexp.data.shards import Prepared
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
-    from tpuexp.training.bench import Bench
+    from tpuexp.training.compiled_model import Bench
 
 SECONDS = 3
 

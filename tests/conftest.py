@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tpuexp import events
+from tpuexp.core import events
 from tpuexp.training.runtime import set_environment
 
 import commands

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuexp.errors import split_password
+from tpuexp.core.errors import split_password
 
 
 @given(st.sampled_from(["me", "me@corp", ""]), st.text("a1@:/?# &=%\n").map("x".__add__))

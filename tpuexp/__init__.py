@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from tpuexp.catalog.problem import Example, Part, Problem, Rows, Source
     from tpuexp.catalog.trainer import Hardware, HostGroup, Trainer
     from tpuexp.config.features import declare_feature
+    from tpuexp.core.errors import ConfigError, UserError
+    from tpuexp.core.events import Task, notify
     from tpuexp.data.archives import open_location
     from tpuexp.data.cache import cached, path_or_url
     from tpuexp.data.downloads import download
     from tpuexp.data.records import read_tfrecord
-    from tpuexp.errors import ConfigError, UserError
-    from tpuexp.events import Task, notify
     from tpuexp.scripting.results import Run, Sweep, Trial
     from tpuexp.scripting.starting import load, run, sweep
 
@@ -71,8 +71,8 @@ __all__ = [
 
 # Lightest first: a name is taken from the first module that has it.
 _MODULES = (
-    "errors",
-    "events",
+    "core.errors",
+    "core.events",
     "catalog.fields",
     "catalog.feature",
     "catalog.model",

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from tpuexp.catalog.feature import Direction
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import HostGroup
-from tpuexp.cloud.tpu_types import TpuType
 from tpuexp.config.composition import Composition, compose, compose_one, compose_run
 from tpuexp.config.experiment import Experiment, check_batch_divides
 from tpuexp.config.features import open_source
@@ -17,9 +16,10 @@ from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
-from tpuexp.errors import first_line
-from tpuexp.events import Event, FolderClosing, Notice, listening, notify
-from tpuexp.interrupts import Interrupted
+from tpuexp.core.errors import first_line
+from tpuexp.core.events import Event, FolderClosing, Notice, listening, notify
+from tpuexp.core.interrupts import Interrupted
+from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     from tpuexp.data.inventory import in_use
     from tpuexp.runs.channel import serving
     from tpuexp.runs.folder import claimed_out
-    from tpuexp.training.tasks import assist
+    from tpuexp.training.engines.tasks import assist
 
     experiment = composition.experiment
     experiment.trainer.check()
@@ -144,7 +144,7 @@ def _prepare(composition: Composition) -> tuple["Prepared", _Goal]:
 
 @contextmanager
 def _in_this_process(experiment: Experiment) -> Iterator[_Train]:
-    from tpuexp.training.tasks import sessions
+    from tpuexp.training.engines.tasks import sessions
 
     def train(
         prepared: "Prepared", goal: _Goal, folder: "RunFolder", notices: list[str]
@@ -193,7 +193,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> "RunResult":
 def _check(composition: Composition, tpu: TpuType | None) -> None:
     experiment = composition.experiment
     if tpu:
-        from tpuexp.cloud.preflight import Preflight
+        from tpuexp.preflight.tpu_check import Preflight
 
         Preflight(experiment, tpu).run(_prepare(composition)[0])
         return

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from tpuexp.cli import doctor
-from tpuexp.cloud.conflicts import Setup
-from tpuexp.cloud.installed import Installed
+from tpuexp.preflight.conflicts import Setup
+from tpuexp.preflight.installed import Installed
 from tpuexp.registry.trainers import attached
 from tpuexp.registry.trainers.tpu import JAX_RECIPE, TENSORFLOW_RECIPE
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tpuexp.cloud.installed import Installed
-from tpuexp.cloud.tpu_types import TpuType
+from tpuexp.preflight.installed import Installed
+from tpuexp.preflight.tpu_types import TpuType
 
 from commands import COMMAND, ROOT, in_a_process, tpuexp, write
 from samples import images

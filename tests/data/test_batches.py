@@ -8,7 +8,7 @@ import tensorflow as tf
 from tpuexp.config.hparams import Augmentation
 from tpuexp.data.batches import EvaluationBatches, TrainingBatches
 from tpuexp.data.views import View
-from tpuexp.training.step_inputs import finished_batch
+from tpuexp.network.step_inputs import finished_batch
 
 from commands import prepared
 from samples import class_folders, ids_of, images

@@ -11,7 +11,7 @@ import pytest
 
 from tpuexp.data import writing
 from tpuexp.data.cache import CacheEntry
-from tpuexp.runs.store import Store
+from tpuexp.runs.remote.store import Store
 
 from commands import tpuexp, wait_until, write
 from samples import free_port

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 
 from commands import QUICK, have_same_weights, history_of, model_of, result_of, tpuexp
 from samples import on_backbone
@@ -106,8 +106,8 @@ def test_dead_channels_go_and_new_ones_come_without_changing_what_the_network_co
     import keras
 
     from tpuexp.deploy.compression.channels import Channels
-    from tpuexp.training.blocks import weights_in_order
-    from tpuexp.training.narrowing import convolutions, narrowed
+    from tpuexp.network.blocks import weights_in_order
+    from tpuexp.network.narrowing import convolutions, narrowed
 
     model, random = residual(), np.random.default_rng(0)
     for weight in model.weights:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.deploy.serving.answering import Answerer, opener
+from tpuexp.deploy.serving.service import Answerer, opener
 
 from commands import QUICK, in_a_process, result_of, rows_of, tpuexp, write
 from made_tables import mixed_rows, save_table, table

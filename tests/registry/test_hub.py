@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp import events
 from tpuexp.config.features import open_source
+from tpuexp.core import events
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.prepare import prepare_problem
+from tpuexp.network.network import Blueprint, Network
 from tpuexp.registry.models.hub_presets import open_preset
-from tpuexp.training.network import Blueprint, Network
 
 from commands import composed, in_a_process, model_of, result_of, rows_of, tpuexp, write
 from samples import class_folders, free_port, images

@@ -8,9 +8,9 @@ import pytest
 
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.config.keys import field_hints
+from tpuexp.network.blocks import nodes_of
+from tpuexp.network.network import Blueprint, Network
 from tpuexp.registry.models.backbone import Backbone
-from tpuexp.training.blocks import nodes_of
-from tpuexp.training.network import Blueprint, Network
 
 from commands import composed, history_of, model_of, prepared, result_of, tpuexp
 from samples import class_folders, images

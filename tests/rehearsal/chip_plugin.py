@@ -10,7 +10,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
-from tpuexp.cloud.child import OFFLINE
+from tpuexp.preflight.child import OFFLINE
 from tpuexp.registry.trainers import attached
 from tpuexp.registry.trainers.tpu import Tpu
 
@@ -19,7 +19,7 @@ open_chips = Tpu.connect
 
 
 def inspect(computation):
-    from tpuexp.cloud.rehearsal import compiling
+    from tpuexp.preflight.rehearsal import compiling
 
     compiling.check_ops(computation)
     nodes = list(compiling.nodes_on_the_chip(computation))
@@ -39,7 +39,7 @@ def inspect(computation):
 
 @cache
 def put_in_the_chips():
-    from tpuexp.cloud.rehearsal import chip, compiling
+    from tpuexp.preflight.rehearsal import chip, compiling
 
     chip.stand_in(8, inspect, **OPTIONS)
     compiling.kernel_list()  # now, since on a pod ops run elsewhere

@@ -29,7 +29,7 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.forks]
 AS_ON_A_CPU = ("hparams.dropout=0", "hparams.optimizer=sgd", "trainer.precision=float32")
 SERVE = """
 import json, sys
-from tpuexp.cloud.rehearsal import chip
+from tpuexp.preflight.rehearsal import chip
 chip.serve(json.loads(sys.argv[1]), int(sys.argv[2]), 8)
 """
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tpuexp import events
+from tpuexp.core import events
 
 from browser import cells, opened, traces
 from commands import QUICK, history_of, result_of, rows_of, tpuexp, trials_of, write

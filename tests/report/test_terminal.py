@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tpuexp.events import Notice, Progress
+from tpuexp.core.events import Notice, Progress
 from tpuexp.report import progress
 from tpuexp.report.terminal import Terminal
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp import events
+from tpuexp.core import events
 from tpuexp.runs import channel
 
 from commands import (

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import claimed_out
-from tpuexp.runs.mirror import Mirror
-from tpuexp.runs.store import Store
+from tpuexp.runs.remote.mirror import Mirror
+from tpuexp.runs.remote.store import Store
 
 from commands import (
     QUICK,

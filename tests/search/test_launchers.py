@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 import pytest
 from hydra.core.config_store import ConfigStore
 
-from tpuexp.errors import UserError
-from tpuexp.search.cluster.fleet import Fleet
+from tpuexp.core.errors import UserError
+from tpuexp.search.cluster.job_pool import Fleet
+from tpuexp.search.cluster.messages import Order
 from tpuexp.search.cluster.node import carry_out
-from tpuexp.search.cluster.orders import Order
 
 from commands import (
     QUICK,

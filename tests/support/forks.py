@@ -146,7 +146,7 @@ def _become(request, streams):
     sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", 1, closefd=False)
     sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
-    import_module("tpuexp.timing").restart()
+    import_module("tpuexp.core.timing").restart()
     sys.argv[1:] = arguments
     return runpy.run_module(module, run_name="__main__", alter_sys=True)
 

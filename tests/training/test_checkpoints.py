@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.training.checkpoints import Checkpoint, Standing, load_checkpoint, save_checkpoint
 
 

@@ -7,7 +7,7 @@ from commands import in_a_process
 COMPARE = """
 import jax, keras, numpy as np
 from keras import layers
-from tpuexp.training.jax_convolutions import suited_to
+from tpuexp.training.engines.jax_convolutions import suited_to
 
 images = np.random.default_rng(0).normal(size=(2, 9, 8, 4)).astype("float32")
 for layer in (

@@ -28,7 +28,7 @@ def model():
 
 @given(st.floats(0.05, 0.95), st.floats(0, 0.5), st.floats(0.5, 1), st.integers(1, 300))
 def test_the_smallest_of_each_layer_go_on_a_cubic_schedule(model, sparsity, start, end, steps):
-    from tpuexp.training.pruning import Pruner
+    from tpuexp.training.callbacks.pruning import Pruner
 
     pruner = Pruner(Pruning(sparsity=sparsity, start=start, end=end), model, steps)
     values = dense = model.get_weights()
@@ -44,7 +44,7 @@ def test_the_smallest_of_each_layer_go_on_a_cubic_schedule(model, sparsity, star
 
 
 def test_two_of_every_four_inputs_go(model):
-    from tpuexp.training.pruning import Pruner
+    from tpuexp.training.callbacks.pruning import Pruner
 
     pruner = Pruner(Pruning(pattern="two_of_four"), model, 10)
     few, eight, six = pruner.pruned(model.get_weights(), pruner.last_step)[::2]
@@ -72,7 +72,7 @@ def test_sparsity_is_swept():
 
 
 def test_a_kernel_that_starts_at_zero_still_learns(model):
-    from tpuexp.training.pruning import Pruner
+    from tpuexp.training.callbacks.pruning import Pruner
 
     zeros = [np.zeros_like(value) for value in model.get_weights()]
     released = Pruner(Pruning(sparsity=0.5), model, 10).released(zeros)

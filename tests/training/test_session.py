@@ -79,7 +79,7 @@ def test_a_few_earlier_networks_stay_compiled_and_give_what_they_gave(monkeypatc
 def test_a_trial_is_not_refused_for_the_memory_that_earlier_networks_hold(monkeypatch):
     import tensorflow as tf
 
-    from tpuexp.training.tf_engine import TensorFlowEngine
+    from tpuexp.training.engines.tf_engine import TensorFlowEngine
 
     trials, train = Trials(*BASE), TensorFlowEngine.train
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp import events
+from tpuexp.core import events
 
 from commands import (
     composed,

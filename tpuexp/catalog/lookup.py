@@ -9,7 +9,7 @@ from typing import Any, TypeVar, dataclass_transform
 from tpuexp.catalog.entry import Entry
 from tpuexp.catalog.feature import Features, InputFeature, OutputFeature
 from tpuexp.catalog.plugins import load_plugins, origin_of
-from tpuexp.errors import ConfigError, UserError
+from tpuexp.core.errors import ConfigError, UserError
 
 EntryType = TypeVar("EntryType", bound=type[Entry])
 

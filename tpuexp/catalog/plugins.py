@@ -9,7 +9,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
 
-from tpuexp.errors import UserError, first_line
+from tpuexp.core.errors import UserError, first_line
 
 BUILT_IN = "built in"
 _REGISTRY = "tpuexp.registry"

@@ -10,7 +10,7 @@ from tpuexp.catalog.feature import Features, Tensor
 from tpuexp.catalog.fields import Fraction, Seed
 from tpuexp.catalog.names import same_name, unescaped
 from tpuexp.catalog.splits import stratified_split
-from tpuexp.errors import ConfigError, UserError
+from tpuexp.core.errors import ConfigError, UserError
 
 SPLITS = ("train", "validation", "test")
 SPLIT_KEYS = (

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tpuexp import atomic
 from tpuexp.config.keys import assign
 from tpuexp.config.overrides import Overrides, parse_value
 from tpuexp.config.sources import PRIMARY, YAML_SUFFIXES
-from tpuexp.errors import UserError, nearest
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, nearest
 
 
 class Parser(argparse.ArgumentParser):

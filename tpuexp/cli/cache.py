@@ -4,9 +4,9 @@ from collections import Counter
 
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
+from tpuexp.core.errors import ConfigError
 from tpuexp.data import inventory
 from tpuexp.data.cache import VARIABLE, cache_root
-from tpuexp.errors import ConfigError
 from tpuexp.report.text import size
 
 

@@ -3,7 +3,7 @@
 from tpuexp import api
 from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
 from tpuexp.cli.output import open_terminal
-from tpuexp.cloud.tpu_types import TpuType
+from tpuexp.preflight.tpu_types import TpuType
 
 
 def main(arguments: list[str]) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 from tpuexp import api
 from tpuexp.cli.arguments import Parser, bounded
 from tpuexp.cli.output import complain, open_terminal
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.compression.measures import measured
 from tpuexp.deploy.compression.planning import Compression
-from tpuexp.errors import UserError
-from tpuexp.events import Task
 from tpuexp.report import summaries
 from tpuexp.report.changes import Change, milliseconds, show_changes
 from tpuexp.report.text import score, size

@@ -8,10 +8,10 @@ from collections import Counter
 from tpuexp.catalog.lookup import find
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
-from tpuexp.cloud.conflicts import Conflict, Setup
-from tpuexp.cloud.installed import Installed
+from tpuexp.core.errors import UserError
 from tpuexp.data.cache import VARIABLE, cache_root
-from tpuexp.errors import UserError
+from tpuexp.preflight.conflicts import Conflict, Setup
+from tpuexp.preflight.installed import Installed
 
 _NOT_FOR_USERS = ("dev", "test")
 

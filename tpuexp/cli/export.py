@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
+from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.exports.description import description_file
 from tpuexp.deploy.exports.exporting import TITLES, export
-from tpuexp.errors import UserError
 from tpuexp.report.changes import Change, milliseconds, show_changes
 from tpuexp.report.summaries import shown_path
 from tpuexp.report.text import size

@@ -11,7 +11,7 @@ from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.yaml_files import to_yaml
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 from tpuexp.search.plan import plan_studies
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")

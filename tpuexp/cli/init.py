@@ -12,7 +12,7 @@ from tpuexp.config.features import declared_features
 from tpuexp.config.keys import field_hints
 from tpuexp.config.validation import check_value, unknown_key
 from tpuexp.config.yaml_files import to_yaml
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 
 _HEADING = """\
 # Inferred from the data. Edit it, save it as my.yaml, and then:

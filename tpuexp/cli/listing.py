@@ -10,7 +10,7 @@ from tpuexp.cli.output import open_terminal
 from tpuexp.config.hydra_app import conf_folders
 from tpuexp.config.overrides import CHOICE_KEYS
 from tpuexp.config.sources import YAML_SUFFIXES, built_in_folder
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 
 _KINDS = (*CHOICE_KEYS, "feature", "probe")
 

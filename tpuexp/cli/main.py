@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from tpuexp import interrupts, timing
-from tpuexp.errors import ConfigError, JobError, UserError, disk_full, nearest
+from tpuexp.core import interrupts, timing
+from tpuexp.core.errors import ConfigError, JobError, UserError, disk_full, nearest
 from tpuexp.training.runtime import set_environment
 
 _OF_THE_SAME_NAME = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TextIO
 
-from tpuexp.events import listening
+from tpuexp.core.events import listening
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.text import printable
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from tpuexp.cli import trained_run
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
+from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.inference import predict
-from tpuexp.errors import UserError
 from tpuexp.report.summaries import shown_path
 
 

@@ -3,9 +3,9 @@
 from tpuexp import api
 from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
 from tpuexp.cli.output import open_terminal
+from tpuexp.core.errors import UserError
 from tpuexp.data.cache import VARIABLE
 from tpuexp.data.shards import shards_entry
-from tpuexp.errors import UserError
 
 
 def main(arguments: list[str]) -> int:

@@ -7,8 +7,8 @@ import signal
 from tpuexp.cli.arguments import Parser, bounded
 from tpuexp.cli.output import open_terminal
 from tpuexp.cli.trained_run import take_trainer
-from tpuexp.errors import UserError
-from tpuexp.interrupts import Interrupted
+from tpuexp.core.errors import UserError
+from tpuexp.core.interrupts import Interrupted
 
 _TOKEN_VARIABLE = "TPUEXP_SERVE_TOKEN"
 
@@ -21,9 +21,9 @@ def main(arguments: list[str]) -> int:
         raise UserError(
             f"The token, from --token or {_TOKEN_VARIABLE}, is empty or not plain ASCII."
         )
-    from tpuexp.deploy.serving.answering import Answerer, opener
     from tpuexp.deploy.serving.app import Settings
     from tpuexp.deploy.serving.server import serve
+    from tpuexp.deploy.serving.service import Answerer, opener
 
     load = opener(*_model_and_trainer([options.model, *options.overrides]))
     limits = round(options.max_body_mb * 1e6), options.max_queue

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from tpuexp import atomic
 from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
 from tpuexp.cli.output import open_terminal
 from tpuexp.cloud import tony
@@ -19,7 +18,8 @@ from tpuexp.cloud.vertex_client import send
 from tpuexp.cloud.vertex_gpus import gpus_for
 from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, machine_spec
 from tpuexp.cloud.vertex_request import Placement, request_for
-from tpuexp.errors import ConfigError, UserError
+from tpuexp.core import atomic
+from tpuexp.core.errors import ConfigError, UserError
 
 _USAGE = "tpuexp submit vertex|tony [KEY=VALUE ...] [-m] [--dry-run]"
 

@@ -13,7 +13,7 @@ from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
 from tpuexp.cli.output import complain, open_terminal
 from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, spell
-from tpuexp.interrupts import Interrupted
+from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
 from tpuexp.report.summaries import shown_path
 from tpuexp.report.terminal import Terminal
@@ -21,7 +21,7 @@ from tpuexp.report.text import duration, score
 
 if TYPE_CHECKING:
     from tpuexp.runs.result import TrialRecord
-    from tpuexp.search.standings import Standings
+    from tpuexp.search.leaderboard import Standings
     from tpuexp.search.sweep import SweepResult
 
 _USAGE = """\
@@ -99,7 +99,7 @@ def _sweep(terminal: Terminal, options: argparse.Namespace, overrides: Overrides
     if result is None:
         terminal.line(_NOT_THE_CHIEF)
         return 0
-    from tpuexp.search.standings import by_problem, leaderboard
+    from tpuexp.search.leaderboard import by_problem, leaderboard
 
     for studies in by_problem(result.studies):
         if ranked := leaderboard(studies):
@@ -155,7 +155,7 @@ def _show_best(
 def _show_counts(terminal: Terminal, result: "SweepResult") -> None:
     from tpuexp.report.facts import StudyFacts
     from tpuexp.report.sweep_advice import advice_for_study
-    from tpuexp.search.standings import by_problem, count_states, leaderboard
+    from tpuexp.search.leaderboard import by_problem, count_states, leaderboard
 
     terminal.line()
     for studies in by_problem(result.studies) if not result.interruption else ():

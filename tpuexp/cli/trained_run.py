@@ -9,9 +9,9 @@ from typing import Any
 from tpuexp.catalog.problem import SPLITS
 from tpuexp.cli.arguments import Parser, problem_values
 from tpuexp.config.overrides import parse_value
+from tpuexp.core.errors import UserError
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.run_data import members_for
-from tpuexp.errors import UserError
 
 
 def add_arguments(parser: Parser, default_split: str) -> None:

@@ -14,7 +14,7 @@ from rich.live import Live
 
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
-from tpuexp.errors import ConfigError, UserError
+from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.report.dashboard import headlines, probe_cells, screen
 from tpuexp.report.following import Follower
 

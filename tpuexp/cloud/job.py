@@ -13,8 +13,8 @@ from tpuexp.config.features import declared_features
 from tpuexp.config.hydra_app import conf_folders, create_hydra
 from tpuexp.config.keys import location_of
 from tpuexp.config.overrides import Overrides, spell
-from tpuexp.errors import UserError
-from tpuexp.events import notify
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import notify
 from tpuexp.runs.identity import locations, plugins_of
 from tpuexp.search.plan import StudyPlan, plan_studies
 from tpuexp.search.space import Choices

@@ -6,8 +6,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tpuexp.cloud.job import Job
-from tpuexp.errors import UserError, some
-from tpuexp.events import notify
+from tpuexp.core.errors import UserError, some
+from tpuexp.core.events import notify
 
 _MARK = "Written by tpuexp submit tony"
 

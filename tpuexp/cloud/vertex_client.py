@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tpuexp.cloud.vertex_request import Request
-from tpuexp.errors import UserError, first_line
+from tpuexp.core.errors import UserError, first_line
 
 _TIMEOUT_SECONDS = 120
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tpuexp.errors import UserError, some
+from tpuexp.core.errors import UserError, some
 
 Counts = dict[str, tuple[int, ...]]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from tpuexp.cloud.job import Job
 from tpuexp.cloud.vertex_gpus import Gpus, comes_with_gpus
-from tpuexp.errors import ConfigError, UserError
+from tpuexp.core.errors import ConfigError, UserError
 
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
 TPUS: dict[str, dict[str, Any]] = {

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from tpuexp.cloud.job import Job
 from tpuexp.cloud.vertex_machines import server_spec
 from tpuexp.cloud.vertex_study import tuning_fields
+from tpuexp.core.errors import UserError
 from tpuexp.data import cache
-from tpuexp.errors import UserError
 
 _MOUNTED_BUCKETS = Path("/gcs")
 

@@ -6,8 +6,8 @@ from typing import Any
 from tpuexp.config.features import declared_features
 from tpuexp.config.overrides import spell
 from tpuexp.config.search import Search
-from tpuexp.errors import ConfigError, UserError
-from tpuexp.events import notify
+from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.core.events import notify
 from tpuexp.search.goals import COSTS
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.space import Choices, Interval, Parameter, Space

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpuexp.cloud.parameter_names import key_for
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.runs.result import RunResult
 
 _METRIC_FILE, _TRIAL_ID = "CLOUD_ML_HP_METRIC_FILE", "CLOUD_ML_TRIAL_ID"

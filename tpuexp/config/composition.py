@@ -29,8 +29,8 @@ from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
 from tpuexp.config.yaml_files import escape_interpolation
-from tpuexp.errors import ConfigError, some, split_password
-from tpuexp.events import notify
+from tpuexp.core.errors import ConfigError, some, split_password
+from tpuexp.core.events import notify
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tpuexp.config.keys import field_hints, leaf_hints
 from tpuexp.config.recipe_checks import check_initial_weights, check_recipe
 from tpuexp.config.stages import Stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, unknown_key, validate
-from tpuexp.errors import ConfigError, some
+from tpuexp.core.errors import ConfigError, some
 
 ENTRY_KINDS = ("problem", "model", "trainer")
 GROUPS = ("problem", "model", "hparams", "trainer", "search")

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from tpuexp import timing
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.names import escaped
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.keys import field_hints
 from tpuexp.config.validation import check_value, unknown_key, validate
-from tpuexp.errors import ConfigError
+from tpuexp.core import timing
+from tpuexp.core.errors import ConfigError
 
 PREFIX = "problem.features."
 

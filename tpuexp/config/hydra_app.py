@@ -24,7 +24,7 @@ from tpuexp.config.keys import defaults_of
 from tpuexp.config.launcher import unknown_launcher
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, ConfFolder, built_in_folder, entry_defaults
-from tpuexp.errors import ConfigError, UserError, first_line
+from tpuexp.core.errors import ConfigError, UserError, first_line
 
 AUTO = "auto"
 SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 
 Kind = Literal["ray", "slurm", "local"]
 

@@ -22,7 +22,7 @@ from tpuexp.config.keys import leaf_hints, mark_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
 from tpuexp.config.yaml_files import escape_interpolation
-from tpuexp.errors import ConfigError, first_line, split_password
+from tpuexp.core.errors import ConfigError, first_line, split_password
 
 CHOICE_KEYS = (*GROUPS, "experiment")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.config.hparams import HParams
 from tpuexp.config.stages import Stage
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 
 
 def check_recipe(stage: Stage, features: Features) -> None:

@@ -20,7 +20,7 @@ from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
 from tpuexp.config.keys import defaults_of, merged
 from tpuexp.config.stages import with_named_stages
 from tpuexp.config.yaml_files import read_yaml
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 
 PRIMARY = "config"
 YAML_SUFFIXES = (".yaml", ".yml")

@@ -11,7 +11,7 @@ from annotated_types import Ge
 from tpuexp.config.hparams import HParams, Pruning
 from tpuexp.config.keys import flatten, leaf_hints, merged
 from tpuexp.config.validation import check_value, unknown_key, validate
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 
 LAST = "last"
 _IMAGE_SIZE = Annotated[int, Ge(4)] | None

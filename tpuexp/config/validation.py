@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from tpuexp.config.keys import alternatives, field_hints, leaf_hints, literals_of
-from tpuexp.errors import ConfigError, nearest, some
+from tpuexp.core.errors import ConfigError, nearest, some
 
 Schema = TypeVar("Schema")
 

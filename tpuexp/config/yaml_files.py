@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 
-from tpuexp.errors import ConfigError, first_line
+from tpuexp.core.errors import ConfigError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000

@@ -10,10 +10,10 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from tpuexp import atomic
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, first_line, nearest
+from tpuexp.core.events import Task
 from tpuexp.data.cache import building, cache_root, digest_of, is_url, path_or_url
-from tpuexp.errors import UserError, disk_full, first_line, nearest
-from tpuexp.events import Task
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _UTF8_NAME_FLAG = 0x800

@@ -12,9 +12,9 @@ from typing import Any, cast
 import platformdirs
 from filelock import FileLock, Timeout
 
-from tpuexp import atomic
-from tpuexp.errors import UserError, disk_full, first_line
-from tpuexp.events import notify
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, first_line
+from tpuexp.core.events import notify
 
 FORMAT = 1
 VARIABLE = "TPUEXP_CACHE"

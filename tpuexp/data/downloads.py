@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tpuexp import atomic
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, first_line
+from tpuexp.core.events import Task
 from tpuexp.data.cache import building, cache_root, digest_of
-from tpuexp.errors import UserError, disk_full, first_line
-from tpuexp.events import Task
 
 CONNECT_SECONDS = 10
 _STALL_SECONDS = 60

@@ -12,8 +12,8 @@ from typing import Any, cast
 
 from filelock import FileLock, Timeout
 
+from tpuexp.core.errors import UserError
 from tpuexp.data.cache import FORMAT, cache_root, is_url
-from tpuexp.errors import UserError
 
 KINDS = ("shards", "frozen", "compiled", "notes", "downloads", "unpacked")
 _ON_THE_LOCAL_DISK = ("downloads", "unpacked")

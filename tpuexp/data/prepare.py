@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tpuexp import timing
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.experiment import Experiment
+from tpuexp.core import timing
+from tpuexp.core.errors import UserError, some
+from tpuexp.core.events import notify
 from tpuexp.data.cache import CacheEntry, building, digest_of
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
-from tpuexp.errors import UserError, some
-from tpuexp.events import notify
 
 WriteElsewhere = Callable[[CacheEntry, Sequence[int]], None]
 """Has other machines write the parts with these numbers."""

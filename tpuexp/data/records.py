@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from tpuexp.catalog.feature import Stored
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 
 _LISTS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
 _CRC_MASK = 0xA282EAD8

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from tpuexp.catalog.feature import Feature, Features, UnusableValue
 from tpuexp.catalog.problem import Example, Rows
+from tpuexp.core.errors import UserError
 from tpuexp.data.shards import ID_KEY, blank_key, record_key, values_an_example
-from tpuexp.errors import UserError
 
 _ARROW_TYPES = {"string": pa.binary(), "int64": pa.int64(), "float32": pa.float32()}
 _VALUES_A_PIECE = 2_000_000

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tpuexp import atomic
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.duplicates import count_duplicates, input_digests, own_records
 from tpuexp.data.prepare import WriteElsewhere
 from tpuexp.data.records import encode_records
 from tpuexp.data.shards import blank_key, record_key
 from tpuexp.data.storing import stored_pieces, stored_table
-from tpuexp.errors import UserError
-from tpuexp.events import Task, notify
 
 _SKIPPED_KEPT = 1000
 _ROWS_A_SHARD = 32_768

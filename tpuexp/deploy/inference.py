@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.catalog.trainer import Hardware, Trainer
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Split, values_an_example
 from tpuexp.deploy.placing import needs_float32, trainer_for
-from tpuexp.errors import UserError
-from tpuexp.events import Task, notify
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
     from tpuexp.data.batches import EvaluationBatch
-    from tpuexp.training.engine import Scored
-    from tpuexp.training.evaluation import Outcomes
+    from tpuexp.evaluation.scoring import Outcomes
+    from tpuexp.training.engines.base import Scored
 
 _BATCH_PER_REPLICA = 32
 _VALUES_A_LARGE_BATCH = 65_536  # of small examples, when there are very many
@@ -43,7 +43,7 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
     if split.unlabelled:
         notify(f"{split.unlabelled:,} examples have no label, and are not scored.", warning=True)
     runtime.load_tensorflow(_trainer(members).environment())
-    from tpuexp.training.evaluation import metrics_of
+    from tpuexp.evaluation.scoring import metrics_of
 
     return metrics_of(_outcomes(members, "Evaluating"), split.features)
 
@@ -84,8 +84,8 @@ def _trainer(members: Sequence[Member]) -> Trainer:
 
 def _outcomes(members: Sequence[Member], label: str) -> Iterator["Outcomes"]:
     hardware = runtime.connect(_trainer(members))
-    from tpuexp.training.evaluation import outcome_of
-    from tpuexp.training.objective import mean_scores, with_losses
+    from tpuexp.evaluation.scoring import outcome_of
+    from tpuexp.network.objective import mean_scores, with_losses
 
     notify(f"Device: {hardware.description}")
     split = members[0].split
@@ -115,10 +115,10 @@ def _scored(
     member: Member, hardware: Hardware, size: int
 ) -> Iterator[tuple["EvaluationBatch", "Scored"]]:
     from tpuexp.data.batches import EvaluationBatches
-    from tpuexp.training.engine import Scored
-    from tpuexp.training.objective import Objective
-    from tpuexp.training.runners import runner, transforms_in_step
-    from tpuexp.training.saved import load_whole, views_of
+    from tpuexp.network.objective import Objective
+    from tpuexp.network.saved import load_whole, views_of
+    from tpuexp.training.engines.base import Scored
+    from tpuexp.training.engines.runners import runner, transforms_in_step
 
     run, split = member.run, member.split
     float32 = needs_float32(run, hardware) and not member.keeps_precision

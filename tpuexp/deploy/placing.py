@@ -6,8 +6,8 @@ from typing import Any
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import Hardware, Trainer
 from tpuexp.config.experiment import entry_from_config
-from tpuexp.errors import ConfigError
-from tpuexp.events import notify
+from tpuexp.core.errors import ConfigError
+from tpuexp.core.events import notify
 from tpuexp.runs.run_folder import RunFolder
 
 _FOR_TRAINING_ONLY = ("precision", "accumulate", "checkpoint_seconds", "cache_gb", "profile")

@@ -6,12 +6,12 @@ from typing import Any
 
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.config.features import open_source
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import notify
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.placing import trainer_for
-from tpuexp.errors import UserError
-from tpuexp.events import notify
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_best_runs, open_run

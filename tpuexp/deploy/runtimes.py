@@ -10,8 +10,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Features, Stored, Tensor
+from tpuexp.network.saved import load_whole, views_of
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.training.saved import load_whole, views_of
 
 Columns = Mapping[str, Sequence[Stored]]
 Arrays = dict[str, NDArray[Any]]

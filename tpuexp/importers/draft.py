@@ -11,7 +11,7 @@ from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import assign, field_hints
 from tpuexp.config.search import Search
 from tpuexp.config.validation import check_value, describe, unknown_key
-from tpuexp.errors import ConfigError, UserError
+from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.importers.settings import Setting
 from tpuexp.search.space import parse_space
 

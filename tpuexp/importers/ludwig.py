@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.importers.draft import Draft
 from tpuexp.importers.ludwig_columns import FEATURE_LISTS, declare_columns
 from tpuexp.importers.ludwig_features import carry_features

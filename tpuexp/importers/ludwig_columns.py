@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.importers.draft import Draft, Key, NotCarried
 from tpuexp.importers.settings import Setting, below, word_of
 

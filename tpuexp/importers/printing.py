@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 
 from tpuexp.config.yaml_files import to_yaml
-from tpuexp.errors import without_passwords
+from tpuexp.core.errors import without_passwords
 from tpuexp.importers.draft import Draft
 from tpuexp.importers.settings import Setting
 

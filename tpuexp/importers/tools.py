@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.importers import ludwig, tuning
 from tpuexp.importers.draft import Draft
 from tpuexp.importers.settings import read_config

@@ -10,7 +10,7 @@ from tpuexp.cloud.parameter_names import bare, key_for
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import assign, leaf_hints
 from tpuexp.config.validation import unknown_key
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 from tpuexp.importers.draft import Draft, NotCarried
 from tpuexp.importers.settings import Setting
 from tpuexp.importers.tuning_ranges import domain_of, our_values

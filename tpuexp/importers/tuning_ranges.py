@@ -8,7 +8,7 @@ from typing import Any
 from tpuexp.cloud.vertex_study import SCALES
 from tpuexp.config.keys import alternatives
 from tpuexp.config.validation import check_value, describe
-from tpuexp.errors import ConfigError, some
+from tpuexp.core.errors import ConfigError, some
 from tpuexp.importers.draft import NotCarried
 from tpuexp.search.space import Choices, Interval
 

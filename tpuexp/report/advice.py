@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpuexp.errors import some
+from tpuexp.core.errors import some
 from tpuexp.report.classes import ClassRow, class_rows
 from tpuexp.report.facts import RunFacts
 from tpuexp.report.text import score

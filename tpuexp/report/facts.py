@@ -7,7 +7,7 @@ from typing import Any
 
 from tpuexp.config.hparams import HParams
 from tpuexp.config.validation import validate
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.runs.result import UNFINISHED, RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import BRING_UP_TO_DATE, SweepFolder

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.report.facts import RunFacts, StudyFacts, studies_in
 from tpuexp.runs.channel import Question, is_running
 from tpuexp.runs.folder import Folder, kind_of

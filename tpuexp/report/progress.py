@@ -8,7 +8,7 @@ from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn
 from rich.progress import Progress as RichProgress
 from rich.table import Column
 
-from tpuexp.events import Progress
+from tpuexp.core.events import Progress
 from tpuexp.report.text import duration, printable
 
 _SECONDS_BETWEEN_LINES = 10

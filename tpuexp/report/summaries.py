@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.text import PHASES, duration, score, setting, short_keys
+from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult, TrialRecord
-from tpuexp.runs.staging import with_urls
 
 if TYPE_CHECKING:
     from tpuexp.report.advice import Advice
-    from tpuexp.search.standings import Standings
+    from tpuexp.search.leaderboard import Standings
 
 _PLACES = 5
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import assign
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.report.advice import Advice, advice_for_run
 from tpuexp.report.facts import StudyFacts
 from tpuexp.report.text import setting

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tpuexp.events import EpochEnded, Event, Notice, Progress, TrialEnded
+from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded
 from tpuexp.report.progress import Bars, Lines
 from tpuexp.report.text import duration, printable, score, setting, short_keys
 

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from tpuexp.config.overrides import spell
-from tpuexp.errors import without_passwords
-from tpuexp.runs.staging import with_urls
+from tpuexp.core.errors import without_passwords
+from tpuexp.runs.remote.staging import with_urls
 
 PHASES = {
     "start_up": "start-up",

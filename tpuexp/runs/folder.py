@@ -15,11 +15,11 @@ from typing import Any, ClassVar
 
 from omegaconf import OmegaConf
 
-from tpuexp import atomic
 from tpuexp.config.yaml_files import read_yaml, to_yaml
-from tpuexp.errors import UserError, disk_full, some
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, some
+from tpuexp.runs.remote.staging import fetched, staged
 from tpuexp.runs.result import FORMAT
-from tpuexp.runs.staging import fetched, staged
 
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
 _OUR_NAMES = (

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
-from tpuexp import atomic
 from tpuexp.config.overrides import spell
-from tpuexp.events import EpochEnded, Event, Notice
+from tpuexp.core import atomic
+from tpuexp.core.events import EpochEnded, Event, Notice
 from tpuexp.runs.run_folder import RunFolder
 
 

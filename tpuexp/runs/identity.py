@@ -10,7 +10,7 @@ from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.plugins import BUILT_IN, origin_of
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.keys import flatten, location_of
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 
 _DEFAULT_SEARCHES = ("hparams.default_search", "hparams.accelerator_search")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tpuexp import atomic
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import features_from_config
 from tpuexp.config.experiment import Experiment
-from tpuexp.errors import UserError
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import Folder, read_json
 from tpuexp.runs.identity import check_plugins, contents, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult

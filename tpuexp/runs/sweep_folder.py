@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpuexp import atomic
 from tpuexp.config.overrides import spell
-from tpuexp.errors import UserError
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import Folder, kind_of, read_json
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder

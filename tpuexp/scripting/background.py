@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 
 
 class Background:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from tpuexp.core.errors import UserError, first_line
+from tpuexp.core.events import Event, Notice, listening
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy import inference
 from tpuexp.deploy.run_data import members_for
-from tpuexp.errors import UserError, first_line
-from tpuexp.events import Event, Notice, listening
 from tpuexp.report.facts import studies_in
 from tpuexp.report.page.writing import summary_of
 from tpuexp.report.text import score

@@ -7,15 +7,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from tpuexp import api, interrupts, timing
+from tpuexp import api
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.features import declared_features
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, spell
-from tpuexp.errors import UserError
-from tpuexp.events import listening
+from tpuexp.core import interrupts, timing
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import listening
 from tpuexp.report.terminal import Terminal
 from tpuexp.runs.folder import claimed_out, kind_of, readable_folder
 from tpuexp.scripting.background import Background

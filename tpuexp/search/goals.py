@@ -8,7 +8,7 @@ from tpuexp.catalog.feature import Direction
 from tpuexp.catalog.problem import Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.search import Bounds, Search
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 from tpuexp.runs.result import RunResult, TrialRecord
 
 COSTS: Mapping[str, Direction] = dict.fromkeys(("parameters", "latency_ms"), "minimize")

@@ -4,10 +4,17 @@ from collections.abc import Sequence
 
 from filelock import FileLock
 
-from tpuexp.errors import UserError, some
+from tpuexp.core.errors import UserError, some
 from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.search.leaderboard import (
+    Standings,
+    by_problem,
+    count_states,
+    leaderboard,
+    summary,
+    table,
+)
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.standings import Standings, by_problem, count_states, leaderboard, summary, table
 
 
 def check_same_studies(folder: SweepFolder, plans: Sequence[StudyPlan]) -> None:

@@ -19,7 +19,7 @@ from tpuexp.config.keys import assign, flatten, leaf_hints
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
-from tpuexp.errors import ConfigError, some, split_password
+from tpuexp.core.errors import ConfigError, some, split_password
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.space import Choices, Space, parse_space, space_entries
 

@@ -13,7 +13,7 @@ from tpuexp.config.experiment import GROUPS
 from tpuexp.config.keys import alternatives, location_of
 from tpuexp.config.overrides import parse_value, spell, swept_values
 from tpuexp.config.validation import check_value, describe, unknown_key
-from tpuexp.errors import ConfigError
+from tpuexp.core.errors import ConfigError
 
 Point = dict[str, Any]
 

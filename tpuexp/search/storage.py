@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
 
-from tpuexp import atomic
-from tpuexp.errors import UserError, disk_full, first_line, split_password
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, first_line, split_password
 
 _BUSY_SECONDS = 120
 

@@ -12,7 +12,7 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from tpuexp import atomic
+from tpuexp.core import atomic
 from tpuexp.runs.result import TrialRecord
 from tpuexp.search.algorithms import (
     make_pruner,

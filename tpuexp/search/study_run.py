@@ -5,30 +5,30 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from pathlib import Path
 
-from tpuexp import atomic, interrupts
 from tpuexp.catalog.problem import Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
+from tpuexp.core import atomic, interrupts
+from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import digest_of
 from tpuexp.data.prepare import Spread, prepare_experiment, shards_key
 from tpuexp.data.shards import Prepared, shards_entry
-from tpuexp.errors import ConfigError, UserError
-from tpuexp.events import Task, notify
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.identity import plugins_of
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.director import StudyDirector
 from tpuexp.search.goals import Goals
 from tpuexp.search.hosts.leader import Leader
 from tpuexp.search.hosts.workers import WorkersOfAllHosts
+from tpuexp.search.leaderboard import Standings
 from tpuexp.search.overview import Overview
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.resuming import check_same_sweep, sweep_contents
-from tpuexp.search.standings import Standings
+from tpuexp.search.scheduler import StudyDirector
 from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, holding, storage_errors
 from tpuexp.search.study import Study, read_records
-from tpuexp.search.supervisor import StartWorker, Supervisor
-from tpuexp.search.worker_process import WorkerProcess
+from tpuexp.search.workers.pool import StartWorker, Supervisor
+from tpuexp.search.workers.worker_process import WorkerProcess
 
 
 class Problems:

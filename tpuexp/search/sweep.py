@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tpuexp.catalog.trainer import HostGroup
+from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.core.events import FolderClosing, emit
 from tpuexp.data.inventory import in_use
-from tpuexp.errors import ConfigError, UserError
-from tpuexp.events import FolderClosing, emit
 from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import claimed_out
 from tpuexp.runs.sweep_folder import SweepFolder
@@ -15,9 +15,9 @@ from tpuexp.search.cluster.connection import Cluster, connected
 from tpuexp.search.cluster.launching import Launch
 from tpuexp.search.hosts.follower import follow
 from tpuexp.search.hosts.leader import Leader, leading
+from tpuexp.search.leaderboard import Standings
 from tpuexp.search.overview import check_same_studies
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.standings import Standings
 from tpuexp.search.study_run import Problems, StudyRun, opened_studies
 
 

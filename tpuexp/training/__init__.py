@@ -1,1 +1,1 @@
-"""Networks, the engine that steps them, and the loop around it."""
+"""Learners, the train step, and the loop around it."""

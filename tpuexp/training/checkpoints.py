@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tpuexp import atomic
-from tpuexp.errors import UserError, first_line
-from tpuexp.events import notify
-from tpuexp.training.engine import Arrays
-from tpuexp.training.hosts import Hosts
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, first_line
+from tpuexp.core.events import notify
+from tpuexp.training.engines.base import Arrays
+from tpuexp.training.engines.hosts import Hosts
 
 FORMAT = 1
 _KEPT = 2  # one to fall back on, if the newest is damaged

@@ -12,22 +12,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tpuexp import timing
 from tpuexp.catalog.feature import InputFeature, Stored, Tensor
 from tpuexp.catalog.trainer import Hardware
+from tpuexp.core import timing
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task, notify
 from tpuexp.data import inventory
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.cache import CacheEntry, building, digest_of, is_url, path_or_url
 from tpuexp.data.records import encode_record, read_tfrecord
 from tpuexp.data.shards import SHUFFLE_VALUES, Split, record_key
 from tpuexp.data.views import View, is_augmented
-from tpuexp.errors import UserError
-from tpuexp.events import Task, notify
-from tpuexp.training.digests import network_digest
-from tpuexp.training.hosts import Hosts
-from tpuexp.training.network import Network
-from tpuexp.training.runners import runner, transforms_in_step
-from tpuexp.training.step_inputs import finished_inputs
+from tpuexp.network.digests import network_digest
+from tpuexp.network.network import Network
+from tpuexp.network.step_inputs import finished_inputs
+from tpuexp.training.engines.hosts import Hosts
+from tpuexp.training.engines.runners import runner, transforms_in_step
 
 BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
 _DISK_LEFT_FREE = 1e9

@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from tpuexp import timing
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
-from tpuexp.errors import UserError
-from tpuexp.events import EpochEnded, Notice, Task, emit
-from tpuexp.training.bench import Bench
+from tpuexp.core import timing
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import EpochEnded, Notice, Task, emit
+from tpuexp.evaluation.scoring import metrics_of, outcomes
+from tpuexp.training.callbacks.inspection import answer, where_it_broke
+from tpuexp.training.callbacks.profiling import Profile
+from tpuexp.training.callbacks.pruning import Pruner
+from tpuexp.training.callbacks.snapshot import Snapshot
 from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
-from tpuexp.training.evaluation import metrics_of, outcomes
-from tpuexp.training.hosts import Hosts
-from tpuexp.training.inspection import answer, where_it_broke
-from tpuexp.training.profiling import Profile
-from tpuexp.training.pruning import Pruner
+from tpuexp.training.compiled_model import Bench
+from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.schedules import learning_rates
-from tpuexp.training.snapshot import Snapshot
 
 _SECONDS_A_CALL = 0.25  # between looks at progress, signals and divergence
 

@@ -11,25 +11,25 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpuexp import atomic, interrupts, timing
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import flatten
 from tpuexp.config.stages import Stage
+from tpuexp.core import atomic, interrupts, timing
+from tpuexp.core.errors import UserError, disk_full, first_line
+from tpuexp.core.events import Notice, emit, listening, notify
 from tpuexp.data.shards import Prepared
-from tpuexp.errors import UserError, disk_full, first_line
-from tpuexp.events import Notice, emit, listening, notify
+from tpuexp.evaluation.error_analysis import findings_of
+from tpuexp.evaluation.scoring import metrics_of, outcomes
 from tpuexp.runs.channel import answer_questions, serving
 from tpuexp.runs.history import History, log
 from tpuexp.runs.result import UNFINISHED, RunResult
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.training.bench import Bench
+from tpuexp.training.callbacks.profiling import Profile
 from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, of_first_host, save_checkpoint
-from tpuexp.training.evaluation import metrics_of, outcomes
-from tpuexp.training.findings import findings_of
+from tpuexp.training.compiled_model import Bench
+from tpuexp.training.engines.runners import spans_processes
 from tpuexp.training.loop import Hooks, Loop, Stopped
-from tpuexp.training.profiling import Profile
-from tpuexp.training.runners import spans_processes
 from tpuexp.training.session import Session
 from tpuexp.training.shared_stages import SharedStages
 

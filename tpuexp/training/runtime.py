@@ -14,8 +14,8 @@ from dataclasses import replace
 from importlib import import_module
 
 from tpuexp.catalog.trainer import Hardware, HostGroup, Trainer
-from tpuexp.errors import ConfigError, UserError, first_line
-from tpuexp.events import Task
+from tpuexp.core.errors import ConfigError, UserError, first_line
+from tpuexp.core.events import Task
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 # An abort runs no Python, so a second process waits for this one's end and shows what was held.
@@ -87,7 +87,7 @@ def open_devices(trainer: Trainer) -> Hardware:
             key="trainer.devices",
         )
     if hardware.jax_devices:
-        from tpuexp.training.compilation_cache import keep_compiled_steps
+        from tpuexp.training.engines.compilation_cache import keep_compiled_steps
 
         keep_compiled_steps()
     if trainer.precision != "auto":

@@ -10,15 +10,15 @@ import keras
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment, check_batch_divides
 from tpuexp.config.stages import Stage
+from tpuexp.core.errors import ConfigError
+from tpuexp.core.events import notify
 from tpuexp.data.shards import Prepared
-from tpuexp.errors import ConfigError
-from tpuexp.events import notify
-from tpuexp.training.bench import Bench
-from tpuexp.training.engine import Arrays
-from tpuexp.training.hosts import Hosts
-from tpuexp.training.network import Blueprint
-from tpuexp.training.saved import weights_for
-from tpuexp.training.team import Orders, packed
+from tpuexp.network.network import Blueprint
+from tpuexp.network.saved import weights_for
+from tpuexp.training.compiled_model import Bench
+from tpuexp.training.engines.base import Arrays
+from tpuexp.training.engines.hosts import Hosts
+from tpuexp.training.engines.multi_worker import Orders, packed
 
 # Of the networks that the current trial does not use. They hold their memory on the device.
 _MOST_IDLE = 6

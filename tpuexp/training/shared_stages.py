@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tpuexp import atomic
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.stages import Stage
+from tpuexp.core import atomic
 from tpuexp.data.cache import digest_of
 from tpuexp.data.shards import Prepared
 from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from tpuexp.errors import UserError
-from tpuexp.training.blocks import Step, steps_of
-from tpuexp.training.costs import flops_a_weight
+from tpuexp.core.errors import UserError
+from tpuexp.network.blocks import Step, steps_of
+from tpuexp.network.costs import flops_a_weight
 
 Cost = Literal["flops", "parameters"]
 

@@ -22,9 +22,9 @@ class Measures:
 
 
 def measured(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
-    from tpuexp.training.blocks import steps_of
-    from tpuexp.training.costs import flops_a_weight, latency_ms
-    from tpuexp.training.saved import load_whole
+    from tpuexp.network.blocks import steps_of
+    from tpuexp.network.costs import flops_a_weight, latency_ms
+    from tpuexp.network.saved import load_whole
 
     result = run.read_result()
     assert result

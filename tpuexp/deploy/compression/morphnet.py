@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Tensor
 from tpuexp.config.experiment import Experiment
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Prepared
 from tpuexp.deploy.compression.channels import Channels, Cost, Group, Widths
-from tpuexp.errors import UserError
-from tpuexp.events import Task, notify
-from tpuexp.training.bench import Bench
-from tpuexp.training.blocks import weights_in_order
-from tpuexp.training.narrowing import convolutions
-from tpuexp.training.network import Network
+from tpuexp.network.blocks import weights_in_order
+from tpuexp.network.narrowing import convolutions
+from tpuexp.network.network import Network
+from tpuexp.training.compiled_model import Bench
 from tpuexp.training.session import Session
 
 _RISING_STRENGTH = (0.03, 3.0)

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpuexp import atomic
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, spell
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import notify
 from tpuexp.data.prepare import prepare_problem
 from tpuexp.data.shards import Prepared
-from tpuexp.errors import UserError
-from tpuexp.events import notify
 from tpuexp.runs.identity import file_content, locations
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder

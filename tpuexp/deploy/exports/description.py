@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tpuexp import atomic
 from tpuexp.catalog.feature import Features, OutputFeature
 from tpuexp.catalog.lookup import features_from_config
 from tpuexp.catalog.problem import Problem
 from tpuexp.config.experiment import entry_from_config
-from tpuexp.errors import UserError
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import read_json
 from tpuexp.runs.identity import check_plugins, locations
 from tpuexp.runs.result import FORMAT

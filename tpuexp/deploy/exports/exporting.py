@@ -11,12 +11,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tpuexp import atomic
 from tpuexp.catalog.lookup import find
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, first_line
+from tpuexp.core.events import Task
 from tpuexp.deploy.exports.description import Description, Format, description_file
 from tpuexp.deploy.run_data import own_split, prepared_data
-from tpuexp.errors import UserError, disk_full, first_line
-from tpuexp.events import Task
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
 

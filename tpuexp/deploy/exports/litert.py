@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tpuexp.catalog.feature import Features
+from tpuexp.core.errors import UserError, some
 from tpuexp.deploy.exports.description import Description
 from tpuexp.deploy.exports.network import ExportRuntime, holding_weights, needed, network_function
 from tpuexp.deploy.runtimes import Arrays, RunRuntime
-from tpuexp.errors import UserError, some
 
 RUNTIME = "ai_edge_litert.interpreter"
 

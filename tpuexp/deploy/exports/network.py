@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from tpuexp.catalog.feature import Features, Tensor
+from tpuexp.core.errors import UserError
 from tpuexp.deploy.exports.description import Description
 from tpuexp.deploy.runtimes import Arrays, RunRuntime, Runtime
-from tpuexp.errors import UserError
 
 
 class ExportRuntime(Runtime):

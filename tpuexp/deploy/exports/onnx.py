@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tpuexp.catalog.feature import Features
+from tpuexp.core.errors import UserError
 from tpuexp.deploy.exports.description import Description
 from tpuexp.deploy.exports.network import ExportRuntime, needed, network_function
 from tpuexp.deploy.runtimes import Arrays, RunRuntime
-from tpuexp.errors import UserError
 
 _OPSET = 17
 _FATAL = 4

@@ -15,11 +15,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tpuexp.deploy.serving import schemas
-from tpuexp.deploy.serving.answering import Answerer
 from tpuexp.deploy.serving.batching import Batcher
-from tpuexp.deploy.serving.gate import Gate, reply
 from tpuexp.deploy.serving.metrics import Metrics
+from tpuexp.deploy.serving.middleware import Gate, reply
 from tpuexp.deploy.serving.requests import Fields, Refusal, examples_in
+from tpuexp.deploy.serving.service import Answerer
 
 _OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")  # a probe or a browser sends no token
 _SMALL_BODY = 8_000  # is read sooner than a thread is woken

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tpuexp.deploy.serving.answering import Answerer, Example
 from tpuexp.deploy.serving.metrics import Metrics
 from tpuexp.deploy.serving.requests import Fields, Refusal
+from tpuexp.deploy.serving.service import Answerer, Example
 
 
 class _Waiting(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpuexp.catalog.feature import InputFeature, UnusableValue
-from tpuexp.errors import nearest
+from tpuexp.core.errors import nearest
 
 Fields = dict[str, Any]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import uvicorn
 
-from tpuexp.deploy.serving.answering import Answerer
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task, notify
 from tpuexp.deploy.serving.app import Settings, application
-from tpuexp.errors import UserError
-from tpuexp.events import Task, notify
+from tpuexp.deploy.serving.service import Answerer
 
 _DRAINING_SECONDS = 25  # Kubernetes kills after 30
 _CONNECTIONS = 4096

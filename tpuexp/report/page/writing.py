@@ -10,17 +10,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from tpuexp import atomic
 from tpuexp.config.keys import flatten
 from tpuexp.config.overrides import spell
-from tpuexp.errors import UserError
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError
 from tpuexp.report import classes, text
 from tpuexp.report.advice import Advice, advice_for_run
 from tpuexp.report.facts import RunFacts, studies_in
 from tpuexp.report.page import curves, errors, search
 from tpuexp.report.sweep_advice import advice_for_study
 from tpuexp.runs.folder import Folder, kind_of
-from tpuexp.runs.staging import with_urls
+from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.sweep_folder import SweepFolder, best_run
 
 _MARK = b'<meta name="generator" content="tpuexp">'

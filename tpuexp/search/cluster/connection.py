@@ -11,10 +11,10 @@ from typing import Protocol
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
 from tpuexp.config.launcher import Launcher
+from tpuexp.core.events import notify
 from tpuexp.data.prepare import Spread, prepare_experiment
 from tpuexp.data.shards import Prepared
-from tpuexp.events import notify
-from tpuexp.search.cluster.orders import Order, Report
+from tpuexp.search.cluster.messages import Order, Report
 
 
 class RemoteJob(Protocol):

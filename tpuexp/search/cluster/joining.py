@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from tpuexp.events import Event, Notice, listening
+from tpuexp.core.events import Event, Notice, listening
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study_run import Problems, StudyRun, opened_studies

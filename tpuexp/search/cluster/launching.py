@@ -12,17 +12,17 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
-from tpuexp import atomic, interrupts
-from tpuexp.errors import split_password
-from tpuexp.events import Notice, Task, emit, notify
+from tpuexp.core import atomic, interrupts
+from tpuexp.core.errors import split_password
+from tpuexp.core.events import Notice, Task, emit, notify
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.cluster.connection import Cluster
-from tpuexp.search.cluster.fleet import POLL_SECONDS, Fleet
+from tpuexp.search.cluster.job_pool import POLL_SECONDS, Fleet
 from tpuexp.search.cluster.joining import join_sweep
-from tpuexp.search.cluster.orders import QUIT, RUN, SAVE, Order
-from tpuexp.search.standings import Standings
+from tpuexp.search.cluster.messages import QUIT, RUN, SAVE, Order
+from tpuexp.search.leaderboard import Standings
 from tpuexp.search.study_run import StudyRun
-from tpuexp.search.supervisor import SAVING_SECONDS, STOPPING, with_shared_cores
+from tpuexp.search.workers.pool import SAVING_SECONDS, STOPPING, with_shared_cores
 
 
 class Launch:

@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO
 
-from tpuexp import interrupts
-from tpuexp.errors import UserError, disk_full, without_passwords
-from tpuexp.search.cluster.orders import QUIT, RUN, SAVE, Order, Report
+from tpuexp.core import interrupts
+from tpuexp.core.errors import UserError, disk_full, without_passwords
+from tpuexp.search.cluster.messages import QUIT, RUN, SAVE, Order, Report
 from tpuexp.training.runtime import set_environment
 
 _POLL_SECONDS = 0.25

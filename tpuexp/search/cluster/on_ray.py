@@ -12,13 +12,13 @@ from unittest.mock import patch
 
 import ray
 
-from tpuexp import interrupts
 from tpuexp.config.launcher import Launcher
+from tpuexp.core import interrupts
+from tpuexp.core.errors import ConfigError, UserError, first_line, without_passwords
+from tpuexp.core.events import notify
 from tpuexp.data.prepare import Spread
-from tpuexp.errors import ConfigError, UserError, first_line, without_passwords
-from tpuexp.events import notify
+from tpuexp.search.cluster.messages import Order, Report, thread_limits
 from tpuexp.search.cluster.node import carry_out
-from tpuexp.search.cluster.orders import Order, Report, thread_limits
 from tpuexp.search.cluster.preparing import write_parts_on
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import submitit
 
 from tpuexp.config.launcher import Launcher
-from tpuexp.errors import UserError, first_line
+from tpuexp.core.errors import UserError, first_line
+from tpuexp.search.cluster.messages import Order, Report, thread_limits
 from tpuexp.search.cluster.node import carry_out
-from tpuexp.search.cluster.orders import Order, Report, thread_limits
 
 # submitit takes these as they are, and the others with the executor's name before them.
 _COMMON_KEYS = (

@@ -8,13 +8,13 @@ from typing import Any
 
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.features import open_source
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Task
 from tpuexp.data.cache import CacheEntry
 from tpuexp.data.prepare import shards_key
 from tpuexp.data.shards import shards_entry
-from tpuexp.errors import UserError
-from tpuexp.events import Task
-from tpuexp.search.cluster.fleet import POLL_SECONDS, Fleet, Start
-from tpuexp.search.cluster.orders import Order
+from tpuexp.search.cluster.job_pool import POLL_SECONDS, Fleet, Start
+from tpuexp.search.cluster.messages import Order
 
 
 def write_parts_on(

@@ -5,7 +5,7 @@ from importlib import metadata
 from typing import Any
 
 from tpuexp.config.experiment import Experiment
-from tpuexp.errors import UserError
+from tpuexp.core.errors import UserError
 from tpuexp.runs.identity import contents, identity
 
 _TRAINER_KEYS = ("devices", "precision", "accumulate")

@@ -9,17 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tpuexp import atomic, interrupts
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.config.composition import Composition
 from tpuexp.config.experiment import Experiment
+from tpuexp.core import atomic, interrupts
+from tpuexp.core.errors import JobError, UserError, disk_full
+from tpuexp.core.events import Notice, Task, emit, notify
 from tpuexp.data.shards import Prepared
-from tpuexp.errors import JobError, UserError, disk_full
-from tpuexp.events import Notice, Task, emit, notify
 from tpuexp.search.hosts.agreement import check_same, description
 from tpuexp.search.hosts.link import JOINING_SECONDS, LOST, RESUME, Link, Message
-from tpuexp.search.jobs import Job, Outcome
-from tpuexp.search.worker_process import Died, WorkerProcess
+from tpuexp.search.workers.jobs import Job, Outcome
+from tpuexp.search.workers.worker_process import Died, WorkerProcess
 
 Prepare = Callable[[Experiment], Prepared]
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tpuexp.catalog.trainer import HostGroup
-from tpuexp.errors import JobError, UserError, first_line, some
-from tpuexp.events import Task
+from tpuexp.core.errors import JobError, UserError, first_line, some
+from tpuexp.core.events import Task
 from tpuexp.search.hosts.link import JOINING_SECONDS, LOST, RESUME, Link, Message
 
 

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpuexp import interrupts
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
+from tpuexp.core import interrupts
+from tpuexp.core.errors import JobError, UserError
+from tpuexp.core.events import Event, emit
 from tpuexp.data.shards import Prepared
-from tpuexp.errors import JobError, UserError
-from tpuexp.events import Event, emit
 from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.hosts.leader import Leader
 from tpuexp.search.hosts.link import RESUME
 from tpuexp.search.hosts.workers import WorkersOfAllHosts
-from tpuexp.search.jobs import Job, Outcome
-from tpuexp.search.supervisor import SAVING_SECONDS
-from tpuexp.search.worker_process import Died
+from tpuexp.search.workers.jobs import Job, Outcome
+from tpuexp.search.workers.pool import SAVING_SECONDS
+from tpuexp.search.workers.worker_process import Died
 
 
 def train_on_hosts(

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tpuexp.config.experiment import Experiment
-from tpuexp.errors import JobError, UserError
+from tpuexp.core.errors import JobError, UserError
 from tpuexp.search.hosts.agreement import description
 from tpuexp.search.hosts.leader import Leader
-from tpuexp.search.jobs import Job, Outcome
-from tpuexp.search.worker_process import Died, WorkerProcess
+from tpuexp.search.workers.jobs import Job, Outcome
+from tpuexp.search.workers.worker_process import Died, WorkerProcess
 
 _SECONDS_TO_FAIL_TOO = 5  # most faults strike every host, and host 0 then has the traceback
 

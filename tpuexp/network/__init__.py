@@ -1,0 +1,1 @@
+"""Builds a model's Keras network. Nothing here imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""The checks of `check --tpu` and `doctor`, which tell whether a run will work before it starts."""

@@ -1,0 +1,137 @@
+"""The rehearsal of `check --tpu`: a whole run on a few examples, in a process of its own."""
+
+import os
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tpuexp.catalog.lookup import find
+from tpuexp.config.experiment import Experiment
+from tpuexp.core.errors import UserError
+from tpuexp.core.events import Event, Notice, listening
+from tpuexp.data import cache
+from tpuexp.data.records import framed_records
+from tpuexp.data.shards import Prepared, Split, load_prepared
+from tpuexp.preflight import child
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training import runtime
+
+_MOST_CORES = 8  # each runs the same program
+_MOST_ROWS = 32  # of a micro-batch on one core
+_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    cores: int
+    steps: list[str]
+    has_tpu_kernels: bool
+    """Otherwise XLA's kernels for the CPU stood in for them."""
+    is_lowered: bool
+    notices: list[tuple[str, bool]]
+    """What building the model has said, and whether as a warning."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    config: dict[str, Any]
+    data_key: str
+    feature_settings: dict[str, Any]
+    replicas: int
+
+
+def rehearse(experiment: Experiment, prepared: Prepared, replicas: int) -> Rehearsed:
+    settings = dict(prepared.features.network_settings())
+    request = _Request(experiment.to_config(), prepared.key, settings, replicas)
+    return Rehearsed(**child.ask(__name__, request, "The rehearsal's process"))
+
+
+class _Rehearsal:
+    def __init__(self, request: _Request, scratch: Path) -> None:
+        self._request, self._scratch = request, scratch
+        self._cores = min(request.replicas, _MOST_CORES)
+
+    def run(self) -> Rehearsed:
+        runtime.load_tensorflow()
+        from tpuexp.preflight.rehearsal import chip, compiling
+        from tpuexp.preflight.uncompilable import Uncompilable
+        from tpuexp.training.run import Run, train
+        from tpuexp.training.session import Session
+
+        computations: list[chip.Computation] = []
+        chip.stand_in(self._cores, computations.append)
+        experiment, prepared = self._short_experiment(), self._few_examples()
+        session = Session(runtime.open_devices(experiment.trainer))
+        events: list[Event] = []
+        with listening(events.append):
+            session.build(experiment, prepared)
+        # The weights are loaded by now. The zeros that a frozen backbone gives here must not stay.
+        os.environ[cache.VARIABLE] = str(self._scratch / "cache")
+        folder = RunFolder(self._scratch / "run")
+        run = Run(experiment, prepared, ("loss", "minimize"), folder, raises=True)
+        state, result = train(session, run)
+        if state != "complete":
+            raise UserError(f"The rehearsal ended as {state}: {result.reason}")
+
+        for computation in computations:
+            try:
+                compiling.check_ops(computation)
+                if compiling.can_lower():
+                    compiling.lower(computation)
+            except Exception as error:  # what XLA raises depends on the op
+                step = compiling.name_of(computation)
+                raise Uncompilable.of(step, error, session.layers()) from error
+        steps = list(dict.fromkeys(map(compiling.name_of, computations)))
+        has_tpu_kernels = compiling.kernel_list() == compiling.TPU_KERNELS
+        notices = [(event.text, event.warning) for event in events if isinstance(event, Notice)]
+        return Rehearsed(self._cores, steps, has_tpu_kernels, compiling.can_lower(), notices)
+
+    def _short_experiment(self) -> Experiment:
+        """One step of each stage."""
+        whole = Experiment.from_config(self._request.config)
+        trainer, pieces = whole.trainer, whole.trainer.accumulate
+        shortened: dict[str, dict[str, Any]] = {}
+        for stage in whole.stages:
+            rows = min(stage.hparams.batch_size // self._request.replicas, _MOST_ROWS * pieces)
+            shortened[stage.name] = {"epochs": 1, "batch_size": rows * self._cores}
+        *earlier, last = whole.stages
+        given = whole.hparams.stages or {}
+        stages = {stage.name: given[stage.name] | shortened[stage.name] for stage in earlier}
+        return replace(
+            whole,
+            hparams=replace(whole.hparams, stages=stages, **shortened[last.name]),
+            trainer=find("trainer", "tpu")(
+                precision=trainer.precision, accumulate=pieces, cache_gb=trainer.cache_gb
+            ),
+        )
+
+    def _few_examples(self) -> Prepared:
+        prepared = load_prepared(self._request.data_key)
+        if prepared is None:
+            raise UserError("The prepared data has gone from the cache. Run this again.")
+        prepared = prepared.with_settings(self._request.feature_settings)
+        splits = {name: self._start_of(name, split) for name, split in prepared.splits.items()}
+        # A test split takes the same steps as the validation split, and may begin unlabelled.
+        return replace(prepared, splits={name: splits[name] for name in ("train", "validation")})
+
+    def _start_of(self, name: str, split: Split) -> Split:
+        every = (r for file in split.files for r in framed_records(cache.path_or_url(file)))
+        records, file = list(islice(every, _EXAMPLES)), self._scratch / f"{name}.tfrecord"
+        file.write_bytes(b"".join(records))
+        return replace(split, files=(str(file),), examples=len(records))
+
+
+def _answer(request: dict[str, Any], scratch: Path) -> Rehearsed:
+    try:
+        return _Rehearsal(_Request(**request), scratch).run()
+    except UserError:
+        raise
+    except Exception as error:  # a plugin's layer may raise anything
+        from tpuexp.preflight.uncompilable import Uncompilable
+
+        raise Uncompilable.in_a_run(error) from error
+
+
+if __name__ == "__main__":
+    child.answer(_answer)

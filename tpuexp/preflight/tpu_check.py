@@ -1,0 +1,121 @@
+"""Tells, on a machine with no TPU, whether an experiment will run on one."""
+
+from typing import TYPE_CHECKING
+
+from tpuexp.catalog.trainer import Precision
+from tpuexp.config.experiment import Experiment, check_batch_divides
+from tpuexp.config.stages import Stage
+from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.core.events import Task, notify
+from tpuexp.preflight.estimate import Estimate, Request, estimate
+from tpuexp.preflight.installed import Installed
+from tpuexp.preflight.rehearsal.checking import rehearse
+from tpuexp.preflight.tpu_types import TpuType
+
+if TYPE_CHECKING:
+    from tpuexp.data.shards import Prepared
+
+_INSTALL = "In tpuexp's folder, on Linux: pip install '.[tpu-compiler]'"
+
+
+class Preflight:
+    def __init__(self, experiment: Experiment, tpu: TpuType) -> None:
+        """Refuses what the config alone rules out."""
+        self._experiment, self._tpu, trainer = experiment, tpu, experiment.trainer
+        self._on_tensorflow = trainer.name != "jax" and tpu.generation.has_tensorflow
+        if trainer.name not in ("auto", "tpu", "jax"):
+            raise UserError(f"trainer={trainer.name} uses no TPU. Use auto, tpu or jax.")
+        if trainer.name == "tpu" and not self._on_tensorflow:
+            raise UserError(f"TensorFlow cannot drive a {tpu.name}. Use trainer=jax.")
+        if trainer.precision == "float16":
+            raise ConfigError("A TPU has bfloat16, and no float16.", key="trainer.precision")
+        self._precision: Precision = "float32" if trainer.precision == "float32" else "bfloat16"
+        self._replicas = trainer.devices or tpu.replicas
+        takes_all = self._on_tensorflow
+        if self._replicas > tpu.replicas or (takes_all and self._replicas != tpu.replicas):
+            raise ConfigError(
+                f"trainer.devices is {self._replicas}, but a {tpu.name} has {tpu.replicas}.",
+                key="trainer.devices",
+            )
+        check_batch_divides(experiment, self._replicas)
+
+    def run(self, prepared: "Prepared") -> None:
+        notify(f"TPU: {self._tpu.describe()}")
+        installed = Installed()
+        has_compiler = installed.has_jax_for_tpu()
+        asks_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
+        for stage in self._experiment.stages:
+            size = stage.hparams.batch_size
+            _tell(stage, f"Batch: {size}, {size // self._replicas} on each replica")
+        if self._on_tensorflow or not asks_jax:
+            self._rehearse(prepared)
+        if asks_jax:
+            for stage in self._experiment.stages:
+                self._with_jax(stage, has_compiler)
+        if not has_compiler:
+            ops = "" if self._on_tensorflow or asks_jax else "the ops on JAX, "
+            notify(f"Skipped: {ops}memory and FLOPs, for want of the TPU compiler.", warning=True)
+            notify(_INSTALL)
+
+    def _rehearse(self, prepared: "Prepared") -> None:
+        with Task("Rehearsing on TPUStrategy"):
+            found = rehearse(self._experiment, prepared, self._replicas)
+        for text, is_warning in found.notices:
+            notify(text, warning=is_warning)
+        notify(
+            f"Rehearsed on a TPUStrategy of {found.cores} cores, with no chip: "
+            f"{', '.join(found.steps)}."
+        )
+        kernel = "a TPU kernel" if found.has_tpu_kernels else "a kernel in XLA for the CPU"
+        notify(f"Every op has {kernel} for its dtypes, and every result a static shape.")
+        if found.is_lowered:
+            notify("Each step lowers to XLA.")
+
+    def _with_jax(self, stage: Stage, has_compiler: bool) -> None:
+        config, name = self._experiment.to_config(), self._tpu.name
+        try:
+            with Task(f"Compiling for a {name}" if has_compiler else "Lowering on JAX"):
+                hardware = name, self._replicas, self._precision
+                found = estimate(Request(config, stage.number, *hardware, has_compiler))
+        except UserError as error:
+            if not self._on_tensorflow:
+                raise
+            cause = " ".join(str(error).splitlines()[:2])
+            notify(f"Skipped: memory and FLOPs, which come from JAX. {cause}", warning=True)
+            return
+        if found.too_large:
+            raise self._too_large(stage, found)
+        if found.gib is None:
+            _tell(stage, f"JAX lowers to XLA, with static shapes: {', '.join(found.steps)}")
+            return
+        _tell(stage, f"The TPU compiler accepts the train step for a {name}.")
+        _tell(stage, f"Memory, an estimate: {self._memory(found.gib)}")
+        if found.flops and found.flops > 0:
+            _tell(stage, f"Work, an estimate: {_figure(found.flops / 1e9)} GFLOPs a train step")
+
+    def _too_large(self, stage: Stage, found: Estimate) -> ConfigError:
+        size, key, name = stage.hparams.batch_size, stage.key("batch_size"), self._tpu.name
+        lines = [f"The {found.too_large} does not fit a {name} with {key}={size}."]
+        if found.gib:
+            lines.append(f"The TPU compiler's estimate: {self._memory(found.gib)}.")
+        if found.fitting_batch and found.fitting_gib:
+            fitting = self._memory(found.fitting_gib)
+            lines.append(f"{key}={found.fitting_batch} fits, with about {fitting}.")
+            lines.append("To keep the batch, trainer.accumulate takes it in pieces.")
+        else:
+            lines.append("No batch fits. Take a smaller model or input, or a TPU with more memory.")
+        return ConfigError(*lines, key=key)
+
+    def _memory(self, gib: float) -> str:
+        generation = self._tpu.generation
+        used, room = gib * generation.replicas, generation.usable_gib * generation.replicas
+        return f"{_figure(used)} of {room:.2f} GiB on each chip"
+
+
+def _tell(stage: Stage, text: str) -> None:
+    """Each line names its stage, since the terminal leaves out a line that it has shown."""
+    notify(f"Stage {stage.name}. {text}" if stage.name else text)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.2f}" if value >= 1 else f"{value:.2g}"

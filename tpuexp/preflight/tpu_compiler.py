@@ -1,0 +1,148 @@
+"""Compiles the JAX steps for a TPU that is not here, in a process of its own."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from tpuexp.catalog.trainer import Hardware
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import open_source
+from tpuexp.core.errors import UserError
+from tpuexp.data.prepare import prepare
+from tpuexp.preflight import child
+from tpuexp.preflight.estimate import Estimate, Request
+from tpuexp.preflight.tpu_types import TpuType
+from tpuexp.training.runtime import load_tensorflow
+
+if TYPE_CHECKING:
+    from tpuexp.training.engines.jax_engine import JaxEngine
+
+_GIB = 2**30
+_UNITS = {"M": 2**-10, "G": 1, "T": 2**10}
+
+
+class _TooLarge(Exception):
+    def __init__(self, step: str, gib: float | None) -> None:
+        self.step, self.gib = step, gib
+
+
+class _Compiler:
+    def __init__(self, request: Request) -> None:
+        import jax
+        import tensorflow as tf
+
+        from tpuexp.preflight.steps import Steps
+        from tpuexp.preflight.uncompilable import Uncompilable
+
+        self._request, self._tpu = request, TpuType.named(request.tpu)
+        self._experiment = experiment = Experiment.from_config(request.config)
+        prepared = prepare(experiment.problem, experiment.adapted(open_source(experiment.problem)))
+        self._stage = experiment.stages[request.stage]
+        cpus, strategy = jax.devices("cpu")[:1], tf.distribute.get_strategy()
+        hardware = Hardware("cpu", "CPU", strategy, True, request.precision, cpus)
+        try:
+            self._steps = Steps(hardware, experiment, prepared, self._stage)
+        except UserError:
+            raise
+        except Exception as error:  # a layer that is written in TensorFlow
+            raise Uncompilable.of("model, on JAX,", error) from error
+        self._devices = _devices(self._tpu)[: request.replicas] if request.has_libtpu else cpus
+
+    def estimate(self) -> Estimate:
+        from tpuexp.preflight.uncompilable import BACKBONE
+
+        replicas, pieces = self._request.replicas, self._experiment.trainer.accumulate
+        rows = self._stage.hparams.batch_size // replicas
+        try:
+            return self._measured(rows)
+        except _TooLarge as error:
+            refusal = error
+        last = refusal
+        while rows > pieces and last.step != BACKBONE:  # whose batch is fixed
+            # Memory grows nearly in step with the batch, and a TPU pads odd sizes.
+            share = min(self._tpu.generation.usable_gib / last.gib, 0.99) if last.gib else 0.25
+            rows = pieces << max(int(rows / pieces * share).bit_length() - 1, 0)
+            try:
+                fitting = self._measured(rows)
+            except _TooLarge as error:
+                last = error
+            else:
+                return Estimate([], refusal.gib, None, refusal.step, rows * replicas, fitting.gib)
+        return Estimate([], refusal.gib, None, last.step)
+
+    def _measured(self, rows: int) -> Estimate:
+        """With `rows` on each replica. A pod's replicas hold what one machine's do."""
+        from tpuexp.preflight.uncompilable import EVAL, TRAIN, Uncompilable
+
+        count, pieces = len(self._devices), self._experiment.trainer.accumulate
+        passes = self._steps.passes(rows * count, count)
+        is_eval_small = pieces == 1 and self._steps.bench.objective.views.generating is None
+        sizes, flops = [], None
+        for name in (TRAIN, *passes):
+            try:
+                lowered = self._lowered(passes.get(name), rows * count)
+                if not self._request.has_libtpu or (name == EVAL and is_eval_small):
+                    continue
+                program = lowered.compile()
+            except Exception as error:  # a plugin's layer may raise anything
+                if "RESOURCE_EXHAUSTED" in str(error):
+                    raise _TooLarge(name, _needed_gib(str(error))) from error
+                raise Uncompilable.of(f"{name}, on JAX,", error) from error
+            sizes.append(_gib(program.memory_analysis()))
+            if sizes[-1] > self._tpu.generation.usable_gib:
+                raise _TooLarge(name, sizes[-1])
+            if name == TRAIN:  # XLA counts for one replica, and a loop's body once
+                flops = program.cost_analysis().get("flops", 0) * self._request.replicas * pieces
+        return Estimate([TRAIN, *passes], max(sizes, default=None), flops)
+
+    def _lowered(self, own: Any, rows: int) -> Any:
+        import jax
+
+        from tpuexp.training.engines.jax_engine import JaxRunner
+
+        bench = self._steps.bench
+        batch = jax.tree.map(
+            lambda spec: jax.ShapeDtypeStruct(tuple(spec.shape), spec.dtype.as_numpy_dtype),
+            own.batch if own else self._steps.training_batch(rows),
+        )
+        if own is None:
+            optimizer = self._stage.hparams.optimizer
+            return cast("JaxEngine", bench.engine).lowered(self._devices, batch, optimizer)
+        every = {id(v): v for v in (*bench.network.whole.variables, *bench.objective.variables)}
+        hardware = Hardware("tpu", self._tpu.name, None, jax_devices=self._devices)
+        return JaxRunner(own.function, hardware, list(every.values())).lowered(batch)
+
+
+def _devices(tpu: TpuType) -> list[Any]:
+    """Those of one machine of the type."""
+    from jax.experimental.topologies import get_topology_desc
+
+    name = tpu.generation.name
+    shape = {1: "1x1", 8: "2x4"}.get(tpu.chips, "2x2") if tpu.generation.cores == 1 else "2x2"
+    options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
+    if name in ("v4", "v5p", "tpu7x"):
+        shape += "x1"
+    if tpu.generation.cores > tpu.generation.replicas:
+        options["chip_config_name"] = "megacore"
+    return list(get_topology_desc(f"{name}:{shape}", "tpu", **options).devices)
+
+
+def _gib(memory: Any) -> float:
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return float(held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes) / _GIB
+
+
+def _needed_gib(message: str) -> float | None:
+    if match := re.search(r"(?:temporaries \(|Used )([\d.]+)([MGT])\b", message):
+        return float(match[1]) * _UNITS[match[2]]
+    match = re.search(r"Allocation \(size=(\d+)\)", message)
+    return int(match[1]) / _GIB if match else None
+
+
+def _answer(request: dict[str, Any], scratch: Path) -> Estimate:
+    load_tensorflow({"KERAS_BACKEND": "jax"})
+    return _Compiler(Request(**request)).estimate()
+
+
+if __name__ == "__main__":
+    child.answer(_answer)

@@ -1,0 +1,75 @@
+"""Cloud TPU types: what each has, by the names that people and gcloud give them."""
+
+import re
+from dataclasses import dataclass
+
+from tpuexp.core.errors import ConfigError, nearest
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    cores: int  # of a chip; the number in a type's name counts cores
+    replicas: int  # of a chip
+    chip_gib: int
+    usable_gib: float  # by one replica, as the TPU compiler reports it
+    sizes: tuple[int, ...] | range
+    host_chips: int = 4  # the most that one machine has
+    has_tensorflow: bool = True
+
+
+_FLAT = (1, 4, 8, 16, 32, 64, 128, 256)
+_CUBES = (8, 16, 32, 64)
+GENERATIONS = (
+    Generation("v2", 2, 2, 16, 7.48, (8, 32, 128, 256, 512)),
+    Generation("v3", 2, 2, 32, 15.48, (8, 32, 64, 128, 256, 512, 1024, 2048)),
+    Generation("v4", 2, 1, 32, 30.75, (*_CUBES, *range(128, 8193, 128))),
+    Generation("v5e", 1, 1, 16, 15.75, _FLAT, host_chips=8),
+    Generation("v5p", 2, 1, 96, 95.74, (*_CUBES, *range(128, 12289, 128))),
+    Generation("v6e", 1, 1, 32, 31.25, _FLAT, host_chips=8),
+    Generation("tpu7x", 2, 2, 192, 94.75, (*_CUBES, *range(128, 18433, 128)), has_tensorflow=False),
+)
+_SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e"}
+_SPELLINGS |= dict.fromkeys(("7x", "v7x", "v7", "ironwood"), "tpu7x")
+
+
+@dataclass(frozen=True)
+class TpuType:
+    generation: Generation
+    size: int
+
+    @classmethod
+    def named(cls, name: str) -> "TpuType":
+        known = {f"{g.name}-{size}": cls(g, size) for g in GENERATIONS for size in g.sizes}
+        family, _, size = re.sub(r"^tpu[ _-]?", "", name.strip().lower()).partition("-")
+        family = _SPELLINGS.get(family, family)
+        if f"{family}-{size}" in known:
+            return known[f"{family}-{size}"]
+        match = nearest(f"{family}-{size}", known)
+        if own := [tpu for tpu in known.values() if tpu.generation.name == family]:
+            wanted = int(size) if size.isdecimal() else 8
+            match = min(own, key=lambda tpu: abs(tpu.size - wanted)).name
+        raise ConfigError(
+            f"Unknown TPU type '{name}'." + (f" Did you mean {match}?" if match else ""),
+            f"Those of one machine: {', '.join(n for n, t in known.items() if not t.is_pod)}.",
+        )
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation.name}-{self.size}"
+
+    @property
+    def chips(self) -> int:
+        return self.size // self.generation.cores
+
+    @property
+    def replicas(self) -> int:
+        return self.chips * self.generation.replicas
+
+    @property
+    def is_pod(self) -> bool:
+        return self.chips > self.generation.host_chips
+
+    def describe(self) -> str:
+        chips = f"{self.chips} × {self.generation.chip_gib} GiB"
+        return f"{self.name}, {chips}, {self.replicas} replica{'s' * (self.replicas > 1)}"

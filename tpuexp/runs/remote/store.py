@@ -1,0 +1,74 @@
+"""A folder at a URL such as `gs://bucket/run`: its files, by their relative names."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from tpuexp.core import atomic
+from tpuexp.core.errors import UserError, disk_full, first_line
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.url = url.rstrip("/")
+        protocol = url.partition("://")[0]
+        self._has_folders = not atomic.is_object_store(url)
+        try:
+            self._files, root = fsspec.url_to_fs(url)
+        except Exception as error:  # each file system has errors of its own
+            lacks_extra = isinstance(error, ImportError) and protocol in ("gs", "gcs")
+            mend = ["In tpuexp's folder: pip install '.[gcs]'"] * lacks_extra
+            raise UserError(f"Cannot open {url}: {first_line(error)}", *mend) from error
+        self._root = root.rstrip("/")
+
+    def names(self, among: Collection[str]) -> list[str]:
+        """The files at or under those top-level names."""
+        with self._errors("read"):
+            self._files.invalidate_cache()
+            try:
+                listed = self._files.ls(self._root, detail=True)
+            except FileNotFoundError:
+                return []
+            paths: list[str] = []
+            for item in listed:
+                if self._relative(item["name"]).rstrip("/") in among:
+                    is_folder = item["type"] == "directory"
+                    paths += self._files.find(item["name"]) if is_folder else [item["name"]]
+        names = map(self._relative, paths)
+        # An object's name may hold what would lead out of a folder on a disk.
+        return sorted({name for name in names if not {"", ".", ".."} & set(name.split("/"))})
+
+    def download(self, name: str, file: Path) -> None:
+        with self._errors("read"):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._files.get_file(f"{self._root}/{name}", str(file))
+
+    def upload(self, file: Path, name: str) -> None:
+        with self._errors("write to"):
+            atomic.upload(file, self._files, f"{self._root}/{name}")
+
+    def remove(self, name: str) -> None:
+        with self._errors("write to"):
+            if self._files.exists(path := f"{self._root}/{name}"):
+                self._files.rm_file(path)
+            for folder in PurePosixPath(name).parents[:-1] if self._has_folders else ():
+                if self._files.exists(path := f"{self._root}/{folder}"):
+                    if self._files.ls(path):
+                        break
+                    self._files.rmdir(path)
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(f"{self._root}/")
+
+    @contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = "it does not exist" if isinstance(error, FileNotFoundError) else None
+            raise disk_full(error) or UserError(
+                f"Cannot {verb} {self.url}: {reason or first_line(error)}",
+                "Check the URL, and that this machine's account has access to it.",
+            ) from error

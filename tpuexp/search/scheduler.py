@@ -1,0 +1,239 @@
+"""Turns a study's trials into jobs, and the jobs' outcomes into finished trials."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from tpuexp.config.experiment import Experiment
+from tpuexp.core import interrupts
+from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.core.events import Task, emit
+from tpuexp.data.shards import Prepared
+from tpuexp.runs.history import log
+from tpuexp.runs.result import RunResult, TrialRecord
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.search.goals import measures_of
+from tpuexp.search.leaderboard import Standings
+from tpuexp.search.space import Point
+from tpuexp.search.study import Claim
+from tpuexp.search.workers.jobs import Job, Outcome
+
+_LOOK_AGAIN_SECONDS = 1.0  # at the study, while there is nothing to claim
+
+
+@dataclass
+class _OpenTrial:
+    claim: Claim
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    """By seed."""
+
+
+class StudyDirector:
+    def __init__(self, standings: Standings, prepare: Callable[[Experiment], Prepared], task: Task):
+        self._plan, self._goals, self._study = standings.plan, standings.goals, standings.study
+        self._standings, self._folder = standings, standings.folder
+        self._prepare, self._task = prepare, task
+        self._open: dict[int, _OpenTrial] = {}
+        self._ready: deque[Job] = deque()
+        self._reruns: set[tuple[int, int]] = set()
+        self._failed_before = {t.number for t in standings.trials if t.state == "failed"}
+        self._started = time.monotonic() - standings.seconds
+        self._has_worked = False
+        self._next_look = 0.0
+        self._show_progress()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def _failures(self) -> list[TrialRecord]:
+        """Since this start, on any machine."""
+        failed = (trial for trial in self._standings.trials if trial.state == "failed")
+        return [trial for trial in failed if trial.number not in self._failed_before]
+
+    def reason_to_stop(self) -> str:
+        """Why no new trial starts, other than that all have."""
+        search = self._plan.search
+        if len(self._failures) >= search.max_failures:
+            last = self._failures[-1].reason
+            return f"{len(self._failures)} trials failed (search.max_failures); the last: {last}"
+        if self._goals.is_met(self._standings.trials):
+            return f"{self._goals.first} reached search.target={search.target:g}"
+        if search.timeout is not None and self.seconds >= search.timeout:
+            return f"search.timeout={search.timeout:g} seconds have passed"
+        return ""
+
+    def next_job(self) -> Job | None:
+        if not self._ready and time.monotonic() >= self._next_look:
+            self._next_look = 0.0
+            if claim := self._study.claim(may_start=not self.reason_to_stop()):
+                self._open_trial(claim)
+            else:
+                self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
+                self._standings.refresh()
+                self._show_progress()
+                if not self._standings.has_running_trials:
+                    self._queue_reruns()
+        return self._ready.popleft() if self._ready else None
+
+    def is_waiting(self) -> bool:
+        may_have_more = not self._next_look
+        return may_have_more or self._standings.has_running_trials or bool(self._missing_reruns())
+
+    def conclude(self, *, is_interrupted: bool) -> None:
+        """Call it with the study locked, and publish afterwards."""
+        standings, budget = self._standings, self._plan.trials
+        if self._has_worked:
+            self._study.keep_time(self.seconds)
+        standings.refresh()
+        if budget is None or len(standings.trials) < budget:
+            standings.stopped = self.reason_to_stop()
+        standings.is_over = not is_interrupted
+
+    def scored(self, job: Job, epoch: int, value: float) -> bool:
+        return self._study.report(self._open[job.trial].claim, epoch, value)
+
+    def ended(self, job: Job, outcome: Outcome) -> None:
+        if outcome.state == "interrupted":
+            return
+        self._next_look = 0.0
+        if (job.trial, job.seed) in self._reruns:
+            self._reruns.remove((job.trial, job.seed))
+            self._study.storage.release(f"rerun-{job.trial}-{job.seed}")
+            return
+        outcomes = self._open[job.trial].outcomes
+        outcomes[job.seed] = outcome
+        if len(outcomes) == len(self._plan.seeds):
+            self._close_trial(job.trial, [outcomes[seed] for seed in self._plan.seeds])
+
+    def refused(self, job: Job, error: UserError) -> None:
+        if not self._may_be_the_trials_fault(error):
+            raise error
+        self._end_without_worker(job, "infeasible", error.args[0])
+
+    def lost(self, job: Job, reason: str, evidence: str, *, is_final: bool) -> None:
+        log(RunFolder(job.folder), f"{reason}. The end of the worker's log:\n{evidence}")
+        if is_final:
+            self._end_without_worker(job, "failed", reason)
+
+    def _open_trial(self, claim: Claim) -> None:
+        self._open[claim.number] = _OpenTrial(claim)
+        try:
+            jobs = [self._job(claim.number, claim.params, seed) for seed in self._plan.seeds]
+        except ConfigError as error:
+            if not self._may_be_the_trials_fault(error):
+                raise
+            self._close_trial(claim.number, [self._unfinished("infeasible", error.args[0])])
+            return
+        for job in jobs:
+            result = RunFolder(job.folder).read_result()
+            if result and result.status in ("complete", "diverged"):  # the study never heard
+                self.ended(job, Outcome(result.status, result))
+            else:
+                self._ready.append(job)
+
+    def _job(self, number: int, params: Point, seed: int) -> Job:
+        plan, goals = self._plan, self._goals
+        overrides = {**params, "problem.metric": goals.epoch_goal[0], "seed": seed}
+        experiment = plan.composition.variant(overrides)
+        with interrupts.raising():  # these can take minutes, and have nothing to save
+            experiment.model.fetch()
+            prepared = self._prepare(experiment)
+        self._has_worked = True
+        is_first = seed == plan.seeds[0]
+        is_alone = is_first and len(plan.seeds) == 1
+        return Job(
+            label=f"Trial {number}" + ("" if is_alone else f", seed {seed}"),
+            trial=number,
+            seed=seed,
+            config=experiment.to_config(),
+            params=params,
+            overrides=overrides,
+            data_key=prepared.key,
+            data_digest=prepared.digest,
+            feature_settings=prepared.features.network_settings(),
+            goal=goals.epoch_goal,
+            folder=self._folder.trial(number, None if is_first else seed).path,
+            shared_stages=self._folder.shared_stages,
+            reports_epochs=is_alone,
+            can_be_pruned=is_alone and self._study.prunes,
+            saves_model=is_first,
+            value_to_save=self._standings.value_to_keep() if is_alone else None,
+            measures_latency=goals.needs_latency,
+        )
+
+    def _close_trial(self, number: int, outcomes: Sequence[Outcome]) -> None:
+        claim = self._open.pop(number).claim
+        record = replace(self._record(claim, outcomes), ended=round(self.seconds, 3))
+        with self._study.locked():
+            self._study.finish(claim, record)
+            self._study.keep_time(self.seconds)
+            self._standings.publish()
+        emit(self._standings.ending_of(record))
+        self._show_progress()
+
+    def _record(self, claim: Claim, outcomes: Sequence[Outcome]) -> TrialRecord:
+        seconds = round(sum(outcome.result.seconds for outcome in outcomes), 3)
+        record = TrialRecord(claim.number, "complete", claim.params, seconds=seconds)
+        for outcome in outcomes:
+            if outcome.state != "complete":
+                so_far = measures_of(outcome.result) if outcome.state == "pruned" else {}
+                return replace(
+                    record, state=outcome.state, measures=so_far, reason=outcome.result.reason
+                )
+        runs = [measures_of(outcome.result) for outcome in outcomes]
+        columns = {name: [run[name] for run in runs] for name in runs[0]}
+        record = replace(record, measures={n: statistics.mean(v) for n, v in columns.items()})
+        if len(runs) > 1:
+            record = replace(
+                record, deviations={n: statistics.stdev(v) for n, v in columns.items()}
+            )
+        broken = [name for name, by in self._goals.violations(record.measures).items() if by > 0]
+        return replace(record, state="infeasible", reason="; ".join(broken)) if broken else record
+
+    def _missing_reruns(self) -> list[tuple[TrialRecord, int]]:
+        if len(self._failures) >= self._plan.search.max_failures:
+            return []
+        return [
+            (trial, seed)
+            for trial, results in self._standings.reruns()
+            for seed, result in results.items()
+            if result is None
+        ]
+
+    def _queue_reruns(self) -> None:
+        for trial, seed in self._missing_reruns():
+            key, lock = (trial.number, seed), f"rerun-{trial.number}-{seed}"
+            if key not in self._reruns and self._study.storage.acquire(lock, wait=False):
+                self._reruns.add(key)
+                self._ready.append(self._job(trial.number, trial.params, seed))
+
+    def _end_without_worker(self, job: Job, state: str, reason: str) -> None:
+        outcome = self._unfinished(state, reason)
+        folder = RunFolder(job.folder)
+        log(folder, f"{state}: {reason}")
+        folder.write_result(outcome.result)
+        self.ended(job, outcome)
+
+    def _unfinished(self, state: str, reason: str) -> Outcome:
+        return Outcome(state, RunResult("failed", self._goals.epoch_goal[0], reason=reason))
+
+    def _may_be_the_trials_fault(self, error: UserError) -> bool:
+        """Otherwise every trial would meet the same mistake, and the sweep must not go on."""
+        if not isinstance(error, ConfigError):
+            return False
+        keys = self._plan.space.keys
+        # An entry checks its keys against each other, and the model decides how many blocks it has.
+        key = error.key or ""
+        blamed = "model" if key.endswith(".unfreeze") else key.partition(".")[0]
+        entries = {key.partition(".")[0] for key in keys} - {"hparams"}
+        return error.key in keys or (blamed in entries if blamed else bool(entries))
+
+    def _show_progress(self) -> None:
+        if ranked := self._standings.ranked:
+            first = self._goals.first
+            self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
+        self._task.advance(self._standings.ended - self._task.done)

@@ -1,0 +1,1 @@
+"""The worker processes that train a sweep's trials."""

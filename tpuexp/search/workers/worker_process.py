@@ -1,0 +1,96 @@
+"""The supervisor's handle on one worker process."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tpuexp.search.workers.jobs import Job
+
+_LOG_TAIL_BYTES = 8000
+
+
+class Died:
+    """Put in the inbox when a worker's pipe closes."""
+
+
+class WorkerProcess:
+    def __init__(self, environment: Mapping[str, str], log: Path, inbox: "queue.SimpleQueue[Any]"):
+        self.job: Job | None = None
+        self.deadline: float | None = None
+        self.timed_out = False
+        self._log = log
+        log.parent.mkdir(exist_ok=True)
+        with log.open("wb") as stderr:
+            # -P keeps the working directory off the import path, as it is for this process.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tpuexp.search.workers.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env={**os.environ, **environment},
+            )
+        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def send(self, message: object) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # it has died, and the listener will say so
+            self._process.stdin.write(pickle.dumps(message))
+            self._process.stdin.flush()
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def end_for_hanging(self) -> None:
+        self.timed_out, self.deadline = True, None
+        if hasattr(signal, "SIGUSR1"):
+            self._process.send_signal(signal.SIGUSR1)  # it logs where it hangs
+            time.sleep(0.2)
+        self._process.kill()
+
+    def cause_of_death(self) -> str:
+        try:
+            code = self._process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            return "its worker stopped answering"
+        if self.timed_out:
+            return "it ran past search.trial_timeout"
+        if code >= 0:
+            return f"its worker exited with code {code}"
+        name = signal.Signals(-code).name
+        return f"its worker was killed by {name}" + ", perhaps for memory" * (name == "SIGKILL")
+
+    def log_tail(self) -> str:
+        return self._log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
+
+    def close(self, *, keep_log: bool) -> None:
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        if not keep_log:
+            self._log.unlink(missing_ok=True)
+
+    def _listen(self, inbox: "queue.SimpleQueue[Any]") -> None:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            try:
+                while True:
+                    inbox.put((self, pickle.load(pipe)))
+            except (EOFError, pickle.UnpicklingError):
+                pass
+            finally:
+                inbox.put((self, Died()))

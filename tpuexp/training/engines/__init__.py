@@ -1,0 +1,1 @@
+"""The engines, which run the train step on TensorFlow's or JAX's devices."""
