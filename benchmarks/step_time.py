@@ -19,7 +19,7 @@ from tpuexp.data.shards import Prepared
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
-    from tpuexp.training.compiled_model import Bench
+    from tpuexp.training.compiled_model import CompiledModel
 
 SECONDS = 3
 
@@ -33,7 +33,7 @@ def prepared_experiment(arguments: list[str]) -> tuple[Experiment, Prepared]:
     return experiment, prepared
 
 
-def ready_bench(arguments: list[str]) -> tuple[Experiment, "Bench"]:
+def ready_bench(arguments: list[str]) -> tuple[Experiment, "CompiledModel"]:
     experiment, prepared = prepared_experiment(arguments)
     hardware = runtime.connect(experiment.trainer)
     from tpuexp.training.session import Session

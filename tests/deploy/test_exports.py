@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.deploy.serving.service import Answerer, opener
+from tpuexp.deploy.serving.service import InferenceService, opener
 
 from commands import QUICK, in_a_process, result_of, rows_of, tpuexp, write
 from made_tables import mixed_rows, save_table, table
@@ -22,7 +22,7 @@ def export(run, kind, *options, to="exported"):
 
 
 def answers(model, instances):
-    answerer = Answerer(*opener(str(model))(), 32)
+    answerer = InferenceService(*opener(str(model))(), 32)
     return answerer.answer(answerer.read(instances, map(str, range(len(instances)))))
 
 

@@ -105,9 +105,9 @@ def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(
     from tpuexp.deploy.serving.batching import Batcher
     from tpuexp.deploy.serving.metrics import Metrics
     from tpuexp.deploy.serving.requests import Refusal
-    from tpuexp.deploy.serving.service import Answerer, Example, opener
+    from tpuexp.deploy.serving.service import Example, InferenceService, opener
 
-    answerer, metrics = Answerer(*opener(str(table_run.run))(), 32), Metrics()
+    answerer, metrics = InferenceService(*opener(str(table_run.run))(), 32), Metrics()
     batcher = Batcher(answerer, 3, metrics)
     first, second = answerer.read(table_run.instances[:2], ["first", "second"])
     bad = Example("bad", first.values | {"day": "never"})

@@ -14,7 +14,7 @@ from tpuexp.config.features import open_source
 from tpuexp.core import events
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.prepare import prepare_problem
-from tpuexp.network.network import Blueprint, Network
+from tpuexp.network.network import Network, NetworkSpec
 from tpuexp.registry.models.hub_presets import open_preset
 
 from commands import composed, in_a_process, model_of, result_of, rows_of, tpuexp, write
@@ -77,7 +77,7 @@ def network_and_batch(arguments, unfreeze):
     experiment = composed(*arguments).experiment
     data = prepare_problem(experiment.problem, experiment.adapted(open_source(experiment.problem)))
     batch = next(iter(EvaluationBatches(data.splits["train"], 4)))
-    blueprint = Blueprint(experiment.model, data.features, unfreeze, False)
+    blueprint = NetworkSpec(experiment.model, data.features, unfreeze, False)
     return Network(blueprint, 0), batch.tensors["inputs"]
 
 

@@ -9,7 +9,7 @@ import pytest
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.config.keys import field_hints
 from tpuexp.network.blocks import nodes_of
-from tpuexp.network.network import Blueprint, Network
+from tpuexp.network.network import Network, NetworkSpec
 from tpuexp.registry.models.backbone import Backbone
 
 from commands import composed, history_of, model_of, prepared, result_of, tpuexp
@@ -28,7 +28,7 @@ def network(photos, *arguments):
     arguments = (*images(photos, 32), *arguments)
     experiment = composed(*arguments).experiment
     features = prepared(*arguments).features
-    return Network(Blueprint(experiment.model, features, experiment.hparams.unfreeze, False), 0)
+    return Network(NetworkSpec(experiment.model, features, experiment.hparams.unfreeze, False), 0)
 
 
 def reaching_first_convolution(model):

@@ -10,7 +10,7 @@ import pytest
 from hydra.core.config_store import ConfigStore
 
 from tpuexp.core.errors import UserError
-from tpuexp.search.cluster.job_pool import Fleet
+from tpuexp.search.cluster.job_pool import JobPool
 from tpuexp.search.cluster.messages import Order
 from tpuexp.search.cluster.node import carry_out
 
@@ -78,7 +78,7 @@ class InThisProcess:
 @pytest.mark.slow
 def test_a_job_that_keeps_dying_is_given_up(notices):
     order = Order.of(partial(sys.exit, "no such driver"), [])
-    fleet = Fleet(lambda orders, secrets: [InThisProcess(o) for o in orders], [order], {})
+    fleet = JobPool(lambda orders, secrets: [InThisProcess(o) for o in orders], [order], {})
     fleet.launch([0])
     with pytest.raises(UserError, match=r"(?s)3 jobs in a row.*code 1.*no such driver"):
         for _ in range(3):

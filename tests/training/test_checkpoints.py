@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpuexp.core.errors import UserError
-from tpuexp.training.checkpoints import Checkpoint, Standing, load_checkpoint, save_checkpoint
+from tpuexp.training.checkpoints import Checkpoint, LoopState, load_checkpoint, save_checkpoint
 
 
 def two_checkpoints(folder):
     for step in (1, 2):
-        save_checkpoint(folder, Checkpoint(Standing(step=step), [np.full(9, step, "float32")]))
+        save_checkpoint(folder, Checkpoint(LoopState(step=step), [np.full(9, step, "float32")]))
     return max(folder.glob("*.npz"))
 
 

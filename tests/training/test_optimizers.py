@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tpuexp.config.hparams import HParams
-from tpuexp.training.optimizers import Settings, Slots, update
+from tpuexp.training.optimizers import Slots, StepHParams, update
 from tpuexp.training.schedules import learning_rates
 
 RANDOM = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def test_updates_equal_those_of_keras(name, clip_norm):
         settings = map(
             keras.ops.convert_to_tensor, (0.05, 0.8, decay, clip_norm or 0.0, 1.0 * step)
         )
-        states, _ = update(name, states, gradients, Settings(*settings))
+        states, _ = update(name, states, gradients, StepHParams(*settings))
     for state, variable in zip(states, variables, strict=True):
         np.testing.assert_allclose(state.weight, variable.numpy(), atol=2e-5)
 
@@ -36,7 +36,7 @@ def test_updates_equal_those_of_keras(name, clip_norm):
 def test_other_optimizers_add_the_decay_to_the_gradient_of_kernels_alone():
     states = [Slots(w, 0 * w, 0 * w) for w in START]
     (kernel, bias), _ = update(
-        "sgd", states, [0 * w for w in START], Settings(0.5, 0.0, 0.1, 0.0, 1.0)
+        "sgd", states, [0 * w for w in START], StepHParams(0.5, 0.0, 0.1, 0.0, 1.0)
     )
     np.testing.assert_allclose(kernel.weight, 0.95 * START[0], rtol=1e-6)
     np.testing.assert_array_equal(bias.weight, START[1])

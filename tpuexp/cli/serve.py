@@ -23,14 +23,14 @@ def main(arguments: list[str]) -> int:
         )
     from tpuexp.deploy.serving.app import Settings
     from tpuexp.deploy.serving.server import serve
-    from tpuexp.deploy.serving.service import Answerer, opener
+    from tpuexp.deploy.serving.service import InferenceService, opener
 
     load = opener(*_model_and_trainer([options.model, *options.overrides]))
     limits = round(options.max_body_mb * 1e6), options.max_queue
     with open_terminal() as terminal:
         try:
             serve(
-                lambda: Answerer(*load(), options.max_batch),
+                lambda: InferenceService(*load(), options.max_batch),
                 options.host,
                 options.port,
                 Settings(options.name, options.token, *limits),

@@ -21,7 +21,7 @@ from tpuexp.report.text import duration, score
 
 if TYPE_CHECKING:
     from tpuexp.runs.result import TrialRecord
-    from tpuexp.search.leaderboard import Standings
+    from tpuexp.search.leaderboard import Leaderboard
     from tpuexp.search.sweep import SweepResult
 
 _USAGE = """\
@@ -122,7 +122,7 @@ def _show_best(
     terminal: Terminal,
     options: argparse.Namespace,
     overrides: Overrides,
-    study: "Standings",
+    study: "Leaderboard",
     trial: "TrialRecord",
 ) -> None:
     run = study.folder.trial(trial.number).read_result()

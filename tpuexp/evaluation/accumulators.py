@@ -23,7 +23,7 @@ _STRETCH = 400
 
 
 @dataclass(frozen=True)
-class Rows:
+class PredictionRows:
     """The examples of a batch that have a label for this output."""
 
     positions: NDArray[Any]
@@ -36,7 +36,7 @@ class Rows:
         return self.ids[row].replace(Features.id_separator, " ")
 
 
-class Tally:
+class Accumulator:
     """For any output: its first examples, and those with the highest loss."""
 
     def __init__(self, feature: OutputFeature) -> None:
@@ -44,7 +44,7 @@ class Tally:
         self._worst: list[tuple[float, int, Example]] = []
         self._samples: list[Example] = []
 
-    def update(self, rows: Rows) -> None:
+    def update(self, rows: PredictionRows) -> None:
         decoded = self._feature.decode(rows.scores)
 
         def example(row: int) -> Example:
@@ -61,7 +61,9 @@ class Tally:
     def _mistakes(self) -> list[Example]:
         return [example for *_, example in self._worst]
 
-    def _keep_worst(self, rows: Rows, badness: Any, example: Callable[[int], Example]) -> None:
+    def _keep_worst(
+        self, rows: PredictionRows, badness: Any, example: Callable[[int], Example]
+    ) -> None:
         """A badness of 0 is no mistake."""
         bar = self._worst[-1][0] if len(self._worst) == _WORST else 0.0
         worse = [row for row in np.argsort(-badness)[:_WORST] if badness[row] > bar]
@@ -69,14 +71,14 @@ class Tally:
         self._worst = heapq.nlargest(_WORST, [*self._worst, *new])
 
 
-class ClassTally(Tally):
+class ClassAccumulator(Accumulator):
     def __init__(self, feature: OutputFeature) -> None:
         super().__init__(feature)
         self._names = [name for name, _ in feature.class_counts()]
         self._pairs: Counter[tuple[int, int]] = Counter()
         self._bins = np.zeros((3, _BINS))
 
-    def update(self, rows: Rows) -> None:
+    def update(self, rows: PredictionRows) -> None:
         unseen = len(self._names)
         truth = np.where(rows.targets.any(axis=-1), rows.targets.argmax(axis=-1), unseen)
         predicted, scores = rows.scores.argmax(axis=-1), rows.scores.astype(np.float64)
@@ -110,7 +112,7 @@ class ClassTally(Tally):
         }
 
 
-class NumberTally(Tally):
+class NumberAccumulator(Accumulator):
     def __init__(self, feature: OutputFeature, examples: int) -> None:
         super().__init__(feature)
         self._examples = examples
@@ -118,7 +120,7 @@ class NumberTally(Tally):
         self._stretch: list[list[Any]] = []
         self._sums: Any = 0
 
-    def update(self, rows: Rows) -> None:
+    def update(self, rows: PredictionRows) -> None:
         truth, predicted = self._feature.numbers(rows.targets, rows.scores) or ((), ())
         is_known, width = ~np.isnan(truth), np.shape(truth)[1]
         errors = np.where(is_known, np.abs(np.subtract(predicted, truth)), 0)
@@ -148,14 +150,14 @@ class NumberTally(Tally):
         return plain | (series if self._feature.is_series else {})
 
 
-def tally_for(feature: OutputFeature, examples: int) -> Tally:
+def tally_for(feature: OutputFeature, examples: int) -> Accumulator:
     if feature.class_counts():
-        return ClassTally(feature)
+        return ClassAccumulator(feature)
     is_numeric = type(feature).numbers is not OutputFeature.numbers
-    return NumberTally(feature, examples) if is_numeric else Tally(feature)
+    return NumberAccumulator(feature, examples) if is_numeric else Accumulator(feature)
 
 
-def _placed(rows: Rows, row: int, example: Example) -> Example:
+def _placed(rows: PredictionRows, row: int, example: Example) -> Example:
     return {"position": int(rows.positions[row]), "id": rows.id(row), **example}
 
 

@@ -13,7 +13,7 @@ from tpuexp.catalog.feature import Feature
 from tpuexp.data.cache import path_or_url
 from tpuexp.data.records import framed_records, values_of
 from tpuexp.data.shards import Split, record_key
-from tpuexp.evaluation.accumulators import Rows, tally_for
+from tpuexp.evaluation.accumulators import PredictionRows, tally_for
 from tpuexp.evaluation.scoring import Outcomes
 
 _MOST_OUTPUTS = 12
@@ -34,7 +34,9 @@ def findings_of(batches: Iterable[Outcomes], split: Split) -> dict[str, Any]:
             if (known := batch.known.get(name, positions >= 0)).any():
                 values = batch.targets[name], batch.scores[name], batch.losses[name]
                 ids = list(compress(batch.ids, known))
-                tally.update(Rows(positions[known], ids, *(each[known] for each in values)))
+                tally.update(
+                    PredictionRows(positions[known], ids, *(each[known] for each in values))
+                )
     findings = {name: tally.result() for name, tally in tallies.items()}
     _add_values(findings, split)
     return findings

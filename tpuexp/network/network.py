@@ -27,7 +27,7 @@ from tpuexp.network.narrowing import narrowed
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class NetworkSpec:
     """All that a network's shape depends on. Trials with equal blueprints share a network."""
 
     model: Model
@@ -53,12 +53,12 @@ class Views:
 class Network:
     """One set of weights, as the `whole` that gets saved and as the `views` that are run."""
 
-    def __init__(self, blueprint: Blueprint, seed: int) -> None:
+    def __init__(self, blueprint: NetworkSpec, seed: int) -> None:
         self.blueprint, self.features = blueprint, blueprint.features
         with building_layers(seed, blueprint.precision):
             self._build(blueprint, blueprint.features)
 
-    def _build(self, blueprint: Blueprint, features: Features) -> None:
+    def _build(self, blueprint: NetworkSpec, features: Features) -> None:
         graph = _Graph(blueprint)
         representation = graph.dropout(_body(blueprint, graph))
         scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
@@ -152,7 +152,7 @@ def own_layers(model: Model, features: Features) -> list[type]:
     return [layer for entry in (model, *features.all.values()) for layer in entry.keras_layers()]
 
 
-def _check_layers(whole: Any, blueprint: Blueprint) -> None:
+def _check_layers(whole: Any, blueprint: NetworkSpec) -> None:
     """Before training is paid for: the saved model must load again, and without running code."""
     declared = {layer.__name__ for layer in own_layers(blueprint.model, blueprint.features)}
     pending = [whole]
@@ -178,7 +178,7 @@ def _check_layers(whole: Any, blueprint: Blueprint) -> None:
 class _Graph:
     """The `Graph` that models build on."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: NetworkSpec) -> None:
         self._blueprint = blueprint
         self.features = blueprint.features
         self.inputs = _inputs_for(self.features)
@@ -241,7 +241,7 @@ def _counted(unfreeze: Unfreeze, blocks: int) -> int | None:
     return None if unfreeze == "all" else min(TOP_BLOCKS, blocks) if unfreeze == "top" else unfreeze
 
 
-def _body(blueprint: Blueprint, graph: _Graph) -> Tensor:
+def _body(blueprint: NetworkSpec, graph: _Graph) -> Tensor:
     representation = _built(blueprint.model, graph)
     if not blueprint.conv_widths:
         return representation

@@ -30,6 +30,4 @@ class Estimate:
 
 def estimate(request: Request) -> Estimate:
     answer = child.ask("tpuexp.preflight.tpu_compiler", request, "The TPU compiler's process")
-    return Estimate(
-        **child.ask("tpuexp.preflight.tpu_compiler", request, "The TPU compiler's process")
-    )
+    return Estimate(**answer)

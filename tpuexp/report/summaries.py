@@ -14,7 +14,7 @@ from tpuexp.runs.result import RunResult, TrialRecord
 
 if TYPE_CHECKING:
     from tpuexp.report.advice import Advice
-    from tpuexp.search.leaderboard import Standings
+    from tpuexp.search.leaderboard import Leaderboard
 
 _PLACES = 5
 
@@ -85,8 +85,8 @@ def show_standing(terminal: Terminal, folder: Path) -> None:
 
 def show_leaderboard(
     terminal: Terminal,
-    studies: Sequence["Standings"],
-    ranked: Sequence[tuple["Standings", TrialRecord]],
+    studies: Sequence["Leaderboard"],
+    ranked: Sequence[tuple["Leaderboard", TrialRecord]],
 ) -> None:
     """`studies` share a problem. Each shows its best trial, even if that is not in the top few."""
     goals = studies[0].goals
@@ -101,7 +101,7 @@ def show_leaderboard(
     keys = short_keys(list(dict.fromkeys(key for s in studies for key in s.plan.space.keys)))
     names = ["study"] * (len(studies) > 1)
 
-    def row(study: "Standings", trial: TrialRecord) -> list[str]:
+    def row(study: "Leaderboard", trial: TrialRecord) -> list[str]:
         scores = [
             _with_spread(trial.measures[m], trial.deviations.get(m)) for m in goals.directions
         ]
@@ -120,7 +120,7 @@ def show_leaderboard(
             terminal.line(f"{name} {spread.trial} on {seeds}: {goals.first} {value}")
 
 
-def failure_lines(studies: Sequence["Standings"], folder: Path) -> list[str]:
+def failure_lines(studies: Sequence["Leaderboard"], folder: Path) -> list[str]:
     """Why no trial completed, and what to try."""
     trials = [trial for study in studies for trial in study.trials]
     states = Counter(trial.state for trial in trials)

@@ -37,7 +37,7 @@ class Spread:
         return statistics.stdev(self.values.values()) if len(self.values) > 1 else None
 
 
-class Standings:
+class Leaderboard:
     def __init__(self, plan: StudyPlan, goals: Goals, study: Study, folder: SweepFolder) -> None:
         self.plan, self.goals, self.folder = plan, goals, folder
         self.study = study
@@ -143,28 +143,28 @@ class Standings:
         return facts
 
 
-def by_problem(studies: Sequence[Standings]) -> list[list[Standings]]:
+def by_problem(studies: Sequence[Leaderboard]) -> list[list[Leaderboard]]:
     """The studies whose scores can be compared."""
-    groups: dict[str, list[Standings]] = {}
+    groups: dict[str, list[Leaderboard]] = {}
     for study in studies:
         key = f"{study.plan.experiment.data_name} {study.goals.directions}"
         groups.setdefault(key, []).append(study)
     return list(groups.values())
 
 
-def leaderboard(studies: Sequence[Standings]) -> list[tuple[Standings, TrialRecord]]:
+def leaderboard(studies: Sequence[Leaderboard]) -> list[tuple[Leaderboard, TrialRecord]]:
     """The complete trials of studies that share a problem and its goals, best first."""
     owners = {id(trial): study for study in studies for trial in study.ranked}
     ranked = studies[0].goals.ranked([trial for study in studies for trial in study.ranked])
     return [(owners[id(trial)], trial) for trial in ranked]
 
 
-def count_states(studies: Sequence[Standings]) -> dict[str, int]:
+def count_states(studies: Sequence[Leaderboard]) -> dict[str, int]:
     counts = Counter(trial.state for study in studies for trial in study.trials)
     return {state: counts[state] for state in STATES}
 
 
-def summary(studies: Sequence[Standings]) -> dict[str, Any]:
+def summary(studies: Sequence[Leaderboard]) -> dict[str, Any]:
     """`result.json`: the best run's own, with the sweep's status, time and counts."""
     counts = count_states(studies)
     has_only_diverged = counts["diverged"] and not (counts["failed"] or counts["infeasible"])
@@ -191,7 +191,7 @@ def summary(studies: Sequence[Standings]) -> dict[str, Any]:
     return result.to_json() | facts
 
 
-def table(studies: Sequence[Standings]) -> tuple[list[str], list[dict[str, Any]]]:
+def table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns and rows of `trials.csv`."""
     columns = dict.fromkeys(["number", "state", "value", "seconds"])
     rows = []

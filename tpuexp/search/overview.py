@@ -7,7 +7,7 @@ from filelock import FileLock
 from tpuexp.core.errors import UserError, some
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.leaderboard import (
-    Standings,
+    Leaderboard,
     by_problem,
     count_states,
     leaderboard,
@@ -39,7 +39,7 @@ class Overview:
         with self._lock:
             folder.start(configs, studies=list(configs))
 
-    def publish(self, studies: Sequence[Standings]) -> None:
+    def publish(self, studies: Sequence[Leaderboard]) -> None:
         folder = self._folder
         with self._lock:
             for study in studies:

@@ -15,7 +15,7 @@ from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.goals import measures_of
-from tpuexp.search.leaderboard import Standings
+from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.space import Point
 from tpuexp.search.study import Claim
 from tpuexp.search.workers.jobs import Job, Outcome
@@ -30,8 +30,10 @@ class _OpenTrial:
     """By seed."""
 
 
-class StudyDirector:
-    def __init__(self, standings: Standings, prepare: Callable[[Experiment], Prepared], task: Task):
+class StudyScheduler:
+    def __init__(
+        self, standings: Leaderboard, prepare: Callable[[Experiment], Prepared], task: Task
+    ):
         self._plan, self._goals, self._study = standings.plan, standings.goals, standings.study
         self._standings, self._folder = standings, standings.folder
         self._prepare, self._task = prepare, task

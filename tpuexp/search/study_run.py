@@ -20,14 +20,14 @@ from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import Goals
 from tpuexp.search.hosts.leader import Leader
 from tpuexp.search.hosts.workers import WorkersOfAllHosts
-from tpuexp.search.leaderboard import Standings
+from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.overview import Overview
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.resuming import check_same_sweep, sweep_contents
-from tpuexp.search.scheduler import StudyDirector
+from tpuexp.search.scheduler import StudyScheduler
 from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, holding, storage_errors
 from tpuexp.search.study import Study, read_records
-from tpuexp.search.workers.pool import StartWorker, Supervisor
+from tpuexp.search.workers.pool import StartWorker, WorkerPool
 from tpuexp.search.workers.worker_process import WorkerProcess
 
 
@@ -81,7 +81,7 @@ class StudyRun:
         check_same_sweep(self.folder, plan, self._digests)
 
     @contextmanager
-    def opened(self) -> Iterator[Standings]:
+    def opened(self) -> Iterator[Leaderboard]:
         plan, folder = self.plan, self.folder
         # Machines find one study by the folder's path, until the folder can tell them its name.
         name = f"tpuexp-{digest_of(str(folder.path))[:12]}" if plan.search.storage else "tpuexp"
@@ -91,28 +91,28 @@ class StudyRun:
                 self._check_belong_together(storage, name)
                 self._start_folder(name)
                 study = Study(storage, name, plan, self._goals)
-            yield Standings(plan, self._goals, study, folder)
+            yield Leaderboard(plan, self._goals, study, folder)
 
-    def search(self, standings: Standings, leader: Leader | None = None) -> None:
+    def search(self, standings: Leaderboard, leader: Leader | None = None) -> None:
         plan, study = self.plan, standings.study
         task = Task(f"Sweep {plan.name}".strip(), plan.trials, "trials", standings.ended)
         start: StartWorker = (
             partial(WorkersOfAllHosts, leader, plan.name) if leader else WorkerProcess
         )
-        supervisor = Supervisor(
+        supervisor = WorkerPool(
             self.environments, self.folder.worker_logs, plan.search.trial_timeout, start
         )
         with self.storage_errors(), interrupts.deferred() as is_interrupted, task:
             with study.locked():
                 standings.publish()
-            director = StudyDirector(standings, self._problems.prepared, task)
+            director = StudyScheduler(standings, self._problems.prepared, task)
             supervisor.run(director, is_interrupted)
             with study.locked():
                 director.conclude(is_interrupted=is_interrupted())
                 self.publish_last(standings)
             self.folder.tidy()
 
-    def publish_last(self, standings: Standings) -> None:
+    def publish_last(self, standings: Leaderboard) -> None:
         """Call it with the study locked."""
         standings.publish()
         if standings.is_over and not standings.has_running_trials:
@@ -149,7 +149,7 @@ class StudyRun:
                 "Its best model is intact, and `tpuexp predict` takes it as it is.",
             )
 
-    def announce(self, standings: Standings) -> None:
+    def announce(self, standings: Leaderboard) -> None:
         aims = " and ".join(f"{way} {metric}" for metric, way in self._goals.directions.items())
         notify(f"{self.plan.describe()}\nGoal: {aims}, on the validation split")
         if not (self.plan.space.keys or self.plan.name or len(self.plan.seeds) > 1):
@@ -166,7 +166,7 @@ class StudyRun:
 
 
 @contextmanager
-def opened_studies(runs: Sequence[StudyRun], root: SweepFolder) -> Iterator[list[Standings]]:
+def opened_studies(runs: Sequence[StudyRun], root: SweepFolder) -> Iterator[list[Leaderboard]]:
     overview = Overview(root, [run.plan for run in runs]) if len(runs) > 1 else None
     with ExitStack() as stack:
         studies = [stack.enter_context(run.opened()) for run in runs]

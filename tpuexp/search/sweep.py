@@ -15,7 +15,7 @@ from tpuexp.search.cluster.connection import Cluster, connected
 from tpuexp.search.cluster.launching import Launch
 from tpuexp.search.hosts.follower import follow
 from tpuexp.search.hosts.leader import Leader, leading
-from tpuexp.search.leaderboard import Standings
+from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.overview import check_same_studies
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study_run import Problems, StudyRun, opened_studies
@@ -24,7 +24,7 @@ from tpuexp.search.study_run import Problems, StudyRun, opened_studies
 @dataclass
 class SweepResult:
     folder: SweepFolder
-    studies: list[Standings] = field(default_factory=list)
+    studies: list[Leaderboard] = field(default_factory=list)
     interruption: KeyboardInterrupt | None = None
 
 

@@ -21,7 +21,7 @@ _ARRAY_GROUPS = ("weights", "slots", "best_weights", "carried")
 
 
 @dataclass
-class Standing:
+class LoopState:
     step: int = 0
     """Steps and epochs are counted within the stage."""
     epoch_loss: float = 0.0
@@ -48,7 +48,7 @@ class Standing:
 class Checkpoint:
     """Before a stage's first step it has no weights of its own."""
 
-    standing: Standing = field(default_factory=Standing)
+    standing: LoopState = field(default_factory=LoopState)
     weights: Arrays = field(default_factory=list)
     slots: Arrays = field(default_factory=list)
     best_weights: Arrays = field(default_factory=list)
@@ -112,7 +112,7 @@ def checkpoint_from(content: bytes, name: str) -> Checkpoint:
                 group: [stored[f"{group}_{position}"] for position in range(size)]
                 for group, size in facts["sizes"].items()
             }
-        return Checkpoint(Standing(**facts["standing"]), **groups)
+        return Checkpoint(LoopState(**facts["standing"]), **groups)
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"The checkpoint {name} is intact, but not understood: {first_line(error)}",

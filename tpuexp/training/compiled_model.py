@@ -13,23 +13,23 @@ from tpuexp.config.stages import Stage
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Prepared
 from tpuexp.network.costs import latency_ms
-from tpuexp.network.network import Blueprint, Network
+from tpuexp.network.network import Network, NetworkSpec
 from tpuexp.network.objective import Objective
 from tpuexp.training.callbacks.pruning import prunable
-from tpuexp.training.data_loaders import Feed, Pipelines
+from tpuexp.training.data_loaders import DataLoaders, Pipelines
 from tpuexp.training.engines.base import Arrays, Engine
-from tpuexp.training.engines.multi_worker import ChiefEngine, Orders
+from tpuexp.training.engines.multi_worker import ChiefEngine, CommandChannel
 from tpuexp.training.engines.parameter_server import ServerEngine
 from tpuexp.training.engines.tf_engine import TensorFlowEngine
 from tpuexp.training.frozen_outputs import FrozenOutputs
 
 
-class Bench:
+class CompiledModel:
     engine: Engine
-    feed: Feed
+    feed: DataLoaders
 
     def __init__(
-        self, blueprint: Blueprint, seed: int, hardware: Hardware, orders: Orders | None
+        self, blueprint: NetworkSpec, seed: int, hardware: Hardware, orders: CommandChannel | None
     ) -> None:
         self._hardware, self._orders = hardware, orders
         with Task("Building the model"), hardware.strategy.scope():
@@ -55,7 +55,7 @@ class Bench:
             self._initial_frozen = _values(twin.frozen_weights)
         given = dict(zip(map(id, network.whole.weights), carried, strict=False))
         self._set_frozen(_replaced(network.frozen_weights, self._initial_frozen, given))
-        self.feed = Feed(
+        self.feed = DataLoaders(
             experiment, stage, prepared, self._frozen_outputs, self._pipelines, self._hardware
         )
         prune = stage.hparams.prune

@@ -37,7 +37,7 @@ class Pipelines:
         return kept
 
 
-class Feed:
+class DataLoaders:
     def __init__(
         self,
         experiment: Experiment,

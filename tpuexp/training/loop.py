@@ -18,8 +18,8 @@ from tpuexp.training.callbacks.inspection import answer, where_it_broke
 from tpuexp.training.callbacks.profiling import Profile
 from tpuexp.training.callbacks.pruning import Pruner
 from tpuexp.training.callbacks.snapshot import Snapshot
-from tpuexp.training.checkpoints import Checkpoint, Standing, save_checkpoint
-from tpuexp.training.compiled_model import Bench
+from tpuexp.training.checkpoints import Checkpoint, LoopState, save_checkpoint
+from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.schedules import learning_rates
 
@@ -45,7 +45,7 @@ class Loop:
 
     def __init__(
         self,
-        bench: Bench,
+        bench: CompiledModel,
         experiment: Experiment,
         goal: tuple[str, Direction],
         checkpoints: Path,
@@ -109,7 +109,7 @@ class Loop:
 
     def handed_on(self) -> Checkpoint:
         """Once it has run: the start of the next stage."""
-        standing = Standing(seconds=self.seconds(), history=self.standing.history)
+        standing = LoopState(seconds=self.seconds(), history=self.standing.history)
         standing.earlier_stages = [*self.standing.earlier_stages, self.summary()]
         return Checkpoint(standing, carried=self._bench.network.whole.get_weights())
 

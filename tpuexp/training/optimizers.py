@@ -22,7 +22,7 @@ _LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
 _LARGEST_LOSS_SCALE = 2.0**24
 
 
-class Settings(NamedTuple):
+class StepHParams(NamedTuple):
     learning_rate: Tensor
     momentum: Tensor
     weight_decay: Tensor
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
 
 def settings_table(hparams: HParams, first_step: int, learning_rates: NDArray[Any]) -> NDArray[Any]:
-    """A row of `Settings` for each step."""
+    """A row of `StepHParams` for each step."""
     steps = first_step + 1 + np.arange(len(learning_rates))
     knobs = hparams.momentum, hparams.weight_decay, hparams.clip_norm or 0.0
     columns = np.broadcast_arrays(learning_rates, *knobs, steps, hparams.label_smoothing)
@@ -50,7 +50,7 @@ def update(
     optimizer: str,
     states: Sequence[Slots],
     gradients: Sequence[Tensor],
-    settings: Settings,
+    settings: StepHParams,
     was_finite: Tensor = True,
 ) -> tuple[list[Slots], Tensor]:
     """Also whether the gradients were finite. If not, the weights stay, to show what broke.
@@ -83,7 +83,7 @@ def scaled_update(
     optimizer: str,
     states: Sequence[Slots],
     gradients: Sequence[Tensor],
-    settings: Settings,
+    settings: StepHParams,
     scale: Tensor,
     was_finite: Tensor = True,
 ) -> tuple[list[Slots], Tensor]:
@@ -104,7 +104,7 @@ def scaled_update(
 Rule = Callable[[Slots, Tensor], Slots]
 
 
-def _adam(settings: Settings) -> Rule:
+def _adam(settings: StepHParams) -> Rule:
     beta_1, step = settings.momentum, settings.step
     rate = settings.learning_rate * ops.sqrt(1 - ops.power(ADAM_BETA_2, step))
     rate = rate / (1 - ops.power(beta_1, step))
@@ -117,7 +117,7 @@ def _adam(settings: Settings) -> Rule:
     return rule
 
 
-def _sgd(settings: Settings) -> Rule:
+def _sgd(settings: StepHParams) -> Rule:
     def rule(state: Slots, gradient: Tensor) -> Slots:
         velocity = settings.momentum * state.first + settings.learning_rate * gradient
         return Slots(state.weight - velocity, velocity, state.second)
@@ -125,7 +125,7 @@ def _sgd(settings: Settings) -> Rule:
     return rule
 
 
-def _rmsprop(settings: Settings) -> Rule:
+def _rmsprop(settings: StepHParams) -> Rule:
     with_momentum = _sgd(settings)
 
     def rule(state: Slots, gradient: Tensor) -> Slots:

@@ -27,7 +27,7 @@ from tpuexp.runs.result import UNFINISHED, RunResult
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.callbacks.profiling import Profile
 from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, of_first_host, save_checkpoint
-from tpuexp.training.compiled_model import Bench
+from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.engines.runners import spans_processes
 from tpuexp.training.loop import Hooks, Loop, Stopped
 from tpuexp.training.session import Session
@@ -137,7 +137,7 @@ class _Attempt:
                 shared.keep(stage, following)
             return following
 
-    def _complete(self, bench: Bench, loop: Loop) -> tuple[str, RunResult]:
+    def _complete(self, bench: CompiledModel, loop: Loop) -> tuple[str, RunResult]:
         run, flips = self._run, self._run.experiment.hparams.test_flips
         metrics = {"validation": loop.standing.best_metrics}
         if self._hosts.decided(run.is_worth_saving(metrics["validation"][run.goal[0]]))[0]:
@@ -152,7 +152,7 @@ class _Attempt:
             latency_ms = bench.latency_ms(flips) if run.measures_latency else None
         return self._end("complete", metrics=metrics, latency_ms=latency_ms)
 
-    def _write_findings(self, bench: Bench) -> None:
+    def _write_findings(self, bench: CompiledModel) -> None:
         try:
             with timing.spending("evaluating"):
                 scored = outcomes(bench.engine.score, bench.feed.evaluation("validation"))

@@ -13,12 +13,12 @@ from tpuexp.config.stages import Stage
 from tpuexp.core.errors import ConfigError
 from tpuexp.core.events import notify
 from tpuexp.data.shards import Prepared
-from tpuexp.network.network import Blueprint
+from tpuexp.network.network import NetworkSpec
 from tpuexp.network.saved import weights_for
-from tpuexp.training.compiled_model import Bench
+from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.engines.base import Arrays
 from tpuexp.training.engines.hosts import Hosts
-from tpuexp.training.engines.multi_worker import Orders, packed
+from tpuexp.training.engines.multi_worker import CommandChannel, packed
 
 # Of the networks that the current trial does not use. They hold their memory on the device.
 _MOST_IDLE = 6
@@ -26,13 +26,13 @@ _MOST_IDLE_PARAMETERS = 100_000_000
 
 
 class Session:
-    def __init__(self, hardware: Hardware, orders: Orders | None = None) -> None:
+    def __init__(self, hardware: Hardware, orders: CommandChannel | None = None) -> None:
         """With `orders`, this is the chief of several workers."""
         self.hardware, self._orders = hardware, orders
         precision = f", in {hardware.precision}" * (hardware.precision != "float32")
         notify(f"Device: {hardware.description}{', with XLA' * hardware.xla}{precision}")
         self.hosts = Hosts.of(hardware)
-        self._benches: list[Bench] = []  # the last was used last
+        self._benches: list[CompiledModel] = []  # the last was used last
         self.has_idle_networks = False
 
     def build(self, experiment: Experiment, prepared: Prepared, first: int = 0) -> None:
@@ -61,7 +61,7 @@ class Session:
         prepared: Prepared,
         stage: Stage | None = None,
         carried: Arrays | None = None,
-    ) -> Bench:
+    ) -> CompiledModel:
         """A network with the first weights of a stage, by default the last."""
         stage = stage or experiment.stages[-1]
         if self._orders:
@@ -81,7 +81,7 @@ class Session:
         self.has_idle_networks = False
         self._keep_only([])
 
-    def _make_room(self, wanted: list[Blueprint]) -> None:
+    def _make_room(self, wanted: list[NetworkSpec]) -> None:
         """A sweep comes back to a few networks again and again, and each is compiled only once."""
         idle = [bench for bench in self._benches if bench.network.blueprint not in wanted]
         used = [bench for bench in self._benches if bench not in idle]
@@ -91,7 +91,7 @@ class Session:
         self.has_idle_networks = bool(idle)
         self._keep_only(idle + used)
 
-    def _bench(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> Bench:
+    def _bench(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> CompiledModel:
         blueprint = self._blueprint(experiment, stage, prepared)
         for bench in self._benches:
             if bench.network.blueprint == blueprint:
@@ -99,11 +99,13 @@ class Session:
                 self._benches.append(bench)
                 return bench
         with stage.naming_itself():
-            self._benches.append(Bench(blueprint, experiment.seed, self.hardware, self._orders))
+            self._benches.append(
+                CompiledModel(blueprint, experiment.seed, self.hardware, self._orders)
+            )
         return self._benches[-1]
 
-    def _blueprint(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> Blueprint:
-        return Blueprint(
+    def _blueprint(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> NetworkSpec:
+        return NetworkSpec(
             experiment.model,
             prepared.features.at_size(stage.image_size),
             stage.hparams.unfreeze,
@@ -112,12 +114,12 @@ class Session:
             tuple(experiment.hparams.conv_widths or ()),
         )
 
-    def _keep_only(self, benches: list[Bench]) -> None:
+    def _keep_only(self, benches: list[CompiledModel]) -> None:
         has_dropped, self._benches = len(benches) < len(self._benches), benches
         if has_dropped:
             keras.backend.clear_session(free_memory=False)
             gc.collect()
 
 
-def _shapes(bench: Bench) -> list[tuple[int, ...]]:
+def _shapes(bench: CompiledModel) -> list[tuple[int, ...]]:
     return [tuple(weight.shape) for weight in bench.network.whole.weights]

@@ -20,7 +20,7 @@ from tpuexp.deploy.compression.channels import Channels, Cost, Group, Widths
 from tpuexp.network.blocks import weights_in_order
 from tpuexp.network.narrowing import convolutions
 from tpuexp.network.network import Network
-from tpuexp.training.compiled_model import Bench
+from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.session import Session
 
 _RISING_STRENGTH = (0.03, 3.0)
@@ -123,7 +123,7 @@ class _Penalty:
 
 
 def _shrink(
-    bench: Bench, experiment: Experiment, channels: Channels, penalty: _Penalty, goal: Goal
+    bench: CompiledModel, experiment: Experiment, channels: Channels, penalty: _Penalty, goal: Goal
 ) -> None:
     """Only the scales that it ends with are used, so its rate can be too high for fine-tuning."""
     hparams, batches = replace(experiment.hparams, optimizer="adamw"), bench.feed.training()

@@ -17,9 +17,9 @@ from starlette.requests import ClientDisconnect
 from tpuexp.deploy.serving import schemas
 from tpuexp.deploy.serving.batching import Batcher
 from tpuexp.deploy.serving.metrics import Metrics
-from tpuexp.deploy.serving.middleware import Gate, reply
+from tpuexp.deploy.serving.middleware import AuthMiddleware, reply
 from tpuexp.deploy.serving.requests import Fields, Refusal, examples_in
-from tpuexp.deploy.serving.service import Answerer
+from tpuexp.deploy.serving.service import InferenceService
 
 _OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")  # a probe or a browser sends no token
 _SMALL_BODY = 8_000  # is read sooner than a thread is woken
@@ -33,7 +33,7 @@ class Settings:
     max_queue: int = 2048
 
 
-def application(answerer: Answerer, settings: Settings) -> FastAPI:
+def application(answerer: InferenceService, settings: Settings) -> FastAPI:
     """It is warm when it is returned."""
     routes, features = _Routes(answerer, settings), answerer.features
     app = FastAPI(
@@ -67,12 +67,14 @@ def application(answerer: Answerer, settings: Settings) -> FastAPI:
     app.add_exception_handler(HTTPException, not_found)
     app.add_exception_handler(ClientDisconnect, gone)
     app.add_exception_handler(Exception, failed)
-    app.add_middleware(Gate, settings.token, _OPEN_PATHS, settings.max_body, routes.counts)
+    app.add_middleware(
+        AuthMiddleware, settings.token, _OPEN_PATHS, settings.max_body, routes.counts
+    )
     return app
 
 
 class _Routes:
-    def __init__(self, answerer: Answerer, settings: Settings) -> None:
+    def __init__(self, answerer: InferenceService, settings: Settings) -> None:
         self._answerer, self._settings = answerer, settings
         self._names = list(answerer.features.inputs)
         self._readers = ThreadPoolExecutor(os.cpu_count(), "reading")

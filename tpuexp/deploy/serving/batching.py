@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tpuexp.deploy.serving.metrics import Metrics
 from tpuexp.deploy.serving.requests import Fields, Refusal
-from tpuexp.deploy.serving.service import Answerer, Example
+from tpuexp.deploy.serving.service import Example, InferenceService
 
 
 class _Waiting(NamedTuple):
@@ -20,7 +20,7 @@ class _Waiting(NamedTuple):
 class Batcher:
     """It never waits for more, so a lone request is not held up."""
 
-    def __init__(self, answerer: Answerer, most_waiting: int, metrics: Metrics) -> None:
+    def __init__(self, answerer: InferenceService, most_waiting: int, metrics: Metrics) -> None:
         self._answerer, self._most_waiting, self._metrics = answerer, most_waiting, metrics
         self._queue: deque[_Waiting] = deque()
         self._admitted = 0

@@ -24,7 +24,7 @@ def reply(content: Any, status: int = 200) -> Response:
 
 
 @dataclass
-class Gate:
+class AuthMiddleware:
     app: ASGIApp
     token: str | None
     open_paths: Collection[str]

@@ -9,14 +9,14 @@ import uvicorn
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.deploy.serving.app import Settings, application
-from tpuexp.deploy.serving.service import Answerer
+from tpuexp.deploy.serving.service import InferenceService
 
 _DRAINING_SECONDS = 25  # Kubernetes kills after 30
 _CONNECTIONS = 4096
 _IDLE_SECONDS = 75  # longer than a load balancer keeps a connection
 
 
-def serve(load: Callable[[], Answerer], host: str, port: int, settings: Settings) -> None:
+def serve(load: Callable[[], InferenceService], host: str, port: int, settings: Settings) -> None:
     """A signal is raised again once the requests under way are answered."""
     with _bound(host, port) as listener:
         address, port = listener.getsockname()[:2]

@@ -31,7 +31,7 @@ class Example:
     """Files are stored already."""
 
 
-class Answerer:
+class InferenceService:
     def __init__(self, problem: Problem, model: "Runtime", most_at_once: int) -> None:
         self._problem, self._model, self.most_at_once = problem, model, most_at_once
         self.features = model.features

@@ -18,7 +18,7 @@ _TRIES = 3
 _WORTHWHILE_SECONDS = 600  # a job that saved after this long has moved its trial on
 
 
-class Fleet:
+class JobPool:
     def __init__(self, start: Start, orders: Sequence[Order], secrets: Mapping[str, str]) -> None:
         self._start, self.orders, self._secrets = start, orders, secrets
         self.running: dict[int, RemoteJob] = {}

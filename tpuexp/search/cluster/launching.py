@@ -17,10 +17,10 @@ from tpuexp.core.errors import split_password
 from tpuexp.core.events import Notice, Task, emit, notify
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.cluster.connection import Cluster
-from tpuexp.search.cluster.job_pool import POLL_SECONDS, Fleet
+from tpuexp.search.cluster.job_pool import POLL_SECONDS, JobPool
 from tpuexp.search.cluster.joining import join_sweep
 from tpuexp.search.cluster.messages import QUIT, RUN, SAVE, Order
-from tpuexp.search.leaderboard import Standings
+from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.study_run import StudyRun
 from tpuexp.search.workers.pool import SAVING_SECONDS, STOPPING, with_shared_cores
 
@@ -31,7 +31,7 @@ class Launch:
         cluster: Cluster,
         root: SweepFolder,
         runs: Sequence[StudyRun],
-        studies: Sequence[Standings],
+        studies: Sequence[Leaderboard],
     ) -> None:
         self._root, self._runs, self._studies = root, runs, studies
         self._folder = root.worker_logs / f"jobs-{datetime.now():%Y-%m-%d_%H-%M-%S}-{os.getpid()}"
@@ -45,7 +45,7 @@ class Launch:
         environments = runs[0].environments
         environments = with_shared_cores(environments) if environments else [{}] * search.workers
         orders = [self._order(*pair) for pair in enumerate(environments)]
-        self._fleet = Fleet(cluster.start, orders, secrets)
+        self._fleet = JobPool(cluster.start, orders, secrets)
 
     def run(self) -> None:
         for run, standings in zip(self._runs, self._studies, strict=True):
@@ -145,5 +145,5 @@ class Launch:
         atomic.write_text(self._control, command)
 
 
-def _ended(standings: Standings) -> set[int]:
+def _ended(standings: Leaderboard) -> set[int]:
     return {trial.number for trial in standings.trials if trial.state != "interrupted"}

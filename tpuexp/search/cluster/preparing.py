@@ -13,7 +13,7 @@ from tpuexp.core.events import Task
 from tpuexp.data.cache import CacheEntry
 from tpuexp.data.prepare import shards_key
 from tpuexp.data.shards import shards_entry
-from tpuexp.search.cluster.job_pool import POLL_SECONDS, Fleet, Start
+from tpuexp.search.cluster.job_pool import POLL_SECONDS, JobPool, Start
 from tpuexp.search.cluster.messages import Order
 
 
@@ -24,7 +24,7 @@ def write_parts_on(
     jobs = min(room, len(parts))
     write = partial(_write, experiment.to_config(), entry.key)
     orders = [Order.of(partial(write, parts[n::jobs]), [entry.folder]) for n in range(jobs)]
-    fleet, earlier = Fleet(start, orders, {}), entry.count_receipts()
+    fleet, earlier = JobPool(start, orders, {}), entry.count_receipts()
     with Task(f"Preparing in {jobs} job{'s' * (jobs > 1)}", len(parts), "parts") as task:
         try:
             fleet.launch(range(jobs))

@@ -46,7 +46,7 @@ class Worker(Protocol):
 StartWorker = Callable[[Mapping[str, str], Path, "queue.SimpleQueue[Any]"], Worker]
 
 
-class Director(Protocol):
+class TrialScheduler(Protocol):
     """Decides what there is to train, and hears how it went."""
 
     def next_job(self) -> Job | None: ...
@@ -73,7 +73,7 @@ def with_shared_cores(environments: Sequence[Mapping[str, str]]) -> list[dict[st
     return [{**shared, **environment} for environment in environments]
 
 
-class Supervisor:
+class WorkerPool:
     def __init__(
         self,
         environments: Sequence[Mapping[str, str]],
@@ -91,7 +91,7 @@ class Supervisor:
         self._deaths: Counter[Path] = Counter()
         self._open_tasks: dict[Worker, dict[str, Progress]] = {}
 
-    def run(self, director: Director, is_interrupted: Callable[[], bool]) -> None:
+    def run(self, director: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
         try:
             while not is_interrupted():
                 try:
@@ -113,7 +113,7 @@ class Supervisor:
     def _busy(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.job]
 
-    def _hand_out(self, director: Director) -> None:
+    def _hand_out(self, director: TrialScheduler) -> None:
         # Workers that are warm come first.
         for slot in sorted(range(len(self._environments)), key=lambda s: s not in self._workers):
             if slot in self._workers and self._workers[slot].job:
@@ -129,7 +129,7 @@ class Supervisor:
             worker.deadline = self._deadline(_START_UP_SECONDS)
             worker.send(job)
 
-    def _next_job(self, director: Director) -> Job | None:
+    def _next_job(self, director: TrialScheduler) -> Job | None:
         """Preparing a job's data keeps other workers waiting, which is not their hanging."""
         began = time.monotonic()
         job = director.next_job()
@@ -138,7 +138,7 @@ class Supervisor:
                 worker.deadline += time.monotonic() - began
         return job
 
-    def _hear(self, director: Director, is_interrupted: Callable[[], bool]) -> None:
+    def _hear(self, director: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
         """Deal with messages until a worker is free, or for a moment."""
         until = time.monotonic() + _POLL_SECONDS
         while (left := until - time.monotonic()) > 0:
@@ -157,7 +157,7 @@ class Supervisor:
             if worker.job is None:
                 return
 
-    def _handle(self, worker: Worker, message: Any, director: Director) -> None:
+    def _handle(self, worker: Worker, message: Any, director: TrialScheduler) -> None:
         job = worker.job
         assert job
         if isinstance(message, Started):
@@ -188,7 +188,7 @@ class Supervisor:
             del tasks[progress.label]
         emit(progress)
 
-    def _bury(self, worker: Worker, director: Director, *, is_expected: bool) -> None:
+    def _bury(self, worker: Worker, director: TrialScheduler, *, is_expected: bool) -> None:
         job, reason, evidence = worker.job, worker.cause_of_death(), worker.log_tail()
         self._dismiss(worker, keep_log=not is_expected)
         if job is None or is_expected:
@@ -200,7 +200,7 @@ class Supervisor:
             self._retries.append(job)
         director.lost(job, reason, evidence, is_final=is_final)
 
-    def _let_workers_save(self, director: Director) -> None:
+    def _let_workers_save(self, director: TrialScheduler) -> None:
         notify(STOPPING)
         for worker in self._busy():
             worker.ask_to_stop()

@@ -27,7 +27,7 @@ from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays, Scored
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.jax_convolutions import suited_to
 from tpuexp.training.engines.runners import runner
-from tpuexp.training.optimizers import Settings, Slots
+from tpuexp.training.optimizers import Slots, StepHParams
 
 State = tuple[list[Tensor], list[Tensor], list[Tensor]]
 """The weights that train, the model's other variables, and the optimizer's slots."""
@@ -154,7 +154,7 @@ class JaxEngine:
         """The step, to compile for devices that need not be here. Of `batch`, shapes count."""
         everywhere, by_example = shardings(devices)
         weights, others = ([v.value for v in own] for own in (self._weights, self._others))
-        row = np.zeros(len(Settings._fields), np.float32)
+        row = np.zeros(len(StepHParams._fields), np.float32)
         state = weights, others, self._fresh_slots()
         state, row, loss = _outline((state, row, np.float32(0)), everywhere)
         batch = _outline(batch, by_example)
@@ -171,7 +171,7 @@ class JaxEngine:
     def _one_step(
         self, state: State, batch: Batch, row: Tensor, last_loss: Tensor, optimizer: str
     ) -> tuple[State, Tensor]:
-        (weights, others, (*slots, scale)), settings = state, Settings(*row)
+        (weights, others, (*slots, scale)), settings = state, StepHParams(*row)
         batch = finished_batch(batch, self._objective.features)
         was_finite = jax.numpy.isfinite(last_loss)
 
@@ -202,7 +202,7 @@ class JaxEngine:
         return (weights, others, [*first, *second, scale]), loss
 
     def _loss(
-        self, weights: Any, others: Any, batch: Batch, settings: Settings, factor: Any
+        self, weights: Any, others: Any, batch: Batch, settings: StepHParams, factor: Any
     ) -> tuple[Tensor, Any]:
         values = list(zip([*self._weights, *self._others], [*weights, *others], strict=True))
         with keras.StatelessScope(values, collect_losses=True) as scope:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _CHARACTERS_A_KEY = 1_000_000  # gRPC limits a message
 
 
-class Orders:
+class CommandChannel:
     """From the chief to all others, through the key-value store of TensorFlow's coordinator."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Orders:
 
 class ChiefEngine(TensorFlowEngine):
     def __init__(
-        self, objective: Objective, hardware: Hardware, pieces: int, orders: Orders
+        self, objective: Objective, hardware: Hardware, pieces: int, orders: CommandChannel
     ) -> None:
         super().__init__(objective, hardware, pieces)
         self._orders = orders
@@ -101,9 +101,9 @@ class ChiefEngine(TensorFlowEngine):
 
 
 @contextmanager
-def leading() -> Iterator[Orders]:
+def leading() -> Iterator[CommandChannel]:
     """However the chief ends, the others are told."""
-    orders = Orders()
+    orders = CommandChannel()
     try:
         yield orders
     finally:
@@ -111,8 +111,10 @@ def leading() -> Iterator[Orders]:
             orders.send("stop")
 
 
-def follow(experiment: Experiment, join: Callable[[Orders], tuple["Session", Prepared]]) -> None:
-    orders = Orders()
+def follow(
+    experiment: Experiment, join: Callable[[CommandChannel], tuple["Session", Prepared]]
+) -> None:
+    orders = CommandChannel()
     try:
         while (order := orders.receive())[0] != "stop":
             name, *values = order

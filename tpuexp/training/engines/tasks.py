@@ -50,10 +50,10 @@ def assist(experiment: Experiment, prepare: Callable[[], Prepared]) -> None:
         experiment.trainer.serve()
         return
     hardware = _joined(experiment)
-    from tpuexp.training.engines.multi_worker import Orders, follow
+    from tpuexp.training.engines.multi_worker import CommandChannel, follow
     from tpuexp.training.session import Session
 
-    def join(orders: Orders) -> tuple[Session, Prepared]:
+    def join(orders: CommandChannel) -> tuple[Session, Prepared]:
         prepared = prepare()
         orders.agree(hardware, _digest(experiment, prepared))
         session = Session(hardware)

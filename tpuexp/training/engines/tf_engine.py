@@ -27,7 +27,7 @@ from tpuexp.training import optimizers
 from tpuexp.training.engines.base import Arrays, Scored
 from tpuexp.training.engines.runners import compiled, needs_jit, runner
 from tpuexp.training.engines.tf_streams import stream_for
-from tpuexp.training.optimizers import Settings, Slots
+from tpuexp.training.optimizers import Slots, StepHParams
 
 _LOSSES_KEPT = 512  # on the device, and so the most steps between two reads
 
@@ -65,7 +65,7 @@ class TensorFlowEngine:
         self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
     ) -> NDArray[Any]:
         table = optimizers.settings_table(hparams, first_step, learning_rates)
-        signature = tf.TensorSpec([None, len(Settings._fields)]), hparams.optimizer
+        signature = tf.TensorSpec([None, len(StepHParams._fields)]), hparams.optimizer
         with self._first_calls.as_tracing(hparams.optimizer, str(stream.element_spec)):
             steps = self._steps.get_concrete_function(stream, *signature)
             steps = partial(steps, stream, optimizer=hparams.optimizer)
@@ -109,8 +109,8 @@ class TensorFlowEngine:
     def one_step(
         self, batch: Batch, row: Tensor, optimizer: str, was_finite: Tensor = True
     ) -> Tensor:
-        """One replica's step, which returns the loss of all. `row` holds the `Settings`."""
-        settings = Settings(*tf.unstack(row))
+        """One replica's step, which returns the loss of all. `row` holds the `StepHParams`."""
+        settings = StepHParams(*tf.unstack(row))
         own = self._gradients(batch, settings.label_smoothing)
         is_alone = self._hardware.replicas == 1
         loss, *gradients = (
