@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, S
 from annotated_types import Ge
 
 from tpuexp.catalog.entry import Entry
+from tpuexp.typing import Tensor
 
 if TYPE_CHECKING:
     from tpuexp.catalog.model import Graph
     from tpuexp.config.hparams import Augmentation, HParams
 
-Tensor = Any
 Stored = bytes | int | float
 RawType = Literal["file", "text", "items", "number", "numbers"]
 Direction = Literal["maximize", "minimize"]

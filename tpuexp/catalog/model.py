@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.feature import Features, InputFeature, Tensor
+from tpuexp.catalog.feature import Features, InputFeature
+from tpuexp.typing import Tensor
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.feature import Features, Tensor
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.fields import Fraction, Seed
 from tpuexp.catalog.names import same_name, unescaped
 from tpuexp.catalog.splits import stratified_split
 from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.typing import Tensor
 
 SPLITS = ("train", "validation", "test")
 SPLIT_KEYS = (

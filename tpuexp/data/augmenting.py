@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tpuexp.catalog.feature import InputFeature, StepTransform, Tensor
+from tpuexp.catalog.feature import InputFeature, StepTransform
 from tpuexp.config.hparams import Augmentation
-from tpuexp.data.parsing import Batch, Inputs
+from tpuexp.typing import Batch, Inputs, Tensor
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from unittest.mock import patch
 
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.config.hparams import Augmentation
 from tpuexp.data.augmenting import Augmenter
-from tpuexp.data.parsing import Batch, Parser
+from tpuexp.data.parsing import Parser
 from tpuexp.data.record_index import RecordIndex, is_worth_indexing
 from tpuexp.data.shards import MOST_SHUFFLED, Split, values_an_example
 from tpuexp.data.views import View
+from tpuexp.typing import Batch, Tensor
 
 Share = tuple[int, int]
 """(i, n) stands for the i-th of n equal parts of a batch."""

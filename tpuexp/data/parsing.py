@@ -6,11 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Feature, InputFeature, Tensor
+from tpuexp.catalog.feature import Feature, InputFeature
 from tpuexp.data.shards import ID_KEY, Split, blank_key, record_key
-
-Batch = dict[str, Any]
-Inputs = dict[str, Any]
+from tpuexp.typing import Batch, Inputs, Tensor
 
 
 @dataclass(frozen=True)

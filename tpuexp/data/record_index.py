@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Tensor
+from tpuexp.typing import Tensor
 
 _HEADER, _FOOTER = 12, 4
 _LARGE_RECORD = 8192  # bytes; below that, reading through a file beats seeking in it

@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpuexp.catalog.feature import InputFeature, Tensor
+from tpuexp.catalog.feature import InputFeature
 from tpuexp.config.hparams import Augmentation, Flips, HParams
-from tpuexp.data.parsing import Inputs
+from tpuexp.typing import Inputs, Tensor
 
 Axes = tuple[int, ...]
 

@@ -17,8 +17,7 @@ from tpuexp.training import runtime
 
 if TYPE_CHECKING:
     from tpuexp.data.batches import EvaluationBatch
-    from tpuexp.evaluation.scoring import Outcomes
-    from tpuexp.training.engines.base import Scored
+    from tpuexp.evaluation.scoring import Outcomes, Scored
 
 _BATCH_PER_REPLICA = 32
 _VALUES_A_LARGE_BATCH = 65_536  # of small examples, when there are very many
@@ -85,7 +84,7 @@ def _trainer(members: Sequence[Member]) -> Trainer:
 def _outcomes(members: Sequence[Member], label: str) -> Iterator["Outcomes"]:
     hardware = runtime.connect(_trainer(members))
     from tpuexp.evaluation.scoring import outcome_of
-    from tpuexp.network.objective import mean_scores, with_losses
+    from tpuexp.training.objective import mean_scores, with_losses
 
     notify(f"Device: {hardware.description}")
     split = members[0].split
@@ -115,10 +114,10 @@ def _scored(
     member: Member, hardware: Hardware, size: int
 ) -> Iterator[tuple["EvaluationBatch", "Scored"]]:
     from tpuexp.data.batches import EvaluationBatches
-    from tpuexp.network.objective import Objective
+    from tpuexp.evaluation.scoring import Scored
     from tpuexp.network.saved import load_whole, views_of
-    from tpuexp.training.engines.base import Scored
     from tpuexp.training.engines.runners import runner, transforms_in_step
+    from tpuexp.training.objective import Objective
 
     run, split = member.run, member.split
     float32 = needs_float32(run, hardware) and not member.keeps_precision

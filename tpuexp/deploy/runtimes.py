@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Features, Stored, Tensor
+from tpuexp.catalog.feature import Features, Stored
 from tpuexp.network.saved import load_whole, views_of
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.typing import Tensor
 
 Columns = Mapping[str, Sequence[Stored]]
 Arrays = dict[str, NDArray[Any]]

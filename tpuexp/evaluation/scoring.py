@@ -1,6 +1,6 @@
 """One pass over a split: ids, targets and scores together, each example once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Features, Scorer
 from tpuexp.data.batches import EvaluationBatch
-from tpuexp.training.engines.base import Scored
+
+
+@dataclass(frozen=True)
+class Scored:
+    """For each output, one batch's raw scores, and if it is labelled each example's loss."""
+
+    scores: Mapping[str, NDArray[Any]]
+    losses: Mapping[str, NDArray[Any]] | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from tpuexp.catalog.feature import Tensor
+from tpuexp.typing import Tensor
 
 _JOINS = ("Add", "Concatenate")
 _ACTIVATIONS = ("Activation", "ReLU", "LeakyReLU", "ELU")

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from tpuexp.catalog.feature import Tensor
+from tpuexp.typing import Tensor
 
 
 class TunableDropout(keras.layers.Layer):  # type: ignore[misc]

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.core.errors import ConfigError, first_line
 from tpuexp.network.blocks import joined, replay, steps_of
+from tpuexp.typing import Tensor
 
 _KEY = "hparams.conv_widths"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
+from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.catalog.model import Memory, Model
 from tpuexp.catalog.trainer import Precision
 from tpuexp.config.hparams import TOP_BLOCKS, Flips, Unfreeze
@@ -24,6 +24,7 @@ from tpuexp.network.blocks import Step, block_starts, joined, replay
 from tpuexp.network.building import building_layers, take_current_precision
 from tpuexp.network.dropout import TunableDropout
 from tpuexp.network.narrowing import narrowed
+from tpuexp.typing import Tensor
 
 
 @dataclass(frozen=True)

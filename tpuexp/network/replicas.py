@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Tensor
+from tpuexp.typing import Tensor
 
 
 def keep_replicas_in_step(model: Any) -> bool:

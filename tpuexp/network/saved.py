@@ -19,7 +19,7 @@ from tpuexp.network.network import (
     scoring_models,
 )
 from tpuexp.network.widening import in_float32
-from tpuexp.training.engines.base import Arrays
+from tpuexp.typing import Array
 
 
 def load_whole(path: Path, model: Model, features: Features, *, float32: bool = False) -> Any:
@@ -43,7 +43,7 @@ def views_of(whole: Any, features: Features) -> Views:
     return Views({}, *scoring_models(inputs, scores, features, lambda tensor: tensor))
 
 
-def weights_for(network: Network, path: Path) -> Arrays:
+def weights_for(network: Network, path: Path) -> list[Array]:
     """The file's, in the order of `network.whole.weights`."""
     saved = weights_in_order(load_whole(path, network.blueprint.model, network.features))
     own = weights_in_order(network.whole)

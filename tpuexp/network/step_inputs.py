@@ -2,8 +2,8 @@
 
 from keras import ops
 
-from tpuexp.catalog.feature import Features, StepTransform, Tensor
-from tpuexp.data.parsing import Batch, Inputs
+from tpuexp.catalog.feature import Features, StepTransform
+from tpuexp.typing import Batch, Inputs, Tensor
 
 
 def finished_inputs(inputs: Inputs, features: Features) -> Inputs:

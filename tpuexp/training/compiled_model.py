@@ -12,16 +12,16 @@ from tpuexp.config.hparams import Flips
 from tpuexp.config.stages import Stage
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Prepared
-from tpuexp.network.costs import latency_ms
 from tpuexp.network.network import Network, NetworkSpec
-from tpuexp.network.objective import Objective
 from tpuexp.training.callbacks.pruning import prunable
+from tpuexp.training.costs import latency_ms
 from tpuexp.training.data_loaders import DataLoaders, Pipelines
 from tpuexp.training.engines.base import Arrays, Engine
 from tpuexp.training.engines.multi_worker import ChiefEngine, CommandChannel
 from tpuexp.training.engines.parameter_server import ServerEngine
 from tpuexp.training.engines.tf_engine import TensorFlowEngine
 from tpuexp.training.frozen_outputs import FrozenOutputs
+from tpuexp.training.objective import Objective
 
 
 class CompiledModel:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tpuexp.catalog.feature import InputFeature, Stored, Tensor
+from tpuexp.catalog.feature import InputFeature, Stored
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.core import timing
 from tpuexp.core.errors import UserError
@@ -28,6 +28,7 @@ from tpuexp.network.network import Network
 from tpuexp.network.step_inputs import finished_inputs
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.runners import runner, transforms_in_step
+from tpuexp.typing import Tensor
 
 BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
 _DISK_LEFT_FREE = 1e9

@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.config.hparams import HParams
+from tpuexp.typing import Tensor
 
 EPSILON = 1e-7
 ADAM_BETA_2 = 0.999

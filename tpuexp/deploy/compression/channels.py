@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tpuexp.core.errors import UserError
 from tpuexp.network.blocks import Step, steps_of
-from tpuexp.network.costs import flops_a_weight
+from tpuexp.training.costs import flops_a_weight
 
 Cost = Literal["flops", "parameters"]
 

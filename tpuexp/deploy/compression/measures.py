@@ -23,8 +23,8 @@ class Measures:
 
 def measured(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
     from tpuexp.network.blocks import steps_of
-    from tpuexp.network.costs import flops_a_weight, latency_ms
     from tpuexp.network.saved import load_whole
+    from tpuexp.training.costs import flops_a_weight, latency_ms
 
     result = run.read_result()
     assert result

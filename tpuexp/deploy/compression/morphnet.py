@@ -11,7 +11,6 @@ import numpy as np
 from keras import ops
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
@@ -22,6 +21,7 @@ from tpuexp.network.narrowing import convolutions
 from tpuexp.network.network import Network
 from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.session import Session
+from tpuexp.typing import Tensor
 
 _RISING_STRENGTH = (0.03, 3.0)
 _ROOM_TO_EXPAND = 0.85  # of the budget

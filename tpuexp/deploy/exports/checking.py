@@ -13,8 +13,8 @@ from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.shards import Split, record_key
 from tpuexp.deploy.runtimes import Arrays, Columns, Runtime
 from tpuexp.evaluation.scoring import Outcomes, metrics_of, outcome_of
-from tpuexp.network.costs import median_ms
-from tpuexp.network.objective import with_losses
+from tpuexp.training.costs import median_ms
+from tpuexp.training.objective import with_losses
 
 _BATCH = 32
 _SAMPLES = 256

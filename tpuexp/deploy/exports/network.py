@@ -6,10 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Features, Tensor
+from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError
 from tpuexp.deploy.exports.description import Description
 from tpuexp.deploy.runtimes import Arrays, RunRuntime, Runtime
+from tpuexp.typing import Tensor
 
 
 class ExportRuntime(Runtime):

@@ -7,11 +7,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tpuexp.catalog.feature import Features, InputFeature, Tensor
+from tpuexp.catalog.feature import Features, InputFeature
 from tpuexp.core.events import notify
 from tpuexp.deploy.exports.description import Description, tensor_names
 from tpuexp.deploy.exports.network import ExportRuntime, holding_weights, output_tensors
 from tpuexp.deploy.runtimes import Arrays, Columns, RunRuntime
+from tpuexp.typing import Tensor
 
 _SIGNATURE = "serving_default"
 _RAW_SHAPES: dict[str | None, tuple[str, list[None]]] = {

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import handle_data_util
 
-from tpuexp.catalog.feature import Tensor
+from tpuexp.typing import Tensor
 
 OnCores = list[Tensor]
 

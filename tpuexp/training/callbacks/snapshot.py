@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from tpuexp.catalog.feature import Features, Tensor
-from tpuexp.data.parsing import Batch
+from tpuexp.catalog.feature import Features
 from tpuexp.network.blocks import nodes_of
-from tpuexp.network.objective import Objective, plain_losses
 from tpuexp.network.step_inputs import finished_batch
+from tpuexp.training.objective import Objective, plain_losses
+from tpuexp.typing import Batch, Tensor
 
 _ROWS = 32  # at once: every layer's output is held
 

@@ -1,24 +1,15 @@
 """What the loop asks of whatever runs the network."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from tpuexp.config.hparams import HParams
 from tpuexp.data.batches import TrainingBatches
+from tpuexp.evaluation.scoring import Scored
 
 Arrays = list[NDArray[Any]]
 BATCHES_AHEAD = 2  # on the device, before a step asks for them
-
-
-@dataclass(frozen=True)
-class Scored:
-    """For each output, one batch's raw scores, and if it is labelled each example's loss."""
-
-    scores: Mapping[str, NDArray[Any]]
-    losses: Mapping[str, NDArray[Any]] | None = None
 
 
 class Engine(Protocol):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import jax
 
-from tpuexp.catalog.feature import Tensor
+from tpuexp.typing import Tensor
 
 
 def suited_to(devices: Sequence[Any], function: Callable[..., Any]) -> Callable[..., Any]:

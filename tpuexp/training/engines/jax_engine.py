@@ -14,20 +14,20 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.core import timing
 from tpuexp.data.batches import TrainingBatches, rows_of
-from tpuexp.data.parsing import Batch
-from tpuexp.network.objective import Objective, piece_of
+from tpuexp.evaluation.scoring import Scored
 from tpuexp.network.step_inputs import finished_batch
 from tpuexp.training import optimizers
-from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays, Scored
+from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.jax_convolutions import suited_to
 from tpuexp.training.engines.runners import runner
+from tpuexp.training.objective import Objective, piece_of
 from tpuexp.training.optimizers import Slots, StepHParams
+from tpuexp.typing import Batch, Tensor
 
 State = tuple[list[Tensor], list[Tensor], list[Tensor]]
 """The weights that train, the model's other variables, and the optimizer's slots."""

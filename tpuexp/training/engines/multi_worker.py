@@ -22,8 +22,8 @@ from tpuexp.config.hparams import HParams
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.data.shards import Prepared
-from tpuexp.network.objective import Objective
 from tpuexp.training.engines.tf_engine import TensorFlowEngine
+from tpuexp.training.objective import Objective
 
 if TYPE_CHECKING:
     from tpuexp.training.session import Session

@@ -6,15 +6,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.core import timing
 from tpuexp.data.batches import TrainingBatches
-from tpuexp.data.parsing import Batch
-from tpuexp.network.objective import Objective
 from tpuexp.training.engines.tf_engine import TensorFlowEngine
+from tpuexp.training.objective import Objective
 from tpuexp.training.optimizers import Slots, settings_table
+from tpuexp.typing import Batch, Tensor
 
 _STEPS_A_WORKER = 8  # in one call, at whose end all wait for the slowest
 

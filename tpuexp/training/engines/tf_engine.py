@@ -14,20 +14,20 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tpuexp.catalog.feature import Tensor
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.core import timing
 from tpuexp.data.batches import TrainingBatches
-from tpuexp.data.parsing import Batch
-from tpuexp.network.objective import Objective, piece_of
+from tpuexp.evaluation.scoring import Scored
 from tpuexp.network.replicas import keep_replicas_in_step
 from tpuexp.network.step_inputs import finished_batch
 from tpuexp.training import optimizers
-from tpuexp.training.engines.base import Arrays, Scored
+from tpuexp.training.engines.base import Arrays
 from tpuexp.training.engines.runners import compiled, needs_jit, runner
 from tpuexp.training.engines.tf_streams import stream_for
+from tpuexp.training.objective import Objective, piece_of
 from tpuexp.training.optimizers import Slots, StepHParams
+from tpuexp.typing import Batch, Tensor
 
 _LOSSES_KEPT = 512  # on the device, and so the most steps between two reads
 

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import keras
 from keras import ops
 
-from tpuexp.catalog.feature import Features, GeneratedFeature, Tensor
-from tpuexp.data.parsing import Batch
+from tpuexp.catalog.feature import Features, GeneratedFeature
+from tpuexp.evaluation.scoring import Scored
 from tpuexp.network.network import Views
 from tpuexp.network.step_inputs import finished_inputs
-from tpuexp.training.engines.base import Scored
 from tpuexp.training.optimizers import Slots
+from tpuexp.typing import Batch, Tensor
 
 
 class Penalty(Protocol):
