@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tpuexp.cli.arguments import Parser, problem_values
 from tpuexp.cli.output import complain
-from tpuexp.importers.printing import experiment_text
-from tpuexp.importers.tools import import_file
+from tpuexp.importers.files import experiment_text, import_file
 
 
 def main(arguments: list[str]) -> int:

@@ -6,8 +6,7 @@ from typing import Any
 from tpuexp.catalog.lookup import OUTPUT, entries, find
 from tpuexp.cloud.parameter_names import bare
 from tpuexp.core.errors import ConfigError, UserError, some
-from tpuexp.importers.draft import Draft, NotCarried
-from tpuexp.importers.rules import Rule, apply, within
+from tpuexp.importers.draft import Draft, NotCarried, Rule, apply, within
 from tpuexp.importers.settings import Keys, Setting, settings_of, word_of
 from tpuexp.importers.tuning_parameters import Parameters
 

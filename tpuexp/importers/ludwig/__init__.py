@@ -5,12 +5,10 @@ from typing import Any
 
 from tpuexp.core.errors import UserError
 from tpuexp.importers.draft import Draft
-from tpuexp.importers.ludwig_columns import FEATURE_LISTS, declare_columns
-from tpuexp.importers.ludwig_features import carry_features
-from tpuexp.importers.ludwig_hyperopt import carry_hyperopt
-from tpuexp.importers.ludwig_model import carry_model
-from tpuexp.importers.ludwig_split import carry_split
-from tpuexp.importers.ludwig_trainer import carry_trainer
+from tpuexp.importers.ludwig.columns import FEATURE_LISTS, declare_columns
+from tpuexp.importers.ludwig.features import carry_features
+from tpuexp.importers.ludwig.hyperopt import carry_hyperopt
+from tpuexp.importers.ludwig.training import carry_model, carry_split, carry_trainer
 from tpuexp.importers.settings import Keys, below, settings_of, word_of
 
 __all__ = ["FEATURE_LISTS", "NAME", "convert"]

@@ -1,8 +1,7 @@
 """The encoder, preprocessing, decoder and loss of each of Ludwig's features."""
 
-from tpuexp.importers.draft import Draft
-from tpuexp.importers.ludwig_columns import Column
-from tpuexp.importers.rules import Rule, apply, within
+from tpuexp.importers.draft import Draft, Rule, apply, within
+from tpuexp.importers.ludwig.columns import Column
 from tpuexp.importers.settings import word_of
 
 STEP_TYPES = ("text", "sequence", "timeseries", "audio")
