@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from commands import composed, planned, result_of, tpuexp, write
 from samples import photo, save
 
-TODAY = """
+CURRENT = """
 model_type: ecd
 input_features:
   - {name: age, type: number, encoder: {type: periodic, sigma: 0.5}}
@@ -82,7 +82,7 @@ hyperopt:
     combiner.num_fc_layers: {type: int, low: 1, high: 3}
     note.encoder: {type: category, values: [rnn, stacked_cnn]}
 """
-LEAST = {
+MINIMAL = {
     "input_features": [{"name": "age", "type": "number"}],
     "output_features": [{"name": "bought", "type": "binary"}],
 }
@@ -130,8 +130,8 @@ def space():
     return plan.space_config()
 
 
-def test_a_config_of_today():
-    values, left_out = validated(TODAY)
+def test_a_current_config():
+    values, left_out = validated(CURRENT)
     assert values["problem"] == {
         "name": "table",
         "path": "data.csv",
@@ -179,7 +179,7 @@ def test_a_config_of_today():
     assert "(cnn for parallel_cnn, without bert)" in Path("imported.yaml").read_text()
 
 
-def test_a_config_of_0_4():
+def test_a_config_of_ludwig_0_4():
     values, left_out = validated(OLD)
     assert values["problem"]["features"] == {
         "spent": {"type": "number", "objective": "absolute"},
@@ -213,7 +213,7 @@ def test_a_config_of_0_4():
 
 @pytest.mark.slow
 def test_an_imported_config_trains():
-    imported(TODAY)
+    imported(CURRENT)
     tpuexp(EXPERIMENT, "out=run").succeeded()
     result = result_of("run")
     assert result["examples"] == {"train": 120, "validation": 60, "test": 20}
@@ -242,7 +242,7 @@ def test_json_gives_what_yaml_does():
     ],
 )
 def test_the_combiner_gives_the_model(combiner, model):
-    values, left_out = validated(LEAST | {"combiner": combiner})
+    values, left_out = validated(MINIMAL | {"combiner": combiner})
     assert values.get("model") == model
     assert left_out == ([] if model else ["combiner.type"])
 
@@ -250,7 +250,7 @@ def test_the_combiner_gives_the_model(combiner, model):
 def test_an_image_encoder_gives_the_model():
     encoder = {"type": "efficientnet", "model_variant": "v2_s", "use_pretrained": False}
     image = {"name": "photo", "type": "image", "preprocessing": {"height": 64, "width": 48}}
-    values, left_out = validated(LEAST | {"input_features": [image | {"encoder": encoder}]})
+    values, left_out = validated(MINIMAL | {"input_features": [image | {"encoder": encoder}]})
     assert values["model"] == {"name": "efficientnet", "variant": "v2s", "weights": "none"}
     assert values["problem"]["features"]["photo"]["size"] == 64
     assert left_out == ["input_features[photo].preprocessing.width"]
@@ -278,7 +278,7 @@ def test_sequence_to_sequence_gives_a_transformer():
     ],
 )
 def test_splits(split, kind, column):
-    values, left_out = validated(LEAST | {"preprocessing": {"split": split}})
+    values, left_out = validated(MINIMAL | {"preprocessing": {"split": split}})
     assert (values["problem"]["split"], values["problem"].get("split_column")) == (kind, column)
     assert not left_out
     assert composed(EXPERIMENT).experiment.problem.open().parts()["train"]
@@ -290,19 +290,19 @@ def test_a_grid_keeps_its_points():
         "training.learning_rate": rates,
         "training.epochs": {"type": "int", "low": 1, "high": 2},
     }
-    imported(LEAST | {"hyperopt": {"sampler": {"type": "grid"}, "parameters": parameters}})
+    imported(MINIMAL | {"hyperopt": {"sampler": {"type": "grid"}, "parameters": parameters}})
     assert space() == {
         "hparams.learning_rate": "choice(0.001, 0.01, 0.1)",
         "hparams.epochs": "range(1, 3, 1)",
     }
 
 
-def test_a_value_that_we_do_not_take_is_listed_with_the_reason():
+def test_an_unsupported_value_is_listed_with_the_reason():
     parameters = {"trainer.learning_rate": {"space": "randn"}}
     hyperopt = {"goal": "minimize", "metric": "accuracy", "parameters": parameters}
-    text = imported(LEAST | {"trainer": {"batch_size": "auto"}, "hyperopt": hyperopt})
+    text = imported(MINIMAL | {"trainer": {"batch_size": "auto"}, "hyperopt": hyperopt})
     assert "trainer.batch_size: 'auto' (hparams.batch_size takes a whole number" in text
-    assert "we can only maximize accuracy" in text
+    assert "tpuexp can only maximize accuracy" in text
     assert "there is no space like randn" in text
     assert yaml.safe_load(text).keys() == {"problem", "model"}
 
@@ -323,11 +323,11 @@ def replaced(config, keys, value):
     return config
 
 
-CONFIGS = [yaml.safe_load(text.replace("1e-2", "0.01")) for text in (TODAY, OLD)]
+CONFIGS = [yaml.safe_load(text.replace("1e-2", "0.01")) for text in (CURRENT, OLD)]
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=["today", "0.4"])
-def test_an_unknown_key_is_listed_wherever_it_stands(config):
+@pytest.mark.parametrize("config", CONFIGS, ids=["current", "0.4"])
+def test_an_unknown_key_is_listed_wherever_it_is(config):
     for keys, section in [((), config), *places(config)]:
         if isinstance(section, dict) and section.get("active", True):
             assert "mystery" in imported(replaced(config, (*keys, "mystery"), 1)), keys
@@ -339,7 +339,7 @@ ODD = st.sampled_from(
 
 
 @given(st.sampled_from([(c, keys) for c in CONFIGS for keys, _ in places(c)]), ODD)
-def test_any_value_anywhere_gives_yaml_or_a_short_refusal(place, value):
+def test_any_value_anywhere_gives_yaml_or_a_short_error(place, value):
     ended = run(replaced(*place, value))
     if ended.code:
         ended.refused("_features")
@@ -350,14 +350,14 @@ def test_any_value_anywhere_gives_yaml_or_a_short_refusal(place, value):
 @pytest.mark.parametrize("end", ["\n", "\r", "\x85", "\u2028", "\0", "\x1b[2J"])
 def test_text_cannot_break_out_of_a_comment(end):
     attempt = f"x{end}seed: 7{end}"
-    text = imported(LEAST | {attempt: attempt, "combiner": {"type": attempt}})
+    text = imported(MINIMAL | {attempt: attempt, "combiner": {"type": attempt}})
     assert yaml.safe_load(text).keys() == {"problem"}
     assert text.replace("\n", "").isprintable()
     assert len(listed(text)) == 2
 
 
 def test_credentials_are_not_copied():
-    text = imported(LEAST | {"backend": {"credentials": {"s3": {"key": "hunter2"}}}})
+    text = imported(MINIMAL | {"backend": {"credentials": {"s3": {"key": "hunter2"}}}})
     assert listed(text) == ["backend.credentials.s3.key"]
     assert "hunter2" not in text
 
@@ -365,17 +365,17 @@ def test_credentials_are_not_copied():
 def test_a_name_is_never_interpolated():
     write("data.csv", "${seed},no\n" + "1,a\n2,b\n" * 20)
     features = [{"name": "${seed}", "type": "number"}], [{"name": "no", "type": "category"}]
-    imported(dict(zip(LEAST, features, strict=True)))
+    imported(dict(zip(MINIMAL, features, strict=True)))
     problem = composed(EXPERIMENT).experiment.problem
     assert (problem.inputs, problem.target) == (["${seed}"], ["no"])
 
 
 def test_arguments_win_and_are_checked():
-    text = imported(TODAY, "problem.test_fraction=0", "problem.features.home.town.width=3")
+    text = imported(CURRENT, "problem.test_fraction=0", "problem.features.home.town.width=3")
     problem = yaml.safe_load(text)["problem"]
     assert (problem["test_fraction"], problem["features"]["home.town"]["width"]) == (0, 3)
-    run(LEAST, "problem.pth=x").refused("problem.path")
-    run(LEAST, "hparams.epochs=2").refused("problem.KEY=VALUE")
+    run(MINIMAL, "problem.pth=x").refused("problem.path")
+    run(MINIMAL, "hparams.epochs=2").refused("problem.KEY=VALUE")
 
 
 def test_without_a_path_the_command_at_the_top_asks_for_one():
@@ -390,9 +390,9 @@ def test_without_a_path_the_command_at_the_top_asks_for_one():
         ("model: cnn", "A Ludwig config has input_features and output_features"),
         ("input_features: [", "not valid YAML"),
         ('{"input_features": [], "input_features": []}', "duplicate key"),
-        (LEAST | {"output_features": []}, "output_features must be a list"),
-        (LEAST | {"output_features": [{"name": "x"}]}, "output_features[0] needs a type"),
-        (LEAST | {"output_features": [{"name": "x", "type": "image"}]}, "no output type image"),
+        (MINIMAL | {"output_features": []}, "output_features must be a list"),
+        (MINIMAL | {"output_features": [{"name": "x"}]}, "output_features[0] needs a type"),
+        (MINIMAL | {"output_features": [{"name": "x", "type": "image"}]}, "no output type image"),
     ],
 )
 def test_what_cannot_be_imported_is_refused(config, words):
@@ -404,7 +404,7 @@ def test_a_missing_file_is_named():
 
 
 def test_tensorflow_is_not_loaded():
-    write("config.yaml", TODAY)
+    write("config.yaml", CURRENT)
     script = "from tpuexp.cli.main import main; import sys; main(['import', 'config.yaml']);"
     script += "print({'tensorflow', 'keras'} & sys.modules.keys())"
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tpuexp.cli.arguments import Parser, problem_values
 from tpuexp.cli.output import complain
-from tpuexp.importers.files import experiment_text, import_file
+from tpuexp.importers.files import format_experiment, import_file
 
 
 def main(arguments: list[str]) -> int:
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     values = problem_values(options.values)
     draft = import_file(options.file.expanduser(), dict(options.map))
     draft.override_problem(values)
-    print(experiment_text(draft, options.file.name), end="")
+    print(format_experiment(draft, options.file.name), end="")
     if count := len(draft.left_out()):
         summary = f"Not carried over: {count} of {len(draft.settings)} keys. The file lists them."
         complain([summary, *draft.advice])

@@ -1,1 +1,4 @@
-"""Turns the config of another tool into an experiment."""
+"""`tpuexp import`: converts another tool's config to an experiment.
+
+`files.py` picks the importer. Each importer fills a `Draft`, which accounts for every setting.
+"""

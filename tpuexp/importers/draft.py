@@ -1,6 +1,6 @@
-"""An experiment in the making, which takes only valid values and knows what each came from."""
+"""The experiment that an importer builds, and the rules that map another tool's keys into it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,86 +14,143 @@ from tpuexp.config.validation import check_value, describe, unknown_key
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.importers.settings import Setting
 from tpuexp.search.space import parse_space
+from tpuexp.typing import JsonObject
 
 Key = tuple[str, ...]
-"""A key of the experiment, in parts, since a column's name may hold a dot."""
+"""A key of the experiment. It is kept in parts, because a column's name may contain a dot."""
 
 
-class NotCarried(Exception):
-    """Its argument is the reason."""
+class Unsupported(Exception):
+    """A setting cannot be converted. The argument is the reason, which the user will see."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Maps one key of another tool to a tpuexp key, whether it is fixed or swept."""
+
+    name: str
+    """The tpuexp key, within `section`."""
+    same: Mapping[Any, Hashable] = field(default_factory=dict)
+    """Our value for each of theirs. With neither this nor `near`, values are copied."""
+    near: Mapping[Any, Hashable] = field(default_factory=dict)
+    """Like `same`, for values of which tpuexp has only an approximation."""
+    section: Key = ()
+
+    @property
+    def key(self) -> Key:
+        return (*self.section, self.name)
+
+    def translate(self, value: object) -> tuple[object, bool]:
+        """Return our value, and whether it means exactly the same."""
+        if not self.same and not self.near:
+            return value, True
+        for table in (self.same, self.near):
+            if isinstance(value, str | int | None) and value in table:
+                return table[value], table is self.same
+        raise Unsupported(f"{'.'.join(self.key)} has no equivalent value")
+
+
+def in_section(section: Key, rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """Return the rules, with `section` filled in for those that have none."""
+    return {theirs: replace(r, section=r.section or section) for theirs, r in rules.items()}
 
 
 @dataclass
 class Draft:
+    """An experiment that accepts only valid values, and records what became of each setting."""
+
     tool: str
     settings: list[Setting]
-    values: dict[str, Any] = field(default_factory=dict)
-    carried: set[Setting] = field(default_factory=set)
+    values: JsonObject = field(default_factory=dict)
+    converted: set[Setting] = field(default_factory=set)
     changes: dict[Setting, str] = field(default_factory=dict)
-    """For those that were carried as the nearest thing, how that differs."""
+    """For a setting that was approximated, how the result differs."""
     reasons: dict[Setting, str] = field(default_factory=dict)
-    """For those that were not, why, if there is more to say than that we have no such key."""
+    """Why a setting was not converted, unless tpuexp simply has no such key."""
     advice: list[str] = field(default_factory=list)
-    """What the user can do for more to be carried over."""
+    """What the user can do to have more converted."""
+
+    @property
+    def targets(self) -> list[str]:
+        return list(self.get(("problem", "target")) or [])
 
     def left_out(self) -> list[Setting]:
-        # One default may reach some features and not others.
-        return [s for s in self.settings if s not in self.carried or s in self.reasons]
+        # A default may be converted for some features and have a reason for others.
+        return [s for s in self.settings if s not in self.converted or s in self.reasons]
 
     @contextmanager
-    def carrying(self, *settings: Setting | None) -> Iterator[None]:
-        """Counts the settings as carried, unless the block raises `NotCarried`."""
+    def converting(self, *settings: Setting | None) -> Iterator[None]:
+        """Mark the settings as converted, or record the reason if the block raises Unsupported."""
         try:
             yield
-        except NotCarried as error:
+        except Unsupported as error:
             self.reasons |= dict.fromkeys(filter(None, settings), str(error))
         else:
-            self.carry(*settings)
+            self.mark_converted(*settings)
 
-    def carry(self, *settings: Setting | None) -> None:
-        self.carried.update(filter(None, settings))
+    def mark_converted(self, *settings: Setting | None) -> None:
+        self.converted.update(filter(None, settings))
+
+    def mark_changed(self, setting: Setting, change: str) -> None:
+        self.converted.add(setting)
+        self.changes[setting] = change
+
+    def apply(self, rules: Mapping[str, Rule], given: Mapping[str, Setting]) -> None:
+        """Convert each setting that has a rule. If two rules set one key, the first wins."""
+        for theirs, rule in rules.items():
+            setting = given.get(theirs)
+            if not (setting and self.has_key(rule.key)):
+                continue
+            with self.converting(setting):
+                if setting.value is None and None not in rule.same:
+                    raise Unsupported("it has no value, so tpuexp's default applies")
+                value, is_same = rule.translate(setting.value)
+                self.put_validated(rule.key, value)
+                if not is_same:
+                    self.changes[setting] = f"the nearest is {rule.name}: {value}"
 
     def get(self, key: Key) -> Any:
-        found: Any = self.values
+        found: object = self.values
         for part in key:
             found = found.get(part) if isinstance(found, dict) else None
         return found
 
-    def put(self, key: Key, value: Any) -> None:
+    def put(self, key: Key, value: object) -> None:
         section = self.values
         for part in key[:-1]:
             section = section.setdefault(part, {})
         section[key[-1]] = value
 
-    def take(self, key: Key, value: Any) -> None:
-        """As `put`, if the key takes the value and has no other yet."""
-        value = self.checked(key, value)
+    def put_validated(self, key: Key, value: object) -> None:
+        """Like `put`, but raise Unsupported if the value is invalid or the key has another."""
+        value = self.validate(key, value)
         if (earlier := self.get(key)) not in (None, value):
-            raise NotCarried(f"{'.'.join(key)} is already {earlier}")
+            raise Unsupported(f"{'.'.join(key)} is already {earlier}")
         self.put(key, value)
 
-    def checked(self, key: Key, value: Any) -> Any:
+    def validate(self, key: Key, value: object) -> object:
         hint = self._hint(key)
         try:
             return check_value(hint, value, ".".join(key))
         except ConfigError:
-            raise NotCarried(f"{'.'.join(key)} takes {describe(hint)}") from None
+            raise Unsupported(f"{'.'.join(key)} takes {describe(hint)}") from None
 
     def sweep(self, key: Key, expression: str) -> None:
+        """Add the key to the search space."""
         dotted = ".".join(map(escaped, key))
         is_of_output = len(key) > 2 and key[2] in self.targets
         if is_of_output and key[3] not in self.schema(key)().network_settings():
-            raise NotCarried("it would change what is scored")
+            raise Unsupported("it would change what is scored")
         if self.get(("search", "space", *dotted.split("."))):
-            raise NotCarried(f"{'.'.join(key)} is already swept")
+            raise Unsupported(f"{'.'.join(key)} is already swept")
         try:
             parse_space({dotted: expression}, {dotted: self._hint(key)}, {})
         except ConfigError as error:
-            raise NotCarried(" ".join(error.args)) from None
+            raise Unsupported(" ".join(error.args)) from None
         assign(self.values, f"search.space.{dotted}", expression)
 
-    def override_problem(self, values: dict[str, Any]) -> None:
-        """With what the user gave on the command line."""
+    def override_problem(self, values: JsonObject) -> None:
+        """Apply the `problem.KEY=VALUE` arguments of the command line."""
         if not self.get(("problem", "name")):
             if values:
                 raise UserError("This config names no problem. Choose one when you run the file.")
@@ -102,71 +159,27 @@ class Draft:
         for name, value in values.items():
             if name not in hints:
                 raise unknown_key(f"problem.{name}", [f"problem.{known}" for known in hints])
-            check_value(hints[name], value, f"problem.{name}")  # its result has absolute paths
+            # The validated value is not used, because its paths have been made absolute.
+            check_value(hints[name], value, f"problem.{name}")
             if name != "features":
                 self.put(("problem", name), value)
                 continue
-            by_part = {escaped(column): column for column in self.get(("problem", name)) or {}}
+            columns = {escaped(column): column for column in self.get(("problem", name)) or {}}
             for part, settings in value.items():
                 for key, item in settings.items():
-                    self.put(("problem", name, by_part.get(part, part), key), item)
+                    self.put(("problem", name, columns.get(part, part), key), item)
 
-    @property
-    def targets(self) -> list[str]:
-        return list(self.get(("problem", "target")) or [])
-
-    def has(self, key: Key) -> bool:
-        """Whether the entry or feature type that was chosen has this key."""
+    def has_key(self, key: Key) -> bool:
+        """Return whether the chosen entry or feature type has this key."""
         return key[-1] in field_hints(self.schema(key))
 
     def schema(self, key: Key) -> Any:
+        """Return the dataclass that declares the key."""
         if len(key) > 2:
             return find(OUTPUT if key[2] in self.targets else INPUT, self.get((*key[:3], "type")))
         if key[0] in ("problem", "model"):
             return find(key[0], self.get((key[0], "name")) or "auto")
         return {"hparams": HParams, "search": Search}[key[0]]
 
-    def _hint(self, key: Key) -> Any:
+    def _hint(self, key: Key) -> object:
         return field_hints(self.schema(key))[key[-1]]
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    """Our key, within `section`."""
-    same: Mapping[Any, Any] = field(default_factory=dict)
-    """Our value for each of theirs. With neither this nor `near`, a value stays as it is."""
-    near: Mapping[Any, Any] = field(default_factory=dict)
-    """The same, where ours is only the nearest thing."""
-    section: Key = ()
-
-    @property
-    def key(self) -> Key:
-        return (*self.section, self.name)
-
-    def translate(self, value: Any) -> tuple[Any, bool]:
-        """Our value, and whether it means the same."""
-        if not self.same and not self.near:
-            return value, True
-        for table in (self.same, self.near):
-            if isinstance(value, str | int | None) and value in table:
-                return table[value], table is self.same
-        raise NotCarried(f"{'.'.join(self.key)} has nothing like it")
-
-
-def within(section: Key, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """The rules, with `section` for those that name none."""
-    return {theirs: replace(r, section=r.section or section) for theirs, r in rules.items()}
-
-
-def apply(rules: Mapping[str, Rule], given: Mapping[str, Setting], draft: Draft) -> None:
-    """In the rules' order, so that the first of two with the same key of ours wins."""
-    for theirs, rule in rules.items():
-        if (setting := given.get(theirs)) and draft.has(rule.key):
-            with draft.carrying(setting):
-                if setting.value is None and None not in rule.same:
-                    raise NotCarried("it has no value, so our default holds")
-                value, is_same = rule.translate(setting.value)
-                draft.take(rule.key, value)
-                if not is_same:
-                    draft.changes[setting] = f"the nearest is {rule.name}: {value}"

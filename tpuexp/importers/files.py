@@ -1,82 +1,88 @@
-"""Picks the importer for a file, by its content."""
+"""Reads another tool's config file, picks its importer, and formats the resulting experiment."""
 
+import json
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from tpuexp.config.yaml_files import to_yaml
+from tpuexp.config.yaml_files import MAX_BYTES, read_yaml, to_yaml
 from tpuexp.core.errors import UserError, without_passwords
 from tpuexp.importers import ludwig, tuning
 from tpuexp.importers.draft import Draft
-from tpuexp.importers.settings import Setting, read_config
+from tpuexp.importers.settings import Setting
+from tpuexp.typing import JsonObject
+
+# Each module has a NAME, the MARKER_KEYS that identify its configs, a SHAPE, and `convert`.
+_IMPORTERS = (ludwig, tuning)
+_SECTIONS = ("problem", "model", "hparams", "search")
+
+_abbreviated = reprlib.Repr()
+_abbreviated.maxstring, _abbreviated.maxdict, _abbreviated.maxlevel = 80, 8, 3
 
 
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    signs: tuple[str, ...]
-    """Top-level keys, any of which marks a config as this tool's."""
-    shape: str
-    convert: Callable[[dict[str, Any], Mapping[str, str]], Draft]
-
-
-_TOOLS = (
-    Tool(ludwig.NAME, ludwig.FEATURE_LISTS, " and ".join(ludwig.FEATURE_LISTS), ludwig.convert),
-    Tool(tuning.NAME, tuning.SIGNS, "studySpec or trainingInput", tuning.convert),
-)
-
-
-def import_file(path: Path, names: Mapping[str, str] | None = None) -> Draft:
-    """`names` says what the user takes some of the config's own names for."""
-    config = read_config(path)
-    for tool in _TOOLS:
-        if config.keys() & tool.signs:
-            return tool.convert(config, names or {})
+def import_file(path: Path, names: Mapping[str, str]) -> Draft:
+    """Convert a config file. `names` holds the user's `--map NAME=KEY` arguments."""
+    config = _read_config(path)
+    for importer in _IMPORTERS:
+        if config.keys() & importer.MARKER_KEYS:
+            draft: Draft = importer.convert(config, names)
+            return draft
     raise UserError(
         f"{path} is not a config that can be imported.",
-        *(f"A {tool.name} config has {tool.shape}." for tool in _TOOLS),
+        *(f"A {importer.NAME} config has {importer.SHAPE}." for importer in _IMPORTERS),
     )
 
 
-_ORDER = ("problem", "model", "hparams", "search")
-
-_short = reprlib.Repr()
-_short.maxstring, _short.maxdict, _short.maxlevel = 80, 8, 3
-
-
-def experiment_text(draft: Draft, source: str) -> str:
-    path = "" if draft.get(("problem", "path")) else " problem.path=DATA"
-    path = path if draft.get(("problem", "name")) else " problem=NAME"
-    sweep = " -m" if draft.get(("search", "space")) else ""
-    lines = [
-        f"Imported from {source}, a {draft.tool} config. What it leaves unset has our defaults.",
-        f"  tpuexp experiment=THIS_FILE.yaml{path}{sweep}",
-    ]
+def format_experiment(draft: Draft, source: str) -> str:
+    """Return the experiment as YAML, under a comment that lists what was changed or left out."""
+    command = "tpuexp experiment=THIS_FILE.yaml"
+    if not draft.get(("problem", "name")):
+        command += " problem=NAME"
+    elif not draft.get(("problem", "path")):
+        command += " problem.path=DATA"
+    if draft.get(("search", "space")):
+        command += " -m"
     left_out = draft.left_out()
     changed = [s for s in draft.settings if s in draft.changes and s not in left_out]
-    lines += _listing("Carried over with a change:", changed, draft.changes)
-    lines += _listing("Not carried over:", left_out, draft.reasons)
-    comments = "".join(f"# {_one_line(line)}".rstrip() + "\n" for line in lines)
-    return comments + to_yaml({name: draft.values[name] for name in _ORDER if name in draft.values})
+    lines = [
+        f"Imported from {source}, a {draft.tool} config. Unset keys have tpuexp's defaults.",
+        f"  {command}",
+        *_listing("Carried over with a change:", changed, draft.changes),
+        *_listing("Not carried over:", left_out, draft.reasons),
+    ]
+    comments = "".join(f"# {_escape(line)}".rstrip() + "\n" for line in lines)
+    sections = {name: draft.values[name] for name in _SECTIONS if name in draft.values}
+    return comments + to_yaml(sections)
+
+
+def _read_config(path: Path) -> JsonObject:
+    # YAML cannot read JSON with tabs or an escaped emoji, but its error messages are better.
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
+            values = json.loads(path.read_bytes(), object_pairs_hook=_reject_duplicate_keys)
+            if isinstance(values, dict):
+                return values
+    return read_yaml(path)
+
+
+def _reject_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError("a duplicate key")
+    return values
 
 
 def _listing(title: str, settings: Iterable[Setting], remarks: Mapping[Setting, str]) -> list[str]:
-    lines = [
-        f"  {setting.label}: {_shown(setting)}"
-        + (f" ({remarks[setting]})" if setting in remarks else "")
-        for setting in settings
-    ]
+    lines = []
+    for setting in settings:
+        # An experiment file gets committed and shared, so credentials must stay out of it.
+        is_secret = any(w in setting.label.lower() for w in ("credential", "secret", "password"))
+        value = "..." if is_secret else without_passwords(_abbreviated.repr(setting.value))
+        remark = f" ({remarks[setting]})" if setting in remarks else ""
+        lines.append(f"  {setting.label}: {value}{remark}")
     return ["", title, *lines] if lines else []
 
 
-def _shown(setting: Setting) -> str:
-    """An experiment file gets committed and shared, so a backend's credentials stay out of it."""
-    is_secret = any(word in setting.label.lower() for word in ("credential", "secret", "password"))
-    return "..." if is_secret else without_passwords(_short.repr(setting.value))
-
-
-def _one_line(text: str) -> str:
-    """YAML ends a comment at more characters than a line feed, and refuses others."""
+def _escape(text: str) -> str:
+    """Escape control characters: YAML ends a comment at some, and rejects others."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,13 +1,13 @@
-"""The encoder, preprocessing, decoder and loss of each of Ludwig's features."""
+"""Converts the encoder, preprocessing, decoder and loss of each Ludwig feature."""
 
-from tpuexp.importers.draft import Draft, Rule, apply, within
+from tpuexp.importers.draft import Draft, Rule, in_section
 from tpuexp.importers.ludwig.columns import Column
-from tpuexp.importers.settings import word_of
+from tpuexp.importers.settings import string_value
 
-STEP_TYPES = ("text", "sequence", "timeseries", "audio")
+SEQUENCE_TYPES = ("text", "sequence", "timeseries", "audio")
 
 _HPARAMS = ("hparams",)
-_STEP_ENCODER = Rule(
+_SEQUENCE_ENCODER = Rule(
     "encoder",
     same={"embed": "bag", "stacked_cnn": "cnn", "rnn": "rnn", "transformer": "transformer"},
     near={
@@ -26,7 +26,7 @@ _ENCODERS = {
     ),
     "set": Rule("encoder", same={"embed": "embedding"}),
     "vector": Rule("encoder", same={"passthrough": "standard", "dense": "dense"}),
-    **dict.fromkeys(STEP_TYPES, _STEP_ENCODER),
+    **dict.fromkeys(SEQUENCE_TYPES, _SEQUENCE_ENCODER),
 }
 _SIZES = {
     **dict.fromkeys(("hidden_size", "d_model", "state_size", "num_filters"), Rule("width")),
@@ -45,7 +45,7 @@ _TOKENIZERS = {
     "sequence": Rule("separator", same=_SEPARATORS),
     "set": Rule("separator", same=_SEPARATORS),
 }
-# Each applies to the types that have its key.
+# A rule applies only to the feature types that have its key.
 _RULES = {
     "encoder.level": Rule("tokens", same={"word": "words", "char": "characters"}),
     "encoder.num_bins": Rule("bins"),
@@ -81,8 +81,8 @@ _GENERATED = {
     "decoder.type": "transformer_generator",
     "loss.type": "sequence_softmax_cross_entropy",
 }
-# What a type does here in any case.
-_ALWAYS = {
+# What tpuexp always does for a type, so that these settings need no key.
+_IMPLIED = {
     "binary": {"encoder.type": "passthrough", "loss.type": "binary_weighted_cross_entropy"},
     "category": {"decoder.type": "classifier", "loss.type": "softmax_cross_entropy"},
     "number": {"decoder.type": "regressor"},
@@ -94,7 +94,7 @@ _ALWAYS = {
     "sequence": _GENERATED,
 }
 _REASONS = {
-    "preprocessing.missing_value_strategy": "each type has its own place for a blank",
+    "preprocessing.missing_value_strategy": "each feature type handles missing values itself",
     "preprocessing.normalization": "numbers are always centred and scaled",
     "preprocessing.window_size": "problem=forecast cuts a series into windows",
     "preprocessing.horizon": "problem=forecast cuts a series into windows",
@@ -102,9 +102,9 @@ _REASONS = {
 
 
 def feature_rules(column: Column, draft: Draft) -> dict[str, Rule]:
-    """By today's name of each of the feature's keys."""
-    if is_model_its_encoder(column, draft):
-        rules = within(("model",), {f"encoder.{key}": rule for key, rule in _SIZES.items()})
+    """Return the rule for each of the feature's Ludwig keys."""
+    if is_encoded_by_model(column, draft):
+        rules = in_section(("model",), {f"encoder.{key}": rule for key, rule in _SIZES.items()})
     elif column.is_output:
         rules = {f"decoder.{key}": rule for key, rule in _SIZES.items()}
     else:
@@ -115,27 +115,26 @@ def feature_rules(column: Column, draft: Draft) -> dict[str, Rule]:
             rules["encoder.output_size"] = Rule("width")
     if column.type in _TOKENIZERS:
         rules["preprocessing.tokenizer"] = _TOKENIZERS[column.type]
-    most = "max_values" if column.type == "category" else "max_tokens"
-    return within(column.section, rules | _RULES | {"preprocessing.most_common": Rule(most)})
+    limit = "max_values" if column.type == "category" else "max_tokens"
+    return in_section(column.section, rules | _RULES | {"preprocessing.most_common": Rule(limit)})
 
 
-def is_model_its_encoder(column: Column, draft: Draft) -> bool:
-    is_steps = column.type in STEP_TYPES and not column.is_output
-    return is_steps and draft.get(("model", "name")) == "transformer"
+def is_encoded_by_model(column: Column, draft: Draft) -> bool:
+    is_sequence = column.type in SEQUENCE_TYPES and not column.is_output
+    return is_sequence and draft.get(("model", "name")) == "transformer"
 
 
-def carry_features(columns: list[Column], draft: Draft) -> None:
+def convert_features(columns: list[Column], draft: Draft) -> None:
     for column in columns:
         given = column.given
-        apply(feature_rules(column, draft), given, draft)
-        for key, value in _ALWAYS.get(column.type, {}).items():
-            if word_of(given.get(key)) == value:
-                draft.carry(given[key])
+        draft.apply(feature_rules(column, draft), given)
+        for key, value in _IMPLIED.get(column.type, {}).items():
+            if string_value(given.get(key)) == value:
+                draft.mark_converted(given[key])
         draft.reasons |= {given[key]: reason for key, reason in _REASONS.items() if key in given}
-        if word_of(decoder := given.get("decoder.type")) == "generator" and decoder:
-            draft.carry(decoder)
-            draft.changes[decoder] = "the decoder is a Transformer"
-        if is_model_its_encoder(column, draft) and (encoder := given.get("encoder.type")):
-            draft.carry(encoder)
+        if string_value(given.get("decoder.type")) == "generator":
+            draft.mark_changed(given["decoder.type"], "the decoder is a Transformer")
+        if is_encoded_by_model(column, draft) and (encoder := given.get("encoder.type")):
+            draft.mark_converted(encoder)
             if encoder.value != "transformer":
-                draft.changes[encoder] = "the encoder is the Transformer's"
+                draft.changes[encoder] = "the Transformer's own encoder is used"

@@ -1,9 +1,9 @@
-"""The model, from Ludwig's combiner, or from the encoder of its image."""
+"""Converts Ludwig's combiner to a model, its trainer to hparams, and its split and metrics."""
 
-from tpuexp.importers.draft import Draft, NotCarried, Rule, apply, within
+from tpuexp.importers.draft import Draft, Rule, Unsupported, in_section
 from tpuexp.importers.ludwig.columns import Column
-from tpuexp.importers.ludwig.features import STEP_TYPES
-from tpuexp.importers.settings import Setting, below, word_of
+from tpuexp.importers.ludwig.features import SEQUENCE_TYPES
+from tpuexp.importers.settings import Setting, settings_under, string_value
 
 _NAME, _MODEL = ("model", "name"), ("model",)
 _DROPOUT = dict.fromkeys(("dropout", "dropout_rate"), Rule("dropout", section=("hparams",)))
@@ -44,49 +44,52 @@ _VARIANTS = {
 }
 
 
-def carry_model(columns: list[Column], draft: Draft) -> dict[str, Rule]:
-    """Returns the rules for the combiner's keys."""
-    given = below(draft.settings, "combiner")
+def convert_model(columns: list[Column], draft: Draft) -> dict[str, Rule]:
+    """Choose the model from the combiner or an image encoder, and return the combiner's rules."""
+    given = settings_under(draft.settings, "combiner")
     combiner = given.get("type") or given.get("")
     inputs = [column for column in columns if not column.is_output]
-    writes = any(column.is_output and column.type in ("text", "sequence") for column in columns)
+    generates = any(column.is_output and column.type in ("text", "sequence") for column in columns)
     if images := [column for column in inputs if column.type == "image"]:
         for image in images:
-            _carry_image_encoder(image.given, draft)
-    elif writes and any(column.type in STEP_TYPES for column in inputs):
+            _convert_image_encoder(image.given, draft)
+    elif generates and any(column.type in SEQUENCE_TYPES for column in inputs):
         draft.put(_NAME, "transformer")
-    elif word_of(combiner) in (None, "concat"):
+    elif string_value(combiner) in (None, "concat"):
         layers = given.get("num_fc_layers")
-        is_swept = "combiner.num_fc_layers" in below(draft.settings, "hyperopt", "parameters")
-        is_bare = layers and layers.value == 0 and not is_swept and not _layers(given)
-        draft.put(_NAME, "linear" if is_bare else "mlp")
-        draft.carry(layers if is_bare else None)
+        is_swept = "combiner.num_fc_layers" in settings_under(
+            draft.settings, "hyperopt", "parameters"
+        )
+        is_linear = layers and layers.value == 0 and not is_swept and not _fc_layers(given)
+        draft.put(_NAME, "linear" if is_linear else "mlp")
+        if is_linear:
+            draft.mark_converted(layers)
     elif combiner:
-        with draft.carrying(combiner):
-            _choose(_COMBINERS, combiner, draft)
-    if word_of(combiner) == "concat":
-        draft.carry(combiner)
-    rules = within(_MODEL, _COMBINER_RULES.get(draft.get(_NAME), {}) | _DROPOUT)
-    if draft.get(_NAME) == "mlp" and (listed := _layers(given)):
-        _carry_layers(listed, draft)
-    apply(rules, given, draft)
+        with draft.converting(combiner):
+            _choose_model(_COMBINERS, combiner, draft)
+    if string_value(combiner) == "concat":
+        draft.mark_converted(combiner)
+    rules = in_section(_MODEL, _COMBINER_RULES.get(draft.get(_NAME), {}) | _DROPOUT)
+    if draft.get(_NAME) == "mlp" and (listed := _fc_layers(given)):
+        _convert_layers(listed, draft)
+    draft.apply(rules, given)
     return rules
 
 
-def _choose(rule: Rule, setting: Setting, draft: Draft) -> None:
+def _choose_model(rule: Rule, setting: Setting, draft: Draft) -> None:
     name, is_same = rule.translate(setting.value)
     if draft.get(_NAME) not in (None, name):
-        raise NotCarried(f"all images share the model {draft.get(_NAME)}")
+        raise Unsupported(f"all images share the model {draft.get(_NAME)}")
     draft.put(_NAME, name)
     if not is_same:
         draft.changes[setting] = f"the nearest is the model {name}"
 
 
-def _carry_image_encoder(given: dict[str, Setting], draft: Draft) -> None:
+def _convert_image_encoder(given: dict[str, Setting], draft: Draft) -> None:
     if not (encoder := given.get("encoder.type")):
         return
-    with draft.carrying(encoder):
-        _choose(_IMAGE_ENCODERS, encoder, draft)
+    with draft.converting(encoder):
+        _choose_model(_IMAGE_ENCODERS, encoder, draft)
         rules = {
             "encoder.model_variant": Rule("variant", same=_VARIANTS.get(encoder.value, {})),
             "encoder.resnet_size": Rule("variant"),
@@ -95,23 +98,23 @@ def _carry_image_encoder(given: dict[str, Setting], draft: Draft) -> None:
             "encoder.num_conv_layers": Rule("depth"),
             "encoder.num_filters": Rule("width"),
         }
-        apply(within(_MODEL, rules), given, draft)
+        draft.apply(in_section(_MODEL, rules), given)
         if encoder.value == "mobilenetv3" and not draft.get(("model", "variant")):
             draft.put(("model", "variant"), "v3small")
 
 
-def _layers(given: dict[str, Setting]) -> Setting | None:
+def _fc_layers(given: dict[str, Setting]) -> Setting | None:
     layers = given.get("fc_layers")
     return layers if layers and layers.value and isinstance(layers.value, list) else None
 
 
-def _carry_layers(layers: Setting, draft: Draft) -> None:
+def _convert_layers(layers: Setting, draft: Draft) -> None:
     first = layers.value[0] if isinstance(layers.value[0], dict) else {}
-    with draft.carrying(layers):
+    with draft.converting(layers):
         if width := first.get("output_size") or first.get("fc_size"):
-            draft.take(("model", "width"), width)
-        draft.take(("model", "depth"), len(layers.value))
-        draft.changes[layers] = "only their number, and the first one's size"
+            draft.put_validated(("model", "width"), width)
+        draft.put_validated(("model", "depth"), len(layers.value))
+        draft.changes[layers] = "only the number of layers and the size of the first"
 
 
 _OPTIMIZER = Rule(
@@ -122,7 +125,7 @@ _OPTIMIZER = Rule(
     },
     near=dict.fromkeys(("adamax", "nadam", "radam"), "adam"),
 )
-_RULES = within(
+_TRAINER_RULES = in_section(
     ("hparams",),
     {
         **dict.fromkeys(("optimizer.type", "optimizer"), _OPTIMIZER),
@@ -142,25 +145,27 @@ _RULES = within(
 )
 
 
-def carry_trainer(columns: list[Column], draft: Draft) -> dict[str, Rule]:
-    """Returns the rules for its keys."""
-    given = below(draft.settings, "training") | below(draft.settings, "trainer")
-    if "early_stop" in given and given["early_stop"].value == -1:  # never, as by default
-        draft.carry(given.pop("early_stop"))
-    apply(_RULES, given, draft)
+def convert_trainer(columns: list[Column], draft: Draft) -> dict[str, Rule]:
+    """Convert the section `trainer`, which 0.4 calls `training`, and return its rules."""
+    given = settings_under(draft.settings, "training") | settings_under(draft.settings, "trainer")
+    if "early_stop" in given and given["early_stop"].value == -1:  # never, which is our default
+        draft.mark_converted(given.pop("early_stop"))
+    draft.apply(_TRAINER_RULES, given)
     optimizer, momentum = draft.get(("hparams", "optimizer")), ("hparams", "momentum")
     if optimizer in ("sgd", "rmsprop") and draft.get(momentum) is None:
-        draft.put(momentum, 0.0)  # ours would make the steps ten times as long
+        draft.put(momentum, 0.0)  # our default would make the steps ten times as large
     if optimizer is None and draft.get(("hparams", "weight_decay")):
-        draft.put(("hparams", "optimizer"), "adam")  # to adamw, the same number means far less
+        draft.put(("hparams", "optimizer"), "adam")  # in adamw, that number would decay far less
     metric, feature = given.get("validation_metric"), given.get("validation_field")
     if metric and metric.value:
-        with draft.carrying(metric, feature):
-            draft.take(("problem", "metric"), goal_of(metric, feature, columns, draft)[0])
-    return _RULES
+        with draft.converting(metric, feature):
+            draft.put_validated(
+                ("problem", "metric"), translate_metric(metric, feature, columns, draft)[0]
+            )
+    return _TRAINER_RULES
 
 
-_KINDS = {
+_SPLITS = {
     "random": "random",
     "stratify": "stratified",
     "fixed": "column",
@@ -169,72 +174,73 @@ _KINDS = {
 }
 
 
-def carry_split(draft: Draft) -> None:
-    given = below(draft.settings, "preprocessing")
+def convert_split(draft: Draft) -> None:
+    given = settings_under(draft.settings, "preprocessing")
     kind, column = given.get("split.type"), given.get("split.column")
     if kind:
-        with draft.carrying(kind, column if word_of(kind) != "random" else None):
-            _carry_kind(word_of(kind), column, draft)
-    elif word_of(stratify := given.get("stratify")):
-        with draft.carrying(stratify):
-            _carry_kind("stratify", stratify, draft)
-    # In 0.4 a column named split is used unless this is set. Here it never is, unless named.
+        with draft.converting(kind, column if string_value(kind) != "random" else None):
+            _convert_split_type(string_value(kind), column, draft)
+    elif string_value(stratify := given.get("stratify")):
+        with draft.converting(stratify):
+            _convert_split_type("stratify", stratify, draft)
+    # Unless this is set, 0.4 uses a column named split. We use one only when told to.
     if "force_split" in given and given["force_split"].value is True:
-        draft.carry(given["force_split"])
-    shares = given.get("split.probabilities") or given.get("split_probabilities")
-    if shares and word_of(kind) != "fixed":
-        with draft.carrying(shares):
-            _carry_shares(shares, draft)
+        draft.mark_converted(given["force_split"])
+    fractions = given.get("split.probabilities") or given.get("split_probabilities")
+    if fractions and string_value(kind) != "fixed":
+        with draft.converting(fractions):
+            _convert_fractions(fractions, draft)
 
 
-def _carry_kind(kind: str | None, column: Setting | None, draft: Draft) -> None:
-    if kind not in _KINDS:
-        raise NotCarried("there is no such split")
+def _convert_split_type(kind: str | None, column: Setting | None, draft: Draft) -> None:
+    if kind not in _SPLITS:
+        raise Unsupported("there is no such split")
     name = str(column.value) if column and column.value is not None else None
     if kind not in ("random", "fixed") and name is None:
-        raise NotCarried("it names no column")
-    draft.take(("problem", "split"), _KINDS[kind])
+        raise Unsupported("it names no column")
+    draft.put_validated(("problem", "split"), _SPLITS[kind])
     if kind != "random":
-        draft.take(("problem", "split_column"), name or "split")
+        draft.put_validated(("problem", "split_column"), name or "split")
 
 
-def _carry_shares(setting: Setting, draft: Draft) -> None:
-    shares = setting.value if isinstance(setting.value, list) else []
-    are_numbers = len(shares) == 3 and all(type(share) in (int, float) for share in shares)
-    if not (are_numbers and shares[0] > 0 and min(shares) >= 0 and abs(sum(shares) - 1) < 1e-3):
-        raise NotCarried("they must be three shares that add up to 1")
-    _, validation, test = shares
-    draft.take(("problem", "test_fraction"), test)
+def _convert_fractions(setting: Setting, draft: Draft) -> None:
+    fractions = setting.value if isinstance(setting.value, list) else []
+    are_numbers = len(fractions) == 3 and all(type(x) in (int, float) for x in fractions)
+    are_positive = are_numbers and fractions[0] > 0 and min(fractions) >= 0
+    if not (are_positive and abs(sum(fractions) - 1) < 1e-3):
+        raise Unsupported("they must be three fractions that add up to 1")
+    _, validation, test = fractions
+    draft.put_validated(("problem", "test_fraction"), test)
     if validation:
-        draft.take(("problem", "validation_fraction"), validation)
+        draft.put_validated(("problem", "validation_fraction"), validation)
     else:
-        draft.take(("problem", "validation_fraction"), round((1 - test) / 10, 3))
+        draft.put_validated(("problem", "validation_fraction"), round((1 - test) / 10, 3))
         draft.changes[setting] = "a run needs a validation split"
 
 
-_NAMES = {
+_METRICS = {
     "roc_auc": "auc",
     "root_mean_squared_error": "rmse",
-    "mean_squared_error": "rmse",  # which ranks alike
+    "mean_squared_error": "rmse",  # it ranks models in the same order
     "mean_absolute_error": "mae",
 }
 
 
-def goal_of(
+def translate_metric(
     metric: Setting | None, feature: Setting | None, columns: list[Column], draft: Draft
 ) -> tuple[str, str]:
-    """The name and its direction, for a metric of an output feature or of `combined`."""
+    """Return our name and the direction of a metric of an output feature, or of `combined`."""
     outputs = {column.feature: column for column in columns if column.is_output}
-    theirs = word_of(metric) or "loss"
+    theirs = string_value(metric) or "loss"
     wanted = str(feature.value) if feature and feature.value is not None else "combined"
     if wanted != "combined" and wanted not in outputs:
-        raise NotCarried(f"there is no output {wanted}")
+        raise Unsupported(f"there is no output {wanted}")
     if theirs == "loss":
         if wanted != "combined" and len(outputs) > 1:
-            raise NotCarried("there is only the loss of all outputs together")
+            raise Unsupported("there is only the loss of all outputs together")
         return "loss", "minimize"
-    name = _NAMES.get(theirs, theirs)
+    name = _METRICS.get(theirs, theirs)
     for column in [outputs[wanted]] if wanted in outputs else outputs.values():
         if direction := draft.schema(column.section).metrics.get(name):
             return name if len(outputs) == 1 else f"{column.name}/{name}", direction
-    raise NotCarried(f"that output has no metric {theirs}")
+    raise Unsupported(f"that output has no metric {theirs}")
