@@ -11,10 +11,9 @@ import numpy as np
 
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
-from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.training import runtime
 
@@ -27,9 +26,7 @@ SECONDS = 3
 def prepared_experiment(arguments: list[str]) -> tuple[Experiment, Prepared]:
     experiment = compose_run(create_hydra().config_loader, Overrides.parse(arguments)).experiment
     experiment.model.fetch()
-    prepared = prepare_problem(
-        experiment.problem, experiment.adapted(open_source(experiment.problem))
-    )
+    prepared = prepare(experiment)
     return experiment, prepared
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,14 +45,14 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     if composition.search != Search():
         notify("Without -m this trains once, and the search is unused.", warning=True)
     if experiment.trainer.role() in ("worker", "server"):
-        assist(experiment, lambda: _prepare(composition)[0])
+        assist(experiment, lambda: _check_inputs(composition)[0])
         return None
     if (group := experiment.trainer.host_group()) and group.host:
         from tpuexp.search.hosts.follower import follow
 
+        composition.announce()
         with in_use():
-            prepared = cache(lambda: _prepare(composition)[0])
-            follow(group, {"": composition}, lambda _: prepared())
+            follow(group, {"": composition})
         return None
     name = f"{experiment.problem.name}_{experiment.model.name}"
     training = _on_hosts(experiment, group) if group else _in_this_process(experiment)
@@ -109,12 +109,19 @@ def check(
         notify(plan.describe())
 
 
-def prepare(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared":
+def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared":
     """Write the shards that this experiment would train on, without TensorFlow."""
-    from tpuexp.search.cluster.connection import prepare_with
+    from tpuexp.data.prepare import DataContext, prepare
+    from tpuexp.search.cluster.connection import connected
 
     composition = compose_one(create_hydra(config_dirs).config_loader, overrides)
-    return prepare_with(composition.launcher, composition.experiment)
+    launcher = composition.launcher
+    if launcher and launcher.kind == "ray":
+        with connected(launcher) as cluster:
+            return prepare(composition.experiment, DataContext(cluster.spread()))
+    if launcher:
+        notify(f"Only Ray spreads preparing. With {launcher} it is done here.", warning=True)
+    return prepare(composition.experiment)
 
 
 def _write_reports(event: Event) -> None:
@@ -128,16 +135,15 @@ def _write_reports(event: Event) -> None:
             notify(f"There is no report.html; `tpuexp report` tries again. {cause}", warning=True)
 
 
-def _prepare(composition: Composition) -> tuple["Prepared", _Goal]:
-    """All that can be refused without TensorFlow, the quickest first."""
-    from tpuexp.data.prepare import prepare_problem
+def _check_inputs(composition: Composition) -> tuple["Prepared", _Goal]:
+    """Check the metric, the model's files and the data, quickest first, without TensorFlow."""
+    from tpuexp.data.prepare import DataContext, prepare
 
-    experiment = composition.experiment
+    experiment, data = composition.experiment, DataContext()
     composition.announce()
-    source = open_source(experiment.problem)
-    goal = experiment.goal(source)
+    goal = experiment.goal(data.source(experiment))
     experiment.model.fetch()
-    prepared = prepare_problem(experiment.problem, experiment.adapted(source))
+    prepared = prepare(experiment, data)
     experiment.check_against(prepared.features)
     return prepared, goal
 
@@ -181,7 +187,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> "RunResult":
     folder.check_is_ours()
     with folder.owned():
         with listening(keep):
-            prepared, goal = _prepare(composition)
+            prepared, goal = _check_inputs(composition)
         folder.check_same(experiment, prepared.digest)
         earlier = folder.read_result()
         if earlier and earlier.status in ("complete", "diverged"):
@@ -195,10 +201,10 @@ def _check(composition: Composition, tpu: TpuType | None) -> None:
     if tpu:
         from tpuexp.preflight.tpu_check import Preflight
 
-        Preflight(experiment, tpu).run(_prepare(composition)[0])
+        Preflight(experiment, tpu).run(_check_inputs(composition)[0])
         return
     experiment.trainer.check()
-    prepared, _ = _prepare(composition)
+    prepared, _ = _check_inputs(composition)
     # Connecting to a job would wait for its other tasks.
     trainer = experiment.trainer
     if trainer.host_group():

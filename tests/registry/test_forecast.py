@@ -3,7 +3,7 @@ import datetime
 import numpy as np
 import pytest
 
-from tpuexp.data.prepare import prepare
+from tpuexp.data.prepare import cached_shards
 
 from commands import composed, prepared, result_of, rows_of, tpuexp
 from made_tables import save_table, stored_numbers
@@ -66,7 +66,7 @@ def test_the_step_is_found_and_gives_the_next_time(times, step, following, notic
     )
     data, problem = prepared(*arguments), composed(*arguments).experiment.problem
     assert f"A step is {step}." in notices
-    future = prepare(problem, problem.open_new("series.csv", data.features, labelled=False))
+    future = cached_shards(problem, problem.open_new("series.csv", data.features, labelled=False))
     assert ids_of(future.splits["test"]) == [following]
 
 

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.config.features import open_source
 from tpuexp.core import events
 from tpuexp.data.batches import EvaluationBatches
-from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.prepare import prepare
 from tpuexp.network.network import Network, NetworkSpec
 from tpuexp.registry.models.hub_presets import open_preset
 
@@ -75,7 +74,7 @@ def trained(*arguments):
 
 def network_and_batch(arguments, unfreeze):
     experiment = composed(*arguments).experiment
-    data = prepare_problem(experiment.problem, experiment.adapted(open_source(experiment.problem)))
+    data = prepare(experiment)
     batch = next(iter(EvaluationBatches(data.splits["train"], 4)))
     blueprint = NetworkSpec(experiment.model, data.features, unfreeze, False)
     return Network(blueprint, 0), batch.tensors["inputs"]

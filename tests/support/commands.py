@@ -14,10 +14,9 @@ from hydra.core.config_store import ConfigStore
 
 from tpuexp.cli.main import main
 from tpuexp.config.composition import compose
-from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
-from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.prepare import prepare
 from tpuexp.search.plan import plan_studies
 
 ROOT = Path(__file__).parents[2]
@@ -103,8 +102,7 @@ def planned(*arguments):
 
 
 def prepared(*arguments):
-    problem = composed(*arguments).experiment.problem
-    return prepare_problem(problem, open_source(problem))
+    return prepare(composed(*arguments).experiment)
 
 
 def result_of(folder):

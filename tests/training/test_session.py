@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.prepare import prepare
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime, session
 from tpuexp.training.run import Run, train
@@ -25,7 +25,7 @@ class Trials:
 
     def run(self, folder, **changes):
         experiment = self.composition.variant({k.replace("__", "."): v for k, v in changes.items()})
-        data = prepare_problem(experiment.problem, experiment.problem.open())
+        data = prepare(experiment)
         run = Run(experiment, data, ("accuracy", "maximize"), RunFolder(Path(folder)))
         assert train(self.session, run)[0] == "complete", run.folder.log_file.read_text()
         return self.session._benches[-1]

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
             f"To choose where the shards go, set {VARIABLE}, here and when you train.",
         )
     with open_terminal() as terminal:
-        prepared = api.prepare(overrides, options.config_dir)
+        prepared = api.write_shards(overrides, options.config_dir)
         files = sum(len(split.files) for split in prepared.splits.values())
         terminal.line(f"{files:,} shards are in {shards_entry(prepared.key).folder}", "bold")
     return 0

@@ -1,4 +1,4 @@
-"""A source's examples as TFRecord shards in the cache, written once."""
+"""Turns an experiment's data into TFRecord shards in the cache, or finds them there."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from functools import partial
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import open_source
 from tpuexp.core import timing
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
@@ -15,25 +16,47 @@ from tpuexp.data.shards import Prepared, load_prepared, shards_entry
 
 WriteElsewhere = Callable[[CacheEntry, Sequence[int]], None]
 """Has other machines write the parts with these numbers."""
-Spread = Callable[[Experiment, CacheEntry, Sequence[int]], None]
+ClusterWriter = Callable[[Experiment, CacheEntry, Sequence[int]], None]
+"""Has a cluster write the parts with these numbers, by calling `write_parts` on its machines."""
 
 _SKIPPED_SHOWN = 5
 _FEATURES_SHOWN = 40
 _LONGEST_NAME = 32
 
 
-def prepare_experiment(experiment: Experiment, source: Source, spread: Spread | None) -> Prepared:
-    """`source` is adapted to the experiment's model."""
-    return prepare_problem(experiment.problem, source, spread and partial(spread, experiment))
+class DataContext:
+    """What one command's calls of `prepare` share, so each problem is opened and reported once."""
+
+    def __init__(self, cluster_writer: ClusterWriter | None = None) -> None:
+        self.cluster_writer = cluster_writer
+        self.prepared: dict[str, Prepared] = {}
+        self._sources: dict[str, Source] = {}
+
+    def source(self, experiment: Experiment) -> Source:
+        """Open the experiment's data, unless it is open already."""
+        if experiment.data_name not in self._sources:
+            self._sources[experiment.data_name] = open_source(experiment.problem)
+        return self._sources[experiment.data_name]
 
 
-def prepare_problem(
-    problem: Problem, source: Source, elsewhere: WriteElsewhere | None = None
-) -> Prepared:
-    """The shards to train on. It says what they hold."""
-    notify(f"Data: {source.description}")
-    with timing.spending("preparing"):
-        prepared = prepare(problem, source, elsewhere)
+def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepared:
+    """Return the shards that the experiment trains on, and tell the user what they hold."""
+    context = context or DataContext()
+    source = experiment.adapted(context.source(experiment))
+    key = shards_key(experiment.problem, source)
+    if key not in context.prepared:
+        notify(f"Data: {source.description}")
+        elsewhere = partial(context.cluster_writer, experiment) if context.cluster_writer else None
+        with timing.spending("preparing"):
+            prepared = cached_shards(experiment.problem, source, elsewhere)
+        _check_has_labels(prepared, source)
+        counts = ", ".join(f"{n:,} {name}" for name, n in prepared.examples.items() if n)
+        notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
+        context.prepared[key] = prepared
+    return context.prepared[key].with_settings(source.features.network_settings())
+
+
+def _check_has_labels(prepared: Prepared, source: Source) -> None:
     for name, verb in (("train", "train"), ("validation", "validate")):
         split = prepared.splits.get(name)
         lacking = [n for n, c in split.blank_labels.items() if c == split.examples] if split else []
@@ -43,9 +66,6 @@ def prepare_problem(
             raise UserError(
                 f"There are no {examples} to {verb} on in {source.description}.", *hints
             )
-    counts = ", ".join(f"{count:,} {name}" for name, count in prepared.examples.items() if count)
-    notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
-    return prepared
 
 
 def shards_key(problem: Problem, source: Source) -> str:
@@ -57,7 +77,10 @@ def shards_key(problem: Problem, source: Source) -> str:
     return digest_of(source.fingerprint, settings, features, versions)
 
 
-def prepare(problem: Problem, source: Source, elsewhere: WriteElsewhere | None = None) -> Prepared:
+def cached_shards(
+    problem: Problem, source: Source, elsewhere: WriteElsewhere | None = None
+) -> Prepared:
+    """Return the shards of any source, writing them first if the cache lacks them."""
     for remark in source.remarks:
         notify(remark)
     for warning in source.warnings:

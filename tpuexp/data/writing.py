@@ -1,6 +1,7 @@
 """Writes a source's parts to shards: in parallel, in flat memory, and resuming part by part."""
 
 import os
+import socket
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +15,16 @@ import pyarrow as pa
 
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import open_source
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.duplicates import count_duplicates, input_digests, own_records
-from tpuexp.data.prepare import WriteElsewhere
+from tpuexp.data.prepare import WriteElsewhere, shards_key
 from tpuexp.data.records import encode_records
-from tpuexp.data.shards import blank_key, record_key
+from tpuexp.data.shards import blank_key, record_key, shards_entry
 from tpuexp.data.storing import stored_pieces, stored_table
 
 _SKIPPED_KEPT = 1000
@@ -144,9 +147,16 @@ def _without_duplicates(entry: CacheEntry, features: Features, written: _Written
     return kept
 
 
-def write_parts(entry: CacheEntry, source: Source, numbers: Sequence[int]) -> None:
-    """One machine's share of an entry that another has started."""
-    writers = _writers(entry, source)
+def write_parts(config: Mapping[str, Any], key: str, numbers: Sequence[int]) -> None:
+    """On a cluster's machine, write some parts of the entry `key`, which another one started."""
+    experiment = Experiment.from_config(config)
+    source = experiment.adapted(open_source(experiment.problem))
+    if shards_key(experiment.problem, source) != key:
+        raise UserError(
+            f"{source.description} is not the same on {socket.gethostname()} as where you started.",
+            "Keep the data in a folder that every machine shares, and leave it unchanged.",
+        )
+    writers = _writers(shards_entry(key), source)
     _write_in_parallel([writers[number] for number in numbers])
 
 

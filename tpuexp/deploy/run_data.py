@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tpuexp.config.experiment import entry_from_config
-from tpuexp.config.features import open_source
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
-from tpuexp.data.prepare import prepare
+from tpuexp.data.prepare import cached_shards, prepare
 from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.placing import trainer_for
@@ -45,11 +44,10 @@ def members_for(
 def prepared_data(run: RunFolder, *, takes_other: bool = False) -> Prepared:
     """What it was trained on. `takes_other` is whether the command could be given other data."""
     experiment, trained_on = run.experiment(), run.manifest["data"]
-    problem = experiment.problem
     prepared = load_prepared(trained_on["key"])
     if prepared is None:
         try:
-            prepared = prepare(problem, experiment.adapted(open_source(problem)))
+            prepared = prepare(experiment)
         except UserError as error:
             hint = "That is the run's own data. To use other data, give its path after the run."
             hint = hint if takes_other else "That is the run's own data, which this command needs."
@@ -90,7 +88,7 @@ def new_split(
         )
     problem = entry_from_config("problem", {**config, **reading})
     source = problem.open_new(location, run.features(), labelled=labelled)
-    prepared = prepare(problem, source)
+    prepared = cached_shards(problem, source)
     if "test" not in prepared.splits:
         raise UserError(f"There are no usable examples in {location}.")
     notify(f"Data: {source.description}, {prepared.splits['test'].examples:,} examples")

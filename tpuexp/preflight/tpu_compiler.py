@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.core.errors import UserError
 from tpuexp.data.prepare import prepare
 from tpuexp.preflight import child
@@ -36,7 +35,7 @@ class _Compiler:
 
         self._request, self._tpu = request, TpuType.named(request.tpu)
         self._experiment = experiment = Experiment.from_config(request.config)
-        prepared = prepare(experiment.problem, experiment.adapted(open_source(experiment.problem)))
+        prepared = prepare(experiment)
         self._stage = experiment.stages[request.stage]
         cpus, strategy = jax.devices("cpu")[:1], tf.distribute.get_strategy()
         hardware = Hardware("cpu", "CPU", strategy, True, request.precision, cpus)

@@ -5,15 +5,12 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from pathlib import Path
 
-from tpuexp.catalog.problem import Source
-from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import digest_of
-from tpuexp.data.prepare import Spread, prepare_experiment, shards_key
-from tpuexp.data.shards import Prepared, shards_entry
+from tpuexp.data.prepare import DataContext, prepare
+from tpuexp.data.shards import shards_entry
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.identity import plugins_of
 from tpuexp.runs.sweep_folder import SweepFolder
@@ -31,36 +28,10 @@ from tpuexp.search.workers.pool import StartWorker, WorkerPool
 from tpuexp.search.workers.worker_process import WorkerProcess
 
 
-class Problems:
-    """Opens and prepares each distinct problem once."""
-
-    def __init__(self, spread: Spread | None = None) -> None:
-        self._spread = spread
-        self._sources: dict[str, Source] = {}
-        self._prepared: dict[str, Prepared] = {}
-
-    def source(self, experiment: Experiment) -> Source:
-        if experiment.data_name not in self._sources:
-            self._sources[experiment.data_name] = open_source(experiment.problem)
-        return self._sources[experiment.data_name]
-
-    def fetched(self, experiment: Experiment) -> Prepared:
-        """With the model's files too."""
-        experiment.model.fetch()
-        return self.prepared(experiment)
-
-    def prepared(self, experiment: Experiment) -> Prepared:
-        source = experiment.adapted(self.source(experiment))
-        key = shards_key(experiment.problem, source)
-        if key not in self._prepared:
-            self._prepared[key] = prepare_experiment(experiment, source, self._spread)
-        return self._prepared[key].with_settings(source.features.network_settings())
-
-
 class StudyRun:
-    def __init__(self, plan: StudyPlan, root: SweepFolder, problems: Problems, workers: int):
+    def __init__(self, plan: StudyPlan, root: SweepFolder, data: DataContext, workers: int):
         """`workers` run on this machine. With none, its hardware does not matter."""
-        self.plan, self._problems = plan, problems
+        self.plan, self._data = plan, data
         self.folder = root.study(plan.name) if plan.name else root
         experiment = plan.experiment
         self.environments: list[dict[str, str]] = []
@@ -68,12 +39,12 @@ class StudyRun:
             experiment.trainer.check()
             self.environments = experiment.trainer.worker_environments(workers)
         plan.composition.announce()
-        self._goals = Goals.of(plan.search, experiment, problems.source(experiment))
+        self._goals = Goals.of(plan.search, experiment, data.source(experiment))
         if not {"model.variant", "model.weights"} & set(plan.space.keys):
             experiment.model.fetch()
         # Once it has trials of its own, a study holds all that it needs of the earlier one.
         self._earlier = None if self.folder.has_trials else _earlier_study(plan)
-        prepared = problems.prepared(experiment)
+        prepared = prepare(experiment, data)
         experiment.check_against(prepared.features)
         self.shards = shards_entry(prepared.key).folder
         self._plugins = plugins_of(experiment, prepared.features)
@@ -105,7 +76,7 @@ class StudyRun:
         with self.storage_errors(), interrupts.deferred() as is_interrupted, task:
             with study.locked():
                 standings.publish()
-            director = StudyScheduler(standings, self._problems.prepared, task)
+            director = StudyScheduler(standings, partial(prepare, context=self._data), task)
             supervisor.run(director, is_interrupted)
             with study.locked():
                 director.conclude(is_interrupted=is_interrupted())

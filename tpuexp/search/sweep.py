@@ -8,6 +8,7 @@ from tpuexp.catalog.trainer import HostGroup
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import FolderClosing, emit
 from tpuexp.data.inventory import in_use
+from tpuexp.data.prepare import DataContext
 from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import claimed_out
 from tpuexp.runs.sweep_folder import SweepFolder
@@ -18,7 +19,7 @@ from tpuexp.search.hosts.leader import Leader, leading
 from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.overview import check_same_studies
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.study_run import Problems, StudyRun, opened_studies
+from tpuexp.search.study_run import StudyRun, opened_studies
 
 
 @dataclass
@@ -35,7 +36,7 @@ def run_sweep(plans: Sequence[StudyPlan]) -> SweepResult | None:
         return _sweep(plans, None)
     if group.host:
         with in_use():
-            follow(group, {plan.name: plan.composition for plan in plans}, Problems().fetched)
+            follow(group, {plan.name: plan.composition for plan in plans})
         return None
     with leading(group) as leader:
         result = _sweep(plans, leader)
@@ -65,9 +66,9 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
         try:
             launcher = plans[0].composition.launcher
             with connected(launcher) if launcher else nullcontext() as cluster:
-                problems = Problems(cluster.spread() if cluster else None)
+                data = DataContext(cluster.spread() if cluster else None)
                 # Every study is checked before any trains.
-                runs = [StudyRun(p, result.folder, problems, p.local_workers) for p in plans]
+                runs = [StudyRun(p, result.folder, data, p.local_workers) for p in plans]
                 _run_studies(runs, result, cluster, leader)
         except KeyboardInterrupt as interruption:
             result.interruption = interruption

@@ -6,13 +6,12 @@ from typing import Any
 
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
-from tpuexp.data.prepare import prepare_problem
+from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.runs.identity import file_content, locations
 from tpuexp.runs.result import FORMAT
@@ -104,8 +103,7 @@ class Compression:
             raise UserError("compress runs on one machine.", "Add trainer=cpu, or gpu.")
         experiment.trainer.check()
         experiment.model.fetch()
-        source = experiment.adapted(open_source(experiment.problem))
-        prepared = prepare_problem(experiment.problem, source)
+        prepared = prepare(experiment)
         if prepared.digest != self._source.manifest["data"]["digest"]:
             raise UserError(
                 f"The data has changed since {self._source.path} was trained.",

@@ -8,12 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.config.launcher import Launcher
-from tpuexp.core.events import notify
-from tpuexp.data.prepare import Spread, prepare_experiment
-from tpuexp.data.shards import Prepared
+from tpuexp.data.prepare import ClusterWriter
 from tpuexp.search.cluster.messages import Order, Report
 
 
@@ -28,7 +24,7 @@ class Cluster(Protocol):
     def start(self, orders: Sequence[Order], secrets: Mapping[str, str]) -> Sequence[RemoteJob]:
         """`secrets` are environment variables that must reach no file."""
 
-    def spread(self) -> Spread | None:
+    def spread(self) -> ClusterWriter | None:
         """How to prepare data on it, if it does that."""
 
 
@@ -43,13 +39,3 @@ def connected(launcher: Launcher) -> Iterator[Cluster]:
         from tpuexp.search.cluster.on_submitit import SubmititCluster
 
         yield SubmititCluster(launcher)
-
-
-def prepare_with(launcher: Launcher | None, experiment: Experiment) -> Prepared:
-    source = experiment.adapted(open_source(experiment.problem))
-    if launcher and launcher.kind == "ray":
-        with connected(launcher) as cluster:
-            return prepare_experiment(experiment, source, cluster.spread())
-    if launcher:
-        notify(f"Only Ray spreads preparing. With {launcher} it is done here.", warning=True)
-    return prepare_experiment(experiment, source, None)

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tpuexp.core.events import Event, Notice, listening
+from tpuexp.data.prepare import DataContext
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.study_run import Problems, StudyRun, opened_studies
+from tpuexp.search.study_run import StudyRun, opened_studies
 
 
 def join_sweep(plans: Sequence[StudyPlan], out: Path, notices: Path) -> list[str]:
@@ -19,8 +20,8 @@ def join_sweep(plans: Sequence[StudyPlan], out: Path, notices: Path) -> list[str
             with notices.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(asdict(event)) + "\n")
 
-    folder, problems = SweepFolder(out), Problems()
-    runs = [StudyRun(plan, folder, problems, workers=1) for plan in plans]
+    folder, data = SweepFolder(out), DataContext()
+    runs = [StudyRun(plan, folder, data, workers=1) for plan in plans]
     with opened_studies(runs, folder) as studies, listening(pass_on):
         for run, standings in zip(runs, studies, strict=True):
             run.search(standings)

@@ -16,7 +16,7 @@ from tpuexp.config.launcher import Launcher
 from tpuexp.core import interrupts
 from tpuexp.core.errors import ConfigError, UserError, first_line, without_passwords
 from tpuexp.core.events import notify
-from tpuexp.data.prepare import Spread
+from tpuexp.data.prepare import ClusterWriter
 from tpuexp.search.cluster.messages import Order, Report, thread_limits
 from tpuexp.search.cluster.node import carry_out
 from tpuexp.search.cluster.preparing import write_parts_on
@@ -58,7 +58,7 @@ class RayCluster:
         # As an argument, since Ray logs a task's runtime_env.
         return [RayJob(self._task.remote(order, secrets)) for order in orders]
 
-    def spread(self) -> Spread:
+    def spread(self) -> ClusterWriter:
         """Preparing uses no accelerator, so it neither waits for one nor holds one."""
         resources = {k: v for k, v in (self._options.get("resources") or {}).items() if k != "TPU"}
         plain = {"num_gpus": 0, "accelerator_type": None, "resources": resources}

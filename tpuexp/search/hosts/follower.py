@@ -15,26 +15,24 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.errors import JobError, UserError, disk_full
 from tpuexp.core.events import Notice, Task, emit, notify
+from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.search.hosts.agreement import check_same, description
 from tpuexp.search.hosts.link import JOINING_SECONDS, LOST, RESUME, Link, Message
 from tpuexp.search.workers.jobs import Job, Outcome
 from tpuexp.search.workers.worker_process import Died, WorkerProcess
 
-Prepare = Callable[[Experiment], Prepared]
 
-
-def follow(group: HostGroup, studies: Mapping[str, Composition], prepare: Prepare) -> None:
+def follow(group: HostGroup, studies: Mapping[str, Composition]) -> None:
     """Until host 0 ends. It raises what host 0 has raised."""
     with tempfile.TemporaryDirectory(prefix="tpuexp-") as scratch:
-        _Follower(group, studies, prepare, Path(scratch)).run()
+        _Follower(group, studies, Path(scratch)).run()
 
 
 class _Follower:
-    def __init__(
-        self, group: HostGroup, studies: Mapping[str, Composition], prepare: Prepare, scratch: Path
-    ) -> None:
-        self._group, self._studies, self._prepare, self._scratch = group, studies, prepare, scratch
+    def __init__(self, group: HostGroup, studies: Mapping[str, Composition], scratch: Path) -> None:
+        self._group, self._studies, self._scratch = group, studies, scratch
+        self._data = DataContext()
         self._inbox: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._link = Link(_connected(group), lambda *sent: self._inbox.put(sent))
         self._worker: WorkerProcess | None = None
@@ -53,6 +51,10 @@ class _Follower:
         finally:
             self._stop_worker()
             self._link.close()
+
+    def _prepare(self, experiment: Experiment) -> Prepared:
+        experiment.model.fetch()
+        return prepare(experiment, self._data)
 
     def _obey(self, is_interrupted: Callable[[], bool]) -> None:
         has_told = False
