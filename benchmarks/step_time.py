@@ -15,6 +15,7 @@ from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
+from tpuexp.data.sources import resolve_auto
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ SECONDS = 3
 
 
 def prepared_experiment(arguments: list[str]) -> tuple[Experiment, Prepared]:
-    experiment = compose_run(create_hydra().config_loader, Overrides.parse(arguments)).experiment
+    experiment = resolve_auto(
+        compose_run(create_hydra().config_loader, Overrides.parse(arguments))
+    ).experiment
     experiment.model.fetch()
     prepared = prepare(experiment)
     return experiment, prepared

@@ -11,7 +11,6 @@ from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.config.composition import Composition, compose, compose_one, compose_run
 from tpuexp.config.experiment import Experiment, check_batch_divides
-from tpuexp.config.features import open_source
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.search import Search
@@ -19,6 +18,7 @@ from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import first_line
 from tpuexp.core.events import Event, FolderClosing, Notice, listening, notify
 from tpuexp.core.interrupts import Interrupted
+from tpuexp.data.sources import open_source, resolve_auto
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.training import runtime
 
@@ -34,7 +34,7 @@ _Train = Callable[["Prepared", _Goal, "RunFolder", list[str]], "RunResult"]
 
 def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "RunResult"] | None:
     """Train once, or resume the run in `out`. In a job of several tasks, only the chief has one."""
-    composition = compose_run(create_hydra(config_dirs).config_loader, overrides)
+    composition = resolve_auto(compose_run(create_hydra(config_dirs).config_loader, overrides))
     from tpuexp.data.inventory import in_use
     from tpuexp.runs.channel import serving
     from tpuexp.runs.folder import claimed_out
@@ -94,7 +94,7 @@ def check(
     from tpuexp.search.plan import plan_studies
 
     loader = create_hydra(config_dirs).config_loader
-    composition = compose(loader, overrides)
+    composition = resolve_auto(compose(loader, overrides))
     if composition.out:
         with claimed_out(composition.out, ""):
             pass
@@ -114,7 +114,7 @@ def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Pre
     from tpuexp.data.prepare import DataContext, prepare
     from tpuexp.search.cluster.connection import connected
 
-    composition = compose_one(create_hydra(config_dirs).config_loader, overrides)
+    composition = resolve_auto(compose_one(create_hydra(config_dirs).config_loader, overrides))
     launcher = composition.launcher
     if launcher and launcher.kind == "ray":
         with connected(launcher) as cluster:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tpuexp import api
-from tpuexp.config.features import open_source
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.cache import VARIABLE
+from tpuexp.data.sources import open_source
 from tpuexp.deploy.inference import Member, evaluate, predict
 from tpuexp.deploy.run_data import own_split
 from tpuexp.runs.run_folder import RunFolder

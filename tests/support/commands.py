@@ -17,6 +17,7 @@ from tpuexp.config.composition import compose
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.data.prepare import prepare
+from tpuexp.data.sources import resolve_auto
 from tpuexp.search.plan import plan_studies
 
 ROOT = Path(__file__).parents[2]
@@ -94,7 +95,9 @@ def processes_of(process):
 
 
 def composed(*arguments):
-    return compose(create_hydra().config_loader, Overrides.parse([str(a) for a in arguments]))
+    return resolve_auto(
+        compose(create_hydra().config_loader, Overrides.parse([str(a) for a in arguments]))
+    )
 
 
 def planned(*arguments):

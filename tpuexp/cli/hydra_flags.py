@@ -12,6 +12,7 @@ from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.yaml_files import to_yaml
 from tpuexp.core.errors import ConfigError
+from tpuexp.data.sources import resolve_auto
 from tpuexp.search.plan import plan_studies
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -54,7 +55,7 @@ def answer(options: argparse.Namespace) -> bool:
                 print(heading + _section(config, options.package), end="")
             return True
         shown = Overrides.parse(list(overrides.typed.values()))  # without any password
-        arguments = compose(hydra.config_loader, shown).hydra_arguments
+        arguments = resolve_auto(compose(hydra.config_loader, shown)).hydra_arguments
         if options.cfg:
             hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
         else:

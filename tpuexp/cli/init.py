@@ -8,11 +8,11 @@ from tpuexp.catalog.problem import Problem
 from tpuexp.cli.arguments import Parser, problem_values
 from tpuexp.cli.output import open_terminal
 from tpuexp.config.experiment import entry_from_config
-from tpuexp.config.features import declared_features
 from tpuexp.config.keys import field_hints
 from tpuexp.config.validation import check_value, unknown_key
 from tpuexp.config.yaml_files import to_yaml
 from tpuexp.core.errors import UserError
+from tpuexp.data.sources import declared_features
 
 _HEADING = """\
 # Inferred from the data. Edit it, save it as my.yaml, and then:

@@ -9,12 +9,12 @@ from typing import Any
 
 from tpuexp.catalog.plugins import plugin_conf_folders
 from tpuexp.config.composition import Composition, compose_run
-from tpuexp.config.features import declared_features
 from tpuexp.config.hydra_app import conf_folders, create_hydra
 from tpuexp.config.keys import location_of
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
+from tpuexp.data.sources import declared_features, resolve_auto
 from tpuexp.runs.identity import locations, plugins_of
 from tpuexp.search.plan import StudyPlan, plan_studies
 from tpuexp.search.space import Choices
@@ -41,7 +41,9 @@ class Job:
     ) -> "Job":
         loader = create_hydra(config_dirs).config_loader
         plans = plan_studies(loader, overrides, has_accelerator=has_accelerator) if is_sweep else []
-        compositions = [plan.composition for plan in plans] or [compose_run(loader, overrides)]
+        compositions = [plan.composition for plan in plans] or [
+            resolve_auto(compose_run(loader, overrides))
+        ]
         # An experiment file from elsewhere is stored under a name that starts with _.
         has_own_files = len(conf_folders(config_dirs)) > 1 + len(plugin_conf_folders()) or any(
             str(composition.choices["experiment"]).startswith("_") for composition in compositions

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tpuexp.config.features import declared_features
 from tpuexp.config.overrides import spell
 from tpuexp.config.search import Search
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import notify
+from tpuexp.data.sources import declared_features
 from tpuexp.search.goals import COSTS
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.space import Choices, Interval, Parameter, Space

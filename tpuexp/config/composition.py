@@ -1,4 +1,4 @@
-"""Composes overrides into an experiment, resolving each `auto` and composing again."""
+"""Composes overrides into an experiment's config."""
 
 import copy
 import re
@@ -12,16 +12,13 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from tpuexp.catalog.lookup import find
 from tpuexp.config.experiment import (
     OUT,
     Experiment,
-    check_model_accepts,
     check_top_level,
     entry_from_config,
 )
-from tpuexp.config.features import declared_features
-from tpuexp.config.hydra_app import AUTO, config_errors
+from tpuexp.config.hydra_app import config_errors
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.launcher import Launcher, launcher_of
 from tpuexp.config.overrides import Overrides, spell
@@ -142,22 +139,13 @@ class Composition:
 
 
 def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
-    """Compose and validate one experiment. `search=auto` is left for a sweep to resolve."""
+    """Compose one config without reading any data. `resolve_auto` completes and validates it."""
     choices = {group: options[0] for group, options in overrides.choices.items()}
     composed = _load(loader, overrides, choices)
     _check_sweeper(composed.choices)
     with composed.naming_files():
         check_top_level(composed.config)
-        features = declared_features(entry_from_config("problem", composed.config.get("problem")))
-        name = composed.config.get("model", {}).get("name")
-        if name and (delegate := find("model", str(name)).delegate(features)):
-            composed = replace(composed.choosing("model", delegate), is_model_chosen=True)
-    with composed.naming_files():
-        model = entry_from_config("model", composed.config.get("model"))
-    check_model_accepts(model, features)
-    if composed.choices["hparams"] == AUTO:
-        composed = composed.choosing("hparams", model.default_hparams(features))
-    _ = composed.experiment, composed.search, composed.out
+        entry_from_config("problem", composed.config.get("problem"))
     return composed
 
 

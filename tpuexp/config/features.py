@@ -7,10 +7,9 @@ from typing import Any, Literal
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.names import escaped
-from tpuexp.catalog.problem import Problem, Source
+from tpuexp.catalog.problem import Problem
 from tpuexp.config.keys import field_hints
 from tpuexp.config.validation import check_value, unknown_key, validate
-from tpuexp.core import timing
 from tpuexp.core.errors import ConfigError
 
 PREFIX = "problem.features."
@@ -29,16 +28,6 @@ def declare_feature(
     return validate(known[type_name], given, section)
 
 
-def open_source(problem: Problem) -> Source:
-    with timing.spending("preparing"):
-        source = problem.open()
-    return replace(source, features=_configured(problem, source.features))
-
-
-def declared_features(problem: Problem) -> Features:
-    return _configured(problem, problem.declared())
-
-
 def feature_keys(features: Features) -> dict[str, tuple[Any, Any]]:
     """The type and value of each key that can be swept.
 
@@ -53,7 +42,8 @@ def feature_keys(features: Features) -> dict[str, tuple[Any, Any]]:
     return keys
 
 
-def _configured(problem: Problem, features: Features) -> Features:
+def apply_feature_settings(problem: Problem, features: Features) -> Features:
+    """Return the features with the settings that `problem.features` gives them."""
     by_feature = problem.settings_by_feature(list(features.all))
 
     def configure(name: str, feature: Feature) -> Feature:

@@ -7,12 +7,12 @@ from functools import partial
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.core import timing
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
 from tpuexp.data.cache import CacheEntry, building, digest_of
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
+from tpuexp.data.sources import open_source
 
 WriteElsewhere = Callable[[CacheEntry, Sequence[int]], None]
 """Has other machines write the parts with these numbers."""

@@ -16,7 +16,6 @@ import pyarrow as pa
 from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import open_source
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
@@ -25,6 +24,7 @@ from tpuexp.data.duplicates import count_duplicates, input_digests, own_records
 from tpuexp.data.prepare import WriteElsewhere, shards_key
 from tpuexp.data.records import encode_records
 from tpuexp.data.shards import blank_key, record_key, shards_entry
+from tpuexp.data.sources import open_source
 from tpuexp.data.storing import stored_pieces, stored_table
 
 _SKIPPED_KEPT = 1000

@@ -11,12 +11,12 @@ from tpuexp import api
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
-from tpuexp.config.features import declared_features
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.core import interrupts, timing
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import listening
+from tpuexp.data.sources import declared_features, resolve_auto
 from tpuexp.report.terminal import Terminal
 from tpuexp.runs.folder import claimed_out, kind_of, readable_folder
 from tpuexp.scripting.background import Background
@@ -36,7 +36,9 @@ def run(overrides: Given = (), *, wait: bool = True) -> Run:
     """
     arguments = _arguments(overrides)
     if not wait:
-        composition = compose_run(create_hydra().config_loader, Overrides.parse(arguments))
+        composition = resolve_auto(
+            compose_run(create_hydra().config_loader, Overrides.parse(arguments))
+        )
         _check_is_importable(composition.experiment)
         return Run(*_in_background(arguments, composition.out, composition.experiment, ""))
     with _in_foreground():

@@ -12,7 +12,7 @@ from hydra.core.config_loader import ConfigLoader
 from tpuexp.catalog.problem import Problem
 from tpuexp.config.composition import Composition, compose
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import declared_features, feature_keys
+from tpuexp.config.features import feature_keys
 from tpuexp.config.hparams import HParams
 from tpuexp.config.hydra_app import AUTO
 from tpuexp.config.keys import assign, flatten, leaf_hints
@@ -20,6 +20,7 @@ from tpuexp.config.overrides import Overrides, spell
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some, split_password
+from tpuexp.data.sources import declared_features, resolve_auto
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.space import Choices, Space, parse_space, space_entries
 
@@ -110,7 +111,9 @@ def plan_studies(
         name = "-".join(_folder_name(str(option)) for (option,) in chosen.values())
         if any(plan.name == name for plan in plans):
             name += f"-{len(plans) + 1}"
-        plans.append(_plan_for_machine(name, listed, compose(loader, own), has_accelerator))
+        plans.append(
+            _plan_for_machine(name, listed, resolve_auto(compose(loader, own)), has_accelerator)
+        )
     if plans[0].composition.launcher and len({plan.search.storage for plan in plans}) > 1:
         raise ConfigError("With a launcher, the studies of a sweep need one search.storage.")
     return plans

@@ -13,6 +13,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
+from tpuexp.data.sources import resolve_auto
 from tpuexp.runs.identity import file_content, locations
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
@@ -48,7 +49,7 @@ class Compression:
             pruning.append(f"hparams.epochs={self._epochs_needed()}")
         own = [*(pruning or ["hparams.train_batch_norm=true"]), *self._thawing()]
         overrides = self._parsed(*own, f"hparams.initial_weights={self._source.model_file}")
-        experiment = compose_run(create_hydra().config_loader, overrides).experiment
+        experiment = resolve_auto(compose_run(create_hydra().config_loader, overrides)).experiment
         prepared = self._same_data(experiment)
         if pruning:
             self.record()

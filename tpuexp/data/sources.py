@@ -1,0 +1,43 @@
+"""Opens a problem's data, and makes the `auto` choices that depend on its feature types."""
+
+from dataclasses import replace
+
+from tpuexp.catalog.feature import Features
+from tpuexp.catalog.lookup import find
+from tpuexp.catalog.problem import Problem, Source
+from tpuexp.config.composition import Composition
+from tpuexp.config.experiment import check_model_accepts, entry_from_config
+from tpuexp.config.features import apply_feature_settings
+from tpuexp.config.hydra_app import AUTO
+from tpuexp.core import timing
+
+
+def open_source(problem: Problem) -> Source:
+    """Open the problem's data, with `problem.features` applied to its features."""
+    with timing.spending("preparing"):
+        source = problem.open()
+    return replace(source, features=apply_feature_settings(problem, source.features))
+
+
+def declared_features(problem: Problem) -> Features:
+    """Return the problem's features without statistics. A table is read to infer their types."""
+    return apply_feature_settings(problem, problem.declared())
+
+
+def resolve_auto(composition: Composition) -> Composition:
+    """Replace `model=auto` and `hparams=auto` by choices that suit the data, and validate it all.
+
+    `search=auto` is left for a sweep to resolve.
+    """
+    with composition.naming_files():
+        features = declared_features(entry_from_config("problem", composition.config["problem"]))
+        name = composition.config.get("model", {}).get("name")
+        if name and (delegate := find("model", str(name)).delegate(features)):
+            composition = replace(composition.choosing("model", delegate), is_model_chosen=True)
+    with composition.naming_files():
+        model = entry_from_config("model", composition.config.get("model"))
+    check_model_accepts(model, features)
+    if composition.choices["hparams"] == AUTO:
+        composition = composition.choosing("hparams", model.default_hparams(features))
+    _ = composition.experiment, composition.search, composition.out  # reading each validates it
+    return composition
