@@ -8,7 +8,7 @@ import tensorflow as tf
 from tpuexp.config.hparams import Augmentation
 from tpuexp.data.batches import EvaluationBatches, TrainingBatches
 from tpuexp.data.views import View
-from tpuexp.network.step_inputs import finished_batch
+from tpuexp.network.step_inputs import transform_batch
 
 from commands import prepared
 from samples import class_folders, ids_of, images
@@ -104,7 +104,7 @@ def large(tmp_path_factory):
 
 def finished(batch, split):
     features = split.features.at_size(split.image_size)
-    return tf.function(lambda: finished_batch(batch, features), jit_compile=True)()
+    return tf.function(lambda: transform_batch(batch, features), jit_compile=True)()
 
 
 def assert_close(ours, theirs):

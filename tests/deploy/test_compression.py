@@ -107,7 +107,7 @@ def test_dead_channels_go_and_new_ones_come_without_changing_what_the_network_co
 
     from tpuexp.deploy.compression.channels import Channels
     from tpuexp.network.blocks import weights_in_order
-    from tpuexp.network.narrowing import convolutions, narrowed
+    from tpuexp.network.narrowing import convolutions, with_widths
 
     model, random = residual(), np.random.default_rng(0)
     for weight in model.weights:
@@ -124,7 +124,7 @@ def test_dead_channels_go_and_new_ones_come_without_changing_what_the_network_co
     kept = {shared: [0, 2, 3, 5], inner: [0, 1, 2, 3, 4, -1, -1]}
     widths = {group: len(own) for group, own in kept.items()}
     conv_widths = [channels.width_of(layer, widths) for layer in convolutions(model)]
-    narrow = keras.Model(model.inputs, narrowed(model.inputs, model.output, conv_widths))
+    narrow = keras.Model(model.inputs, with_widths(model.inputs, model.output, conv_widths))
     for old, new in zip(weights_in_order(model), weights_in_order(narrow), strict=True):
         new.assign(channels.carried(old, old.numpy(), new.numpy(), kept))
     assert (conv_widths, channels.cost(widths, "parameters")) == ([4, 7, 4], narrow.count_params())

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tpuexp as library
 from tpuexp.deploy.serving import server
-from tpuexp.network.widening import in_float32
+from tpuexp.network.saved import in_float32
 
 from commands import QUICK, model_of, rows_of, tpuexp
 from made_tables import save_table, table

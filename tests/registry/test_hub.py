@@ -76,8 +76,8 @@ def network_and_batch(arguments, unfreeze):
     experiment = composed(*arguments).experiment
     data = prepare(experiment)
     batch = next(iter(EvaluationBatches(data.splits["train"], 4)))
-    blueprint = NetworkSpec(experiment.model, data.features, unfreeze, False)
-    return Network(blueprint, 0), batch.tensors["inputs"]
+    spec = NetworkSpec(experiment.model, data.features, unfreeze, False)
+    return Network(spec, 0), batch.tensors["inputs"]
 
 
 @pytest.mark.extras

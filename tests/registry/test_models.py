@@ -8,7 +8,7 @@ import pytest
 
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.config.keys import field_hints
-from tpuexp.network.blocks import nodes_of
+from tpuexp.network.blocks import sorted_nodes
 from tpuexp.network.network import Network, NetworkSpec
 from tpuexp.registry.models.backbone import Backbone
 
@@ -34,7 +34,7 @@ def network(photos, *arguments):
 def reaching_first_convolution(model):
     calls = (
         node
-        for node in nodes_of(model)
+        for node in sorted_nodes(model)
         if "Conv" in (kind := type(node.operation).__name__) or "Padding" in kind
     )
     return keras.Model(model.input, next(calls).input_tensors[0])(PIXELS).numpy()
@@ -72,7 +72,7 @@ def test_a_backbone_trains_as_a_whole(photos):
         "hparams.batch_size=24",
     )
     tpuexp(*images(photos, 32), *arguments, "out=run").succeeded()
-    before = network(photos, *arguments).whole.trainable_weights[0].numpy()
+    before = network(photos, *arguments).full_model.trainable_weights[0].numpy()
     assert not np.array_equal(before, model_of("run").trainable_weights[0].numpy())
 
 
@@ -108,7 +108,7 @@ def test_pixels_are_scaled_as_keras_says(photos, name, variant, module):
     expected = importlib.import_module(f"keras.applications.{module}").preprocess_input(
         PIXELS.copy()
     )
-    np.testing.assert_allclose(reaching_first_convolution(built.whole), expected, atol=1e-4)
+    np.testing.assert_allclose(reaching_first_convolution(built.full_model), expected, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -129,10 +129,10 @@ def test_a_weights_file_is_loaded_and_scaled_as_keras_scales_its_own_download(ph
     built = network(photos, "model=efficientnet", "model.weights=b0.weights.h5")
     assert built.blocks == 16
     np.testing.assert_array_equal(
-        built.whole.get_layer("top_conv").kernel, original.get_layer("top_conv").kernel
+        built.full_model.get_layer("top_conv").kernel, original.get_layer("top_conv").kernel
     )
     expected = (PIXELS / 255 - mean) / deviation
-    np.testing.assert_allclose(reaching_first_convolution(built.whole), expected, atol=1e-4)
+    np.testing.assert_allclose(reaching_first_convolution(built.full_model), expected, atol=1e-4)
     ended = tpuexp("check", "model=mobilenet", "model.weights=b0.weights.h5")
     ended.refused("does not hold weights for MobileNetV2")
 

@@ -73,7 +73,7 @@ def test_a_few_earlier_networks_stay_compiled_and_give_what_they_gave(monkeypatc
     trials.run("wide", model__width=24)
     assert trials.run("again") is first and have_same_weights("first", "again")
     trials.run("wider", model__width=32)
-    assert [bench.network.blueprint.model.width for bench in trials.session._benches] == [16, 32]
+    assert [bench.network.spec.model.width for bench in trials.session._benches] == [16, 32]
 
 
 def test_a_trial_is_not_refused_for_the_memory_that_earlier_networks_hold(monkeypatch):
@@ -116,7 +116,7 @@ def test_the_learning_rate_is_the_size_of_the_step():
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
     bench = Trials(*BASE).run("run", hparams__dropout=0.3)
-    layer = next(x for x in bench.network.trained.layers if hasattr(x, "rate"))
+    layer = next(x for x in bench.network.train_model.layers if hasattr(x, "rate"))
     ones = np.ones((200, 100), "float32")
     first, second = (layer(ones, training=True).numpy() for _ in range(2))
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.02)

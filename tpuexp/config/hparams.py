@@ -9,6 +9,14 @@ from tpuexp.catalog.fields import Count, Fraction, Location
 
 NonNegative = Annotated[float, Ge(0)]
 Flips = Literal["none", "horizontal", "vertical", "both"]
+Axes = tuple[int, ...]
+FLIPS: dict[Flips, list[Axes]] = {
+    "none": [()],
+    "horizontal": [(), (2,)],
+    "vertical": [(), (1,)],
+    "both": [(), (2,), (1,), (1, 2)],
+}
+"""For each kind of test-time flips, the axes of a batch of images that each view reverses."""
 Unfreeze = Annotated[int, Ge(0)] | Literal["top", "all"]
 
 TOP_BLOCKS = 4  # what `top` stands for, in a backbone that has so many

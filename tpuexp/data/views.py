@@ -11,17 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from tpuexp.catalog.feature import InputFeature
-from tpuexp.config.hparams import Augmentation, Flips, HParams
+from tpuexp.config.hparams import FLIPS, Augmentation, Axes, HParams
 from tpuexp.typing import Inputs, Tensor
-
-Axes = tuple[int, ...]
-
-FLIPS: Mapping[Flips, list[Axes]] = {
-    "none": [()],
-    "horizontal": [(), (2,)],
-    "vertical": [(), (1,)],
-    "both": [(), (2,), (1,), (1, 2)],
-}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tpuexp.training import runtime
 
 if TYPE_CHECKING:
     from tpuexp.data.batches import EvaluationBatch
-    from tpuexp.evaluation.scoring import Outcomes, Scored
+    from tpuexp.evaluation.scoring import BatchPredictions, BatchScores
 
 _BATCH_PER_REPLICA = 32
 _VALUES_A_LARGE_BATCH = 65_536  # of small examples, when there are very many
@@ -42,9 +42,9 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
     if split.unlabelled:
         notify(f"{split.unlabelled:,} examples have no label, and are not scored.", warning=True)
     runtime.load_tensorflow(_trainer(members).environment())
-    from tpuexp.evaluation.scoring import metrics_of
+    from tpuexp.evaluation.scoring import compute_metrics
 
-    return metrics_of(_outcomes(members, "Evaluating"), split.features)
+    return compute_metrics(_outcomes(members, "Evaluating"), split.features)
 
 
 def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[Any]]:
@@ -81,9 +81,9 @@ def _trainer(members: Sequence[Member]) -> Trainer:
     return members[0].trainer or trainer_for(members[0].run)
 
 
-def _outcomes(members: Sequence[Member], label: str) -> Iterator["Outcomes"]:
+def _outcomes(members: Sequence[Member], label: str) -> Iterator["BatchPredictions"]:
     hardware = runtime.connect(_trainer(members))
-    from tpuexp.evaluation.scoring import outcome_of
+    from tpuexp.evaluation.scoring import drop_padding
     from tpuexp.training.objective import mean_scores, with_losses
 
     notify(f"Device: {hardware.description}")
@@ -102,7 +102,7 @@ def _outcomes(members: Sequence[Member], label: str) -> Iterator["Outcomes"]:
                 mean = mean_scores([own.scores for _, own in each])
                 scored = with_losses(split.features, batch.tensors, mean)
             task.advance(len(batch.ids))
-            yield outcome_of(batch, scored)
+            yield drop_padding(batch, scored)
 
 
 def _batch_size(split: Split) -> int:
@@ -112,18 +112,18 @@ def _batch_size(split: Split) -> int:
 
 def _scored(
     member: Member, hardware: Hardware, size: int
-) -> Iterator[tuple["EvaluationBatch", "Scored"]]:
+) -> Iterator[tuple["EvaluationBatch", "BatchScores"]]:
     from tpuexp.data.batches import EvaluationBatches
-    from tpuexp.evaluation.scoring import Scored
-    from tpuexp.network.saved import load_whole, views_of
+    from tpuexp.evaluation.scoring import BatchScores
+    from tpuexp.network.saved import load_model, split_model
     from tpuexp.training.engines.runners import runner, transforms_in_step
     from tpuexp.training.objective import Objective
 
     run, split = member.run, member.split
     float32 = needs_float32(run, hardware) and not member.keeps_precision
     with hardware.strategy.scope():
-        whole = load_whole(run.model_file, run.experiment().model, split.features, float32=float32)
-    objective = Objective(views_of(whole, split.features), split.features)
+        whole = load_model(run.model_file, run.experiment().model, split.features, float32=float32)
+    objective = Objective(split_model(whole, split.features), split.features)
     score = runner(objective.score, hardware, objective.variables)
     for batch in EvaluationBatches(split, size, in_step=transforms_in_step(hardware)):
-        yield batch, Scored(**score(batch.tensors))
+        yield batch, BatchScores(**score(batch.tensors))

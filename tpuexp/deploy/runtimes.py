@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Features, Stored
-from tpuexp.network.saved import load_whole, views_of
+from tpuexp.network.saved import load_model, split_model
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.typing import Tensor
 
@@ -55,9 +55,9 @@ class RunRuntime(Runtime):
     def __init__(self, run: RunFolder) -> None:
         super().__init__(run.features())
         model = run.experiment().model
-        self.whole = load_whole(run.model_file, model, self.features, float32=True)
-        views = views_of(self.whole, self.features)
-        self._model = views.generating or views.trained
+        self.full_model = load_model(run.model_file, model, self.features, float32=True)
+        parts = split_model(self.full_model, self.features)
+        self._model = parts.generation_model or parts.train_model
 
     def scoring(self, parsed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(self._model([parsed[name] for name in self.features.inputs], training=False))

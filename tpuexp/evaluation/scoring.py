@@ -1,64 +1,74 @@
-"""One pass over a split: ids, targets and scores together, each example once."""
+"""Scores a split batch by batch, and computes its metrics with each example counted once."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Features, Scorer
-from tpuexp.data.batches import EvaluationBatch
+from tpuexp.typing import Array, Batch
+
+if TYPE_CHECKING:
+    from tpuexp.data.batches import EvaluationBatch
 
 
 @dataclass(frozen=True)
-class Scored:
-    """For each output, one batch's raw scores, and if it is labelled each example's loss."""
+class BatchScores:
+    """Each output's raw scores for one padded batch, and its losses if the batch has labels."""
 
-    scores: Mapping[str, NDArray[Any]]
-    losses: Mapping[str, NDArray[Any]] | None = None
+    scores: Mapping[str, Array]
+    losses: Mapping[str, Array] | None = None
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """The real examples of one batch."""
+class BatchPredictions:
+    """The ids, scores, targets and losses of one batch, without its padding."""
 
     ids: list[str]
-    scores: dict[str, NDArray[Any]]
-    targets: dict[str, NDArray[Any]]
-    losses: dict[str, NDArray[Any]]
-    known: dict[str, NDArray[Any]]
-    """For the outputs with blank labels, which examples have one."""
+    scores: dict[str, Array]
+    targets: dict[str, Array]
+    losses: dict[str, Array]
+    known: dict[str, Array]
+    """For the outputs with missing labels, which examples have a label."""
+
+    def has_label(self, output: str) -> Array:
+        return self.known.get(output, np.ones(len(self.ids), bool))
 
 
-def outcomes(
-    score: Callable[[Any], Scored], batches: Iterable[EvaluationBatch]
-) -> Iterator[Outcomes]:
-    return (outcome_of(batch, score(batch.tensors)) for batch in batches)
+def predict_batches(
+    score: Callable[[Batch], BatchScores], batches: Iterable[EvaluationBatch]
+) -> Iterator[BatchPredictions]:
+    return (drop_padding(batch, score(batch.tensors)) for batch in batches)
 
 
-def outcome_of(batch: EvaluationBatch, scored: Scored) -> Outcomes:
-    real, targets = len(batch.ids), batch.tensors.get("targets", {})
-    return Outcomes(
+def drop_padding(batch: EvaluationBatch, scored: BatchScores) -> BatchPredictions:
+    def real_rows(arrays: Mapping[str, Array] | None) -> dict[str, Array]:
+        return {name: np.asarray(rows)[: len(batch.ids)] for name, rows in (arrays or {}).items()}
+
+    return BatchPredictions(
         ids=batch.ids,
-        scores={name: scores[:real] for name, scores in scored.scores.items()},
-        targets={name: values.numpy()[:real] for name, values in targets.items()},
-        losses={name: losses[:real] for name, losses in (scored.losses or {}).items()},
-        known={n: k.numpy()[:real] > 0 for n, k in batch.tensors.get("known", {}).items()},
+        scores=real_rows(scored.scores),
+        targets=real_rows(batch.tensors.get("targets")),
+        losses=real_rows(scored.losses),
+        known={name: flags > 0 for name, flags in real_rows(batch.tensors.get("known")).items()},
     )
 
 
-def metrics_of(batches: Iterable[Outcomes], features: Features) -> dict[str, float]:
+def compute_metrics(batches: Iterable[BatchPredictions], features: Features) -> dict[str, float]:
+    """Return every output's metrics over its labelled examples, and the mean loss."""
     scorers: dict[str, Scorer] = {}
     loss, examples = 0.0, 0
     for batch in batches:
         loss += float(np.sum(list(batch.losses.values()), dtype=np.float64))
-        everyone = np.ones(len(batch.ids), bool)
-        known = {name: batch.known.get(name, everyone) for name in features.outputs}
-        examples += int(np.any(list(known.values()), axis=0).sum())
-        for name, rows in known.items():
+        labelled = {name: batch.has_label(name) for name in features.outputs}
+        examples += int(np.any(list(labelled.values()), axis=0).sum())
+        for name, rows in labelled.items():
             if rows.any():
-                scorers[name] = scorers.get(name) or features.outputs[name].scorer()
+                if name not in scorers:
+                    scorers[name] = features.outputs[name].scorer()
                 scorers[name].update(batch.targets[name][rows], batch.scores[name][rows])
     metrics = {
         features.metric_name(name, metric): value

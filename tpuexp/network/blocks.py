@@ -1,21 +1,30 @@
-"""Lays a Keras model out as a flat list of steps, and finds its blocks from the graph."""
+"""Walks the graph of a Keras model: lists its layer calls, finds its blocks and hashes it."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 
 from tpuexp.typing import Tensor
 
-_JOINS = ("Add", "Concatenate")
+if TYPE_CHECKING:
+    from keras.src.ops.node import Node
+
+_MERGES = ("Add", "Concatenate")
 _ACTIVATIONS = ("Activation", "ReLU", "LeakyReLU", "ELU")
-_SPATIAL = ("DepthwiseConv2D", "SeparableConv2D", "Conv2D")
+_CONVOLUTIONS = ("DepthwiseConv2D", "SeparableConv2D", "Conv2D")
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    operation: Any
+class LayerCall:
+    """One call of a layer, or of an operation of `keras.ops`, on symbolic tensors."""
+
+    operation: keras.Operation
     inputs: list[Tensor]
     outputs: list[Tensor]
 
@@ -24,74 +33,82 @@ class Step:
         return type(self.operation).__name__
 
     @property
-    def weights(self) -> list[Any]:
+    def weights(self) -> list[keras.Variable]:
         return list(getattr(self.operation, "weights", []))
 
 
-def nodes_of(model: Any) -> list[Any]:
-    """A functional model's calls, each after those that it depends on."""
-    by_depth = model._nodes_by_depth  # Keras has no public view of a graph's edges
+def sorted_nodes(model: keras.Model) -> list[Node]:
+    """Return a functional model's nodes in topological order, without its inputs."""
+    by_depth = model._nodes_by_depth  # Keras has no public view of a graph's edges.
     ordered = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
     return [node for node in ordered if not node.is_input]
 
 
 def replay(
-    model: Any,
-    inputs: Any,
-    steps: list[Step],
-    swap: Callable[[Any, list[Tensor]], Any] = lambda node, given: node.operation,
-) -> Any:
-    """Call each of a model's layers anew on `inputs`, opening nested models, and record it.
+    model: keras.Model,
+    inputs: Tensor | list[Tensor],
+    calls: list[LayerCall],
+    swap: Callable[[Node, list[Tensor]], keras.Operation] = lambda node, inputs: node.operation,
+) -> Tensor:
+    """Call a model's layers again on `inputs`, inlining nested models, and append to `calls`.
 
-    `swap` may give another layer for a call, whose new inputs it sees.
+    `swap` gets each node with its new inputs, and may return another layer to call in its place.
     """
-    graph = getattr(model, "_functional", None) or model
+    graph = _functional(model)
     tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
-    for node in nodes_of(graph):
+    for node in sorted_nodes(graph):
         args, kwargs = node.arguments.fill_in(tensors)
-        if is_graph(node.operation):
-            result = replay(node.operation, args[0], steps, swap)
+        if hasattr(_functional(node.operation), "_nodes_by_depth"):
+            result = replay(node.operation, args[0], calls, swap)
         else:
             used = [tensors[id(tensor)] for tensor in node.input_tensors]
             operation = swap(node, used)
             result = operation(*args, **kwargs)
-            steps.append(Step(operation, used, keras.tree.flatten(result)))
+            calls.append(LayerCall(operation, used, keras.tree.flatten(result)))
         tensors.update(zip(map(id, node.outputs), keras.tree.flatten(result), strict=True))
     outputs = [tensors[id(tensor)] for tensor in graph.outputs]
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def steps_of(model: Any) -> list[Step]:
-    """Each call that a model's outputs need, with nested models opened.
+def _functional(operation: keras.Operation) -> keras.Operation:
+    """A Sequential model keeps its graph in an inner functional model."""
+    return getattr(operation, "_functional", None) or operation
+
+
+def layer_calls(model: keras.Model) -> list[LayerCall]:
+    """Return each call that a model's outputs need, with nested models inlined.
 
     The order follows from the graph alone: neither names nor later layers change it.
     """
-    steps: list[Step] = []
-    outputs = replay(model, [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs], steps)
-    makers = {id(tensor): step for step in steps for tensor in step.outputs}
-    ordered: dict[Step, None] = {}
+    calls: list[LayerCall] = []
+    outputs = replay(model, [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs], calls)
+    producers = {id(tensor): call for call in calls for tensor in call.outputs}
+    ordered: dict[LayerCall, None] = {}
     pending = keras.tree.flatten(outputs)[::-1]
-    while pending:
-        step = makers.get(id(pending[-1]))
-        inputs = step.inputs if step else []
-        missing = [t for t in inputs if id(t) in makers and makers[id(t)] not in ordered]
+    while pending:  # Depth first, without recursion: a backbone is deeper than Python's stack.
+        call = producers.get(id(pending[-1]))
+        inputs = call.inputs if call else []
+        missing = [t for t in inputs if id(t) in producers and producers[id(t)] not in ordered]
         if missing:
             pending += missing[::-1]
             continue
         pending.pop()
-        if step:
-            ordered[step] = None
+        if call:
+            ordered[call] = None
     return list(ordered)
 
 
-def weights_in_order(model: Any) -> list[Any]:
-    """They pair up between two builds of a network, with or without test-time flips."""
-    return list({id(w): w for step in steps_of(model) for w in step.weights}.values())
+def weights_in_order(model: keras.Model) -> list[keras.Variable]:
+    """Return the weights in an order that two builds share, with or without test-time flips."""
+    return list({id(w): w for call in layer_calls(model) for w in call.weights}.values())
 
 
-def joined(inputs: Any, outputs: Any, name: str | None = None) -> Any:
-    """A model of these tensors. Keras numbers its names afresh, so loaded ones may clash."""
-    pending, seen, owners = keras.tree.flatten(outputs), set(), dict[str, Any]()
+def make_model(inputs: Tensor, outputs: Tensor, name: str | None = None) -> keras.Model:
+    """Return `keras.Model(inputs, outputs)`, after renaming the layers whose names clash.
+
+    Each process numbers its layers from zero, so a loaded layer may have a new layer's name.
+    """
+    pending, seen, owners = keras.tree.flatten(outputs), set(), dict[str, keras.Operation]()
     while pending:
         operation, index, _ = pending.pop()._keras_history
         if (id(operation), index) not in seen:
@@ -108,57 +125,79 @@ def joined(inputs: Any, outputs: Any, name: str | None = None) -> Any:
     return model
 
 
-def is_graph(operation: Any) -> bool:
-    return hasattr(getattr(operation, "_functional", None) or operation, "_nodes_by_depth")
+def block_starts(calls: list[LayerCall]) -> list[int]:
+    """Return the index of each block's first call. The stem and the top join their neighbours.
 
-
-def block_starts(steps: list[Step]) -> list[int]:
-    """The index at which each block begins. The stem joins the first block, the top the last.
-
-    A block ends where the whole network narrows to one tensor: after a residual join and its
+    A block ends where the whole network narrows to one tensor: after a residual merge and its
     activation, after a linear bottleneck, or after a layer that holds attention. A network with
     none of these splits at each spatial convolution.
     """
-    narrow = _narrow_points(steps)
+    cut_points = _cut_points(calls)
     ends = []
-    for index in narrow:
-        step, following = steps[index], steps[index + 1 : index + 2]
-        is_activated = any(s.kind in _ACTIVATIONS for s in following) and index + 1 in narrow
-        if step.kind in _JOINS and len(step.inputs) > 1:
-            ends.append(index + is_activated)
-        elif _holds_attention(step) or (
-            step.kind == "BatchNormalization" and _feeds_a_convolution(step, steps)
-        ):
+    for index in cut_points:
+        call = calls[index]
+        if call.kind in _MERGES and len(call.inputs) > 1:
+            is_activated = index + 1 in cut_points and calls[index + 1].kind in _ACTIVATIONS
+            ends.append(index + 1 if is_activated else index)
+        elif _holds_attention(call) or _is_linear_bottleneck(call, calls):
             ends.append(index)
     if ends:
         return [0, *(end + 1 for end in ends[:-1])]
-    spatial = [
+    convolutions = [index for index, call in enumerate(calls) if call.kind in _CONVOLUTIONS]
+    after_stem = [
         index
-        for index, step in enumerate(steps)
-        if step.kind in _SPATIAL and max(step.operation.kernel_size) > 1 and index - 1 in narrow
+        for index in convolutions[1:]
+        if max(calls[index].operation.kernel_size) > 1 and index - 1 in cut_points
     ]
-    stem = next((index for index, step in enumerate(steps) if step.kind in _SPATIAL), 0)
-    return [0, *[index for index in spatial if index > stem][1:]]
+    return [0, *after_stem[1:]]
 
 
-def _narrow_points(steps: list[Step]) -> list[int]:
-    """The steps, in order, whose one output is all that later steps use."""
-    last_use = {id(tensor): index for index, step in enumerate(steps) for tensor in step.inputs}
-    needed_until = last_use[id(steps[0].inputs[0])]
-    narrow = []
-    for index, step in enumerate(steps):
-        if needed_until <= index and len(step.outputs) == 1:
-            narrow.append(index)
-        needed_until = max([needed_until, *(last_use.get(id(t), 0) for t in step.outputs)])
-    return narrow
+def _cut_points(calls: list[LayerCall]) -> list[int]:
+    """Return the indices of the calls whose one output is all that later calls use."""
+    last_use = {id(tensor): index for index, call in enumerate(calls) for tensor in call.inputs}
+    needed_until = last_use[id(calls[0].inputs[0])]
+    points = []
+    for index, call in enumerate(calls):
+        if needed_until <= index and len(call.outputs) == 1:
+            points.append(index)
+        needed_until = max([needed_until, *(last_use.get(id(t), 0) for t in call.outputs)])
+    return points
 
 
-def _holds_attention(step: Step) -> bool:
-    is_layer = isinstance(step.operation, keras.Layer)
-    inner = step.operation._flatten_layers(include_self=False) if is_layer else ()
+def _holds_attention(call: LayerCall) -> bool:
+    if not isinstance(call.operation, keras.Layer):
+        return False
+    inner = call.operation._flatten_layers(include_self=False)
     return any("Attention" in type(layer).__name__ for layer in inner)
 
 
-def _feeds_a_convolution(step: Step, steps: list[Step]) -> bool:
-    users = [user for user in steps if any(tensor is step.outputs[0] for tensor in user.inputs)]
-    return any(user.kind in (*_SPATIAL, "ZeroPadding2D") for user in users)
+def _is_linear_bottleneck(call: LayerCall, calls: list[LayerCall]) -> bool:
+    """Whether it is a batch normalization that feeds a convolution with no activation between."""
+    if call.kind != "BatchNormalization":
+        return False
+    users = [user for user in calls if any(tensor is call.outputs[0] for tensor in user.inputs)]
+    return any(user.kind in (*_CONVOLUTIONS, "ZeroPadding2D") for user in users)
+
+
+def network_digest(model: keras.Model) -> str:
+    """Hash what a model computes: its operations, their wiring, settings, precision and weights."""
+    digest = hashlib.sha256()
+    numbers = {id(tensor): number for number, tensor in enumerate(model.inputs)}
+    for node in sorted_nodes(model):
+        operation = node.operation
+        arguments = node.arguments.fill_in({key: f"tensor {n}" for key, n in numbers.items()})
+        settings = [type(operation).__name__, _stable_config(operation.get_config()), arguments]
+        digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
+        for weight in getattr(operation, "weights", []):
+            digest.update(weight.numpy().tobytes())
+        numbers.update({id(tensor): len(numbers) for tensor in node.outputs})
+    return digest.hexdigest()
+
+
+def _stable_config(config: Mapping[str, object]) -> dict[str, object]:
+    """Return a layer's config without the keys that differ between two builds of that layer."""
+    return {
+        key: _stable_config(value) if isinstance(value, dict) and key != "dtype" else value
+        for key, value in config.items()
+        if key not in ("name", "trainable", "shared_object_id", "seed")
+    }

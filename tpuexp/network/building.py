@@ -1,66 +1,75 @@
-"""What must hold while a network's layers are made."""
+"""Sets Keras's global seed and dtype policy while a network's layers are created."""
 
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-from unittest.mock import patch
+from types import ModuleType
 
 import keras
-import tensorflow as tf
+from keras.src.initializers import random_initializers
 
 from tpuexp.catalog.trainer import Precision
+from tpuexp.typing import Tensor
+
+_lock = threading.RLock()
 
 
 @contextmanager
 def building_layers(seed: int, precision: Precision) -> Iterator[None]:
-    """A seed gives the same first weights on every backend."""
-    keras.utils.set_random_seed(seed)
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
-    try:
-        if keras.backend.backend() == "tensorflow":
+    """Create layers with this seed and precision, in one thread at a time.
+
+    A seed gives the same initial weights on every backend, since all of them take TensorFlow's
+    random numbers. Only where TensorFlow is not installed does JAX draw its own.
+    """
+    with _lock:
+        keras.utils.set_random_seed(seed)  # This also imports TensorFlow, if it is installed.
+        policy, source = keras.config.dtype_policy(), random_initializers.random
+        keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+        if keras.backend.backend() != "tensorflow" and (tf := sys.modules.get("tensorflow")):
+            # Keras has no setting for where its initializers draw from.
+            random_initializers.random = _TensorFlowRandom(tf.random)
+        try:
             yield
-        else:
-            with patch("keras.src.initializers.random_initializers.random", _TensorFlowDraws):
-                yield
-    finally:
-        keras.config.set_dtype_policy(before)
+        finally:
+            random_initializers.random = source
+            keras.config.set_dtype_policy(policy)
 
 
-def take_current_precision(network: Any) -> None:
-    """A network from a file brings the precision that it was saved with."""
+def apply_dtype_policy(network: keras.Model) -> None:
+    """Give the current mixed-precision policy to a network that was saved in float32."""
     if (policy := keras.config.dtype_policy()).name != "float32":
         for layer in network._flatten_layers():
             if layer.dtype_policy.name == "float32":
                 layer.dtype_policy = policy
 
 
-class _TensorFlowDraws:
-    """Stands in for the module from which Keras's initializers draw."""
+class _TensorFlowRandom:
+    """The functions that Keras's initializers call, with the results of its TensorFlow backend.
 
-    make_default_seed = staticmethod(keras.src.backend.random.make_default_seed)
+    NumPy could reproduce the uniform values, but the normal ones depend on the last bit of the C
+    library's `logf` and `sincosf`.
+    """
+
+    make_default_seed = staticmethod(random_initializers.random.make_default_seed)
     SeedGenerator = keras.random.SeedGenerator
 
-    @staticmethod
-    def normal(
-        shape: Any, mean: float = 0.0, stddev: float = 1.0, dtype: Any = None, seed: int = 0
-    ) -> Any:
-        return _drawn(tf.random.stateless_normal, shape, seed, mean, stddev, dtype)
-
-    @staticmethod
-    def truncated_normal(
-        shape: Any, mean: float = 0.0, stddev: float = 1.0, dtype: Any = None, seed: int = 0
-    ) -> Any:
-        return _drawn(tf.random.stateless_truncated_normal, shape, seed, mean, stddev, dtype)
-
-    @staticmethod
-    def uniform(
-        shape: Any, minval: float = 0.0, maxval: float = 1.0, dtype: Any = None, seed: int = 0
-    ) -> Any:
-        return _drawn(tf.random.stateless_uniform, shape, seed, minval, maxval, dtype)
+    def __init__(self, tf_random: ModuleType) -> None:
+        self.normal = _adapt(tf_random.stateless_normal)
+        self.truncated_normal = _adapt(tf_random.stateless_truncated_normal)
+        self.uniform = _adapt(tf_random.stateless_uniform)
 
 
-def _drawn(draw: Any, shape: Any, seed: Any, first: float, second: float, dtype: Any) -> Any:
-    pair = [seed, 0] if isinstance(seed, int) else keras.ops.convert_to_numpy(seed.next()).tolist()
-    values = draw(shape, [part % (2**31 - 2) for part in pair], first, second)
-    return keras.ops.convert_to_tensor(values.numpy(), dtype)
+def _adapt(stateless_op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def draw(
+        shape: Sequence[int],
+        *,
+        seed: "int | keras.random.SeedGenerator",
+        dtype: str | None = None,
+        **parameters: float,
+    ) -> Tensor:
+        pair = [seed, 0] if isinstance(seed, int) else keras.ops.convert_to_numpy(seed.next())
+        values = stateless_op(shape, [int(part) % (2**31 - 2) for part in pair], **parameters)
+        return keras.ops.convert_to_tensor(values.numpy(), dtype)
+
+    return draw

@@ -1,25 +1,26 @@
-"""`hparams.conv_widths`: a network built again, with other numbers of filters."""
+"""Applies `hparams.conv_widths`: builds a network again with other numbers of filters."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
+from keras.src.ops.node import Node
 
 from tpuexp.core.errors import ConfigError, first_line
-from tpuexp.network.blocks import joined, replay, steps_of
+from tpuexp.network.blocks import layer_calls, make_model, replay
 from tpuexp.typing import Tensor
 
 _KEY = "hparams.conv_widths"
 
 
-def convolutions(model: Any) -> list[Any]:
-    """In the order of `hparams.conv_widths`."""
-    layers = dict.fromkeys(step.operation for step in steps_of(model))
+def convolutions(model: keras.Model) -> list[keras.layers.Conv2D]:
+    """Return the model's convolutions, in the order of `hparams.conv_widths`."""
+    layers = dict.fromkeys(call.operation for call in layer_calls(model))
     return [layer for layer in layers if type(layer) is keras.layers.Conv2D]
 
 
-def narrowed(inputs: list[Tensor], representation: Tensor, widths: Sequence[int]) -> Tensor:
-    body = joined(inputs, representation)
+def with_widths(inputs: list[Tensor], representation: Tensor, widths: Sequence[int]) -> Tensor:
+    """Return the representation as computed by convolutions with these numbers of filters."""
+    body = make_model(inputs, representation)
     layers = convolutions(body)
     if len(layers) != len(widths):
         raise ConfigError(
@@ -27,15 +28,16 @@ def narrowed(inputs: list[Tensor], representation: Tensor, widths: Sequence[int]
         )
     filters = dict(zip(layers, widths, strict=True))
 
-    def swap(node: Any, given: list[Tensor]) -> Any:
+    def rebuild(node: Node, new_inputs: list[Tensor]) -> keras.Operation:
         layer = node.operation
-        fits = [t.shape for t in given] == [t.shape for t in node.input_tensors]
-        if layer not in filters and (fits or not getattr(layer, "weights", None)):
+        if layer in filters:
+            return type(layer).from_config(layer.get_config() | {"filters": filters[layer]})
+        same_shapes = [t.shape for t in new_inputs] == [t.shape for t in node.input_tensors]
+        if same_shapes or not getattr(layer, "weights", None):
             return layer
-        own = {"filters": filters[layer]} if layer in filters else {}
-        return type(layer).from_config(layer.get_config() | own)
+        return type(layer).from_config(layer.get_config())
 
     try:
-        return replay(body, inputs, [], swap)
+        return replay(body, inputs, [], rebuild)
     except ValueError as error:
         raise ConfigError(f"{_KEY} do not fit together: {first_line(error)}", key=_KEY) from error

@@ -6,30 +6,27 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
-from typing import Any
 
 import keras
+from keras import ops
 
-from tpuexp.catalog.feature import Features, GeneratedFeature
+from tpuexp.catalog.feature import Features, GeneratedFeature, InputFeature
 from tpuexp.catalog.model import Memory, Model
 from tpuexp.catalog.trainer import Precision
-from tpuexp.config.hparams import TOP_BLOCKS, Flips, Unfreeze
+from tpuexp.config.hparams import FLIPS, TOP_BLOCKS, Axes, Flips, Unfreeze
 from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import notify
-from tpuexp.data.views import FLIPS, Axes
-from tpuexp.network.blocks import Step, block_starts, joined, replay
-from tpuexp.network.building import building_layers, take_current_precision
-from tpuexp.network.dropout import TunableDropout
-from tpuexp.network.narrowing import narrowed
+from tpuexp.network.blocks import LayerCall, block_starts, make_model, replay
+from tpuexp.network.building import apply_dtype_policy, building_layers
+from tpuexp.network.narrowing import with_widths
 from tpuexp.typing import Tensor
 
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """All that a network's shape depends on. Trials with equal blueprints share a network."""
+    """Everything that a network's structure depends on. Trials with equal specs share a network."""
 
     model: Model
     features: Features
@@ -40,133 +37,159 @@ class NetworkSpec:
 
 
 @dataclass(frozen=True)
-class Views:
-    """The models that an engine runs. They share their weights."""
+class NetworkParts:
+    """The Keras models that an engine runs. They share their weights."""
 
-    frozen: Mapping[str, Any]
-    """For each input that passes through a frozen part, that part. The others start after it."""
-    trained: Any
-    """From the inputs, and then the targets of generated outputs, to the scores for the loss."""
-    generating: Any = None
+    frozen: Mapping[str, keras.Model]
+    """The frozen part of each input that has one. The other two models start after it."""
+    train_model: keras.Model
+    """From the inputs, followed by the targets for teacher forcing, to the scores for the loss."""
+    generation_model: keras.Model | None = None
     """From the inputs alone to the scores for prediction, if any output is generated."""
 
 
 class Network:
-    """One set of weights, as the `whole` that gets saved and as the `views` that are run."""
+    """One set of weights, as the `full_model` that is saved and as the `parts` that are run."""
 
-    def __init__(self, blueprint: NetworkSpec, seed: int) -> None:
-        self.blueprint, self.features = blueprint, blueprint.features
-        with building_layers(seed, blueprint.precision):
-            self._build(blueprint, blueprint.features)
+    def __init__(self, spec: NetworkSpec, seed: int) -> None:
+        self.spec, self.features = spec, spec.features
+        with building_layers(seed, spec.precision):
+            self._build(spec, spec.features)
 
-    def _build(self, blueprint: NetworkSpec, features: Features) -> None:
-        graph = _Graph(blueprint)
-        representation = graph.dropout(_body(blueprint, graph))
+    def _build(self, spec: NetworkSpec, features: Features) -> None:
+        graph = _Graph(spec)
+        representation = graph.dropout(_build_body(spec, graph))
         scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
-        self.whole = self._activated(graph.inputs, scores)
+        self.full_model = self._with_activations(graph.inputs, scores)
         self._inputs, self._scores = graph.inputs, scores
-        self._averaging: dict[Flips, Any] = {"none": self.whole}
-        _check_layers(self.whole, blueprint)
+        self._inference_models: dict[Flips, keras.Model] = {"none": self.full_model}
+        _check_loadable(self.full_model, spec)
         self.frozen = {
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
         }
         starts = list({**graph.inputs, **graph.cuts}.values())
-        taught, generating = scoring_models(starts, scores, features, graph.dropout)
+        parts = make_parts(starts, scores, features, graph.dropout)
         self.blocks = graph.blocks
-        if blueprint.unfreeze != "all" and not graph.blocks:
-            name = blueprint.model.name
+        if spec.unfreeze != "all" and not graph.blocks:
+            name = spec.model.name
             notify(f"{name} has no backbone, so hparams.unfreeze freezes nothing.", warning=True)
-        self._dropouts = {id(layer): (layer, TunableDropout()) for layer in graph.dropouts}
-        self.trained = keras.models.clone_model(
-            taught, clone_function=lambda layer: self._dropouts.get(id(layer), (layer, layer))[1]
+        self._dropouts = {layer: TunableDropout() for layer in graph.dropouts}
+        self.train_model = keras.models.clone_model(
+            parts.train_model, clone_function=lambda layer: self._dropouts.get(layer, layer)
         )
-        self.views = Views(self.frozen, self.trained, generating)
+        self.parts = NetworkParts(self.frozen, self.train_model, parts.generation_model)
 
-    def averaging(self, flips: Flips) -> Any:
-        """The whole, with its scores averaged over these flips of its pictures."""
-        if flips not in self._averaging:
-            once = joined(list(self._inputs.values()), self._scores, "one_view")
-            inputs, features = _inputs_for(self.features), self.features.inputs.items()
-            each = [
-                once(
-                    [_flipped(inputs[n], axes) if f.is_picture else inputs[n] for n, f in features]
-                )
-                for axes in FLIPS[flips]
-            ]
+    def inference_model(self, flips: Flips) -> keras.Model:
+        """Return the full model, with its scores averaged over these flips of its images."""
+        if flips not in self._inference_models:
+            one_view = make_model(list(self._inputs.values()), self._scores, "one_view")
+            inputs = _input_tensors(self.features)
+            views = [one_view(_flip_images(inputs, self.features, axes)) for axes in FLIPS[flips]]
             scores = {
-                name: keras.layers.Average(dtype="float32")([view[name] for view in each])
+                name: keras.layers.Average(dtype="float32")([view[name] for view in views])
                 for name in self._scores
             }
-            self._averaging[flips] = self._activated(inputs, scores)
-        return self._averaging[flips]
+            self._inference_models[flips] = self._with_activations(inputs, scores)
+        return self._inference_models[flips]
 
-    def _activated(self, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]) -> Any:
+    def _with_activations(
+        self, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]
+    ) -> keras.Model:
         outputs = {}
         for position, (name, feature) in enumerate(self.features.outputs.items()):
-            mark = keras.layers.Identity(name=scores_layer(position), dtype="float32")
-            outputs[name] = feature.activate(mark(scores[name]))
+            # The name of this layer is how `split_model` finds the raw scores in a saved model.
+            marker = keras.layers.Identity(name=scores_layer_name(position), dtype="float32")
+            outputs[name] = feature.activate(marker(scores[name]))
         named = {tensor.name: tensor for tensor in inputs.values()}
-        return joined(_bare(named), _bare(outputs), self.blueprint.model.name)
+        return make_model(_unwrap_single(named), _unwrap_single(outputs), self.spec.model.name)
 
     @property
-    def frozen_weights(self) -> list[Any]:
+    def frozen_weights(self) -> list[keras.Variable]:
         return [weight for part in self.frozen.values() for weight in part.weights]
 
     def set_dropout(self, rate: float) -> None:
-        for stock, tunable in self._dropouts.values():
+        for stock, tunable in self._dropouts.items():
             stock.rate = rate
             tunable.rate.assign(rate)
 
     @property
     def parameters(self) -> int:
-        return int(self.whole.count_params())
+        return int(self.full_model.count_params())
 
     def describe(self) -> str:
-        training = sum(math.prod(weight.shape) for weight in self.trained.trainable_weights)
-        text = f"{self.parameters:,} parameters, {training:,} trained"
-        unfreeze = _counted(self.blueprint.unfreeze, self.blocks)
+        trainable = sum(math.prod(weight.shape) for weight in self.train_model.trainable_weights)
+        text = f"{self.parameters:,} parameters, {trainable:,} trained"
+        unfreeze = _unfrozen_blocks(self.spec.unfreeze, self.blocks)
         if self.blocks and unfreeze is not None:
             text += f" (the top {unfreeze} of {self.blocks} blocks)" if unfreeze else " (the head)"
         return text
 
     def save(self, path: Path, flips: Flips = "none") -> None:
         with atomic.replacing(path) as scratch:
-            self.averaging(flips).save(scratch)
+            self.inference_model(flips).save(scratch)
 
 
-def scoring_models(
+class TunableDropout(keras.layers.Layer):  # type: ignore[misc]
+    """Dropout whose rate is a variable, so that changing it needs no new trace.
+
+    It replaces Keras's own dropout in training. A saved model never holds one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rate = self.add_weight(
+            shape=(), initializer="zeros", trainable=False, autocast=False, name="rate"
+        )
+        self.seeds = keras.random.SeedGenerator()
+        self.supports_masking = True
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not training:
+            return inputs
+        draws = keras.random.uniform(ops.shape(inputs), dtype="float32", seed=self.seeds)
+        scale = ops.cast(draws >= self.rate, "float32") / (1 - self.rate)
+        return inputs * ops.cast(scale, inputs.dtype)
+
+    def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return input_shape
+
+
+def make_parts(
     inputs: list[Tensor],
     scores: dict[str, Tensor],
     features: Features,
     dropout: Callable[[Tensor], Tensor],
-) -> tuple[Any, Any]:
-    targets, taught = [], dict(scores)
+) -> NetworkParts:
+    """Return the models from `inputs` to raw scores, with teacher forcing for generated outputs."""
+    targets, loss_scores = [], dict(scores)
     for name, feature in features.outputs.items():
         if isinstance(feature, GeneratedFeature):
             targets.append(keras.Input(feature.shape, dtype=feature.dtype))
-            taught[name] = feature.taught(scores[name], targets[-1], dropout)
-    generating = joined(inputs, scores) if targets else None
-    return joined([*inputs, *targets], taught), generating
+            loss_scores[name] = feature.taught(scores[name], targets[-1], dropout)
+    generation_model = make_model(inputs, scores) if targets else None
+    return NetworkParts({}, make_model([*inputs, *targets], loss_scores), generation_model)
 
 
-def own_layers(model: Model, features: Features) -> list[type]:
-    return [layer for entry in (model, *features.all.values()) for layer in entry.keras_layers()]
+def custom_layers(model: Model, features: Features) -> dict[str, type]:
+    """Return the layer classes that the model and the features declare, by name."""
+    entries = (model, *features.all.values())
+    return {layer.__name__: layer for entry in entries for layer in entry.keras_layers()}
 
 
-def _check_layers(whole: Any, blueprint: NetworkSpec) -> None:
-    """Before training is paid for: the saved model must load again, and without running code."""
-    declared = {layer.__name__ for layer in own_layers(blueprint.model, blueprint.features)}
-    pending = [whole]
+def _check_loadable(full_model: keras.Model, spec: NetworkSpec) -> None:
+    """Fail before training if the saved model would not load again without running code."""
+    declared = custom_layers(spec.model, spec.features)
+    pending = [full_model]
     while pending:
         layer = pending.pop()
         kind = type(layer)
         if isinstance(layer, keras.layers.Lambda):
             raise UserError(
-                f"Model {blueprint.model.name} has a Lambda layer, which no saved run may hold.",
+                f"Model {spec.model.name} has a Lambda layer, which no saved run may hold.",
                 "Call keras.ops on the tensors instead.",
             )
         is_stock = kind.__module__.partition(".")[0] in ("keras", "keras_hub")
-        if is_stock:  # a layer of a plugin's own makes its inner layers itself
+        if is_stock:  # A plugin's layer creates its inner layers itself when it is loaded.
             pending += layer._flatten_layers(include_self=False, recursive=False)
         is_registered = keras.saving.get_registered_name(kind) != kind.__name__
         if not (is_stock or is_registered or kind.__name__ in declared):
@@ -177,19 +200,19 @@ def _check_layers(whole: Any, blueprint: NetworkSpec) -> None:
 
 
 class _Graph:
-    """The `Graph` that models build on."""
+    """The implementation of `tpuexp.Graph`, which models build on."""
 
-    def __init__(self, blueprint: NetworkSpec) -> None:
-        self._blueprint = blueprint
-        self.features = blueprint.features
-        self.inputs = _inputs_for(self.features)
+    def __init__(self, spec: NetworkSpec) -> None:
+        self._spec = spec
+        self.features = spec.features
+        self.inputs = _input_tensors(self.features)
         self.memory: Memory | None = None
-        self.cuts: dict[str, Tensor] = {}
-        self.dropouts: list[Any] = []
+        self.cuts: dict[str, Tensor] = {}  # The output of each input's frozen part.
+        self.dropouts: list[keras.layers.Dropout] = []
         self.blocks = 0
 
     def encoded(self, names: Iterable[str] | None = None) -> Tensor:
-        by_type: dict[Any, list[Any]] = defaultdict(list)
+        by_type: dict[type[InputFeature], list[tuple[InputFeature, Tensor]]] = defaultdict(list)
         for name in self.inputs if names is None else names:
             feature = self.features.inputs[name]
             by_type[type(feature)].append((feature, self.inputs[name]))
@@ -200,91 +223,95 @@ class _Graph:
         self.dropouts.append(keras.layers.Dropout(0.0, name=f"tuned_dropout_{len(self.dropouts)}"))
         return self.dropouts[-1](tensor)
 
-    def backbone(self, network: Any, tensor: Tensor, *, pretrained: bool) -> Tensor:
-        steps: list[Step] = []
-        take_current_precision(network)
-        output = replay(network, tensor, steps)
+    def backbone(self, network: keras.Model, tensor: Tensor, *, pretrained: bool) -> Tensor:
+        calls: list[LayerCall] = []
+        apply_dtype_policy(network)
+        output = replay(network, tensor, calls)
         if len(output.shape) == 4:
             output = keras.layers.GlobalAveragePooling2D(name=f"{network.name}_pooled")(output)
-        first_trained = self._first_trained(steps)
-        for index, step in enumerate(steps):
-            if step.weights:
-                # On small batches, updating pretrained statistics ruins what was learned.
-                is_held = pretrained and step.kind == "BatchNormalization"
-                is_held &= not self._blueprint.train_batch_norm
-                step.operation.trainable = index >= first_trained and not is_held
-        if first_trained:
+        first_trainable = self._first_trainable(calls)
+        # On small batches, updating pretrained statistics ruins what was learned.
+        freeze_batch_norm = pretrained and not self._spec.train_batch_norm
+        for index, call in enumerate(calls):
+            if call.weights:
+                always_frozen = freeze_batch_norm and call.kind == "BatchNormalization"
+                call.operation.trainable = index >= first_trainable and not always_frozen
+        if first_trainable:
             if not pretrained:
                 notify(
                     "Frozen blocks keep their random weights; see hparams.unfreeze.", warning=True
                 )
             (source,) = keras.utils.get_source_inputs(tensor)
             name = next(name for name, given in self.inputs.items() if given is source)
-            is_all = first_trained == len(steps)
-            self.cuts[name] = output if is_all else steps[first_trained - 1].outputs[0]
+            all_frozen = first_trainable == len(calls)
+            self.cuts[name] = output if all_frozen else calls[first_trainable - 1].outputs[0]
         return output
 
-    def _first_trained(self, steps: list[Step]) -> int:
-        starts = block_starts(steps)
-        self.blocks, unfreeze = len(starts), _counted(self._blueprint.unfreeze, len(starts))
+    def _first_trainable(self, calls: list[LayerCall]) -> int:
+        starts = block_starts(calls)
+        self.blocks = len(starts)
+        unfreeze = _unfrozen_blocks(self._spec.unfreeze, self.blocks)
         if unfreeze is None:
             return 0
-        if unfreeze > len(starts):
+        if unfreeze > self.blocks:
             raise ConfigError(
-                f"hparams.unfreeze cannot be {unfreeze}: this backbone has {len(starts)} blocks.",
-                f"It takes 0 to {len(starts)}, or all.",
+                f"hparams.unfreeze cannot be {unfreeze}: this backbone has {self.blocks} blocks.",
+                f"It takes 0 to {self.blocks}, or all.",
                 key="hparams.unfreeze",
             )
-        return starts[-unfreeze] if unfreeze else len(steps)
+        return starts[-unfreeze] if unfreeze else len(calls)
 
 
-def _counted(unfreeze: Unfreeze, blocks: int) -> int | None:
-    return None if unfreeze == "all" else min(TOP_BLOCKS, blocks) if unfreeze == "top" else unfreeze
+def _unfrozen_blocks(unfreeze: Unfreeze, blocks: int) -> int | None:
+    """Return `hparams.unfreeze` as a number of blocks, or None if nothing is frozen."""
+    if unfreeze == "all":
+        return None
+    return min(TOP_BLOCKS, blocks) if unfreeze == "top" else unfreeze
 
 
-def _body(blueprint: NetworkSpec, graph: _Graph) -> Tensor:
-    representation = _built(blueprint.model, graph)
-    if not blueprint.conv_widths:
+def _build_body(spec: NetworkSpec, graph: _Graph) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"keras\.src\.applications")
+        warnings.filterwarnings("ignore", message="Skipping nested container")  # It has no weights.
+        representation = spec.model.build(graph)
+    if not keras.backend.is_keras_tensor(representation) or len(representation.shape) != 2:
+        raise UserError(
+            f"The build() of model {spec.model.name} must return a Keras tensor with one vector "
+            f"for each example, not {getattr(representation, 'shape', representation)}."
+        )
+    if not spec.conv_widths:
         return representation
     if graph.cuts or graph.memory:
         why = "frozen blocks; set hparams.unfreeze=all" if graph.cuts else "a decoder"
         raise ConfigError(f"hparams.conv_widths does not go with {why}.", key="hparams.conv_widths")
-    return narrowed(list(graph.inputs.values()), representation, blueprint.conv_widths)
+    return with_widths(list(graph.inputs.values()), representation, spec.conv_widths)
 
 
-def _built(model: Model, graph: _Graph) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"keras\.src\.applications")
-        warnings.filterwarnings("ignore", message="Skipping nested container")  # holds no weights
-        representation = model.build(graph)
-    if not keras.backend.is_keras_tensor(representation) or len(representation.shape) != 2:
-        raise UserError(
-            f"The build() of model {model.name} must return a Keras tensor with one vector for "
-            f"each example, not {getattr(representation, 'shape', representation)}."
-        )
-    return representation
-
-
-def _inputs_for(features: Features) -> dict[str, Tensor]:
+def _input_tensors(features: Features) -> dict[str, Tensor]:
     return {
-        name: keras.Input(feature.shape, dtype=feature.dtype, name=input_layer(position, name))
+        name: keras.Input(feature.shape, dtype=feature.dtype, name=input_layer_name(position, name))
         for position, (name, feature) in enumerate(features.inputs.items())
     }
 
 
-def _flipped(pictures: Tensor, axes: Axes) -> Tensor:
-    return reduce(lambda values, axis: keras.ops.flip(values, axis), axes, pictures)
+def _flip_images(inputs: Mapping[str, Tensor], features: Features, axes: Axes) -> list[Tensor]:
+    flipped = dict(inputs)
+    for name, feature in features.inputs.items():
+        if feature.is_picture:
+            for axis in axes:
+                flipped[name] = ops.flip(flipped[name], axis)
+    return list(flipped.values())
 
 
-def input_layer(position: int, name: str) -> str:
-    """A column may have any name, even that of another layer."""
+def input_layer_name(position: int, name: str) -> str:
+    """The prefix keeps the name unique, since a column may be named like another layer."""
     return f"input_{position}_{re.sub('[^A-Za-z0-9]+', '_', name)}"
 
 
-def scores_layer(position: int) -> str:
+def scores_layer_name(position: int) -> str:
     return f"scores_{position}"
 
 
-def _bare(tensors: Mapping[str, Tensor]) -> Any:
-    """One tensor stands alone, so that a saved model takes and gives plain arrays."""
+def _unwrap_single(tensors: Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
+    """A model with one input or output takes or gives a plain array instead of a dict."""
     return next(iter(tensors.values())) if len(tensors) == 1 else dict(tensors)

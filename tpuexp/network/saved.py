@@ -1,8 +1,12 @@
-"""Reads a saved `Network.whole`, and runs no code that the file brings."""
+"""Loads a saved `Network.full_model`, without running any code from the file."""
 
-from contextlib import nullcontext
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from zipfile import ZipFile
 
 import keras
 
@@ -12,49 +16,88 @@ from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
 from tpuexp.network.blocks import weights_in_order
 from tpuexp.network.network import (
     Network,
-    Views,
-    input_layer,
-    own_layers,
-    scores_layer,
-    scoring_models,
+    NetworkParts,
+    custom_layers,
+    input_layer_name,
+    make_parts,
+    scores_layer_name,
 )
-from tpuexp.network.widening import in_float32
-from tpuexp.typing import Array
+from tpuexp.typing import Array, JsonObject
+
+_CONFIG = "config.json"
+_MIXED_POLICIES = ("mixed_bfloat16", "mixed_float16")
+_HALF_PRECISION = (*_MIXED_POLICIES, "bfloat16", "float16")
 
 
-def load_whole(path: Path, model: Model, features: Features, *, float32: bool = False) -> Any:
-    """With `float32`, it computes in that, whatever precision it was trained in."""
-    layers = {layer.__name__: layer for layer in own_layers(model, features)}
+def load_model(
+    path: Path, model: Model, features: Features, *, float32: bool = False
+) -> keras.Model:
+    """Load a run's model. With `float32` it computes in float32, however it was trained."""
     try:
         with in_float32(path) if float32 else nullcontext(path) as file:
-            whole = keras.saving.load_model(file, layers, compile=False, safe_mode=True)
-    except Exception as error:  # Keras, zipfile and h5py each have their own
+            layers = custom_layers(model, features)
+            loaded = keras.saving.load_model(file, layers, compile=False, safe_mode=True)
+    except Exception as error:  # Keras, zipfile and h5py each raise their own types.
         raise disk_full(error) or UserError(f"Cannot load {path}: {first_line(error)}") from error
-    for layer in whole._flatten_layers():
-        if getattr(layer, "use_cudnn", False):  # Keras does not save it, and XLA refuses cuDNN
+    for layer in loaded._flatten_layers():
+        if getattr(layer, "use_cudnn", False):  # Keras does not save it, and XLA refuses cuDNN.
             layer.use_cudnn = False
-    return whole
+    return loaded
 
 
-def views_of(whole: Any, features: Features) -> Views:
-    layers = {layer.name: layer for layer in whole.layers}
-    inputs = [layers[input_layer(*pair)].output for pair in enumerate(features.inputs)]
-    scores = {name: layers[scores_layer(i)].input for i, name in enumerate(features.outputs)}
-    return Views({}, *scoring_models(inputs, scores, features, lambda tensor: tensor))
+def split_model(full_model: keras.Model, features: Features) -> NetworkParts:
+    """Recover the models that give raw scores from a loaded model."""
+    layers = {layer.name: layer for layer in full_model.layers}
+    inputs = [layers[input_layer_name(i, name)].output for i, name in enumerate(features.inputs)]
+    scores = {name: layers[scores_layer_name(i)].input for i, name in enumerate(features.outputs)}
+    return make_parts(inputs, scores, features, dropout=lambda tensor: tensor)
 
 
-def weights_for(network: Network, path: Path) -> list[Array]:
-    """The file's, in the order of `network.whole.weights`."""
-    saved = weights_in_order(load_whole(path, network.blueprint.model, network.features))
-    own = weights_in_order(network.whole)
+def load_initial_weights(network: Network, path: Path) -> list[Array]:
+    """Return a saved model's weights, in the order of `network.full_model.weights`."""
+    saved = weights_in_order(load_model(path, network.spec.model, network.features))
+    own = weights_in_order(network.full_model)
     pairs = list(zip(own, saved, strict=False))
-    odd = [f"{o.path} is {o.shape} here, {s.shape} there" for o, s in pairs if o.shape != s.shape]
-    if odd or len(own) != len(saved):
-        why = odd[0] if odd else f"it has {len(saved)} arrays of weights, not {len(own)}"
+    mismatches = [
+        f"{o.path} is {o.shape} here, {s.shape} there" for o, s in pairs if o.shape != s.shape
+    ]
+    if len(own) != len(saved):
+        mismatches.append(f"it has {len(saved)} arrays of weights, not {len(own)}")
+    if mismatches:
         raise ConfigError(
-            f"{path} does not fit this network: {why}.",
-            "hparams.initial_weights takes that of a run with the same model and features.",
+            f"{path} does not fit this network: {mismatches[0]}.",
+            "hparams.initial_weights takes the model of a run with the same model and features.",
             key="hparams.initial_weights",
         )
     values = {id(weight): other.numpy() for weight, other in pairs}
-    return [values[id(weight)] for weight in network.whole.weights]
+    return [values[id(weight)] for weight in network.full_model.weights]
+
+
+@contextmanager
+def in_float32(path: Path) -> Iterator[Path]:
+    """Yield a `.keras` file with the same weights that computes in float32.
+
+    Setting each layer's policy after loading would miss the casts between layers, and the
+    constants that a layer rounds as it is built.
+    """
+    with ZipFile(path) as saved:
+        config = saved.read(_CONFIG)
+        if not any(f'"{policy}"'.encode() in config for policy in _MIXED_POLICIES):
+            yield path
+            return
+        with tempfile.TemporaryDirectory(prefix="tpuexp-") as folder:
+            with ZipFile(copy := Path(folder, path.name), "w") as target:
+                target.writestr(_CONFIG, json.dumps(json.loads(config, object_hook=_to_float32)))
+                for name in set(saved.namelist()) - {_CONFIG}:
+                    with saved.open(name) as old, target.open(name, "w", force_zip64=True) as new:
+                        shutil.copyfileobj(old, new)
+            yield copy
+
+
+def _to_float32(node: JsonObject) -> JsonObject:
+    if node.get("dtype") in _HALF_PRECISION:
+        node["dtype"] = "float32"
+    is_policy = node.get("class_name") in ("DTypePolicy", "FloatDTypePolicy")
+    if is_policy and node["config"].get("name") in _HALF_PRECISION:
+        node["config"]["name"] = "float32"
+    return node

@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.hparams import FLIPS
 from tpuexp.config.stages import Stage
 from tpuexp.data.batches import EvaluationBatches, TrainingBatches
 from tpuexp.data.shards import Prepared
-from tpuexp.data.views import FLIPS, View, count_views
-from tpuexp.network.step_inputs import finished_inputs
+from tpuexp.data.views import View, count_views
+from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.preflight.uncompilable import BACKBONE, EVAL
 from tpuexp.training.frozen_outputs import BATCH_PER_REPLICA
 from tpuexp.training.session import Session
@@ -36,7 +37,7 @@ class Steps:
         self._features, hparams = self.bench.network.features, stage.hparams
         split = replace(prepared.splits["train"], image_size=stage.image_size)
         # With frozen blocks whose output is cached, it is they that are given the varied images.
-        is_cached = not self.bench.objective.views.frozen
+        is_cached = not self.bench.objective.parts.frozen
         self._cached = self.bench.network.frozen if is_cached else {}
         batches = TrainingBatches(split, 2, hparams.augment, {}, count_views(hparams), in_step=True)
         self._training = batches.dataset(0).element_spec
@@ -59,7 +60,7 @@ class Steps:
         return passes
 
     def _frozen(self, inputs: Any) -> Any:
-        inputs = finished_inputs(inputs, self._features)
+        inputs = transform_inputs(inputs, self._features)
         return {name: part(inputs[name], training=False) for name, part in self._cached.items()}
 
     def _after_frozen(self, batch: Any) -> Any:

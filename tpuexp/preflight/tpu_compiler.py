@@ -75,7 +75,7 @@ class _Compiler:
 
         count, pieces = len(self._devices), self._experiment.trainer.accumulate
         passes = self._steps.passes(rows * count, count)
-        is_eval_small = pieces == 1 and self._steps.bench.objective.views.generating is None
+        is_eval_small = pieces == 1 and self._steps.bench.objective.parts.generation_model is None
         sizes, flops = [], None
         for name in (TRAIN, *passes):
             try:
@@ -107,7 +107,9 @@ class _Compiler:
         if own is None:
             optimizer = self._stage.hparams.optimizer
             return cast("JaxEngine", bench.engine).lowered(self._devices, batch, optimizer)
-        every = {id(v): v for v in (*bench.network.whole.variables, *bench.objective.variables)}
+        every = {
+            id(v): v for v in (*bench.network.full_model.variables, *bench.objective.variables)
+        }
         hardware = Hardware("tpu", self._tpu.name, None, jax_devices=self._devices)
         return JaxRunner(own.function, hardware, list(every.values())).lowered(batch)
 

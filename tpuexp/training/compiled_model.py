@@ -29,13 +29,13 @@ class CompiledModel:
     feed: DataLoaders
 
     def __init__(
-        self, blueprint: NetworkSpec, seed: int, hardware: Hardware, orders: CommandChannel | None
+        self, spec: NetworkSpec, seed: int, hardware: Hardware, orders: CommandChannel | None
     ) -> None:
         self._hardware, self._orders = hardware, orders
         with Task("Building the model"), hardware.strategy.scope():
-            self.network = network = Network(blueprint, seed)
-        notify(f"Model: {blueprint.model.name}, {network.describe()}")
-        self._seed, self._initial = seed, _values(network.trained.variables)
+            self.network = network = Network(spec, seed)
+        notify(f"Model: {spec.model.name}, {network.describe()}")
+        self._seed, self._initial = seed, _values(network.train_model.variables)
         self._initial_frozen = self._frozen_now = _values(network.frozen_weights)
         self._frozen_outputs = FrozenOutputs(network, hardware) if network.frozen else None
         self._engines: dict[tuple[bool, int, frozenset[int]], Engine] = {}
@@ -50,35 +50,39 @@ class CompiledModel:
         network = self.network
         if experiment.seed != self._seed:
             # Only the initializers know a seed's weights, so a twin is built, and never traced.
-            twin = Network(network.blueprint, experiment.seed)
-            self._seed, self._initial = experiment.seed, _values(twin.trained.variables)
+            twin = Network(network.spec, experiment.seed)
+            self._seed, self._initial = experiment.seed, _values(twin.train_model.variables)
             self._initial_frozen = _values(twin.frozen_weights)
-        given = dict(zip(map(id, network.whole.weights), carried, strict=False))
+        given = dict(zip(map(id, network.full_model.weights), carried, strict=False))
         self._set_frozen(_replaced(network.frozen_weights, self._initial_frozen, given))
         self.feed = DataLoaders(
             experiment, stage, prepared, self._frozen_outputs, self._pipelines, self._hardware
         )
         prune = stage.hparams.prune
-        self._pruned = frozenset(prunable(network.trained, prune.pattern) if prune.is_on else ())
+        self._pruned = frozenset(
+            prunable(network.train_model, prune.pattern) if prune.is_on else ()
+        )
         kind = self.feed.is_cached, experiment.trainer.accumulate, self._pruned
         if kind not in self._engines:
             self._engines[kind] = self.engine_for(self.objective, experiment.trainer.accumulate)
         self.engine = self._engines[kind]
-        self.engine.set_weights(_replaced(network.trained.variables, self._initial, given))
+        self.engine.set_weights(_replaced(network.train_model.variables, self._initial, given))
         self.engine.set_slots(None)
         network.set_dropout(stage.hparams.dropout)
 
     def latency_ms(self, flips: Flips) -> float:
         if flips not in self._latency_ms:
-            self._latency_ms[flips] = latency_ms(self.network.averaging(flips), self._hardware)
+            self._latency_ms[flips] = latency_ms(
+                self.network.inference_model(flips), self._hardware
+            )
         return self._latency_ms[flips]
 
     @property
     def objective(self) -> Objective:
         """Without the frozen parts, if their outputs are cached."""
         network = self.network
-        views = replace(network.views, frozen={}) if self.feed.is_cached else network.views
-        return Objective(views, network.features, self._pruned)
+        parts = replace(network.parts, frozen={}) if self.feed.is_cached else network.parts
+        return Objective(parts, network.features, self._pruned)
 
     def _set_frozen(self, values: Arrays) -> None:
         pairs = zip(values, self._frozen_now, strict=True)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.network.blocks import Step
+from tpuexp.network.blocks import LayerCall
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.runners import runner
 
@@ -38,7 +38,7 @@ def median_ms(call: Callable[[], object], most_calls: int = _MOST_CALLS) -> floa
     return 1000 * float(statistics.median(np.diff(ends)))
 
 
-def flops_a_weight(step: Step) -> Iterator[tuple[Any, int]]:
+def flops_a_weight(step: LayerCall) -> Iterator[tuple[Any, int]]:
     """Each kernel of a step, and the multiplications and additions that one of its weights has."""
     layer = step.operation
     for weight in step.weights:

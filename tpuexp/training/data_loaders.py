@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.hparams import FLIPS
 from tpuexp.config.stages import Stage
 from tpuexp.core import timing
 from tpuexp.core.events import notify
 from tpuexp.data.batches import EvaluationBatches, FlippedBatches, TrainingBatches
 from tpuexp.data.shards import Prepared, Split
-from tpuexp.data.views import FLIPS, View, count_views
+from tpuexp.data.views import View, count_views
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.runners import transforms_in_step
 from tpuexp.training.frozen_outputs import FrozenOutputs

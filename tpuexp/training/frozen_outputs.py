@@ -23,9 +23,9 @@ from tpuexp.data.cache import CacheEntry, building, digest_of, is_url, path_or_u
 from tpuexp.data.records import encode_record, read_tfrecord
 from tpuexp.data.shards import SHUFFLE_VALUES, Split, record_key
 from tpuexp.data.views import View, is_augmented
-from tpuexp.network.digests import network_digest
+from tpuexp.network.blocks import network_digest
 from tpuexp.network.network import Network
-from tpuexp.network.step_inputs import finished_inputs
+from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.runners import runner, transforms_in_step
 from tpuexp.typing import Tensor
@@ -64,7 +64,7 @@ class FrozenOutputs:
             n: tf.TensorSpec(p.input.shape, p.input.dtype) for n, p in network.frozen.items()
         }
         signature = None if self._needs_full_batches else [any_size]
-        self._runner = runner(self._forward, hardware, network.whole.variables, signature)
+        self._runner = runner(self._forward, hardware, network.full_model.variables, signature)
         self._inputs = {
             name: _FrozenOutput(dimensions=tuple(part.output.shape[1:]))
             for name, part in network.frozen.items()
@@ -79,7 +79,7 @@ class FrozenOutputs:
         return any(is_augmented(self._network.features.inputs[name]) for name in self._inputs)
 
     def weights_changed(self) -> None:
-        model = self._network.blueprint.model
+        model = self._network.spec.model
         parts = {name: network_digest(part) for name, part in self._network.frozen.items()}
         self._digest = digest_of(model.name, model.version, parts, self._computation)
 
@@ -152,8 +152,8 @@ class FrozenOutputs:
             for file in split.files:
                 records = read_tfrecord(path_or_url(file))
                 entry.write(Path(file).name, map(partial(_with_outputs, outputs), records))
-        blueprint = self._network.blueprint
-        about = f"{blueprint.model.name} with hparams.unfreeze={blueprint.unfreeze}"
+        spec = self._network.spec
+        about = f"{spec.model.name} with hparams.unfreeze={spec.unfreeze}"
         entry.commit({"examples": split.examples}, about)
 
     def _outputs(self, split: Split, view: View, task: Task) -> Iterator[dict[str, Stored]]:
@@ -169,7 +169,7 @@ class FrozenOutputs:
                 yield {record_key(n): f.store(results[n][row]) for n, f in self._inputs.items()}
 
     def _forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        inputs = finished_inputs(inputs, self._network.features)
+        inputs = transform_inputs(inputs, self._network.features)
         return {n: part(inputs[n], training=False) for n, part in self._network.frozen.items()}
 
 

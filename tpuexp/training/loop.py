@@ -13,7 +13,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core import timing
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import EpochEnded, Notice, Task, emit
-from tpuexp.evaluation.scoring import metrics_of, outcomes
+from tpuexp.evaluation.scoring import compute_metrics, predict_batches
 from tpuexp.training.callbacks.inspection import answer, where_it_broke
 from tpuexp.training.callbacks.profiling import Profile
 from tpuexp.training.callbacks.pruning import Pruner
@@ -64,7 +64,7 @@ class Loop:
         self.standing, self._carried = start.standing, start.carried
         self._best_weights = start.best_weights
         prune, steps = self._hparams.prune, self._hparams.epochs * self._batches.steps_per_epoch
-        self._pruner = Pruner(prune, bench.network.trained, steps) if prune.is_on else None
+        self._pruner = Pruner(prune, bench.network.train_model, steps) if prune.is_on else None
         if start.weights:
             self._engine.set_weights(start.weights)
             self._engine.set_slots(start.slots)
@@ -111,7 +111,7 @@ class Loop:
         """Once it has run: the start of the next stage."""
         standing = LoopState(seconds=self.seconds(), history=self.standing.history)
         standing.earlier_stages = [*self.standing.earlier_stages, self.summary()]
-        return Checkpoint(standing, carried=self._bench.network.whole.get_weights())
+        return Checkpoint(standing, carried=self._bench.network.full_model.get_weights())
 
     def seconds(self) -> float:
         """The time spent training, over every start of this run."""
@@ -164,8 +164,8 @@ class Loop:
 
     def _validate(self, started: float) -> dict[str, float]:
         standing, per_epoch = self.standing, self._batches.steps_per_epoch
-        scored = outcomes(self._engine.score, self._validation)
-        metrics = metrics_of(scored, self._bench.network.features)
+        scored = predict_batches(self._engine.score, self._validation)
+        metrics = compute_metrics(scored, self._bench.network.features)
         if not math.isfinite(metrics["loss"]):
             where = f"at step {standing.step}, after {self._current_epoch()}"
             where += where_it_broke(self._snapshot)

@@ -8,9 +8,9 @@ import keras
 from keras import ops
 
 from tpuexp.catalog.feature import Features, GeneratedFeature
-from tpuexp.evaluation.scoring import Scored
-from tpuexp.network.network import Views
-from tpuexp.network.step_inputs import finished_inputs
+from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.network.network import NetworkParts
+from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.training.optimizers import Slots
 from tpuexp.typing import Batch, Tensor
 
@@ -24,7 +24,7 @@ class Penalty(Protocol):
 
 @dataclass(frozen=True)
 class Objective:
-    views: Views
+    parts: NetworkParts
     features: Features
     pruned: frozenset[int] = frozenset()
     """The ids of the weights whose zeros stay."""
@@ -32,14 +32,14 @@ class Objective:
 
     @property
     def variables(self) -> list[Any]:
-        models = (self.views.trained, self.views.generating, *self.views.frozen.values())
+        models = (self.parts.train_model, self.parts.generation_model, *self.parts.frozen.values())
         owners = (owner for owner in (*models, self.penalty) if owner is not None)
         every = (variable for owner in owners for variable in owner.variables)
         return list({id(variable): variable for variable in every}.values())
 
     def boundary(self, batch: Batch) -> list[Tensor]:
         """The inputs of the part that trains."""
-        inputs, frozen = batch["inputs"], self.views.frozen
+        inputs, frozen = batch["inputs"], self.parts.frozen
         return [
             frozen[name](inputs[name], training=False) if name in frozen else inputs[name]
             for name in self.features.inputs
@@ -51,11 +51,11 @@ class Objective:
         """The batch is one of `parts` whose losses add up, so each has a share of any penalty."""
         losses = _losses(self.features, batch, self.taught(batch, inputs, training=True), smoothing)
         loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
-        penalties = [ops.cast(penalty, "float32") for penalty in self.views.trained.losses]
+        penalties = [ops.cast(penalty, "float32") for penalty in self.parts.train_model.losses]
         return loss + sum(penalties, self.penalty() if self.penalty else 0) / parts
 
     def with_zeros_kept(self, before: Sequence[Slots], after: Sequence[Slots]) -> list[Slots]:
-        weights = self.views.trained.trainable_variables
+        weights = self.parts.train_model.trainable_variables
         return [
             new._replace(weight=ops.where(ops.equal(old.weight, 0.0), 0.0, new.weight))
             if id(weight) in self.pruned
@@ -64,9 +64,9 @@ class Objective:
         ]
 
     def score(self, batch: Batch) -> dict[str, Any]:
-        inputs = self.boundary({"inputs": finished_inputs(batch["inputs"], self.features)})
-        generating = self.views.generating
-        scores = _widened((generating or self.views.trained)(inputs, training=False))
+        inputs = self.boundary({"inputs": transform_inputs(batch["inputs"], self.features)})
+        generating = self.parts.generation_model
+        scores = _widened((generating or self.parts.train_model)(inputs, training=False))
         if "flipped" in batch:
             others = [self.score({"inputs": view})["scores"] for view in batch["flipped"]]
             scores = mean_scores([scores, *others])
@@ -77,7 +77,7 @@ class Objective:
 
     def taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
         """The scores that the loss is of."""
-        return _widened(self.views.trained(self.fed(batch, inputs), training=training))
+        return _widened(self.parts.train_model(self.fed(batch, inputs), training=training))
 
     def fed(self, batch: Batch, inputs: list[Tensor]) -> list[Tensor]:
         outputs = self.features.outputs.items()
@@ -95,14 +95,14 @@ def plain_losses(features: Features, batch: Batch, scores: Any) -> dict[str, Ten
     return {name: loss * known.get(name, 1.0) for name, loss in losses.items()}
 
 
-def with_losses(features: Features, batch: Batch, scores: Mapping[str, Any]) -> Scored:
+def with_losses(features: Features, batch: Batch, scores: Mapping[str, Any]) -> BatchScores:
     """For scores on the host."""
     if "targets" not in batch:
-        return Scored(scores)
+        return BatchScores(scores)
     losses = plain_losses(
         features, *keras.tree.map_structure(ops.convert_to_tensor, (batch, scores))
     )
-    return Scored(scores, keras.tree.map_structure(ops.convert_to_numpy, losses))
+    return BatchScores(scores, keras.tree.map_structure(ops.convert_to_numpy, losses))
 
 
 def _losses(features: Features, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:

@@ -19,8 +19,8 @@ from tpuexp.core import atomic, interrupts, timing
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Notice, emit, listening, notify
 from tpuexp.data.shards import Prepared
-from tpuexp.evaluation.error_analysis import findings_of
-from tpuexp.evaluation.scoring import metrics_of, outcomes
+from tpuexp.evaluation.error_analysis import analyze_errors
+from tpuexp.evaluation.scoring import compute_metrics, predict_batches
 from tpuexp.runs.channel import answer_questions, serving
 from tpuexp.runs.history import History, log
 from tpuexp.runs.result import UNFINISHED, RunResult
@@ -146,8 +146,8 @@ class _Attempt:
             self._write_findings(bench)
             if "test" in run.prepared.splits and run.prepared.splits["test"].labelled:
                 with timing.spending("evaluating"):
-                    scored = outcomes(bench.engine.score, bench.feed.evaluation("test"))
-                    metrics["test"] = metrics_of(scored, run.prepared.features)
+                    scored = predict_batches(bench.engine.score, bench.feed.evaluation("test"))
+                    metrics["test"] = compute_metrics(scored, run.prepared.features)
         with timing.spending("evaluating"):
             latency_ms = bench.latency_ms(flips) if run.measures_latency else None
         return self._end("complete", metrics=metrics, latency_ms=latency_ms)
@@ -155,8 +155,8 @@ class _Attempt:
     def _write_findings(self, bench: CompiledModel) -> None:
         try:
             with timing.spending("evaluating"):
-                scored = outcomes(bench.engine.score, bench.feed.evaluation("validation"))
-                found = findings_of(scored, self._run.prepared.splits["validation"])
+                scored = predict_batches(bench.engine.score, bench.feed.evaluation("validation"))
+                found = analyze_errors(scored, self._run.prepared.splits["validation"])
             self._run.folder.write_findings(found)
         except Exception as error:  # a trained model is not given up for its report
             log(self._run.folder, traceback.format_exc())

@@ -14,7 +14,7 @@ from tpuexp.core.errors import ConfigError
 from tpuexp.core.events import notify
 from tpuexp.data.shards import Prepared
 from tpuexp.network.network import NetworkSpec
-from tpuexp.network.saved import weights_for
+from tpuexp.network.saved import load_initial_weights
 from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.engines.base import Arrays
 from tpuexp.training.engines.hosts import Hosts
@@ -43,7 +43,7 @@ class Session:
         experiment.check_against(prepared.features)
         if experiment.hparams.conv_widths and not experiment.hparams.initial_weights:
             notify("With hparams.conv_widths alone, every convolution starts at random.")
-        wanted = [self._blueprint(experiment, stage, prepared) for stage in experiment.stages]
+        wanted = [self._spec(experiment, stage, prepared) for stage in experiment.stages]
         self._make_room(wanted)
         built = [(s, self._bench(experiment, s, prepared)) for s in experiment.stages[first:]]
         for (stage, bench), (later, later_bench) in pairwise(built):
@@ -68,13 +68,15 @@ class Session:
             self._orders.send("stage", stage.number, packed(carried or []))
         bench = self._bench(experiment, stage, prepared)
         if (file := experiment.hparams.initial_weights) and not carried:
-            carried = weights_for(bench.network, Path(file))
+            carried = load_initial_weights(bench.network, Path(file))
         bench.reset(experiment, stage, prepared, carried or [])
         return bench
 
     def layers(self) -> list[Any]:
         networks = (bench.network for bench in self._benches)
-        models = (model for network in networks for model in (network.whole, network.trained))
+        models = (
+            model for network in networks for model in (network.full_model, network.train_model)
+        )
         return [layer for model in models for layer in model._flatten_layers()]
 
     def discard(self) -> None:
@@ -83,7 +85,7 @@ class Session:
 
     def _make_room(self, wanted: list[NetworkSpec]) -> None:
         """A sweep comes back to a few networks again and again, and each is compiled only once."""
-        idle = [bench for bench in self._benches if bench.network.blueprint not in wanted]
+        idle = [bench for bench in self._benches if bench.network.spec not in wanted]
         used = [bench for bench in self._benches if bench not in idle]
         del idle[:-_MOST_IDLE]
         while sum(bench.network.parameters for bench in idle) > _MOST_IDLE_PARAMETERS:
@@ -92,19 +94,17 @@ class Session:
         self._keep_only(idle + used)
 
     def _bench(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> CompiledModel:
-        blueprint = self._blueprint(experiment, stage, prepared)
+        spec = self._spec(experiment, stage, prepared)
         for bench in self._benches:
-            if bench.network.blueprint == blueprint:
+            if bench.network.spec == spec:
                 self._benches.remove(bench)
                 self._benches.append(bench)
                 return bench
         with stage.naming_itself():
-            self._benches.append(
-                CompiledModel(blueprint, experiment.seed, self.hardware, self._orders)
-            )
+            self._benches.append(CompiledModel(spec, experiment.seed, self.hardware, self._orders))
         return self._benches[-1]
 
-    def _blueprint(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> NetworkSpec:
+    def _spec(self, experiment: Experiment, stage: Stage, prepared: Prepared) -> NetworkSpec:
         return NetworkSpec(
             experiment.model,
             prepared.features.at_size(stage.image_size),
@@ -122,4 +122,4 @@ class Session:
 
 
 def _shapes(bench: CompiledModel) -> list[tuple[int, ...]]:
-    return [tuple(weight.shape) for weight in bench.network.whole.weights]
+    return [tuple(weight.shape) for weight in bench.network.full_model.weights]

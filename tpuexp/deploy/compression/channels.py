@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpuexp.core.errors import UserError
-from tpuexp.network.blocks import Step, steps_of
+from tpuexp.network.blocks import LayerCall, layer_calls
 from tpuexp.training.costs import flops_a_weight
 
 Cost = Literal["flops", "parameters"]
@@ -56,7 +56,7 @@ class Channels:
     """Of a plain or residual network of convolutions with BatchNorm. Any other is refused."""
 
     def __init__(self, model: Any) -> None:
-        self._steps = steps_of(model)
+        self._steps = layer_calls(model)
         self._layouts: dict[int, Layout] = {}
         self._axes: dict[int, dict[int, Layout]] = {}
         self._made: list[Group] = []
@@ -116,7 +116,7 @@ class Channels:
             )
         return math.prod(shape)
 
-    def _layout_after(self, step: Step) -> Layout:
+    def _layout_after(self, step: LayerCall) -> Layout:
         layer, kind = step.operation, step.kind
         given = [self._layouts.get(id(tensor)) or _fixed(tensor) for tensor in step.inputs]
         if kind == "Conv2D" or any(stretch.group for layout in given for stretch in layout):
@@ -146,7 +146,7 @@ class Channels:
             self._axes[id(weight)] = {-2 if len(weight.shape) > 1 else -1: given[0]}
         return given[0]
 
-    def _mixed(self, step: Step, given: Layout) -> Layout:
+    def _mixed(self, step: LayerCall, given: Layout) -> Layout:
         layer, made = step.operation, _fixed(step.outputs[0])
         if step.kind == "Conv2D":
             if layer.groups != 1:

@@ -22,17 +22,17 @@ class Measures:
 
 
 def measured(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
-    from tpuexp.network.blocks import steps_of
-    from tpuexp.network.saved import load_whole
+    from tpuexp.network.blocks import layer_calls
+    from tpuexp.network.saved import load_model
     from tpuexp.training.costs import flops_a_weight, latency_ms
 
     result = run.read_result()
     assert result
     float32 = needs_float32(run, hardware)
     with hardware.strategy.scope():
-        model = load_whole(run.model_file, run.experiment().model, run.features(), float32=float32)
+        model = load_model(run.model_file, run.experiment().model, run.features(), float32=float32)
     nonzero = {id(weight): int(np.count_nonzero(weight.numpy())) for weight in model.weights}
-    uses = [pair for step in steps_of(model) for pair in flops_a_weight(step)]
+    uses = [pair for step in layer_calls(model) for pair in flops_a_weight(step)]
     return Measures(
         score=result.metrics["validation"][metric],
         parameters=int(model.count_params()),

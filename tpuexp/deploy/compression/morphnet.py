@@ -47,7 +47,7 @@ def reshape(
     session.build(experiment, prepared)
     bench = session.bench_for(experiment, prepared)
     network = bench.network
-    channels = Channels(network.whole)
+    channels = Channels(network.full_model)
     whole = {group: group.width for group in channels.groups}
     full = channels.cost(whole, goal.cost)
     if (least := channels.cost(dict.fromkeys(whole, 1), goal.cost)) > goal.budget * full:
@@ -55,21 +55,21 @@ def reshape(
             f"Even with one filter in each convolution, {least / full:.1%} of the cost is left.",
             "Raise --budget.",
         )
-    before = [(weight, np.array(weight.numpy())) for weight in weights_in_order(network.whole)]
+    before = [(weight, np.array(weight.numpy())) for weight in weights_in_order(network.full_model)]
     with session.hardware.strategy.scope():
         penalty = _Penalty(channels.groups)
     if goal.strength != 0:
         _shrink(bench, experiment, channels, penalty, goal)
     alive = penalty.alive()
     widths = expanded(channels, alive, goal.cost, goal.budget * full)
-    layers = convolutions(network.whole)
+    layers = convolutions(network.full_model)
     for title, own in (("Filters", whole), ("Alive", alive), ("At the budget", widths)):
         notify(f"{title + ':':<14} {' '.join(f'{channels.width_of(c, own):>4}' for c in layers)}")
 
     conv_widths = [channels.width_of(layer, widths) for layer in layers]
-    narrow = Network(replace(network.blueprint, conv_widths=tuple(conv_widths)), experiment.seed)
+    narrow = Network(replace(network.spec, conv_widths=tuple(conv_widths)), experiment.seed)
     kept = {g: _strongest(sizes, widths[g]) for g, sizes in penalty.sizes().items()}
-    for (weight, old), new in zip(before, weights_in_order(narrow.whole), strict=True):
+    for (weight, old), new in zip(before, weights_in_order(narrow.full_model), strict=True):
         new.assign(channels.carried(weight, old, np.array(new.numpy()), kept))
     narrow.save(file)
     return conv_widths

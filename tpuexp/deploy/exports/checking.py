@@ -12,7 +12,7 @@ from tpuexp.core.events import Task
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.shards import Split, record_key
 from tpuexp.deploy.runtimes import Arrays, Columns, Runtime
-from tpuexp.evaluation.scoring import Outcomes, metrics_of, outcome_of
+from tpuexp.evaluation.scoring import BatchPredictions, compute_metrics, drop_padding
 from tpuexp.training.costs import median_ms
 from tpuexp.training.objective import with_losses
 
@@ -32,17 +32,17 @@ def checked(runtime: Runtime, split: Split, label: str) -> Checked:
     parts: list[Arrays] = []
     generates = any(isinstance(f, GeneratedFeature) for f in split.features.outputs.values())
 
-    def outcomes(task: Task) -> Iterator[Outcomes]:
+    def outcomes(task: Task) -> Iterator[BatchPredictions]:
         stored = _stored(tf.data.TFRecordDataset(list(split.files)), split.features)
         for batch, columns in zip(EvaluationBatches(split, _BATCH), stored, strict=True):
             parts.append(scores := runtime.scores(columns))
             filled = {n: s[np.arange(_BATCH) % len(batch.ids)] for n, s in scores.items()}
             task.advance(len(batch.ids))
             tensors = {} if generates else batch.tensors  # a decoder's loss needs its targets fed
-            yield outcome_of(batch, with_losses(split.features, tensors, filled))
+            yield drop_padding(batch, with_losses(split.features, tensors, filled))
 
     with Task(label, split.examples, "examples") as task:
-        metrics = metrics_of(outcomes(task), split.features)
+        metrics = compute_metrics(outcomes(task), split.features)
     if generates:
         del metrics["loss"]
     first = next(_stored(tf.data.TFRecordDataset(list(split.files)).take(1), split.features))

@@ -41,7 +41,7 @@ def write(
 
     # In a batch of one, Keras adds a mask as if it were a bias, which the converter rejects.
     # But a recurrent layer's loop converts only if its batch is known.
-    is_recurrent = any(isinstance(x, keras.layers.RNN) for x in source.whole._flatten_layers())
+    is_recurrent = any(isinstance(x, keras.layers.RNN) for x in source.full_model._flatten_layers())
     if is_recurrent and description.quantize == "int8":  # calibrating its loop ends in a segfault
         raise UserError(
             "LiteRT cannot calibrate a recurrent layer for int8.", "Use --quantize dynamic."

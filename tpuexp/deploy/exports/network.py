@@ -58,7 +58,7 @@ def network_function(source: RunRuntime, description: Description, batch: int | 
 def holding_weights(source: RunRuntime) -> Any:
     """Something for `tf.saved_model.save`, without the Keras layers that it would trace too."""
     module = tf.Module()
-    module.weights = [variable.value for variable in source.whole.variables]
+    module.weights = [variable.value for variable in source.full_model.variables]
     return module
 
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras import ops
 
 from tpuexp.catalog.feature import Features
-from tpuexp.network.blocks import nodes_of
-from tpuexp.network.step_inputs import finished_batch
+from tpuexp.network.blocks import sorted_nodes
+from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training.objective import Objective, plain_losses
 from tpuexp.typing import Batch, Tensor
 
@@ -22,7 +22,7 @@ class Snapshot:
     def __init__(
         self, objective: Objective, read_batch: Callable[[], Batch], smoothing: float
     ) -> None:
-        self._objective, self._model = objective, objective.views.trained
+        self._objective, self._model = objective, objective.parts.train_model
         self._read_batch, self._smoothing = read_batch, smoothing
         self._values = {id(v): ops.convert_to_tensor(v.numpy()) for v in objective.variables}
 
@@ -48,7 +48,7 @@ class Snapshot:
         batch = batch or next(self._pieces())
         inputs = self._objective.fed(batch, self._boundary(batch))
         tensors = dict(zip(map(id, self._model.inputs), inputs, strict=True))
-        for node in nodes_of(self._model):
+        for node in sorted_nodes(self._model):
             arguments, options = node.arguments.fill_in(tensors)
             if getattr(node.operation, "_call_has_training_arg", False):
                 options = {**options, "training": True}
@@ -88,7 +88,7 @@ class Snapshot:
     def _batch(self) -> Batch:
         batch = dict(keras.tree.map_structure(np.asarray, self._read_batch()))
         ids, tensors = batch.pop("ids"), keras.tree.map_structure(ops.convert_to_tensor, batch)
-        finished = finished_batch(tensors, self._objective.features)
+        finished = transform_batch(tensors, self._objective.features)
         return dict(keras.tree.map_structure(np.asarray, finished), ids=ids)
 
     def _boundary(self, batch: Batch) -> list[Tensor]:
@@ -107,7 +107,7 @@ class Snapshot:
         return keras.StatelessScope(mapping, collect_losses=True)
 
     def _by_layer(self, values: dict[int, Tensor]) -> dict[Any, list[Any]]:
-        layers = dict.fromkeys(node.operation for node in nodes_of(self._model))
+        layers = dict.fromkeys(node.operation for node in sorted_nodes(self._model))
         return {
             layer: [_as_array(values[id(weight)]) for weight in layer.trainable_weights]
             for layer in layers

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from tpuexp.config.hparams import HParams
 from tpuexp.data.batches import TrainingBatches
-from tpuexp.evaluation.scoring import Scored
+from tpuexp.evaluation.scoring import BatchScores
 
 Arrays = list[NDArray[Any]]
 BATCHES_AHEAD = 2  # on the device, before a step asks for them
@@ -27,7 +27,7 @@ class Engine(Protocol):
         After one that is not finite, the weights stay as they are.
         """
 
-    def score(self, batch: Any) -> Scored: ...
+    def score(self, batch: Any) -> BatchScores: ...
 
     def get_weights(self) -> Arrays:
         """All that training changes in the network: weights, statistics and random state."""

@@ -18,8 +18,8 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.core import timing
 from tpuexp.data.batches import TrainingBatches, rows_of
-from tpuexp.evaluation.scoring import Scored
-from tpuexp.network.step_inputs import finished_batch
+from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training import optimizers
 from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays
 from tpuexp.training.engines.hosts import Hosts
@@ -84,7 +84,7 @@ class JaxEngine:
     fewest_steps = 1
 
     def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
-        self._objective, self._pieces, self._model = objective, pieces, objective.views.trained
+        self._objective, self._pieces, self._model = objective, pieces, objective.parts.train_model
         self._is_scaled = hardware.precision == "float16"
         self._first_calls = timing.FirstCalls()
         self._scorer = runner(objective.score, hardware, objective.variables)
@@ -128,11 +128,11 @@ class JaxEngine:
         self._slots = state[2]
         return np.array(jax.device_get(losses))
 
-    def score(self, batch: Batch) -> Scored:
+    def score(self, batch: Batch) -> BatchScores:
         """Of the labels too, this host gives only its share."""
         labels = {group: batch[group] for group in ("targets", "known") if group in batch}
         own = jax.tree.map(lambda v: np.asarray(v)[rows_of(self._hosts.share, len(v))], labels)
-        return Scored(**self._scorer(batch | own))
+        return BatchScores(**self._scorer(batch | own))
 
     def get_weights(self) -> Arrays:
         return [np.array(variable.value) for variable in self._model.variables]
@@ -172,7 +172,7 @@ class JaxEngine:
         self, state: State, batch: Batch, row: Tensor, last_loss: Tensor, optimizer: str
     ) -> tuple[State, Tensor]:
         (weights, others, (*slots, scale)), settings = state, StepHParams(*row)
-        batch = finished_batch(batch, self._objective.features)
+        batch = transform_batch(batch, self._objective.features)
         was_finite = jax.numpy.isfinite(last_loss)
 
         def add(sums: Any, number: Tensor) -> tuple[Any, None]:

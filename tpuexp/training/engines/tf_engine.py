@@ -18,11 +18,11 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.core import timing
 from tpuexp.data.batches import TrainingBatches
-from tpuexp.evaluation.scoring import Scored
-from tpuexp.network.replicas import keep_replicas_in_step
-from tpuexp.network.step_inputs import finished_batch
+from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training import optimizers
 from tpuexp.training.engines.base import Arrays
+from tpuexp.training.engines.replicas import keep_replicas_in_step
 from tpuexp.training.engines.runners import compiled, needs_jit, runner
 from tpuexp.training.engines.tf_streams import stream_for
 from tpuexp.training.objective import Objective, piece_of
@@ -37,7 +37,7 @@ class TensorFlowEngine:
 
     def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
         self._objective, self._hardware, self._pieces = objective, hardware, pieces
-        self._strategy, self._model = hardware.strategy, objective.views.trained
+        self._strategy, self._model = hardware.strategy, objective.parts.train_model
         self._scorer = runner(objective.score, hardware, objective.variables)
         self._weights = [variable.value for variable in self._model.trainable_variables]
         with self._strategy.scope():
@@ -84,8 +84,8 @@ class TensorFlowEngine:
         timing.credit("input", max(min(waited, idle), 0.0))
         return losses
 
-    def score(self, batch: Batch) -> Scored:
-        return Scored(**self._scorer(batch))
+    def score(self, batch: Batch) -> BatchScores:
+        return BatchScores(**self._scorer(batch))
 
     def get_weights(self) -> Arrays:
         return [np.array(variable.numpy()) for variable in self._model.variables]
@@ -164,7 +164,7 @@ class TensorFlowEngine:
 
     def _own_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
         """The loss and then the gradients, summed over the pieces one after another."""
-        batch = finished_batch(batch, self._objective.features)
+        batch = transform_batch(batch, self._objective.features)
         if self._pieces == 1:
             return self._piece_gradients(batch, smoothing)
 
