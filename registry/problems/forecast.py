@@ -5,7 +5,7 @@ from annotated_types import Interval
 
 from tpuexp import Features, Location, Names, Problem, Source, register
 
-from ..tables.reading import Reading
+from ..tables.options import Reading
 from .table import READING_KEYS, Columns
 
 Steps = Annotated[int, Interval(ge=1, le=10_000)]
@@ -27,16 +27,16 @@ class Forecast(Reading, Problem):
     horizon: Steps = 1
 
     def declared(self) -> Features:
-        from .windows import plan_forecast
+        from .forecast_source import plan_forecast
 
         return plan_forecast(self)[1]
 
     def open(self) -> Source:
-        from .windows import open_windows
+        from .forecast_source import open_windows
 
         return open_windows(self)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
-        from .windows import open_new_windows
+        from .forecast_source import open_new_windows
 
         return open_new_windows(self, location, features, labelled=labelled)

@@ -78,6 +78,6 @@ def _due(rows: int, fraction: float) -> int:
 
 
 def _lots(rows: Any, seed: int) -> Any:
-    from ..tables.sampling import lots_of
+    from ..tables.schema.sampling import lots_of
 
     return lots_of(rows + ((seed + 1) << 31))

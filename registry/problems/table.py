@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
 
-from ..tables.reading import Reading
+from ..tables.options import Reading
 
 Columns = Annotated[str | list[str], Names()]
 
@@ -46,38 +46,38 @@ class Table(Reading, Problem):
 
     def settings_by_feature(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
         """A column may keep its settings while it is left out."""
-        from .opened_table import surveyed
+        from .table_source import surveyed
 
         by_column = super().settings_by_feature(surveyed(self).columns)
         return {name: by_column[name] for name in names if name in by_column}
 
     def declared(self) -> Features:
-        from .opened_table import opened
+        from .table_source import opened
 
         return opened(self).features
 
     def open(self) -> Source:
-        from .opened_table import opened
+        from .table_source import opened
 
         return opened(self).source
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
-        from .opened_table import open_new_rows
+        from .table_source import open_new_rows
 
         return open_new_rows(self, location, features, labelled=labelled)
 
     def cleaned(self, features: Features, name: str, value: Any) -> Any:
-        from ..tables.single_cells import cleaned
+        from ..tables.parse.requests import cleaned
 
         return cleaned(self, features, name, value)
 
     def cleaned_in_graph(self, features: Features, name: str, raw: Any) -> Any:
-        from ..tables.single_cells import cleaned_in_graph
+        from ..tables.parse.requests import cleaned_in_graph
 
         return cleaned_in_graph(self, features, name, raw)
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
-        from .opened_table import spelled_out
+        from .table_source import spelled_out
 
         return spelled_out(values)

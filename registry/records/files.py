@@ -10,7 +10,7 @@ from typing import Any
 import tpuexp
 from tpuexp import UserError
 
-from ..tables.locations import find_files
+from ..tables.read.locations import find_files
 
 Record = dict[str, list[Any]]
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tpuexp import UserError
 
-from .layout import MAX_CELL
+from .read.layout import MAX_CELL
 
 BLOCK_ROWS = 32_768
 BLOCK_BYTES = 64 << 20

@@ -12,15 +12,15 @@ import tpuexp
 from tpuexp import Features, Part, Rows, UserError
 
 from .blocks import Block
-from .cells import Conventions
-from .files import TableFile
-from .inference import Column
-from .locations import find_files
 from .names import match_columns
-from .reading import Reading
+from .options import Reading
+from .parse.columns import Conventions
+from .parse.values import MEDIA_TYPES, Converter, ids_of
+from .read.formats import TableFile
+from .read.locations import find_files
+from .schema.inference import Column
+from .schema.profile import Survey, survey
 from .splitting import Splitter
-from .survey import Survey, survey
-from .values import MEDIA_TYPES, Converter, ids_of
 
 
 class Examples:

@@ -10,9 +10,9 @@ import pyarrow as pa
 from tpuexp import UserError
 
 from .blocks import as_array
-from .survey import Survey
+from .parse.values import Converter
+from .schema.profile import Survey
 from .time_grid import Grid
-from .values import Converter
 
 _MOST_REPEATS = 0.002  # as when clocks are put back
 

@@ -11,8 +11,8 @@ from tpuexp import ConfigError, UserError
 from ..features.spellings import plain
 from ..problems.row_splits import Fractions, boundaries, drawn_splits, lot_of_name, splits_by_key
 from .blocks import Block, as_array
-from .survey import Survey
-from .values import Converter
+from .parse.values import Converter
+from .schema.profile import Survey
 
 Splitter = Callable[[Block, int], Any]
 

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from tpuexp import UserError
-from tpuexp.registry.tables import cells
 from tpuexp.registry.tables.blocks import Block
-from tpuexp.registry.tables.locations import find_files
-from tpuexp.registry.tables.reading import Reading
-from tpuexp.registry.tables.survey import Survey, survey
+from tpuexp.registry.tables.options import Reading
+from tpuexp.registry.tables.parse import columns
+from tpuexp.registry.tables.read.locations import find_files
+from tpuexp.registry.tables.schema.profile import Survey, survey
 
 
 @dataclass
@@ -36,18 +36,18 @@ class Table:
         return pa.concat_tables(block.table for block in self.blocks()).to_pydict()
 
     def texts(self, column):
-        return cells.blanked(
+        return columns.blanked(
             pa.array(self.columns()[column], pa.string()), self.reading, wide=False
         ).to_pylist()
 
     def numbers(self, column):
         return self._typed(
-            cells.numbers, column, cells.conventions_of(self.found.sample, [column], [])
+            columns.numbers, column, columns.conventions_of(self.found.sample, [column], [])
         )
 
     def dates(self, column):
         return self._typed(
-            cells.dates, column, cells.conventions_of(self.found.sample, [], [column])
+            columns.dates, column, columns.conventions_of(self.found.sample, [], [column])
         )
 
     def _typed(self, parse, column, conventions):

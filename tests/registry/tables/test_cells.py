@@ -4,20 +4,20 @@ import pyarrow as pa
 import pytest
 from table_files import block_of, listed, read, refusal
 
-from tpuexp.registry.tables import cells
-from tpuexp.registry.tables.cells import Conventions
 from tpuexp.registry.tables.names import match_column
-from tpuexp.registry.tables.reading import Reading
+from tpuexp.registry.tables.options import Reading
+from tpuexp.registry.tables.parse import columns
+from tpuexp.registry.tables.parse.columns import Conventions
 
 UNKNOWN = Conventions()
 
 
 def numbers(*texts, separator=",", fallback=UNKNOWN, **keys):
-    return listed(cells.numbers(block_of(separator, x=texts), "x", Reading(**keys), fallback))
+    return listed(columns.numbers(block_of(separator, x=texts), "x", Reading(**keys), fallback))
 
 
 def dates(*texts, fallback=UNKNOWN, **keys):
-    seconds = listed(cells.dates(block_of(x=texts), "x", Reading(**keys), fallback))
+    seconds = listed(columns.dates(block_of(x=texts), "x", Reading(**keys), fallback))
     moments = [s if s is None else datetime.fromtimestamp(s, UTC) for s in seconds]
     return [m and m.strftime("%Y-%m-%d %H:%M:%S").removesuffix(" 00:00:00") for m in moments]
 
@@ -43,7 +43,7 @@ def test_spellings_of_numbers():
     }
     assert {text: numbers(text)[0] for text in spellings} == spellings
     assert numbers(*spellings) == list(spellings.values())
-    assert not cells.is_number(pa.array(list(spellings))).false_count
+    assert not columns.is_number(pa.array(list(spellings))).false_count
 
 
 @pytest.mark.parametrize("text", ["about 39", "1,2,3", "10²", "0x10", "1-2", "-5-", "12 kg"])

@@ -3,7 +3,7 @@ import codecs
 import pytest
 from table_files import as_csv, opened, read, refusal
 
-from tpuexp.registry.tables import text
+from tpuexp.registry.tables.read import text
 
 CLEAN = {"city": ["Oslo", "Köln", "Rome"], "price": ["1", "2", "3"]}
 ROWS = "Oslo,1\nKöln,2\nRome,3\n"

@@ -3,7 +3,7 @@ import pytest
 from table_files import as_parquet, opened, read, refusal, saved
 
 from tpuexp.registry.tables.blocks import BLOCK_ROWS
-from tpuexp.registry.tables.sampling import SAMPLE_ROWS
+from tpuexp.registry.tables.schema.sampling import SAMPLE_ROWS
 
 MANY = 80_000
 

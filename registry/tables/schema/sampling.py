@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .blocks import Floats, Integers, row_sizes, stacked
+from ..blocks import Floats, Integers, row_sizes, stacked
 
 SAMPLE_ROWS = 50_000
 SAMPLE_CELLS = 5_000_000

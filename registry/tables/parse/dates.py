@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .blocks import Floats, Mask, as_array, as_mask
+from ..blocks import Floats, Mask, as_array, as_mask
 
 _MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())  # noqa: SIM905
 _NAME = (

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
+from ..options import Reading
 from .delimited import PLAIN_QUOTES
 from .grid import COMMENTS, EMPTY_ROWS, PADDED_ROWS, REPEATED_HEADERS, SKIPPED_ROWS, TRIMMED_ROWS
 from .header import TITLE_LINES, UNITS, column_names
 from .layout import Layout
-from .reading import Reading
 from .streams import Visit
 from .text import WINDOWS_LINES
 

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from tpuexp import UserError
 
-from .blocks import Block, Integers, Rows, evenly
+from ..blocks import Block, Integers, Rows, evenly
+from ..options import Reading
 from .delimited import delimited_rows
 from .dialect import delimited_layouts
 from .json_rows import json_rows
 from .layout import Layout
 from .quotes import NO_SEPARATOR
-from .reading import Reading
 from .streams import Visit, open_bytes
 from .text import encoding_of
 

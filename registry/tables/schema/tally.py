@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .blanks import blanked
-from .blocks import Integers, as_array, as_mask
-from .number_cells import is_number, plain_numbers
-from .reading import Reading
+from ..blocks import Integers, as_array, as_mask
+from ..options import Reading
+from ..parse.missing import blanked
+from ..parse.numbers import is_number, plain_numbers
 
 MOST_DISTINCT = 32
 MOST_ODD = 10

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .blocks import Block
+from ..blocks import Block
+from ..parse.values import Converter
 from .sampling import lots_of
-from .values import Converter
 
 _FEWEST_ROWS = 30
 _MOST_ROWS = 5000

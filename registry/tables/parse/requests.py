@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from tpuexp import Features, UnusableValue, UserError
 
-from .blanks import blank_spellings
-from .blocks import SPACE, Block
-from .cells import Conventions
-from .reading import Reading
-from .spelling import spelled
+from ..blocks import SPACE, Block
+from ..formatting import spelled
+from ..options import Reading
+from .columns import Conventions
+from .missing import blank_spellings
 from .values import PROSE_TYPES, Converter
 
 

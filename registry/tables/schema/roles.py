@@ -6,10 +6,10 @@ from typing import Any
 
 from tpuexp import ConfigError, UserError
 
+from ..names import match_column
+from ..options import Reading
 from .inference import Column, Verdict
-from .names import match_column
-from .reading import Reading
-from .survey import Survey
+from .profile import Survey
 
 Settings = dict[str, dict[str, Any]]
 

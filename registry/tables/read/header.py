@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from .blanks import blanked
-from .blocks import as_mask
-from .date_cells import is_date
+from ..blocks import as_mask
+from ..names import match_columns
+from ..options import Reading
+from ..parse.dates import is_date
+from ..parse.missing import blanked
+from ..parse.numbers import is_number
 from .layout import EmptyFile, check_width, shown
-from .names import match_columns
-from .number_cells import is_number
-from .reading import Reading
 from .streams import Visit
 
 TITLE_LINES, UNITS = "title", "units"

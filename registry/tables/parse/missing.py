@@ -6,8 +6,8 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .blocks import as_array
-from .reading import Reading
+from ..blocks import as_array
+from ..options import Reading
 
 _ANYWHERE = {"", "na", "n/a", "#n/a", "#n/a n/a", "#na", "<na>", "nan", "-nan", "nat", "?", "\\n"}
 _ANYWHERE |= {"null", "(null)", "<null>", "[null]", "n.a.", "(blank)"}

@@ -11,16 +11,16 @@ import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from .blocks import Integers, Rows, evenly
-from .files import layouts_of, read_rows
-from .grid import BadRow
-from .header import column_names
-from .layout import EmptyFile, Layout, check_width
-from .notices import TOTALS, notices_of
-from .number_cells import is_number
-from .reading import Reading
+from ..blocks import Integers, Rows, evenly
+from ..options import Reading
+from ..parse.numbers import is_number
+from ..read.formats import layouts_of, read_rows
+from ..read.grid import BadRow
+from ..read.header import column_names
+from ..read.layout import EmptyFile, Layout, check_width
+from ..read.notices import TOTALS, notices_of
+from ..read.streams import Visit
 from .sampling import Sampler, lots_of
-from .streams import Visit
 from .tally import Tally
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .blocks import BLOCK_BYTES, BLOCK_ROWS, SPACE, Rows, check_lengths, stripped
+from ..blocks import BLOCK_BYTES, BLOCK_ROWS, SPACE, Rows, check_lengths, stripped
+from ..formatting import spelled_array
 from .header import column_names
 from .layout import check_width
-from .spelling import spelled_array
 from .streams import Visit, open_seekable
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())

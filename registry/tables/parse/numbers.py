@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .blocks import Floats, Mask, as_array, as_mask
+from ..blocks import Floats, Mask, as_array, as_mask
 
 _GAP = r"[ \x{a0}\x{202f}\x{2009}]"
 _MINUS = r"\-\x{2212}\x{2013}"

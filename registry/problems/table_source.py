@@ -12,15 +12,15 @@ from tpuexp import ConfigError, Features, Source, UserError, declare_feature, no
 
 from ..features.audio import rate_for
 from ..tables import splitting
-from ..tables.cells import Conventions
 from ..tables.examples import Examples, converter_for, root_of
-from ..tables.inference import Column
-from ..tables.leaks import leak_warnings
-from ..tables.locations import find_files
-from ..tables.reading import Reading
-from ..tables.schema import Schema, Wishes, columns_named, infer_schema
-from ..tables.survey import Survey, survey
-from ..tables.values import MEDIA_TYPES, Converter, conventions_shown
+from ..tables.options import Reading
+from ..tables.parse.columns import Conventions
+from ..tables.parse.values import MEDIA_TYPES, Converter, conventions_shown
+from ..tables.read.locations import find_files
+from ..tables.schema.inference import Column
+from ..tables.schema.leaks import leak_warnings
+from ..tables.schema.profile import Survey, survey
+from ..tables.schema.roles import Schema, Wishes, columns_named, infer_schema
 from .row_splits import fractions_of, unused_fractions
 from .table import Table
 

@@ -14,15 +14,15 @@ from tpuexp import ConfigError, Features, InputFeature, Part, Rows, Source, User
 from ..features.category import CategoryInput
 from ..features.date import Date
 from ..features.timeseries import Timeseries, TimeseriesInput
-from ..tables.cells import Conventions
-from ..tables.inference import Column
-from ..tables.locations import find_files
 from ..tables.names import match_columns
-from ..tables.schema import columns_named
+from ..tables.parse.columns import Conventions
+from ..tables.parse.values import Converter, conventions_shown
+from ..tables.read.locations import find_files
+from ..tables.schema.inference import Column
+from ..tables.schema.profile import Survey, survey
+from ..tables.schema.roles import columns_named
 from ..tables.series import Series, read_series, without_repeats
-from ..tables.survey import Survey, survey
 from ..tables.time_grid import Grid
-from ..tables.values import Converter, conventions_shown
 from .forecast import Forecast
 from .row_splits import SPLIT_NAMES, boundaries, fractions_of, splits_by_key
 

@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 
 from tpuexp import ConfigError, UnusableValue
 
-from ..features.floats import as_float_list
-from ..features.spellings import plain, truth
-from ..features.tokens import bracketed_items, items_of
-from ..problems.media import MEDIA
-from .cells import blanked, is_date, is_number
-from .reading import Reading
-from .survey import Survey
+from ...features.floats import as_float_list
+from ...features.spellings import plain, truth
+from ...features.tokens import bracketed_items, items_of
+from ...problems.media import MEDIA
+from ..options import Reading
+from ..parse.columns import blanked, is_date, is_number
+from .profile import Survey
 
 _ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)(?:$|[\W_])|[a-z](?:Id|ID)$")
 _COUNTER_NAME = re.compile(r"(?i:index|idx|row(?:[\W_]?(?:num(?:ber)?|no))?|no\.?|#|key|unnamed.*)")

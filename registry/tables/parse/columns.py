@@ -6,8 +6,9 @@ import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from .blanks import blanked
-from .blocks import Block, Floats, Mask, as_mask
+from ..blocks import Block, Floats, Mask, as_mask
+from ..options import Reading
+from ..read.layout import shown
 from .conventions import (
     Conventions,
     conventions_of,
@@ -17,10 +18,9 @@ from .conventions import (
     only,
     orders_shown,
 )
-from .date_cells import DateParts, is_date, iso_seconds
-from .layout import shown
-from .number_cells import decimal_marks, has_mark, is_number, number_values, plain_numbers
-from .reading import Reading
+from .dates import DateParts, is_date, iso_seconds
+from .missing import blanked
+from .numbers import decimal_marks, has_mark, is_number, number_values, plain_numbers
 
 __all__ = ["Conventions", "blanked", "conventions_of", "dates", "is_date", "is_number", "numbers"]
 

@@ -10,14 +10,14 @@ import openpyxl
 
 from tpuexp import ConfigError, UserError
 
-from .blocks import SPACE, Rows
+from ..blocks import SPACE, Rows
+from ..formatting import spelled
+from ..options import Reading
 from .dialect import HEAD_ROWS
 from .grid import Grid
 from .header import Head, Record, find_header
 from .layout import EmptyFile, Layout
 from .notices import OTHER_SHEETS
-from .reading import Reading
-from .spelling import spelled
 from .streams import Stopped, Visit, damaged, open_seekable
 
 _BATCH_CELLS = 50_000

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import tpuexp
 from tpuexp import Features
 
-from .blocks import Block, as_array
-from .cells import Conventions, blanked, conventions_of, dates, numbers
-from .reading import Reading
-from .survey import Survey
+from ..blocks import Block, as_array
+from ..options import Reading
+from ..schema.profile import Survey
+from .columns import Conventions, blanked, conventions_of, dates, numbers
 
 MEDIA_TYPES = ("image", "audio")
 PROSE_TYPES = ("text", "pretrained_text")  # a message may well be "?" or "NA"

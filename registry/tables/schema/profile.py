@@ -19,12 +19,12 @@ import pyarrow as pa
 import tpuexp
 from tpuexp import Task, UserError
 
-from .blocks import Block, Floats, Integers
-from .files import TableFile
-from .findings import Findings, examine
+from ..blocks import Block, Floats, Integers
+from ..options import Reading
+from ..read.formats import TableFile
+from ..read.streams import Visit, stamp_of
+from .file_profile import Findings, examine
 from .joining import Joiner
-from .reading import Reading
-from .streams import Visit, stamp_of
 
 __all__ = ["Block", "Survey", "TableFile", "survey"]
 

@@ -9,7 +9,7 @@ from pyarrow import csv
 
 from tpuexp import UserError
 
-from .blocks import SPACE, Rows, stripped
+from ..blocks import SPACE, Rows, stripped
 from .grid import EMPTY_ROWS, BadRow, Grid
 from .layout import MAX_CELL, Layout, shown
 from .quotes import NO_SEPARATOR, Malformed, Splitter, Unclosed

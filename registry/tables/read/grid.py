@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from .blocks import SPACE, Integers, Mask, Rows, as_mask, check_lengths, stripped
+from ..blocks import SPACE, Integers, Mask, Rows, as_mask, check_lengths, stripped
 from .header import column_names
 from .layout import Layout, shown
 from .streams import Visit

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from tpuexp import ConfigError
 
-from .blocks import SPACE
+from ..blocks import SPACE
+from ..options import Reading
 from .header import Head, Record, find_header
 from .layout import Layout
 from .quotes import NO_SEPARATOR, Malformed, Splitter, Unclosed
-from .reading import Reading
 from .streams import Visit
 from .text import text_chunks
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .blanks import blanked
-from .blocks import Block, Mask, as_array
-from .date_cells import DateParts, is_date
-from .number_cells import decimal_marks, is_number
-from .reading import Reading
+from ..blocks import Block, Mask, as_array
+from ..options import Reading
+from .dates import DateParts, is_date
+from .missing import blanked
+from .numbers import decimal_marks, is_number
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from tpuexp import UserError
 
-from .blocks import SPACE, Rows, check_lengths, stripped
+from ..blocks import SPACE, Rows, check_lengths, stripped
+from ..formatting import spelled
 from .layout import MAX_CELL, Layout, check_width, shown
-from .spelling import spelled
 from .streams import Visit
 from .text import text_chunks
 

@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from tpuexp import UserError
 
-from .blocks import Integers
-from .files import TableFile
-from .findings import Findings
-from .layout import check_width
-from .names import match_columns
+from ..blocks import Integers
+from ..names import match_columns
+from ..read.formats import TableFile
+from ..read.layout import check_width
+from ..read.streams import Visit
+from .file_profile import Findings
 from .sampling import Sampler, lots_of
-from .streams import Visit
 from .tally import MOST_ODD, Tally, more_distinct
 
 

@@ -1,0 +1,1 @@
+"""Parses text into values: missing values, numbers and dates."""

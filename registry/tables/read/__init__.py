@@ -1,0 +1,1 @@
+"""Reads files as Arrow tables. `formats.py` lists the readers."""

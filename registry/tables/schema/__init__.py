@@ -1,0 +1,1 @@
+"""Profiles a table, and infers the type and the role of each column."""
