@@ -24,7 +24,7 @@ from ..tables.schema.roles import columns_named
 from ..tables.series import Series, read_series, without_repeats
 from ..tables.time_grid import Grid
 from .forecast import Forecast
-from .row_splits import SPLIT_NAMES, boundaries, fractions_of, splits_by_key
+from .row_splits import SPLIT_NAMES, fractions_of, split_boundaries, splits_by_key
 
 _WINDOW = 28
 _VALUES_AT_ONCE = 1_000_000
@@ -78,7 +78,7 @@ def open_windows(problem: Forecast) -> Source:
     times = np.concatenate([one.times[_has_target(one, features)] for one in series])
     if len(times) < 5:
         raise UserError(f"{problem.path} has only {len(times)} values to learn from.")
-    bounds = boundaries(times, np.ones(len(times)), fractions_of(problem, {}))
+    bounds = split_boundaries(times, np.ones(len(times)), fractions_of(problem, {}))
     starts = [
         f"{name} from {grid.spelled(bound)}"
         for name, bound, end in zip(SPLIT_NAMES[1:], bounds, [bounds[1], np.inf], strict=True)

@@ -12,7 +12,7 @@ import tpuexp
 from tpuexp import Features, Part, Problem, Rows, Source, UserError, declare_feature
 
 from ..features.vocabulary import as_text
-from ..problems.row_splits import drawn_splits, fractions_of, lot_of_name, unused_fractions
+from ..problems.row_splits import draw_splits, fractions_of, hash_name, unused_fractions
 from .files import Record, fingerprint, record_files, require_keys, sample, size_of
 from .values import Misfit, described, value_of
 
@@ -84,8 +84,8 @@ class _Draw:
         if self.by and start:
             # The first of a stratum is always trained on. In block after block, that would keep
             # rare classes out of validation, so from the second on each row is its own stratum.
-            strata = strata + [lot_of_name(str(start + row), self.seed) for row in range(count)]
-        return drawn_splits(start, strata, self.fractions, self.seed)
+            strata = strata + [hash_name(str(start + row), self.seed) for row in range(count)]
+        return draw_splits(start, strata, self.fractions, self.seed)
 
 
 @dataclass(frozen=True)

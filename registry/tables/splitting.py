@@ -9,7 +9,7 @@ import pyarrow as pa
 from tpuexp import ConfigError, UserError
 
 from ..features.spellings import plain
-from ..problems.row_splits import Fractions, boundaries, drawn_splits, lot_of_name, splits_by_key
+from ..problems.row_splits import Fractions, draw_splits, hash_name, split_boundaries, splits_by_key
 from .blocks import Block, as_array
 from .parse.values import Converter
 from .schema.profile import Survey
@@ -25,7 +25,7 @@ _NUMBER_STRATA = 20
 
 
 def at_random(fractions: Fractions, seed: int) -> Splitter:
-    return lambda block, start: drawn_splits(start, np.zeros(len(block.table)), fractions, seed)
+    return lambda block, start: draw_splits(start, np.zeros(len(block.table)), fractions, seed)
 
 
 def stratified(
@@ -34,9 +34,9 @@ def stratified(
     def split(block: Block, start: int) -> Any:
         if type_name == "number":
             ranks = converter.measures(block, column, "number").argsort(kind="stable").argsort()
-            return drawn_splits(start, ranks * _NUMBER_STRATA // len(ranks), fractions, seed)
+            return draw_splits(start, ranks * _NUMBER_STRATA // len(ranks), fractions, seed)
         coded = converter.values(block, column, "category").dictionary_encode()
-        return drawn_splits(start, coded.indices.fill_null(-1).to_numpy(), fractions, seed)
+        return draw_splits(start, coded.indices.fill_null(-1).to_numpy(), fractions, seed)
 
     return split
 
@@ -50,7 +50,7 @@ def by_time(
 def by_group(survey: Survey, column: str, fractions: Fractions, seed: int) -> Splitter:
     def lots(block: Block) -> Any:
         return _for_each_cell(
-            block, column, lambda cell: lot_of_name(plain(cell), seed) if cell else np.nan
+            block, column, lambda cell: hash_name(plain(cell), seed) if cell else np.nan
         )
 
     return _by_key(survey, column, lots, fractions)
@@ -88,7 +88,7 @@ def _by_key(
             f"The column {column} has too few different values to make {needed} splits by.",
             key="problem.split_column",
         )
-    bounds = boundaries(keys[known], survey.weights[known], fractions)
+    bounds = split_boundaries(keys[known], survey.weights[known], fractions)
     return lambda block, start: splits_by_key(keys_of(block), bounds)
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from tpuexp import UserError
 
+from ...problems.row_splits import hash_indices
 from ..blocks import Integers, Rows, evenly
 from ..options import Reading
 from ..parse.numbers import is_number
@@ -20,7 +21,7 @@ from ..read.header import column_names
 from ..read.layout import EmptyFile, Layout, check_width
 from ..read.notices import TOTALS, notices_of
 from ..read.streams import Visit
-from .sampling import Sampler, lots_of
+from .sampling import Sampler
 from .tally import Tally
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
@@ -86,7 +87,7 @@ def _one_pass(visit: Visit, layout: Layout, reading: Reading) -> Findings:
             visit.check()
             tallies.setdefault(name, Tally()).add(cells, rows.lines, reading)
         indices = np.arange(count, count + len(rows))
-        sampler.add(rows.table, lots_of(indices), np.column_stack([indices, rows.lines]))
+        sampler.add(rows.table, hash_indices(indices), np.column_stack([indices, rows.lines]))
         count += len(rows)
     if not count:
         return _without_rows(layout, [f"Passed over {visit.name}, which has no rows."])

@@ -7,13 +7,14 @@ import pyarrow as pa
 
 from tpuexp import UserError
 
+from ...problems.row_splits import hash_indices
 from ..blocks import Integers
 from ..names import match_columns
 from ..read.formats import TableFile
 from ..read.layout import check_width
 from ..read.streams import Visit
 from .file_profile import Findings
-from .sampling import Sampler, lots_of
+from .sampling import Sampler
 from .tally import MOST_ODD, Tally, more_distinct
 
 
@@ -75,8 +76,8 @@ class Joiner:
 
     def _add_sample(self, file: TableFile, findings: Findings) -> None:
         # Lots that are evenly spaced give each file its exact share of the sample.
-        ranks = lots_of(findings.labels[:, 0]).argsort().argsort()
-        lots = (ranks + lots_of(np.array([len(self._files)]))) / file.rows
+        ranks = hash_indices(findings.labels[:, 0]).argsort().argsort()
+        lots = (ranks + hash_indices(np.array([len(self._files)]))) / file.rows
         labels = np.column_stack([np.full(len(ranks), len(self._files)), findings.labels])
         self._sampler.add(file.aligned(findings.sample), lots, labels)
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...problems.row_splits import hash_indices
 from ..blocks import Block
 from ..parse.values import Converter
-from .sampling import lots_of
 
 _FEWEST_ROWS = 30
 _MOST_ROWS = 5000
@@ -20,7 +20,7 @@ _CLASSES = ("binary", "category")
 def leak_warnings(
     sample: Block, converter: Converter, inputs: Mapping[str, str], outputs: Mapping[str, str]
 ) -> Iterator[str]:
-    rows = np.argsort(lots_of(np.arange(len(sample.table))))[:_MOST_ROWS]
+    rows = np.argsort(hash_indices(np.arange(len(sample.table))))[:_MOST_ROWS]
 
     def keys(name: str, type_name: str) -> Any:
         if type_name in _MEASURES:

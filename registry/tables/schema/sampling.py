@@ -51,14 +51,6 @@ class Sampler:
         return table, labels
 
 
-def lots_of(indices: Integers) -> Floats:
-    """Random-looking numbers in [0, 1), by SplitMix64, that depend on a row's index alone."""
-    mixed = (indices.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return (mixed >> np.uint64(11)).astype(np.float64) / 2.0**53
-
-
 def _with_short_binaries(table: pa.Table) -> pa.Table:
     """Their first bytes tell a photo from a sound."""
     for index, kind in enumerate(table.schema.types):
