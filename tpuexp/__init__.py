@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tpuexp.config.features import declare_feature
     from tpuexp.core.errors import ConfigError, UserError
     from tpuexp.core.events import Task, notify
+    from tpuexp.core.processes import spawn
     from tpuexp.data.archives import open_location
     from tpuexp.data.cache import cached, path_or_url
     from tpuexp.data.downloads import download
@@ -66,6 +67,7 @@ __all__ = [
     "read_tfrecord",
     "register",
     "run",
+    "spawn",
     "sweep",
 ]
 
@@ -73,6 +75,7 @@ __all__ = [
 _MODULES = (
     "core.errors",
     "core.events",
+    "core.processes",
     "catalog.fields",
     "catalog.feature",
     "catalog.model",

@@ -1,8 +1,6 @@
-"""The process that talks to TensorFlow Datasets: DATASET DATA_DIR describe|prepare ANSWER_FILE."""
+"""The process that asks TensorFlow Datasets to describe or prepare a data set."""
 
-import json
 import re
-import sys
 from collections.abc import Iterator
 from functools import partialmethod
 from pathlib import Path
@@ -14,6 +12,8 @@ from tensorflow_datasets.core import visibility
 from tensorflow_datasets.core.download import downloader
 from tensorflow_datasets.core.utils import gcs_utils
 
+from tpuexp import ConfigError, UserError
+
 from ..features.image import DEFAULT_SIZE
 
 Settings = dict[str, Any]
@@ -22,7 +22,8 @@ _CONNECT_AND_STALL_SECONDS = (5, 60)
 _HIGHEST_RATE = 16_000
 
 
-def answer(dataset: str, data_dir: str, action: str) -> dict[str, Any]:
+def main(request: tuple[str, str, str]) -> dict[str, Any]:
+    dataset, data_dir, action = request  # the action is "describe" or "prepare"
     _limit_requests()
     try:
         builder = tfds.builder(dataset, data_dir=data_dir or None, try_gcs=False)
@@ -30,22 +31,21 @@ def answer(dataset: str, data_dir: str, action: str) -> dict[str, Any]:
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=config)
         return _description(builder)
-    except tfds.core.DatasetNotFoundError:
+    except tfds.core.DatasetNotFoundError as error:
         root = Path(data_dir or tfds.core.utils.file_utils.get_default_data_dir())
         local = [path.name for path in root.glob("*/") if path.name != "downloads"]
-        return {"known": [*local, *tfds.list_builders(with_community_datasets=False)]}
+        known = [*local, *tfds.list_builders(with_community_datasets=False)]
+        raise ConfigError.unknown("data set", dataset, known, "problem.dataset") from error
     except requests.RequestException as error:
         url = getattr(error.request, "url", None) or "its source"
-        return {
-            "error": [
-                f"Cannot download {dataset} from {url} ({type(error).__name__}).",
-                "Check the network, or give a folder that has it prepared as problem.data_dir.",
-            ]
-        }
+        raise UserError(
+            f"Cannot download {dataset} from {url} ({type(error).__name__}).",
+            "Check the network, or give a folder that has it prepared as problem.data_dir.",
+        ) from error
     except Exception as error:  # each data set's own code runs here
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
         told = lines if len(lines) <= 7 else [*lines[:3], "...", *lines[-3:]]
-        return {"error": [f"TensorFlow Datasets cannot {action} {dataset}:", *told]}
+        raise UserError(f"TensorFlow Datasets cannot {action} {dataset}:", *told) from error
 
 
 def _limit_requests() -> None:
@@ -124,7 +124,3 @@ def _coding(feature: Any) -> dict[str, Any]:
     if isinstance(feature, tfds.features.Audio) and feature.sample_rate:
         return {"rate": feature.sample_rate}
     return {}
-
-
-if __name__ == "__main__":
-    Path(sys.argv[4]).write_text(json.dumps(answer(*sys.argv[1:4])), encoding="utf-8")

@@ -1,16 +1,11 @@
 """The tfds problem at work. TFDS prepares and describes the files, and we read them."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tpuexp import ConfigError, Features, Source, Task, UserError
+from tpuexp import ConfigError, Features, Source, Task, UserError, spawn
 
 from ..problems.tfds import TensorFlowDatasets
 from ..problems.tfrecord import as_list
@@ -120,19 +115,7 @@ def _asked(*arguments: str) -> Description:
             "problem=tfds needs the tfds extra.", "In tpuexp's folder: pip install '.[tfds]'"
         )
     # Without NO_GCE_CHECK, TensorFlow and Google's clients ask a cloud metadata address.
-    environment = {**os.environ, "NO_GCE_CHECK": "true", "CUDA_VISIBLE_DEVICES": "-1"}
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "answer.json")
-        command = [sys.executable, "-P", "-m", f"{__package__}.tfds_process", *arguments, str(file)]
-        ended = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
-        )
-        if not file.exists():
-            last = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
-            raise UserError(f"TensorFlow Datasets ended with code {ended.returncode}.", *last)
-        answer: Description = json.loads(file.read_text(encoding="utf-8"))
-    if "known" in answer:
-        raise ConfigError.unknown("data set", arguments[0], answer["known"], "problem.dataset")
-    if "error" in answer:
-        raise UserError(*answer["error"])
-    return answer
+    env = {"NO_GCE_CHECK": "true", "CUDA_VISIBLE_DEVICES": "-1"}
+    with spawn(f"{__package__}.tfds_process", arguments, env) as child:
+        description: Description = child.result("TensorFlow Datasets")
+    return description

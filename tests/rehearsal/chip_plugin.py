@@ -10,7 +10,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
-from tpuexp.preflight.child import OFFLINE
+from tpuexp.preflight.offline import OFFLINE
 from tpuexp.registry.trainers import attached
 from tpuexp.registry.trainers.tpu import Tpu
 

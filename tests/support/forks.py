@@ -27,13 +27,15 @@ _PRELOADED = (
     *("tpuexp.training.run", "commands"),
 )
 _READ_ON_LOADING = ("PYTHONPATH", "KERAS_BACKEND", "KERAS_HOME", "TF_CPP_MIN_LOG_LEVEL")
+_SPAWNER = "tpuexp.core.processes"
+_COMMANDS = ("tpuexp", "tpuexp.scripting.background")
 _MOST_BYTES = 1 << 17
 _execute_child = subprocess.Popen._execute_child
 
 
 @contextlib.contextmanager
 def forking():
-    """Within it, `python -P -m tpuexp...` is forked, whether a test or tpuexp starts it."""
+    """Within it, `python -P -m tpuexp...` and what `spawn` starts are forked."""
     if sys.platform != "linux" or find_spec("libtpu"):  # which is not known to survive a fork
         yield
         return
@@ -80,14 +82,15 @@ def _starter(server_for):
         given = inspect.signature(_execute_child).bind(process, *arguments).arguments
         command = list(map(str, given["args"])) if isinstance(given["args"], list) else []
         environment = dict(given["env"] or os.environ)
-        is_ours = " ".join(command).startswith(f"{sys.executable} -P -m tpuexp")
+        starts = (f"{sys.executable} -P -m tpuexp", f"{sys.executable} -P -c from {_SPAWNER} ")
+        is_ours = " ".join(command).startswith(starts)
         if not is_ours or given["preexec_fn"] or given["pass_fds"]:
             return _execute_child(process, *arguments)
         settings = tuple((n, environment[n]) for n in _READ_ON_LOADING if n in environment)
         ends = given["p2cread"], given["c2pwrite"], given["errwrite"]
         streams = [inherited if end == -1 else end for inherited, end in enumerate(ends)]
         folder = os.path.abspath(given["cwd"] or ".")  # noqa: PTH100
-        request = command[3:], environment, folder, given["start_new_session"]
+        request = command[2:], environment, folder, given["start_new_session"]
         process.pid, process._child_created = server_for(settings).fork(request, streams), True
         pipes = "p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"
         return process._close_pipe_fds(*(given[name] for name in pipes))
@@ -124,13 +127,14 @@ def _serve(connection):
 
 
 def _become(request, streams):
-    (module, *arguments), environment, folder, is_session = request
+    (flag, target, *arguments), environment, folder, is_session = request
+    module = target if flag == "-m" else arguments[0]
     if is_session:
         os.setsid()
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    if module == "tpuexp":  # a sweep's workers must be in its session, and be its children
+    if module in _COMMANDS:  # a sweep's workers must be in its session, and be its children
         ours, theirs = _connected_pair()
         if not os.fork():
             ours.close()
@@ -148,6 +152,8 @@ def _become(request, streams):
     sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
     import_module("tpuexp.core.timing").restart()
     sys.argv[1:] = arguments
+    if flag == "-c":
+        return exec(target, {})
     return runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 

@@ -1,8 +1,6 @@
 """Ctrl-C and SIGTERM: raised at once by default, or held back until work has been saved."""
 
-import ctypes
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +8,6 @@ from pathlib import Path
 from types import FrameType
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_PR_SET_PDEATHSIG = 1
 
 
 class Interrupted(KeyboardInterrupt):
@@ -19,11 +16,6 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
         self.folder: Path | None = None
         """Where the interrupted work was saved, once that is known."""
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpuexp.catalog.trainer import Precision
-from tpuexp.preflight import child
+from tpuexp.preflight.offline import run_offline
 
 
 @dataclass(frozen=True)
@@ -29,5 +29,6 @@ class Estimate:
 
 
 def estimate(request: Request) -> Estimate:
-    answer = child.ask("tpuexp.preflight.tpu_compiler", request, "The TPU compiler's process")
-    return Estimate(**answer)
+    name = "The TPU compiler's process"
+    result: Estimate = run_offline("tpuexp.preflight.tpu_compiler", request, name)
+    return result

@@ -8,7 +8,6 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import UserError
 from tpuexp.data.prepare import prepare
-from tpuexp.preflight import child
 from tpuexp.preflight.estimate import Estimate, Request
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.training.runtime import load_tensorflow
@@ -140,10 +139,7 @@ def _needed_gib(message: str) -> float | None:
     return int(match[1]) / _GIB if match else None
 
 
-def _answer(request: dict[str, Any], scratch: Path) -> Estimate:
+def main(arguments: tuple[Request, Path]) -> Estimate:
+    request, _ = arguments
     load_tensorflow({"KERAS_BACKEND": "jax"})
-    return _Compiler(Request(**request)).estimate()
-
-
-if __name__ == "__main__":
-    child.answer(_answer)
+    return _Compiler(request).estimate()

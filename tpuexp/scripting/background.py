@@ -1,43 +1,49 @@
-"""A command that trains in a process of its own, while Python goes on."""
+"""Runs the `tpuexp` command in a child process while the calling script goes on."""
 
 import atexit
+import os
+import runpy
 import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from tpuexp.core.errors import UserError
+from tpuexp.core.processes import spawn
 
 
 class Background:
+    """A command that is running in the background. It is stopped when Python exits."""
+
     def __init__(self, arguments: Sequence[str]) -> None:
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as we do
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tpuexp", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=self._complaints,
-            start_new_session=True,  # so that interrupting a cell does not stop it
-        )
+        self._child = spawn(__name__, list(arguments), background=True)
         atexit.register(self.stop)
 
     def is_alive(self) -> bool:
-        """Raises the mistake that ended it, if one did."""
-        code = self._process.poll()
+        """Return whether the command is still running, or raise the error that ended it."""
+        code = self._child.process.poll()
         if code is None:
             return True
-        self._complaints.seek(0)
-        lines = self._complaints.read().decode(errors="replace").splitlines()
+        lines = self._child.log_tail().splitlines()
         if code == 2:
             raise UserError(*lines[-10:])
-        if code == -signal.SIGTERM:  # before it had begun
+        if code == -signal.SIGTERM:  # it was stopped before it had installed its signal handlers
             return False
-        if code < 0 or (code == 1 and any(line.startswith("Traceback") for line in lines)):
+        # A run that merely failed or diverged also exits with 1, but prints no traceback.
+        has_traceback = any(line.startswith(("Traceback", '  File "')) for line in lines)
+        if code < 0 or (code == 1 and has_traceback):
             raise RuntimeError("\n".join([f"Training ended with code {code}.", *lines[-30:]]))
         return False
 
     def stop(self) -> None:
-        if self._process.poll() is None:
-            self._process.send_signal(signal.SIGTERM)
-            self._process.wait()
+        """Ask the command to save its work, and wait for it to end."""
+        self._child.process.terminate()
+        self._child.process.wait()
+
+
+def main(arguments: list[str]) -> None:
+    """Run the command, keeping only its stderr."""
+    with Path(os.devnull).open("wb") as devnull:
+        os.dup2(devnull.fileno(), 1)
+    sys.argv[1:] = arguments
+    runpy.run_module("tpuexp", run_name="__main__")

@@ -13,7 +13,7 @@ from tpuexp.core.events import Event, Notice, listening
 from tpuexp.data import cache
 from tpuexp.data.records import framed_records
 from tpuexp.data.shards import Prepared, Split, load_prepared
-from tpuexp.preflight import child
+from tpuexp.preflight.offline import run_offline
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
 
@@ -44,7 +44,8 @@ class _Request:
 def rehearse(experiment: Experiment, prepared: Prepared, replicas: int) -> Rehearsed:
     settings = dict(prepared.features.network_settings())
     request = _Request(experiment.to_config(), prepared.key, settings, replicas)
-    return Rehearsed(**child.ask(__name__, request, "The rehearsal's process"))
+    result: Rehearsed = run_offline(__name__, request, "The rehearsal's process")
+    return result
 
 
 class _Rehearsal:
@@ -122,16 +123,12 @@ class _Rehearsal:
         return replace(split, files=(str(file),), examples=len(records))
 
 
-def _answer(request: dict[str, Any], scratch: Path) -> Rehearsed:
+def main(arguments: tuple[_Request, Path]) -> Rehearsed:
     try:
-        return _Rehearsal(_Request(**request), scratch).run()
+        return _Rehearsal(*arguments).run()
     except UserError:
         raise
     except Exception as error:  # a plugin's layer may raise anything
         from tpuexp.preflight.uncompilable import Uncompilable
 
         raise Uncompilable.in_a_run(error) from error
-
-
-if __name__ == "__main__":
-    child.answer(_answer)

@@ -1,21 +1,18 @@
-"""A worker process: it trains job after job, keeping TensorFlow and its traced step between them.
-
-Messages are pickled on stdin and stdout, which only the supervisor that started it holds.
-"""
+"""A worker process, which trains job after job and keeps its compiled model between them."""
 
 import faulthandler
 import os
-import pickle
 import queue
 import signal
 import threading
+from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import events, interrupts, timing
-from tpuexp.core.errors import UserError, disk_full
+from tpuexp.core.errors import UserError
+from tpuexp.core.processes import parent
 from tpuexp.data.shards import load_prepared
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.workers.jobs import EpochScored, Job, Outcome, Started
@@ -27,37 +24,24 @@ if TYPE_CHECKING:
 
 class Worker:
     def __init__(self) -> None:
-        self._outbox = os.fdopen(os.dup(1), "wb")
-        os.dup2(2, 1)  # whatever a library prints goes to the log
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._session: Session | None = None
-        self._pipe = os.fdopen(os.dup(0), "rb")
-        # Some libraries look at stdin as they load.
-        with Path(os.devnull).open("rb") as nothing:
-            os.dup2(nothing.fileno(), 0)
         self._listener = threading.Thread(target=self._listen, daemon=True)
 
     def serve(self) -> None:
-        with events.listening(self._send):
+        with events.listening(parent().send):
             while True:
-                job = self._inbox.get() if self._session else self._receive()
+                job = self._inbox.get() if self._session else parent().receive()
                 if self._session:  # the first job bears this process's start
                     timing.restart()
-                try:
-                    self._send(self._train(job))
-                except UserError as error:
-                    self._send(error)
-                except OSError as error:
-                    if not (full := disk_full(error)):
-                        raise
-                    self._send(full)
+                parent().send_result(partial(self._train, job))
 
     def _train(self, job: Job) -> Outcome:
         experiment = Experiment.from_config(job.config)
         self._session = self._session or self._open_session(experiment, job)
         from tpuexp.training.run import Run, train
 
-        self._send(Started())
+        parent().send(Started())
         prepared = load_prepared(job.data_key)
         if prepared is None:
             raise UserError(
@@ -67,7 +51,7 @@ class Worker:
 
         def should_prune(epoch: int, value: float) -> bool:
             if job.reports_epochs:
-                self._send(EpochScored(epoch, value))
+                parent().send(EpochScored(epoch, value))
             return job.can_be_pruned and self._inbox.get()
 
         def is_worth_saving(value: float) -> bool:
@@ -90,10 +74,6 @@ class Worker:
         )
         return Outcome(*train(self._session, run))
 
-    def _send(self, message: object) -> None:
-        self._outbox.write(pickle.dumps(message))
-        self._outbox.flush()
-
     def _open_session(self, experiment: Experiment, job: Job) -> "Session":
         hardware = runtime.connect(experiment.trainer, job.hosts)
         import_module("tpuexp.training.run")
@@ -107,18 +87,10 @@ class Worker:
 
     def _listen(self) -> None:
         while True:
-            self._inbox.put(self._receive())
-
-    def _receive(self) -> Any:
-        try:
-            return pickle.load(self._pipe)
-        except (EOFError, pickle.UnpicklingError):
-            os._exit(0)  # the supervisor is gone
+            self._inbox.put(parent().receive())
 
 
-def main() -> None:
-    # Unlike the listening thread, this works while native code hangs with the GIL.
-    interrupts.die_with_parent()
+def main(request: None) -> None:
     faulthandler.enable()
     if hasattr(signal, "SIGUSR1"):
         faulthandler.register(signal.SIGUSR1, all_threads=False)
@@ -128,7 +100,3 @@ def main() -> None:
             Worker().serve()
     except interrupts.Interrupted as interruption:
         os._exit(128 + interruption.signal_number)
-
-
-if __name__ == "__main__":
-    main()

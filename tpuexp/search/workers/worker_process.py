@@ -1,21 +1,16 @@
 """The supervisor's handle on one worker process."""
 
-import contextlib
-import os
-import pickle
 import queue
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tpuexp.core.processes import spawn
 from tpuexp.search.workers.jobs import Job
-
-_LOG_TAIL_BYTES = 8000
 
 
 class Died:
@@ -29,15 +24,9 @@ class WorkerProcess:
         self.timed_out = False
         self._log = log
         log.parent.mkdir(exist_ok=True)
-        with log.open("wb") as stderr:
-            # -P keeps the working directory off the import path, as it is for this process.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tpuexp.search.workers.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                env={**os.environ, **environment},
-            )
+        log.unlink(missing_ok=True)
+        self._child = spawn("tpuexp.search.workers.worker", env=environment, log=log)
+        self._process = self._child.process
         threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
 
     @property
@@ -45,10 +34,7 @@ class WorkerProcess:
         return self._process.poll() is not None
 
     def send(self, message: object) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):  # it has died, and the listener will say so
-            self._process.stdin.write(pickle.dumps(message))
-            self._process.stdin.flush()
+        self._child.send(message)
 
     def ask_to_stop(self) -> None:
         self._process.terminate()
@@ -73,24 +59,16 @@ class WorkerProcess:
         return f"its worker was killed by {name}" + ", perhaps for memory" * (name == "SIGKILL")
 
     def log_tail(self) -> str:
-        return self._log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
+        return self._child.log_tail()
 
     def close(self, *, keep_log: bool) -> None:
-        self._process.kill()
-        self._process.wait()
-        assert self._process.stdin
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
+        self._child.close()
         if not keep_log:
             self._log.unlink(missing_ok=True)
 
     def _listen(self, inbox: "queue.SimpleQueue[Any]") -> None:
-        assert self._process.stdout
-        with self._process.stdout as pipe:
-            try:
-                while True:
-                    inbox.put((self, pickle.load(pipe)))
-            except (EOFError, pickle.UnpicklingError):
-                pass
-            finally:
-                inbox.put((self, Died()))
+        try:
+            for message in self._child.messages():
+                inbox.put((self, message))
+        finally:
+            inbox.put((self, Died()))
