@@ -10,16 +10,11 @@ from unittest import mock
 import tpuexp
 from tpuexp import testing
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
-from tpuexp.cli.main import main
+from tpuexp.cli.main import COMMANDS, main
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import leaf_hints, literals_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import built_in_folder
-
-COMMANDS = (
-    *("", "list", "check", "doctor", "init", "import", "prepare", "cache", "evaluate", "predict"),
-    *("report", "watch", "compress", "export", "serve", "submit vertex", "submit tony"),
-)
 
 
 def public_names():
@@ -83,7 +78,7 @@ def _parser_of(command):
 
 
 def _commands():
-    for command in COMMANDS:
+    for command in ("", *COMMANDS, "submit vertex", "submit tony"):
         name, parser = f"tpuexp {command}".strip(), _parser_of(command)
         if parser is None or parser.prog != name:  # an unknown command is taken for an override
             continue

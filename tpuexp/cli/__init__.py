@@ -1,1 +1,1 @@
-"""The command line: one small module a command."""
+"""The command line. Each command is one module here, and one row of `main.COMMANDS`."""

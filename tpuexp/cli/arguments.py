@@ -1,31 +1,34 @@
-"""Arguments that several commands share."""
+"""The argument parser, and the arguments that several commands share."""
 
 import argparse
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 from tpuexp.config.keys import assign
 from tpuexp.config.overrides import Overrides, parse_value
 from tpuexp.config.sources import PRIMARY, YAML_SUFFIXES
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, nearest
+from tpuexp.typing import JsonObject
+
+_Number = TypeVar("_Number", int, float)
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes flags anywhere among the other arguments, and raises its errors."""
+    """Accepts flags anywhere among the other arguments, and raises its errors as UserError."""
 
-    def __init__(self, command: str, description: str, **options: object) -> None:
+    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
         super().__init__(
             prog=f"tpuexp {command}".strip(),
+            usage=usage,
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
-            **options,  # type: ignore[arg-type]
         )
 
-    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         options, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             name = unknown[0].partition("=")[0]
@@ -37,20 +40,32 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{self.prog}: {message}", f"See `{self.prog} --help`.")
 
 
-def bounded(kind: type, low: float, high: float) -> Callable[[str], Any]:
-    """The `type` of a numeric argument."""
+def bounded(kind: type[_Number], low: float, high: float) -> Callable[[str], _Number]:
+    """Return an argparse `type` for a number from `low` to `high`."""
 
-    def number(text: str) -> Any:
+    def number(text: str) -> _Number:
         if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"it takes {low:g} to {high:g}, not {text}")
+            raise argparse.ArgumentTypeError(f"it must be from {low:g} to {high:g}, not {text}")
         return value
 
     return number
 
 
+def local_path(text: str) -> str:
+    """An argparse `type` for an output that cannot be a URL."""
+    if "://" in text:
+        raise argparse.ArgumentTypeError("this command cannot write to a URL. Give -o a path.")
+    return text
+
+
+def add_run_argument(parser: Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep to use its best run")
+
+
 def add_config_arguments(parser: Parser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="what to change")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep")
+    """Add the arguments that choose an experiment. `parse_overrides` reads them."""
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run a sweep")
     parser.add_argument(
         "-cd",
         "--config-dir",
@@ -60,20 +75,20 @@ def add_config_arguments(parser: Parser) -> None:
         default=[],
         type=_folder,
         metavar="DIR",
-        help="another folder of configs, which wins over ./conf",
+        help="another config folder, which takes precedence over ./conf",
     )
     parser.add_argument(
-        "-cn", "--config-name", metavar="NAME", help="a file in such a folder, as the experiment"
+        "-cn", "--config-name", metavar="NAME", help="an experiment file in that folder"
     )
     parser.add_argument(
         "--experiment-json",
         type=_experiment_file,
         metavar="TEXT",
-        help="an experiment file's content, which is how `tpuexp submit` sends one",
+        help="an experiment as JSON text, as `tpuexp submit` passes it to a job",
     )
 
 
-def overrides_of(options: argparse.Namespace) -> Overrides:
+def parse_overrides(options: argparse.Namespace) -> Overrides:
     arguments = list(options.overrides)
     if options.experiment_json:
         arguments.insert(0, f"experiment={options.experiment_json}")
@@ -86,10 +101,10 @@ def overrides_of(options: argparse.Namespace) -> Overrides:
     return Overrides.parse(arguments)
 
 
-def problem_values(arguments: Sequence[str]) -> dict[str, Any]:
-    """The values of `problem.KEY=VALUE` arguments, for a command that composes no config."""
+def parse_problem_values(arguments: Sequence[str]) -> JsonObject:
+    """Parse `problem.KEY=VALUE` arguments, for a command that composes no config."""
     overrides = Overrides.parse(arguments)
-    values: dict[str, Any] = {}
+    values: JsonObject = {}
     for key, typed in overrides.typed.items():
         if key not in overrides.fixed or not key.startswith("problem."):
             raise UserError(f"{typed} is not of the form problem.KEY=VALUE.")
@@ -99,7 +114,7 @@ def problem_values(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _experiment_file(text: str) -> Path:
-    """Kept in the cache, so that the commands that are printed to resume or repeat it hold."""
+    """Save the experiment in the cache, so that printed commands to resume or repeat it work."""
     from tpuexp.data.cache import building, cache_root, digest_of
 
     try:

@@ -11,10 +11,10 @@ from tpuexp.report.text import size
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("cache", f"Show what the cache holds, or clear it. {VARIABLE} moves it.")
+    parser = Parser("cache", f"Show or clear the cache. Set {VARIABLE} to move it.")
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(inventory.KINDS))
-    parser.add_argument("--clear", action="store_true", help="remove it; runs are not touched")
-    options = parser.read(arguments)
+    parser.add_argument("--clear", action="store_true", help="delete it; run folders are kept")
+    options = parser.parse(arguments)
     for kind in set(options.kinds) - set(inventory.KINDS):
         raise ConfigError.unknown("kind", kind, inventory.KINDS)
     kinds = dict.fromkeys(options.kinds or inventory.KINDS)
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
             return 0
         if entries:
             rows = [[kind, about, size(total)] for (kind, about), total in sizes.most_common()]
-            terminal.table(["kind", "of", "size"], rows, text=2)
+            terminal.table(["kind", "content", "size"], rows, text=2)
             terminal.line()
         terminal.line(f"{size(sizes.total()) if entries else 'Nothing'} in {cache_root()}", "bold")
     return 0

@@ -2,11 +2,10 @@
 
 import argparse
 from dataclasses import asdict
-from typing import Any
 
 from tpuexp import api
-from tpuexp.cli.arguments import Parser, bounded
-from tpuexp.cli.output import complain, open_terminal
+from tpuexp.cli.arguments import Parser, add_run_argument, bounded, local_path
+from tpuexp.cli.output import open_terminal, print_error
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task
 from tpuexp.data.inventory import in_use
@@ -19,26 +18,25 @@ from tpuexp.runs.folder import claimed_out, readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 from tpuexp.training import runtime
+from tpuexp.typing import JsonObject
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, JsonObject] = {
     "prune": {"sparsity": 0.8, "pattern": "magnitude"},
     "morphnet": {"budget": 0.5, "cost": "flops", "strength": None},
 }
 _COSTS = {
     "parameters": ("parameters", score),
-    "nonzero_parameters": ("  of those, not zero", score),
+    "nonzero_parameters": ("  nonzero", score),
     "flops": ("FLOPs", score),
-    "nonzero_flops": ("  of those, not by zero", score),
+    "nonzero_flops": ("  with nonzero weights", score),
     "compressed_bytes": ("compressed size", size),
     "latency_ms": ("latency", milliseconds),
 }
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().read(arguments)
+    options = _parser().parse(arguments)
     request = _request(options)
-    if "://" in options.output:
-        raise UserError("compress writes to this machine.", "Give -o a folder.")
     source = open_run(readable_folder(options.run))
     with open_terminal() as terminal, in_use(), claimed_out(options.output, "") as path:
         out = RunFolder(path)
@@ -46,15 +44,15 @@ def main(arguments: list[str]) -> int:
         ended = api.run(compression.overrides())
         assert ended
         if (result := ended[1]).status != "complete":
-            hint = "Give -o a new folder, and add a lower hparams.learning_rate."
-            complain([f"The run {result.status}: {result.reason}.", hint])
+            hint = "Try a lower hparams.learning_rate, and give -o a new folder."
+            print_error([f"The run {result.status}: {result.reason}.", hint])
             return 1
         hardware = runtime.connect(out.experiment().trainer)
         with Task("Measuring"):
             old, new = (asdict(measured(run, result.metric, hardware)) for run in (source, out))
         compression.record(metric=result.metric, before=old, after=new)
         rows = [Change(f"validation {result.metric}", old["score"], new["score"])]
-        rows += [Change(title, old[key], new[key], how) for key, (title, how) in _COSTS.items()]
+        rows += [Change(title, old[key], new[key], fmt) for key, (title, fmt) in _COSTS.items()]
         terminal.line()
         show_changes(terminal, ("before", "after"), rows)
         terminal.line()
@@ -63,29 +61,36 @@ def main(arguments: list[str]) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser("compress", "Train a run on into a smaller one, and say what that cost.")
-    parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep folder for its best")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as hparams.epochs=5")
+    parser = Parser("compress", "Make a trained model smaller, fine-tune it, and compare the two.")
+    add_run_argument(parser)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="e.g. hparams.epochs=5")
     parser.add_argument("--method", required=True, choices=_DEFAULTS)
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the new run folder")
+    parser.add_argument(
+        "-o", "--output", required=True, type=local_path, metavar="DIR", help="the new run folder"
+    )
     prune, morphnet = (parser.add_argument_group(method) for method in _DEFAULTS)
     prune.add_argument(
-        "--sparsity", type=bounded(float, 0.01, 0.999), help="the share of zeros (default: 0.8)"
+        "--sparsity",
+        type=bounded(float, 0.01, 0.999),
+        help="the fraction of weights to zero (default: 0.8)",
     )
-    prune.add_argument("--pattern", choices=("magnitude", "two_of_four"))
+    prune.add_argument("--pattern", choices=("magnitude", "two_of_four"), help="default: magnitude")
     morphnet.add_argument(
-        "--budget", type=bounded(float, 0.001, 4), help="a share of the cost (default: 0.5)"
+        "--budget",
+        type=bounded(float, 0.001, 4),
+        help="the fraction of cost to keep (default: 0.5)",
     )
-    morphnet.add_argument("--cost", choices=("flops", "parameters"))
+    morphnet.add_argument("--cost", choices=("flops", "parameters"), help="default: flops")
     morphnet.add_argument(
         "--strength",
         type=bounded(float, 0, 1000),
-        help="of the penalty (default: it rises as needed); 0 narrows all layers alike",
+        help="the penalty's weight (default: rises as needed); 0 shrinks all layers equally",
     )
     return parser
 
 
-def _request(options: argparse.Namespace) -> dict[str, Any]:
+def _request(options: argparse.Namespace) -> JsonObject:
+    """Return the method and its options, with defaults filled in."""
     request = {"method": options.method, **_DEFAULTS[options.method]}
     if options.pattern == "two_of_four":
         request["sparsity"] = 0.5
@@ -93,6 +98,6 @@ def _request(options: argparse.Namespace) -> dict[str, Any]:
         for key in keys:
             if (value := getattr(options, key)) is not None:
                 if method != options.method:
-                    raise UserError(f"--{key} goes with --method {method}.")
+                    raise UserError(f"--{key} only works with --method {method}.")
                 request[key] = value
     return request

@@ -1,4 +1,4 @@
-"""`tpuexp doctor`. It loads no TensorFlow, which may be what is broken, and asks no network."""
+"""`tpuexp doctor`. It uses neither the network nor TensorFlow, which may be what is broken."""
 
 import os
 import platform
@@ -13,11 +13,11 @@ from tpuexp.data.cache import VARIABLE, cache_root
 from tpuexp.preflight.conflicts import Conflict, Setup
 from tpuexp.preflight.installed import Installed
 
-_NOT_FOR_USERS = ("dev", "test")
+_DEVELOPMENT_EXTRAS = ("dev", "test")
 
 
 def main(arguments: list[str]) -> int:
-    Parser("doctor", "Tell what is installed and attached, and how to mend it.").read(arguments)
+    Parser("doctor", "Show versions and devices, and how to fix any conflict.").parse(arguments)
     tpu, pod = find("trainer", "tpu")(), os.environ.get("TPU_NAME", "")
     installed, passed_over = Installed(), find("trainer", "auto")().passed_over()
     # Where JAX drives this machine's chips, TPU_NAME is at most their own name.
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
         tpu.recipe(),
         find("trainer", "jax")().recipe(),
     )
-    conflicts = [*setup.conflicts(), *_of_variables(setup)]
+    conflicts = [*setup.conflicts(), *_environment_conflicts(setup)]
     with open_terminal() as terminal:
         for name, value in (_software(setup) | _machine(setup)).items():
             terminal.line(f"{name:<11} {value}")
@@ -51,8 +51,8 @@ def _software(setup: Setup) -> dict[str, str]:
         found = (f"{name} {version}" for name in names if (version := installed.version(name)))
         return ", ".join(found) or "not installed"
 
-    extras = [extra for extra in installed.extras("tpuexp") if extra not in _NOT_FOR_USERS]
-    lacking = [e for e in extras if installed.unmet(installed.requirements("tpuexp", e))]
+    extras = [extra for extra in installed.extras("tpuexp") if extra not in _DEVELOPMENT_EXTRAS]
+    missing = [e for e in extras if installed.unmet(installed.requirements("tpuexp", e))]
     return {
         "Python": f"{platform.python_version()} ({sys.executable})",
         "tpuexp": installed.version("tpuexp") or "not installed",
@@ -60,14 +60,15 @@ def _software(setup: Setup) -> dict[str, str]:
         "Keras": versions("keras", "keras-hub"),
         "JAX": versions("jax", "jaxlib"),
         "libtpu": installed.version("libtpu") or "not installed",
-        "Extras": ", ".join(extra for extra in extras if extra not in lacking) or "none",
-        "Not added": ", ".join(lacking) or "none",
+        "Extras": ", ".join(extra for extra in extras if extra not in missing) or "none",
+        "Not added": ", ".join(missing) or "none",
     }
 
 
 def _machine(setup: Setup) -> dict[str, str]:
     tpus = [f"{count} × {kind}" for kind, count in Counter(setup.chips).items()]
-    tpus += [f"the pod {setup.pod}"] * bool(setup.pod)
+    if setup.pod:
+        tpus.append(f"the pod {setup.pod}")
     return {
         "TPU": ", ".join(tpus) or "none",
         "GPUs": str(len(find("trainer", "gpu")().attached()) or "none"),
@@ -76,7 +77,7 @@ def _machine(setup: Setup) -> dict[str, str]:
     }
 
 
-def _of_variables(setup: Setup) -> list[Conflict]:
+def _environment_conflicts(setup: Setup) -> list[Conflict]:
     conflicts, is_remote = [], os.environ.get(VARIABLE, "").startswith("gs://")
     if is_remote and not setup.installed.version("gcsfs"):
         conflicts.append(Conflict("A cache on gs:// needs gcsfs.", "pip install gcsfs"))
@@ -100,11 +101,11 @@ def _advice(setup: Setup) -> list[str]:
     elif find("trainer", "gpu")().attached():
         if installed.unmet(installed.requirements("tpuexp", "gpu")) and not has_tpu_build:
             lines += [
-                "If CUDA's libraries are missing, in tpuexp's folder:",
+                "If the CUDA libraries are missing, run this in tpuexp's folder:",
                 "  pip install '.[gpu]'",
             ]
     elif not installed.has_jax_for_tpu() and not has_tpu_build:
-        lines += ["For the estimates of `check --tpu`, in tpuexp's folder:"]
+        lines += ["For the estimates of `check --tpu`, run this in tpuexp's folder:"]
         lines += ["  pip install '.[tpu-compiler]'"]
     if has_tpu_build:
         lines.append("Installing tpuexp or an extra brings tensorflow back. After that, run:")

@@ -14,10 +14,10 @@ from tpuexp.report.summaries import show_metrics
 def main(arguments: list[str]) -> int:
     parser = Parser("evaluate", "Score a trained run on labelled examples.")
     trained_run.add_arguments(parser, "validation")
-    parser.add_argument("--json", action="store_true", help="print JSON alone on stdout")
-    options = parser.read(arguments)
+    parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
+    options = parser.parse(arguments)
     with open_terminal(sys.stderr if options.json else None) as terminal, in_use():
-        members = trained_run.open_data(options, labelled=True)
+        members = trained_run.open_members(options, labelled=True)
         metrics, split = evaluate(members), members[0].split
         if not options.json:
             show_metrics(terminal, {"value": metrics})

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tpuexp.cli.arguments import Parser
+from tpuexp.cli.arguments import Parser, add_run_argument, local_path
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
@@ -18,26 +18,29 @@ _USUAL_AGREEMENT = 0.95
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("export", "Write a run's model for another runtime, and score it there.")
-    parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep folder for its best")
+    parser = Parser("export", "Export a trained model, and compare its scores with the run's.")
+    add_run_argument(parser)
     parser.add_argument("--format", required=True, choices=TITLES)
-    parser.add_argument("--quantize", choices=("dynamic", "float16", "int8"), help="for litert")
+    parser.add_argument("--quantize", choices=("dynamic", "float16", "int8"), help="litert only")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="PATH", help="a file; for savedmodel, a folder"
+        "-o",
+        "--output",
+        required=True,
+        type=local_path,
+        metavar="PATH",
+        help="the file or SavedModel folder",
     )
-    options = parser.read(arguments)
+    options = parser.parse(arguments)
     if options.quantize and options.format != "litert":
-        raise UserError("--quantize goes with --format litert.")
-    if "://" in options.output:
-        raise UserError("export writes to this machine.", "Give -o a path.")
+        raise UserError("--quantize only works with --format litert.")
     run, path = open_run(readable_folder(options.run)), Path(options.output).expanduser().resolve()
     with open_terminal() as terminal, in_use():
         exported = export(run, options.format, options.quantize, path)
         old, new, features = exported.before, exported.after, run.features()
-        firsts = (
+        main_metrics = (
             features.metric_name(n, next(iter(f.metrics))) for n, f in features.outputs.items()
         )
-        metrics = dict.fromkeys([run.read("result.json")["metric"], *firsts])
+        metrics = dict.fromkeys([run.read("result.json")["metric"], *main_metrics])
         changes = [
             *(
                 Change(f"validation {name}", old.metrics[name], new.metrics[name])
@@ -51,10 +54,10 @@ def main(arguments: list[str]) -> int:
         title = f"{TITLES[options.format]} {options.quantize or ''}".strip()
         show_changes(terminal, ("run", title), changes)
         terminal.line()
-        terminal.line(f"They give the same answer for {exported.agreement:.1%} of the examples.")
+        terminal.line(f"The predictions agree for {exported.agreement:.1%} of the examples.")
         if options.quantize in ("int8", "dynamic") and exported.agreement < _USUAL_AGREEMENT:
             milder = "dynamic" if options.quantize == "int8" else "float16"
-            terminal.line(f"That is a large change; --quantize {milder} makes less.", "yellow")
+            terminal.line(f"That is low. Try --quantize {milder}, which changes less.", "yellow")
         terminal.line(f"Saved in {shown_path(path)}", "bold")
         terminal.line(
             f"Its inputs and outputs are described in {shown_path(description_file(path))}"

@@ -1,11 +1,10 @@
-"""Hydra's flags that show something and train nothing."""
+"""Hydra's flags, such as --cfg and --info, which print something instead of training."""
 
 import argparse
-from typing import Any
 
 from omegaconf import OmegaConf
 
-from tpuexp.cli.arguments import Parser, overrides_of
+from tpuexp.cli.arguments import Parser, parse_overrides
 from tpuexp.config.composition import compose
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
@@ -14,6 +13,7 @@ from tpuexp.config.yaml_files import to_yaml
 from tpuexp.core.errors import ConfigError
 from tpuexp.data.sources import resolve_auto
 from tpuexp.search.plan import plan_studies
+from tpuexp.typing import JsonObject
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -38,8 +38,8 @@ def add_arguments(parser: Parser) -> None:
     group.add_argument("-r", "--run", action="store_true", help=argparse.SUPPRESS)
 
 
-def answer(options: argparse.Namespace) -> bool:
-    """Returns whether one of the flags was given."""
+def handle(options: argparse.Namespace) -> bool:
+    """Print what the flags ask for, and return whether any was given."""
     if not (options.cfg or options.info or options.shell_completion):
         return False
     hydra = create_hydra(options.config_dir)
@@ -47,14 +47,14 @@ def answer(options: argparse.Namespace) -> bool:
         if options.shell_completion:
             hydra.shell_completion(PRIMARY, options.overrides)
             return True
-        overrides = overrides_of(options)
+        overrides = parse_overrides(options)
         if options.cfg == "job":
             for plan in plan_studies(hydra.config_loader, overrides):
                 heading = f"---\n# {plan.name}\n" if plan.name else ""
                 config = plan.to_config() | {"out": plan.composition.out}
                 print(heading + _section(config, options.package), end="")
             return True
-        shown = Overrides.parse(list(overrides.typed.values()))  # without any password
+        shown = Overrides.parse(list(overrides.typed.values()))  # passwords are removed
         arguments = resolve_auto(compose(hydra.config_loader, shown)).hydra_arguments
         if options.cfg:
             hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
@@ -63,7 +63,7 @@ def answer(options: argparse.Namespace) -> bool:
     return True
 
 
-def _section(config: dict[str, Any], package: str | None) -> str:
+def _section(config: JsonObject, package: str | None) -> str:
     if package in (None, "_global_"):
         return to_yaml(config)
     absent = object()

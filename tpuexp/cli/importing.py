@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
-from tpuexp.cli.arguments import Parser, problem_values
-from tpuexp.cli.output import complain
+from tpuexp.cli.arguments import Parser, parse_problem_values
+from tpuexp.cli.output import print_error
 from tpuexp.importers.files import format_experiment, import_file
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser(
         "import",
-        "Print a Ludwig config, or that of a Vertex AI or AI Platform tuning job, as an\n"
-        "experiment, headed by what is not carried over.",
+        "Convert a Ludwig config, or a Vertex AI or AI Platform tuning config, and print\n"
+        "the experiment. A comment at its top lists what could not be carried over.",
     )
     parser.add_argument("file", metavar="FILE", type=Path, help="the config, as YAML or JSON")
     parser.add_argument(
@@ -25,16 +25,16 @@ def main(arguments: list[str]) -> int:
         default=[],
         type=_pair,
         metavar="NAME=KEY",
-        help="our key for a tuning parameter, or our name for its metric",
+        help="the tpuexp key for a tuning parameter, or the tpuexp name for a metric",
     )
-    options = parser.read(arguments)
-    values = problem_values(options.values)
+    options = parser.parse(arguments)
+    values = parse_problem_values(options.values)
     draft = import_file(options.file.expanduser(), dict(options.map))
     draft.override_problem(values)
     print(format_experiment(draft, options.file.name), end="")
     if count := len(draft.left_out()):
         summary = f"Not carried over: {count} of {len(draft.settings)} keys. The file lists them."
-        complain([summary, *draft.advice])
+        print_error([summary, *draft.advice])
     return 0
 
 

@@ -16,12 +16,18 @@ _KINDS = (*CHOICE_KEYS, "feature", "probe")
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("list", "List the entries and sets that can be chosen.")
+    parser = Parser("list", "List the available problems, models, hparams sets and more.")
     parser.add_argument("kind", nargs="?", metavar="KIND", help=", ".join(_KINDS))
     parser.add_argument(
-        "-cd", "--config-dir", action="append", default=[], type=Path, metavar="DIR"
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="also list its configs",
     )
-    options = parser.read(arguments)
+    options = parser.parse(arguments)
     plurals = {f"{kind}{'es' if kind == 'search' else 's'}": kind for kind in _KINDS}
     wanted = plurals.get(options.kind, options.kind)
     if wanted and wanted not in _KINDS:
@@ -30,23 +36,22 @@ def main(arguments: list[str]) -> int:
         for position, kind in enumerate([wanted] if wanted else _KINDS):
             if position:
                 terminal.line()
-            rows = [
-                [name, *facts] for name, facts in sorted(_options(kind, options.config_dir).items())
-            ]
+            found = _options(kind, options.config_dir)
+            rows = [[name, *found[name]] for name in sorted(found)]
             terminal.table([kind, "origin", ""], rows, text=3)
     return 0
 
 
 def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
-    """The origin and summary of each name, as composition would resolve it."""
+    """Return each name's origin and summary. A config file hides an entry of the same name."""
     if kind == "feature":
         return _feature_types()
     found = {name: (origin_of(entry), _summary(entry)) for name, entry in entries(kind).items()}
-    brought = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
+    origins = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
     for folder in reversed(conf_folders(config_dirs)):
         for file in sorted((folder / kind).rglob("*")):
             if file.suffix in YAML_SUFFIXES and file.is_file() and not file.name.startswith("."):
-                origin = brought.get(folder, f"from {file}")
+                origin = origins.get(folder, f"from {file}")
                 name = file.relative_to(folder / kind).with_suffix("").as_posix()
                 found[name] = (origin, _first_comment(file))
     return found
@@ -63,7 +68,7 @@ def _feature_types() -> dict[str, tuple[str, str]]:
 
 def _summary(entry: type) -> str:
     text = inspect.cleandoc(entry.__doc__ or "").partition("\n")[0]
-    return "" if text.startswith(f"{entry.__name__}(") else text  # what dataclass makes up
+    return "" if text.startswith(f"{entry.__name__}(") else text  # dataclass's default docstring
 
 
 def _first_comment(file: Path) -> str:

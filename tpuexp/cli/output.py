@@ -1,5 +1,6 @@
-"""Where the commands' words go: results and progress to stdout, complaints to stderr."""
+"""How commands report: results and progress on stdout, errors on stderr."""
 
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -9,7 +10,7 @@ from tpuexp.core.events import listening
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.text import printable
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 
 @contextmanager
@@ -18,5 +19,10 @@ def open_terminal(file: TextIO | None = None) -> Iterator[Terminal]:
         yield terminal
 
 
-def complain(lines: Sequence[str], *, details: str = "") -> None:
-    print(printable(details + "\n".join(lines[:_MOST_LINES])), file=sys.stderr)
+def print_error(lines: Sequence[str], *, details: str = "") -> None:
+    print(printable(details + "\n".join(lines[:_MAX_LINES])), file=sys.stderr)
+
+
+def interrupted_exit_code(interruption: KeyboardInterrupt) -> int:
+    """Return 128 plus the signal's number, as a shell does."""
+    return 128 + int(getattr(interruption, "signal_number", signal.SIGINT))

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tpuexp.cli import trained_run
-from tpuexp.cli.arguments import Parser
+from tpuexp.cli.arguments import Parser, local_path
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
@@ -15,17 +15,17 @@ from tpuexp.report.summaries import shown_path
 def main(arguments: list[str]) -> int:
     parser = Parser("predict", "Write a trained run's predictions to a CSV file.")
     trained_run.add_arguments(parser, "test")
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    parser.add_argument(
+        "-o", "--output", required=True, type=local_path, metavar="FILE", help="the CSV file"
+    )
     parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
     parser.add_argument(
         "--verbatim", action="store_true", help="do not escape cells that look like formulas"
     )
-    options = parser.read(arguments)
-    if "://" in options.output:
-        raise UserError("predict writes to this machine.", "Give -o a path.")
+    options = parser.parse(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
     with open_terminal() as terminal, in_use():
-        members = trained_run.open_data(options, labelled=False)
+        members = trained_run.open_members(options, labelled=False)
         file.parent.mkdir(parents=True, exist_ok=True)
         predict(members, file, probabilities=options.probabilities, verbatim=options.verbatim)
         count = members[0].split.examples
@@ -40,5 +40,5 @@ def _writable(file: Path) -> Path:
     if file.suffix.lower() not in (".csv", ".txt", "") or file.name == "-":
         raise UserError(f"Predictions go to a CSV file, not {file.name}.", "Give -o a .csv name.")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UserError(f"Cannot write {file}: {folder} is not a folder that you can write to.")
+        raise UserError(f"Cannot write {file}: {folder} is not a writable folder.")
     return file

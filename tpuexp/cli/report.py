@@ -15,9 +15,9 @@ def main(arguments: list[str]) -> int:
     parser = Parser("report", "Write the report of a run or a sweep, or compare several.")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="run or sweep folders")
     parser.add_argument(
-        "-o", "--output", metavar="FILE", help="default: in RUN, or for several ./report.html"
+        "-o", "--output", metavar="FILE", help="default: RUN/report.html, or ./report.html"
     )
-    options = parser.read(arguments)
+    options = parser.parse(arguments)
     folders = list(dict.fromkeys(map(readable_folder, options.runs)))
     page = page_for(folders)
     home = folders[0] if len(folders) == 1 and "://" not in options.runs[0] else Path.cwd()
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
         atomic.write_text(file, page)
     except OSError as error:
         cause = f"Cannot write {file}: {error.strerror}."
-        raise disk_full(error) or UserError(cause, "Give another place with -o FILE.") from error
+        raise disk_full(error) or UserError(cause, "Choose another file with -o FILE.") from error
     with open_terminal() as terminal:
         show_advice(terminal, advice_for(folders[0]) if len(folders) == 1 else [])
         terminal.line(f"Wrote {shown_path(file)}", "bold")

@@ -6,7 +6,7 @@ import signal
 
 from tpuexp.cli.arguments import Parser, bounded
 from tpuexp.cli.output import open_terminal
-from tpuexp.cli.trained_run import take_trainer
+from tpuexp.cli.trained_run import split_trainer_arguments
 from tpuexp.core.errors import UserError
 from tpuexp.core.interrupts import Interrupted
 
@@ -14,9 +14,9 @@ _TOKEN_VARIABLE = "TPUEXP_SERVE_TOKEN"
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().read(arguments)
+    options = _parser().parse(arguments)
     if not re.fullmatch(r"\w[\w.-]*", options.name, re.ASCII):
-        raise UserError("--name takes letters, digits, dots, _ and -.")
+        raise UserError("--name may only contain letters, digits, dots, _ and -.")
     if options.token is not None and not re.fullmatch(r"[!-~]+", options.token):
         raise UserError(
             f"The token, from --token or {_TOKEN_VARIABLE}, is empty or not plain ASCII."
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _model_and_trainer(arguments: list[str]) -> tuple[str, str]:
-    trainer, (model, *others) = take_trainer(arguments)
+    trainer, (model, *others) = split_trainer_arguments(arguments)
     name = trainer.pop("name", "auto")
     if others or trainer or name not in ("auto", "cpu", "gpu"):
         raise UserError("serve takes one run or export, and trainer=auto, cpu or gpu.")
@@ -51,16 +51,16 @@ def _model_and_trainer(arguments: list[str]) -> tuple[str, str]:
 
 
 def _parser() -> Parser:
-    parser = Parser("serve", "Answer requests over HTTP, on TensorFlow Serving's routes.")
+    parser = Parser("serve", "Serve predictions over HTTP, with TensorFlow Serving's REST API.")
     parser.add_argument("model", metavar="RUN_OR_EXPORT", help="a run, a sweep or an export")
     parser.add_argument("overrides", nargs="*", metavar="trainer=NAME", help="auto, cpu or gpu")
     for flag, kind, default, meaning in (
-        ("--host", str, "127.0.0.1", "0.0.0.0 lets other machines in"),
-        ("--port", bounded(int, 0, 65535), 8501, "0 takes a free one"),
-        ("--name", str, "default", "the model's, in the routes"),
-        ("--max-batch", bounded(int, 1, 4096), 32, "examples at once; 1 turns batching off"),
-        ("--max-queue", bounded(int, 1, 1e6), 2048, "examples that may wait"),
-        ("--max-body-mb", bounded(float, 0.001, 2000), 32, "the largest request"),
+        ("--host", str, "127.0.0.1", "0.0.0.0 accepts other machines"),
+        ("--port", bounded(int, 0, 65535), 8501, "0 picks a free port"),
+        ("--name", str, "default", "the model's name in the routes"),
+        ("--max-batch", bounded(int, 1, 4096), 32, "the largest batch; 1 turns batching off"),
+        ("--max-queue", bounded(int, 1, 1e6), 2048, "how many examples may wait"),
+        ("--max-body-mb", bounded(float, 0.001, 2000), 32, "the size limit for a request"),
     ):
         parser.add_argument(
             flag, type=kind, default=default, help=f"{meaning} (default: {default})"
@@ -68,6 +68,6 @@ def _parser() -> Parser:
     parser.add_argument(
         "--token",
         default=os.environ.get(_TOKEN_VARIABLE),
-        help=f"a bearer token to ask for; {_TOKEN_VARIABLE} keeps it out of the process list",
+        help=f"require this bearer token; set {_TOKEN_VARIABLE} to hide it from ps",
     )
     return parser

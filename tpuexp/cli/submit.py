@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
+from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.output import open_terminal
 from tpuexp.cloud import tony
 from tpuexp.cloud.job import Job
@@ -30,7 +30,9 @@ def main(arguments: list[str]) -> int:
     if first not in services:
         if first.isalpha():
             raise ConfigError.unknown("service", first, services)
-        parser = Parser("submit", "Each service has a --help of its own.", usage=_USAGE)
+        parser = Parser(
+            "submit", "Run on Vertex AI or YARN. Each service has its own --help.", usage=_USAGE
+        )
         parser.parse_known_args(arguments)
         parser.error("name the service first: vertex or tony")
     # Notices go to stderr, so that a request or a command can be piped.
@@ -40,11 +42,11 @@ def main(arguments: list[str]) -> int:
 
 
 def _vertex(arguments: list[str]) -> None:
-    options = _vertex_parser().read(arguments)
-    for flag, stand_in in {"project": "PROJECT", "image": "IMAGE"}.items():
+    options = _vertex_parser().parse(arguments)
+    for flag, placeholder in {"project": "PROJECT", "image": "IMAGE"}.items():
         if not (getattr(options, flag) or options.dry_run):
             raise UserError(f"Submitting needs --{flag}. See `tpuexp submit vertex --help`.")
-        setattr(options, flag, getattr(options, flag) or stand_in)
+        setattr(options, flag, getattr(options, flag) or placeholder)
     gpus = gpus_for(options.accelerator, options.accelerators, options.machine)
     job = _job(options, has_accelerator=bool(options.tpu or gpus))
     is_tuning = options.multirun and not (options.tpu or options.custom_job)
@@ -76,26 +78,38 @@ def _vertex_parser() -> Parser:
     parser = _parser("vertex", "Send a run or a sweep to Vertex AI.")
     add = parser.add_argument
     project = os.environ.get("GOOGLE_CLOUD_PROJECT")
-    add("--project", type=_like(r"[\w.:-]+", "a project's id"), default=project)
-    region = _like(r"[a-z]+(-[a-z]+\d*)+", "a region such as us-central1")
+    add(
+        "--project",
+        type=_matching(r"[\w.:-]+", "a project id"),
+        default=project,
+        help="the project id",
+    )
+    region = _matching(r"[a-z]+(-[a-z]+\d*)+", "a region such as us-central1")
     add("--region", type=region, default="us-central1", help="default: %(default)s")
     add("--image", help="a container built from tpuexp's Dockerfile")
-    add("--bucket", metavar="URL", help="results go to a dated folder in it, unless out= is set")
+    add("--bucket", metavar="URL", help="results go to a dated folder here, unless out= is set")
     add("--tpu", metavar="TYPE", help=", ".join(TPUS))
     add("--machine", metavar="TYPE", help=f"default: one with the GPUs, or {DEFAULT_MACHINE}")
     add("--accelerator", metavar="TYPE", help="a GPU, such as NVIDIA_TESLA_T4")
-    add("--accelerators", type=_at_least(1), metavar="N", help="on each machine")
+    add("--accelerators", type=_at_least(1), metavar="N", help="how many each machine has")
     add("--custom-job", action="store_true", help="run tpuexp's own sweep, not a tuning job")
-    add("--spot", action="store_true", help="use machines that may be taken away")
+    add("--spot", action="store_true", help="use spot (preemptible) machines")
     add("--service-account", metavar="EMAIL", help="the account that the job runs as")
-    add("--in-image", type=Path, action="append", default=[], metavar="FOLDER", help="holds data")
-    endpoint = _like(r"https?://\S+", "an https:// URL")
-    add("--endpoint", type=endpoint, metavar="URL", help="in place of the region's public one")
+    add(
+        "--in-image",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="a data folder that the image already contains",
+    )
+    endpoint = _matching(r"https?://\S+", "an https:// URL")
+    add("--endpoint", type=endpoint, metavar="URL", help="default: the region's public endpoint")
     return parser
 
 
 def _tony(arguments: list[str]) -> None:
-    options = _tony_parser().read(arguments)
+    options = _tony_parser().parse(arguments)
     cluster = tony.Cluster(
         workers=options.workers,
         servers=options.ps,
@@ -118,18 +132,18 @@ def _tony(arguments: list[str]) -> None:
         except OSError as error:
             raise UserError(f"Cannot write {file}: {error.strerror}.") from error
         with open_terminal(sys.stderr) as terminal:
-            terminal.line(f"Wrote {file}. This submits it:")
+            terminal.line(f"Wrote {file}. Submit it with:")
     print(tony.submit_command(file, options.jar, options.venv))
 
 
 def _tony_parser() -> Parser:
     parser = _parser("tony", "Write tony.xml, and print the command that submits it to YARN.")
     add = parser.add_argument
-    memory = _like(r"[1-9]\d*[gm]", "a size such as 8g or 512m")
+    memory = _matching(r"[1-9]\d*[gm]", "a size such as 8g or 512m")
     add("--memory", type=memory, default="8g", help="for each task (default: %(default)s)")
     add("--cores", type=_at_least(1), default=4, metavar="N", help="for each task (default: 4)")
     add("--gpus", type=_at_least(0), default=0, metavar="N", help="for each worker")
-    add("--retries", type=_at_least(0), default=2, metavar="N", help="each resumes (default: 2)")
+    add("--retries", type=_at_least(0), default=2, metavar="N", help="job restarts (default: 2)")
     add("--queue", help="YARN's queue")
     add("--venv", metavar="ZIP", help="a zipped Python environment with tpuexp, sent to each node")
     add("--python", metavar="PATH", help="on the nodes (default: python3, or venv/bin/python)")
@@ -142,8 +156,8 @@ def _parser(service: str, description: str) -> Parser:
     parser = Parser(f"submit {service}", description)
     add_config_arguments(parser)
     add = parser.add_argument
-    add("--dry-run", action="store_true", help="print it, and neither send nor write anything")
-    add("--workers", type=_at_least(1), default=1, metavar="N", help="machines, with the chief")
+    add("--dry-run", action="store_true", help="print the job without sending or saving it")
+    add("--workers", type=_at_least(1), default=1, metavar="N", help="machines, counting the chief")
     add("--ps", type=_at_least(0), default=0, metavar="N", help="parameter servers")
     return parser
 
@@ -151,7 +165,7 @@ def _parser(service: str, description: str) -> Parser:
 def _job(options: argparse.Namespace, *, has_accelerator: bool) -> Job:
     with _without_credentials() if options.dry_run else nullcontext():
         return Job.of(
-            overrides_of(options),
+            parse_overrides(options),
             options.config_dir,
             is_sweep=options.multirun,
             has_accelerator=has_accelerator,
@@ -160,7 +174,7 @@ def _job(options: argparse.Namespace, *, has_accelerator: bool) -> Job:
 
 @contextmanager
 def _without_credentials() -> Iterator[None]:
-    """Composing may read a table's columns, and gcsfs would then search for credentials."""
+    """Keep gcsfs from searching for credentials, which it would do to read a table's columns."""
     from fsspec.config import conf
 
     protocols = ("gs", "gcs")
@@ -180,15 +194,15 @@ def _without_credentials() -> Iterator[None]:
         del conf["gs"]["token"]
 
 
-def _like(pattern: str, what: str) -> Callable[[str], str]:
+def _matching(pattern: str, what: str) -> Callable[[str], str]:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise argparse.ArgumentTypeError(f"it takes {what}, not '{text}'")
+            raise argparse.ArgumentTypeError(f"it must be {what}, not '{text}'")
         return text
 
     return check
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    check = _like(r"0*[1-9]\d*" if least else r"\d+", f"a whole number of at least {least}")
+def _at_least(minimum: int) -> Callable[[str], int]:
+    check = _matching(r"0*[1-9]\d*" if minimum else r"\d+", f"a whole number of at least {minimum}")
     return lambda text: int(check(text))

@@ -2,15 +2,15 @@
 
 import argparse
 import shlex
-import signal
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuexp import api
 from tpuexp.cli import hydra_flags
-from tpuexp.cli.arguments import Parser, add_config_arguments, overrides_of
-from tpuexp.cli.output import complain, open_terminal
+from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
+from tpuexp.cli.main import COMMANDS
+from tpuexp.cli.output import interrupted_exit_code, open_terminal, print_error
 from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, spell
 from tpuexp.core.interrupts import Interrupted
@@ -24,27 +24,9 @@ if TYPE_CHECKING:
     from tpuexp.search.leaderboard import Leaderboard
     from tpuexp.search.sweep import SweepResult
 
-_USAGE = """\
-tpuexp [KEY=VALUE ...]                    train once
-       tpuexp [KEY=VALUE ...] -m                 sweep
-       tpuexp list [KIND]                        what can be chosen
-       tpuexp check [KEY=VALUE ...] [--tpu TYPE] validate and build, but train nothing
-       tpuexp doctor                             versions, devices and conflicts
-       tpuexp init DATA [--target COLUMN]        print an experiment inferred from the data
-       tpuexp import FILE                        print another tool's config as an experiment
-       tpuexp prepare [KEY=VALUE ...]            write a problem's shards
-       tpuexp cache [--clear]                    what the cache holds
-       tpuexp evaluate RUN [DATA] [--json]       score a run or a sweep's best
-       tpuexp predict RUN [DATA] -o FILE         write its predictions
-       tpuexp report RUN [RUN ...]               write report.html; several runs are compared
-       tpuexp watch RUN                          follow a running job, and probe it
-       tpuexp compress RUN --method M -o DIR     prune it, or narrow it with MorphNet
-       tpuexp export RUN --format F -o PATH      as a SavedModel, for LiteRT or for ONNX
-       tpuexp serve RUN_OR_EXPORT                answer requests over HTTP
-       tpuexp submit vertex|tony [KEY=VALUE ...] send it to Vertex AI or to YARN"""
 _DESCRIPTION = """\
-Choose problem=, model=, hparams=, trainer=, search= or experiment=, and change any
-key under them. The same out=FOLDER again resumes.
+Choose a problem=, model=, hparams=, trainer=, search= or experiment=, and override
+any key under them. To resume a job, run it again with the same out=FOLDER.
 
 examples:
   tpuexp -m
@@ -52,20 +34,29 @@ examples:
   tpuexp problem=table problem.path=train.csv problem.target=income
   tpuexp problem=images problem.path=photos hparams=fine_tune hparams.epochs=10
   tpuexp model=mlp model.width=64,256 'hparams.dropout=interval(0, 0.5)' -m"""
-_NOT_THE_CHIEF = "The chief has ended. It alone has the results."
+_NOT_THE_CHIEF = "The chief has ended. Only the chief reports the results."
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("", _DESCRIPTION, usage=_USAGE)
+    parser = Parser("", _DESCRIPTION, usage=_usage())
     add_config_arguments(parser)
     hydra_flags.add_arguments(parser)
     parser.add_argument("--version", action="version", version=metadata.version("tpuexp"))
-    options = parser.read(vertex_trial.as_overrides(arguments))
-    if hydra_flags.answer(options):
+    options = parser.parse(vertex_trial.as_overrides(arguments))
+    if hydra_flags.handle(options):
         return 0
-    overrides = overrides_of(options)
+    overrides = parse_overrides(options)
     with open_terminal() as terminal:
-        return (_sweep if options.multirun else _run)(terminal, options, overrides)
+        if options.multirun:
+            return _sweep(terminal, options, overrides)
+        return _run(terminal, options, overrides)
+
+
+def _usage() -> str:
+    rows = {"[KEY=VALUE ...]": "train once", "[KEY=VALUE ...] -m": "run a sweep"}
+    rows |= {f"{name} {command.arguments}": command.summary for name, command in COMMANDS.items()}
+    width = max(map(len, rows))
+    return "\n       ".join(f"tpuexp {call:<{width}} {summary}" for call, summary in rows.items())
 
 
 def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) -> int:
@@ -89,8 +80,8 @@ def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) 
         hint = "Lower hparams.learning_rate, or set hparams.clip_norm=1."
     elif result.reason == "out of memory":
         hint = "Lower hparams.batch_size or problem.image_size."
-    complain([f"The run {result.status}: {result.reason}.", hint])
-    # To Vertex, a trial that exits 0 with no measurement is infeasible, and no fault of the job.
+    print_error([f"The run {result.status}: {result.reason}.", hint])
+    # Vertex AI counts a trial that exits 0 without a measurement as infeasible, not as failed.
     return 0 if result.status == "diverged" and vertex_trial.is_trial() else 1
 
 
@@ -107,13 +98,13 @@ def _sweep(terminal: Terminal, options: argparse.Namespace, overrides: Overrides
             _show_best(terminal, options, overrides, *ranked[0])
     folder = result.folder.path
     if result.studies:
-        _show_counts(terminal, result)
+        _show_sweep_summary(terminal, result)
     if result.interruption:
         if not folder.exists():
             raise result.interruption
         return _interrupted(terminal, options, overrides, folder, result.interruption)
     if not any(study.ranked for study in result.studies):
-        complain(summaries.failure_lines(result.studies, folder))
+        print_error(summaries.failure_lines(result.studies, folder))
         return 1
     return 0
 
@@ -125,11 +116,12 @@ def _show_best(
     study: "Leaderboard",
     trial: "TrialRecord",
 ) -> None:
+    """Print the best trial's test score, and a command that trains it again."""
     run = study.folder.trial(trial.number).read_result()
     metric = study.goals.epoch_goal[0]
     if run and metric in run.metrics.get("test", {}):
         value = score(run.metrics["test"][metric])
-        terminal.line(f"On the test split, which chose nothing, the best has {metric} {value}.")
+        terminal.line(f"On the test split (held out), the best trial has {metric} {value}.")
     plan = study.plan
     values = dict(trial.params)
     if plan.search.metric:
@@ -152,14 +144,15 @@ def _show_best(
     terminal.line(f"  {_command(options, list(arguments.values()))}", "cyan")
 
 
-def _show_counts(terminal: Terminal, result: "SweepResult") -> None:
+def _show_sweep_summary(terminal: Terminal, result: "SweepResult") -> None:
     from tpuexp.report.facts import StudyFacts
     from tpuexp.report.sweep_advice import advice_for_study
     from tpuexp.search.leaderboard import by_problem, count_states, leaderboard
 
     terminal.line()
-    for studies in by_problem(result.studies) if not result.interruption else ():
-        for best, _ in leaderboard(studies)[:1]:
+    for studies in by_problem(result.studies):
+        if not result.interruption and (ranked := leaderboard(studies)):
+            best, _ = ranked[0]
             summaries.show_advice(terminal, advice_for_study(StudyFacts.of("", best.folder)))
     for study in result.studies:
         if study.stopped:
@@ -180,14 +173,15 @@ def _interrupted(
     interruption: KeyboardInterrupt,
 ) -> int:
     arguments = {"out": f"out={folder}"} | overrides.typed
-    command = _command(options, [*arguments.values(), *["-m"] * options.multirun])
+    if options.multirun:
+        arguments["-m"] = "-m"
     terminal.line("Interrupted. To resume:", "yellow")
-    terminal.line(f"  {command}", "cyan")
+    terminal.line(f"  {_command(options, list(arguments.values()))}", "cyan")
     if "trainer.host" in arguments:
         terminal.line("Run it on every host, each with its own trainer.host.")
     if "search.storage" in arguments:
-        terminal.line("Any password is left out: put it back, or set PGPASSWORD.")
-    return 128 + int(getattr(interruption, "signal_number", signal.SIGINT))
+        terminal.line("Any database password is left out. Add it again, or set PGPASSWORD.")
+    return interrupted_exit_code(interruption)
 
 
 def _command(options: argparse.Namespace, arguments: list[str]) -> str:

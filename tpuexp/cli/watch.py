@@ -18,20 +18,20 @@ from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.report.dashboard import headlines, probe_cells, screen
 from tpuexp.report.following import Follower
 
-_SECONDS_A_LOOK = 0.5
-_SECONDS_A_LINE = 5.0
+_POLL_SECONDS = 0.5
+_SECONDS_BETWEEN_LINES = 5.0
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("watch", "Follow a run or a sweep. `tpuexp list probe` names the probes.")
+    parser = Parser("watch", "Follow a run or a sweep live. `tpuexp list probe` lists the probes.")
     parser.add_argument("run", metavar="RUN", help="a run or sweep folder")
-    parser.add_argument("--trial", type=int, metavar="N", help="of a sweep: the one to show")
-    parser.add_argument("--probe", metavar="NAME", help="print this probe's values, and end")
+    parser.add_argument("--trial", type=int, metavar="N", help="which trial of a sweep to show")
+    parser.add_argument("--probe", metavar="NAME", help="print this probe's values and exit")
     parser.add_argument("--json", action="store_true", help="with --probe: print them as JSON")
-    parser.add_argument("--once", action="store_true", help="print one screen, and end")
-    options = parser.read(arguments)
+    parser.add_argument("--once", action="store_true", help="print one screen and exit")
+    options = parser.parse(arguments)
     if "://" in options.run:
-        raise UserError("watch follows a folder on a disk. For a URL, use `tpuexp report`.")
+        raise UserError("watch needs a local folder. For a URL, use `tpuexp report`.")
     if options.json and not options.probe:
         parser.error("--json needs --probe NAME")
     with closing(Follower(Path(options.run).expanduser().absolute(), options.trial)) as job:
@@ -66,11 +66,14 @@ def _print_probe(job: Follower, name: str, *, as_json: bool) -> None:
 
 
 def _show_live(job: Follower, console: Console) -> None:
-    with _keyboard() as key_within, Live(console=console, screen=True, auto_refresh=False) as live:
+    with (
+        _keyboard() as wait_for_key,
+        Live(console=console, screen=True, auto_refresh=False) as live,
+    ):
         while not job.is_over:
             job.ask(0.05)
             live.update(screen(job, *console.size, with_keys=True), refresh=True)
-            key = key_within(_SECONDS_A_LOOK)
+            key = wait_for_key(_POLL_SECONDS)
             if key in ("q", "Q"):
                 break
             if key.isdigit() and int(key) <= len(job.menu):
@@ -83,18 +86,18 @@ def _print_lines(job: Follower) -> None:
     with open_terminal() as terminal:
         last, printed_at = "", 0.0
         while not job.is_over:
-            job.ask(_SECONDS_A_LOOK)
+            job.ask(_POLL_SECONDS)
             line = "; ".join(text for text, _ in headlines(job))
-            if line != last and time.monotonic() - printed_at >= _SECONDS_A_LINE:
+            if line != last and time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
                 terminal.line(line)
                 last, printed_at = line, time.monotonic()
-            time.sleep(_SECONDS_A_LOOK)
+            time.sleep(_POLL_SECONDS)
             job.refresh()
 
 
 @contextmanager
 def _keyboard() -> Iterator[Callable[[float], str]]:
-    """Yields what waits so many seconds for a key."""
+    """Yield a function that waits some seconds for a key, and returns it or an empty string."""
 
     def no_key(seconds: float) -> str:
         time.sleep(seconds)
@@ -102,7 +105,7 @@ def _keyboard() -> Iterator[Callable[[float], str]]:
 
     def key(seconds: float) -> str:
         is_pressed = select.select([sys.stdin], [], [], seconds)[0]
-        # A closed terminal reads as empty, again and again.
+        # A closed terminal reads as empty forever, so that counts as quitting.
         return (os.read(0, 64) or b"q").decode("ascii", "ignore")[:1] if is_pressed else ""
 
     if sys.platform == "win32" or not sys.stdin.isatty():
