@@ -37,7 +37,7 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     composition = resolve_auto(compose_run(create_hydra(config_dirs).config_loader, overrides))
     from tpuexp.data.inventory import in_use
     from tpuexp.runs.channel import serving
-    from tpuexp.runs.folder import claimed_out
+    from tpuexp.runs.folder import output_folder
     from tpuexp.training.engines.tasks import assist
 
     experiment = composition.experiment
@@ -56,7 +56,7 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
         return None
     name = f"{experiment.problem.name}_{experiment.model.name}"
     training = _on_hosts(experiment, group) if group else _in_this_process(experiment)
-    with in_use(), training as train, claimed_out(composition.out, name) as out:
+    with in_use(), training as train, output_folder(composition.out, name) as out:
         try:
             # Whichever process trains must answer `tpuexp watch`.
             with nullcontext() if group else serving(out):
@@ -89,16 +89,16 @@ def check(
     tpu: TpuType | None = None,
 ) -> None:
     """Validate the config and the data, and build the model. A search that is set is checked."""
-    from tpuexp.runs.folder import claimed_out
+    from tpuexp.runs.folder import output_folder
     from tpuexp.search.goals import Goals
     from tpuexp.search.plan import plan_studies
 
     loader = create_hydra(config_dirs).config_loader
     composition = resolve_auto(compose(loader, overrides))
     if composition.out:
-        with claimed_out(composition.out, ""):
+        with output_folder(composition.out, ""):
             pass
-    if not (is_sweep or overrides.asks_for_sweep or composition.search != Search()):
+    if not (is_sweep or overrides.swept_keys or composition.search != Search()):
         _check(composition, tpu)
         return
     for plan in plan_studies(loader, overrides, has_accelerator=True if tpu else None):
@@ -185,7 +185,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> "RunResult":
         notices.extend([event.text] if isinstance(event, Notice) else [])
 
     folder.check_is_ours()
-    with folder.owned():
+    with folder.locked():
         with listening(keep):
             prepared, goal = _check_inputs(composition)
         folder.check_same(experiment, prepared.digest)

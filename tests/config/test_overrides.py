@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tpuexp.config.overrides import Overrides, parse_value, spell
+from tpuexp.config.overrides import Overrides, format_value, parse_value
 
 from commands import composed
 
@@ -25,7 +25,7 @@ values = st.recursive(
 @example("true")
 @example("a\\")
 def test_a_spelled_value_reads_back_the_same(value):
-    assert repr(parse_value("key", spell(value)).value()) == repr(value)
+    assert repr(parse_value("key", format_value(value)).value()) == repr(value)
 
 
 @given(names.filter(lambda text: "${" not in text))

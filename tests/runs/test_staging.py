@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tpuexp.core.errors import UserError
-from tpuexp.runs.folder import claimed_out
+from tpuexp.runs.folder import output_folder
 from tpuexp.runs.remote.mirror import Mirror
 from tpuexp.runs.remote.store import Store
 
@@ -81,16 +81,16 @@ def test_files_of_others_and_unusable_urls_are_refused(url):
     assert files_in("my store") == ["checkpoints/theirs"]
     tpuexp(*QUICK, f"out={url}/checkpoints/theirs/run").refused("Cannot", url)
     tpuexp(*QUICK, "out=nothing://a/b").refused("Cannot open nothing://a/b")
-    with claimed_out(url, ""):
+    with output_folder(url, ""):
         tpuexp(*QUICK, f"out={url}/").refused("Another tpuexp")
 
 
 def test_an_error_still_stores_the_work_and_a_failed_store_keeps_it(url):
-    with pytest.raises(KeyboardInterrupt), claimed_out(url, "") as folder:
+    with pytest.raises(KeyboardInterrupt), output_folder(url, "") as folder:
         write(folder / "manifest.json", "{}")
         raise KeyboardInterrupt
     assert files_in("my store") == ["manifest.json"]
-    with pytest.raises(UserError, match="are kept in") as raised, claimed_out(url, "") as folder:
+    with pytest.raises(UserError, match="are kept in") as raised, output_folder(url, "") as folder:
         write(folder / "checkpoints/1", "weights")
         write("my store/checkpoints", "in the way")
     assert str(folder) in str(raised.value)
@@ -118,7 +118,7 @@ def test_results_go_last_and_removals_after_them(url, tmp_path):
 
 
 def test_a_study_is_stored_between_transactions_and_rules_its_trials(url):
-    with claimed_out(url, "") as folder:
+    with output_folder(url, "") as folder:
         for name in ("manifest.json", "trials/0/train.log", "trials/1/train.log"):
             write(folder / name, "")
         with closing(add_trial(folder / "study.db", 0)) as connection:
@@ -126,7 +126,7 @@ def test_a_study_is_stored_between_transactions_and_rules_its_trials(url):
         unfinished = add_trial(folder / "study.db", 1)
     unfinished.close()
     assert "trials/1/train.log" in files_in("my store")
-    with claimed_out(url, "") as folder:
+    with output_folder(url, "") as folder:
         assert files_in(folder) == ["manifest.json", "study.db", "trials/0/train.log"]
     assert files_in("my store") == ["manifest.json", "study.db", "trials/0/train.log"]
 

@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> int:
     for kind in set(options.kinds) - set(inventory.KINDS):
         raise ConfigError.unknown("kind", kind, inventory.KINDS)
     kinds = dict.fromkeys(options.kinds or inventory.KINDS)
-    entries = [entry for kind in kinds for entry in inventory.held(kind)]
+    entries = [entry for kind in kinds for entry in inventory.list_entries(kind)]
     sizes: Counter[tuple[str, str]] = Counter()
     for entry in entries:
         sizes[entry.kind, entry.about] += entry.size

@@ -14,7 +14,7 @@ from tpuexp.deploy.compression.planning import Compression
 from tpuexp.report import summaries
 from tpuexp.report.changes import Change, milliseconds, show_changes
 from tpuexp.report.text import score, size
-from tpuexp.runs.folder import claimed_out, readable_folder
+from tpuexp.runs.folder import output_folder, readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 from tpuexp.training import runtime
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse(arguments)
     request = _request(options)
     source = open_run(readable_folder(options.run))
-    with open_terminal() as terminal, in_use(), claimed_out(options.output, "") as path:
+    with open_terminal() as terminal, in_use(), output_folder(options.output, "") as path:
         out = RunFolder(path)
         compression = Compression(source, out, request, options.overrides)
         ended = api.run(compression.overrides())

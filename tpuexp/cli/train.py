@@ -12,7 +12,7 @@ from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.main import COMMANDS
 from tpuexp.cli.output import interrupted_exit_code, open_terminal, print_error
 from tpuexp.cloud import vertex_trial
-from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
 from tpuexp.report.summaries import shown_path
@@ -138,7 +138,7 @@ def _show_best(
         arguments["hydra/launcher"] = "hydra/launcher=basic"
     for group, position in plan.listed.items():
         arguments[group] = f"{group}={overrides.typed_choices(group)[position]}"
-    arguments |= {key: f"{key}={spell(value)}" for key, value in values.items()}
+    arguments |= {key: f"{key}={format_value(value)}" for key, value in values.items()}
     terminal.line()
     terminal.line("To repeat the best trial:")
     terminal.line(f"  {_command(options, list(arguments.values()))}", "cyan")

@@ -11,7 +11,7 @@ from tpuexp.catalog.plugins import plugin_conf_folders
 from tpuexp.config.composition import Composition, compose_run
 from tpuexp.config.hydra_app import conf_folders, create_hydra
 from tpuexp.config.keys import location_of
-from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.sources import declared_features, resolve_auto
@@ -106,7 +106,7 @@ class Job:
                 if key not in {*absolute, *changes}
                 and (with_search or (key.partition(".")[0] != "search" and key not in swept))
             ]
-        kept += [f"{key}={spell(value)}" for key, value in {**absolute, **changes}.items()]
+        kept += [f"{key}={format_value(value)}" for key, value in {**absolute, **changes}.items()]
         return kept + ["-m"] * with_search
 
     def check_cluster(self, workers: int, servers: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.config.search import Search
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import notify
@@ -99,7 +99,7 @@ def _spec(parameter: Parameter, space: Space) -> dict[str, Any]:
     elif _is_numeric(domain):
         spec["discreteValueSpec"] = {"values": sorted(domain.values)}
     else:
-        spec["categoricalValueSpec"] = {"values": [spell(value) for value in domain.values]}
+        spec["categoricalValueSpec"] = {"values": [format_value(value) for value in domain.values]}
     children = [
         _condition(parameter, values) | {"parameterSpec": _spec(child, space)}
         for child in space.parameters
@@ -115,7 +115,7 @@ def _condition(parent: Parameter, values: list[Any]) -> dict[str, Any]:
         return {"parentIntValues": {"values": values}}
     if _is_numeric(parent.domain):
         return {"parentDiscreteValues": {"values": values}}
-    return {"parentCategoricalValues": {"values": [spell(value) for value in values]}}
+    return {"parentCategoricalValues": {"values": [format_value(value) for value in values]}}
 
 
 def _is_numeric(choices: Choices) -> bool:

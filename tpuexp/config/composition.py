@@ -21,7 +21,7 @@ from tpuexp.config.experiment import (
 from tpuexp.config.hydra_app import config_errors
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.launcher import Launcher, launcher_of
-from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
@@ -49,12 +49,12 @@ class Composition:
 
     @cached_property
     def experiment(self) -> Experiment:
-        with self.naming_files():
+        with self.annotating_errors():
             return Experiment.from_config(self.config)
 
     @cached_property
     def search(self) -> Search:
-        with self.naming_files():
+        with self.annotating_errors():
             return validate(Search, self.config["search"], "search")
 
     @property
@@ -83,7 +83,7 @@ class Composition:
         """The experiment with some dotted keys changed."""
         return Experiment.from_config(self._resolve(values))
 
-    def choosing(self, group: str, option: str) -> "Composition":
+    def with_choice(self, group: str, option: str) -> "Composition":
         assert self.loader
         again = _load(self.loader, self.overrides, {**self.choices, group: option})
         return replace(again, is_model_chosen=self.is_model_chosen)
@@ -121,7 +121,7 @@ class Composition:
         return dict(resolved)
 
     @contextmanager
-    def naming_files(self, prefix: str = "") -> Iterator[None]:
+    def annotating_errors(self, prefix: str = "") -> Iterator[None]:
         """Add to an error the file that sets its key, which may stand under `prefix` there."""
         try:
             yield
@@ -143,7 +143,7 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
     choices = {group: options[0] for group, options in overrides.choices.items()}
     composed = _load(loader, overrides, choices)
     _check_sweeper(composed.choices)
-    with composed.naming_files():
+    with composed.annotating_errors():
         check_top_level(composed.config)
         entry_from_config("problem", composed.config.get("problem"))
     return composed
@@ -160,7 +160,7 @@ def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
 
 
 def compose_one(loader: ConfigLoader, overrides: Overrides) -> Composition:
-    for key in overrides.asks_for_sweep:
+    for key in overrides.swept_keys:
         raise ConfigError(
             f"{overrides.typed[key]} asks for several values. Add -m to sweep over them.",
             "For one value that is a list, write [a,b]; for text with a comma, \"'a,b'\".",
@@ -194,7 +194,9 @@ def _task_keys(config: Any) -> list[str]:
 
 def _arguments(overrides: Overrides, choices: Mapping[str, str | None]) -> list[str]:
     ours = {group: option for group, option in choices.items() if not group.startswith("hydra/")}
-    chosen = [f"{group}={spell(option)}" for group, option in ours.items() if option is not None]
+    chosen = [
+        f"{group}={format_value(option)}" for group, option in ours.items() if option is not None
+    ]
     return [*chosen, *overrides.fixed.values()]
 
 

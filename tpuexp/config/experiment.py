@@ -76,7 +76,7 @@ class Experiment:
         """The hparams that depend on the prepared data."""
         check_initial_weights(self.hparams)
         for stage in self.stages:
-            with stage.naming_itself():
+            with stage.annotating_errors():
                 check_recipe(stage, features)
 
     def adapted(self, source: Source) -> Source:

@@ -55,7 +55,7 @@ class Overrides:
         return overrides
 
     @property
-    def asks_for_sweep(self) -> list[str]:
+    def swept_keys(self) -> list[str]:
         """The keys that are given several values."""
         return [*(group for group, names in self.choices.items() if len(names) > 1), *self.sweeps]
 
@@ -66,7 +66,9 @@ class Overrides:
 
     def for_hydra(self) -> list[str]:
         """The same overrides in Hydra's own grammar. Parsing these gives the same again."""
-        choices = [f"{key}={','.join(map(spell, names))}" for key, names in self.choices.items()]
+        choices = [
+            f"{key}={','.join(map(format_value, names))}" for key, names in self.choices.items()
+        ]
         swept = [f"{key}={text}" for key, text in self.sweeps.items()]
         return [*choices, *self.fixed.values(), *swept]
 
@@ -120,12 +122,12 @@ def swept_values(override: Override) -> list[Any]:
     return [Override._convert_value(value) for value in override.sweep_iterator()]
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as the right side of an override, which reads back as the same value."""
     if isinstance(value, list):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{format_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str):
         reserved = value.lower() in ("true", "false", "null", "inf", "nan")
         is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and not reserved
@@ -169,7 +171,7 @@ def _options(override: Override) -> list[str | None]:
     for value in values:
         if not isinstance(value, str) or not re.fullmatch(r"\w[\w./-]*", value, re.ASCII):
             raise ConfigError(
-                f"{key} takes a name of ASCII letters, digits, _ and -, not {spell(value)}.",
+                f"{key} takes a name of ASCII letters, digits, _ and -, not {format_value(value)}.",
                 f"See `tpuexp list {key}`.",
                 key=key,
             )

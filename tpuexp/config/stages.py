@@ -42,7 +42,7 @@ class Stage:
         return f"{_section(self.name)}.{name}" if name in self.own_keys else f"hparams.{name}"
 
     @contextmanager
-    def naming_itself(self) -> Iterator[None]:
+    def annotating_errors(self) -> Iterator[None]:
         """For checks that know nothing of stages."""
         try:
             yield

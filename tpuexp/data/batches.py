@@ -21,7 +21,7 @@ from tpuexp.config.hparams import Augmentation
 from tpuexp.data.augmenting import Augmenter
 from tpuexp.data.parsing import Parser
 from tpuexp.data.record_index import RecordIndex, is_worth_indexing
-from tpuexp.data.shards import MOST_SHUFFLED, Split, values_an_example
+from tpuexp.data.shards import MOST_SHUFFLED, Split, values_per_example
 from tpuexp.data.views import View
 from tpuexp.typing import Batch, Tensor
 
@@ -70,7 +70,7 @@ class EvaluationBatches:
         self._dataset = without_autotuning(decoded.prefetch(2))
         self.element_spec = self._dataset.element_spec[1]
         self._kept: list[EvaluationBatch] | None = None
-        values = values_an_example(split.features)
+        values = values_per_example(split.features)
         self._is_small = split.examples * values <= _VALUES_KEPT_IN_MEMORY
         self.examples = split.examples
 

@@ -60,7 +60,7 @@ def file_digest(path: Path) -> str:
 
 
 @contextmanager
-def building(target: Path, *, wait: bool = True) -> Iterator[bool]:
+def build_lock(target: Path, *, wait: bool = True) -> Iterator[bool]:
     """Hold the right to build `target`, so that processes with the same need do it once.
 
     Yields whether it is held, which it always is after a `wait`.
@@ -102,7 +102,7 @@ class CacheEntry:
         return manifest and manifest.get("content")
 
     def start(self) -> None:
-        """Get ready to write. Call it under `building(entry.folder)`."""
+        """Get ready to write. Call it under `build_lock(entry.folder)`."""
         if self._manifest.exists():
             notify(f"The cache entry {self.folder} is damaged, and is built again.", warning=True)
             self._manifest.unlink()
@@ -187,7 +187,7 @@ def cached(key: Any, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, kept in the cache under `key`, which is anything that JSON holds."""
     entry = CacheEntry("notes", digest_of(key))
     if entry.read() is None:
-        with building(entry.folder):
+        with build_lock(entry.folder):
             if entry.read() is None:
                 content = build()
                 entry.start()

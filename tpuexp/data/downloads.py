@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Task
-from tpuexp.data.cache import building, cache_root, digest_of
+from tpuexp.data.cache import build_lock, cache_root, digest_of
 
 CONNECT_SECONDS = 10
 _STALL_SECONDS = 60
@@ -27,7 +27,7 @@ def download(
     target = to or cache_root(local=True) / "downloads" / digest_of(url) / name
     if target.is_file():
         return target
-    with building(target):
+    with build_lock(target):
         if target.is_file():
             return target
         try:

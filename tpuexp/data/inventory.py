@@ -35,7 +35,7 @@ def folder_of(kind: str) -> Path:
     return cache_root(local=kind == "compiled") / f"{kind}-v{FORMAT}"
 
 
-def held(kind: str) -> Iterator[Held]:
+def list_entries(kind: str) -> Iterator[Held]:
     parent = folder_of(kind)
     for folder in sorted(parent.iterdir()) if parent.is_dir() else ():
         if _OUR_KEY.fullmatch(folder.name) and folder.is_dir():

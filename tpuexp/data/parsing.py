@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpuexp.catalog.feature import Feature, InputFeature
-from tpuexp.data.shards import ID_KEY, Split, blank_key, record_key
+from tpuexp.data.shards import ID_KEY, Split, missing_key, record_key
 from tpuexp.typing import Batch, Inputs, Tensor
 
 
@@ -42,13 +42,13 @@ class Parser:
         """The ids, and whichever of `targets` and `known` the split has."""
         outputs = self.split.features.outputs if self.split.labelled else {}
         with_blanks = self.split.blank_labels if self.split.labelled else {}
-        schema = {blank_key(name): tf.io.FixedLenFeature([], tf.int64, 0) for name in with_blanks}
+        schema = {missing_key(name): tf.io.FixedLenFeature([], tf.int64, 0) for name in with_blanks}
         stored = tf.io.parse_example(records, schema | _schema(outputs))
         targets = {
             name: tf.ensure_shape(f.parse(stored[record_key(name)]), [records.shape[0], *f.shape])
             for name, f in outputs.items()
         }
-        known = {name: 1 - tf.cast(stored[blank_key(name)], tf.float32) for name in with_blanks}
+        known = {name: 1 - tf.cast(stored[missing_key(name)], tf.float32) for name in with_blanks}
         labels = {"targets": targets, "known": known}
         return stored[ID_KEY], {group: values for group, values in labels.items() if values}
 

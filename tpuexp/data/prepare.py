@@ -10,7 +10,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core import timing
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
-from tpuexp.data.cache import CacheEntry, building, digest_of
+from tpuexp.data.cache import CacheEntry, build_lock, digest_of
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
 from tpuexp.data.sources import open_source
 
@@ -91,7 +91,7 @@ def cached_shards(
         from tpuexp.data.writing import write_shards
 
         entry = shards_entry(key)
-        with building(entry.folder):
+        with build_lock(entry.folder):
             if load_prepared(key) is None:
                 write_shards(entry, source, elsewhere, drop_duplicates=problem.drop_duplicates)
         prepared = load_prepared(key)

@@ -47,7 +47,7 @@ def framed_records(path: Path) -> Iterator[bytes]:
             yield header + file.read(struct.unpack("<Q", header[:8])[0] + 4)
 
 
-def values_of(framed: bytes) -> dict[str, list[Any]]:
+def parse_record(framed: bytes) -> dict[str, list[Any]]:
     return _as_lists(_example_class().FromString(framed[12:-4]))
 
 

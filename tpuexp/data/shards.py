@@ -20,7 +20,7 @@ def record_key(feature_name: str) -> str:
     return f"values/{feature_name}"
 
 
-def blank_key(output_name: str) -> str:
+def missing_key(output_name: str) -> str:
     """A record has it only if that output's label is blank."""
     return f"blank/{output_name}"
 
@@ -77,7 +77,7 @@ class Prepared:
         return replace(self, features=features, splits=splits)
 
 
-def values_an_example(features: Features) -> int:
+def values_per_example(features: Features) -> int:
     return max(sum(math.prod(feature.shape) for feature in features.all.values()), 1)
 
 
@@ -91,7 +91,7 @@ def load_prepared(key: str) -> Prepared | None:
     if content is None:
         return None
     features = features_from_config(content["features"])
-    values = values_an_example(features)
+    values = values_per_example(features)
     splits = {
         name: Split(
             features=features,

@@ -29,15 +29,15 @@ def resolve_auto(composition: Composition) -> Composition:
 
     `search=auto` is left for a sweep to resolve.
     """
-    with composition.naming_files():
+    with composition.annotating_errors():
         features = declared_features(entry_from_config("problem", composition.config["problem"]))
         name = composition.config.get("model", {}).get("name")
         if name and (delegate := find("model", str(name)).delegate(features)):
-            composition = replace(composition.choosing("model", delegate), is_model_chosen=True)
-    with composition.naming_files():
+            composition = replace(composition.with_choice("model", delegate), is_model_chosen=True)
+    with composition.annotating_errors():
         model = entry_from_config("model", composition.config.get("model"))
     check_model_accepts(model, features)
     if composition.choices["hparams"] == AUTO:
-        composition = composition.choosing("hparams", model.default_hparams(features))
+        composition = composition.with_choice("hparams", model.default_hparams(features))
     _ = composition.experiment, composition.search, composition.out  # reading each validates it
     return composition

@@ -11,7 +11,7 @@ import pyarrow as pa
 from tpuexp.catalog.feature import Feature, Features, UnusableValue
 from tpuexp.catalog.problem import Example, Rows
 from tpuexp.core.errors import UserError
-from tpuexp.data.shards import ID_KEY, blank_key, record_key, values_an_example
+from tpuexp.data.shards import ID_KEY, missing_key, record_key, values_per_example
 
 _ARROW_TYPES = {"string": pa.binary(), "int64": pa.int64(), "float32": pa.float32()}
 _VALUES_A_PIECE = 2_000_000
@@ -30,7 +30,7 @@ class Piece:
 
 
 def stored_pieces(read: Iterable[Any], split: str, features: Features) -> Iterator[Piece]:
-    size = max(_VALUES_A_PIECE // values_an_example(features), 1)
+    size = max(_VALUES_A_PIECE // values_per_example(features), 1)
     items = iter(read)
     for item in items:
         if isinstance(item, Example):
@@ -43,7 +43,7 @@ def stored_table(records: list[dict[str, list[Any]]], features: Features) -> Any
     """The table that a labelled shard's records were written from."""
     types = {ID_KEY: pa.binary()}
     types |= {record_key(name): _ARROW_TYPES[f.stored_as] for name, f in features.all.items()}
-    types |= {blank_key(name): pa.int64() for name in features.outputs}
+    types |= {missing_key(name): pa.int64() for name in features.outputs}
     return pa.table(
         {
             key: pa.array([r.get(key, [None])[0] for r in records], kind)
@@ -76,7 +76,7 @@ def _stored(rows: Rows, default_split: str, features: Features) -> Piece:
     splits = np.full(count, default_split) if rows.splits is None else np.asarray(rows.splits)
     blanks = {name: _is_blank(rows.columns[name]) for name in outputs}
     for name, is_blank in blanks.items():
-        columns[blank_key(name)] = pa.array(np.ones(count, np.int64), mask=~is_blank)
+        columns[missing_key(name)] = pa.array(np.ones(count, np.int64), mask=~is_blank)
     if blanks:  # a test example is predicted all the same
         for row in np.flatnonzero(np.all(list(blanks.values()), axis=0) & (splits != "test")):
             reasons.setdefault(int(row), f"its {' and '.join(outputs)} is blank")

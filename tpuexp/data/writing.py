@@ -23,7 +23,7 @@ from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.duplicates import count_duplicates, input_digests, own_records
 from tpuexp.data.prepare import WriteElsewhere, shards_key
 from tpuexp.data.records import encode_records
-from tpuexp.data.shards import blank_key, record_key, shards_entry
+from tpuexp.data.shards import missing_key, record_key, shards_entry
 from tpuexp.data.sources import open_source
 from tpuexp.data.storing import stored_pieces, stored_table
 
@@ -102,9 +102,9 @@ def _write_shard(
 ) -> _Written:
     file, keys = f"{split}-{stem}.tfrecord", set(table.column_names)
     is_blank = {
-        name: table[blank_key(name)].is_valid().to_numpy()
+        name: table[missing_key(name)].is_valid().to_numpy()
         for name in features.outputs
-        if blank_key(name) in keys
+        if missing_key(name) in keys
     }
     inputs = file.replace(".tfrecord", ".inputs")
     entry.write(inputs, [input_digests(table, features.inputs)])

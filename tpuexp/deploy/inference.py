@@ -9,7 +9,7 @@ from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.catalog.trainer import Hardware, Trainer
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
-from tpuexp.data.shards import Split, values_an_example
+from tpuexp.data.shards import Split, values_per_example
 from tpuexp.deploy.placing import needs_float32, trainer_for
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
@@ -106,7 +106,7 @@ def _outcomes(members: Sequence[Member], label: str) -> Iterator["BatchPredictio
 
 
 def _batch_size(split: Split) -> int:
-    affordable = _VALUES_A_LARGE_BATCH // values_an_example(split.features)
+    affordable = _VALUES_A_LARGE_BATCH // values_per_example(split.features)
     return max(min(affordable, split.examples // 100, _LARGEST_BATCH), _BATCH_PER_REPLICA)
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tpuexp.catalog.feature import Feature, Stored
 from tpuexp.data.cache import path_or_url
-from tpuexp.data.records import framed_records, values_of
+from tpuexp.data.records import framed_records, parse_record
 from tpuexp.data.shards import Split, record_key
 from tpuexp.evaluation.accumulators import PredictionRows, accumulator_for
 from tpuexp.evaluation.scoring import BatchPredictions
@@ -73,7 +73,7 @@ def _records_at(split: Split, positions: Collection[int]) -> Iterator[tuple[int,
     records = chain.from_iterable(framed_records(path_or_url(file)) for file in split.files)
     for position, record in enumerate(islice(records, max(positions, default=-1) + 1)):
         if position in positions:
-            yield position, values_of(record)
+            yield position, parse_record(record)
 
 
 def _display_inputs(record: _Record, split: Split) -> JsonObject:

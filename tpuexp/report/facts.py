@@ -10,7 +10,7 @@ from tpuexp.config.validation import validate
 from tpuexp.core.errors import UserError
 from tpuexp.runs.result import UNFINISHED, RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.runs.sweep_folder import BRING_UP_TO_DATE, SweepFolder
+from tpuexp.runs.sweep_folder import RERUN_TO_UPDATE, SweepFolder
 from tpuexp.search.space import Choices, Interval
 
 
@@ -57,7 +57,7 @@ class StudyFacts:
     def of(cls, name: str, folder: SweepFolder) -> "StudyFacts":
         has_trials, stored = (folder.path / "trials.csv").exists(), folder.read("standings.json")
         if has_trials and not stored:
-            raise UserError(f"{folder.path} has no standings.json.", BRING_UP_TO_DATE)
+            raise UserError(f"{folder.path} has no standings.json.", RERUN_TO_UPDATE)
         trials = {trial["number"]: TrialRecord(**trial) for trial in stored.get("trials", ())}
         space = {
             key: Interval(**domain) if "low" in domain else Choices(**domain)

@@ -101,7 +101,7 @@ class Follower:
         for study in self.studies:
             settled = {t.number for t in study.trials if t.state != "interrupted"}
             settled -= {trial.number for trial in study.ranked[:_MOST_RERUN]}
-            for number, seed in study.folder.begun():
+            for number, seed in study.folder.started_runs():
                 if number == self._trial or (self._trial is None and number not in settled):
                     result = (run := study.folder.trial(number, seed)).read_result()
                     unended += [run.path] * (not result or result.reason == UNFINISHED)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.core.errors import without_passwords
 from tpuexp.runs.remote.staging import with_urls
 
@@ -38,7 +38,7 @@ def setting(value: Any) -> str:
         if isinstance(value, float)
         else value
         if isinstance(value, str)
-        else spell(value)
+        else format_value(value)
     )
 
 

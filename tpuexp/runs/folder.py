@@ -100,7 +100,7 @@ class Folder:
 
 
 @contextmanager
-def claimed_out(out: str | None, name: str) -> Iterator[Path]:
+def output_folder(out: str | None, name: str) -> Iterator[Path]:
     """The folder that `out` names, or a new dated one. If we made it in vain, it is removed.
 
     For a URL it is a local stand-in, whose changes are sent there.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
 from tpuexp.core.events import EpochEnded, Event, Notice
 from tpuexp.runs.run_folder import RunFolder
@@ -91,7 +91,9 @@ def _session_start(folder: RunFolder, params: Mapping[str, Any]) -> dict[str, An
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-    plain = {k: v if isinstance(v, int | float | str) else spell(v) for k, v in params.items()}
+    plain = {
+        k: v if isinstance(v, int | float | str) else format_value(v) for k, v in params.items()
+    }
     # Sessions of one name are averaged, as a trial's further seeds should be.
     parts = folder.path.parts[:-2] if folder.path.parent.name == "seeds" else folder.path.parts
     name = "/".join(parts[-4 if parts[-4:-3] == ("studies",) else -2 :])

@@ -15,16 +15,16 @@ from tpuexp.core.errors import UserError
 _DEFAULT_SEARCHES = ("hparams.default_search", "hparams.accelerator_search")
 
 
-def contents(experiment: Experiment, data_digest: str) -> dict[str, str]:
+def content_digests(experiment: Experiment, data_digest: str) -> dict[str, str]:
     """Digests of the data and of the model's files. They count, and not where they lie."""
     digests = {"the data": f"digest {data_digest[:12]}"}
     for key, location in locations(experiment).items():
         if not key.startswith("problem.") and Path(location).is_file():
-            digests[key] = file_content(Path(location))
+            digests[key] = describe_file(Path(location))
     return digests
 
 
-def file_content(path: Path) -> str:
+def describe_file(path: Path) -> str:
     with path.open("rb") as file:
         return f"a file of digest {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
 

@@ -14,7 +14,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import Folder, read_json
-from tpuexp.runs.identity import check_plugins, contents, identity, plugins_of
+from tpuexp.runs.identity import check_plugins, content_digests, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult
 
 
@@ -45,7 +45,7 @@ class RunFolder(Folder):
         self.start(
             experiment.to_config(),
             plugins=plugins_of(experiment, features),
-            contents=contents(experiment, digest),
+            contents=content_digests(experiment, digest),
             data={"key": key, "digest": digest, "features": features.to_config(), **facts},
         )
 
@@ -61,7 +61,7 @@ class RunFolder(Folder):
         if self.has_config:
             self.refuse_differences(
                 identity(self.experiment(), self.manifest["contents"]),
-                identity(experiment, contents(experiment, data_digest)),
+                identity(experiment, content_digests(experiment, data_digest)),
             )
 
     def read_result(self) -> RunResult | None:
@@ -80,7 +80,7 @@ class RunFolder(Folder):
         except ValueError as error:
             raise UserError(f"{file} is damaged.") from error
 
-    def write_findings(self, outputs: dict[str, Any]) -> None:
+    def write_error_analysis(self, outputs: dict[str, Any]) -> None:
         content = json.dumps({"format": FORMAT, "outputs": outputs}, allow_nan=False)
         atomic.write_text(self.path / "findings.json", content)
 
@@ -90,7 +90,7 @@ class RunFolder(Folder):
         atomic.remove(self.path / "findings.json")
 
     @contextmanager
-    def owned(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keep a second process from training in this folder."""
         lock = FileLock(self.path / ".lock")
         try:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import Folder, kind_of, read_json
@@ -14,7 +14,7 @@ from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 
-BRING_UP_TO_DATE = "Run the sweep's command again: it trains nothing, and adds that."
+RERUN_TO_UPDATE = "Run the sweep's command again: it trains nothing, and adds that."
 
 
 class SweepFolder(Folder):
@@ -52,7 +52,7 @@ class SweepFolder(Folder):
         path = self.path / "trials" / str(number)
         return RunFolder(path if seed is None else path / "seeds" / str(seed))
 
-    def begun(self) -> list[tuple[int, int | None]]:
+    def started_runs(self) -> list[tuple[int, int | None]]:
         """The arguments of `trial` for each run that has a folder."""
 
         def numbers(folder: Path) -> list[int]:
@@ -82,7 +82,7 @@ class SweepFolder(Folder):
 
     def write_trials(self, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
         def cell(value: Any) -> Any:
-            return spell(value) if isinstance(value, list | dict | bool) else value
+            return format_value(value) if isinstance(value, list | dict | bool) else value
 
         cells = ([cell(row.get(column)) for column in columns] for row in rows)
         write_csv(self.path / "trials.csv", [columns, *cells])
@@ -90,7 +90,7 @@ class SweepFolder(Folder):
     def write_result(self, content: Mapping[str, Any]) -> None:
         atomic.write_json(self.path / "result.json", {"format": FORMAT, **content})
 
-    def write_standings(self, content: Mapping[str, Any]) -> None:
+    def write_leaderboard(self, content: Mapping[str, Any]) -> None:
         """The trials in full, for readers that cannot open the study."""
         atomic.write_json(self.path / "standings.json", {"format": FORMAT, **content})
 
@@ -111,7 +111,7 @@ class SweepFolder(Folder):
             ):
                 atomic.remove(path)
 
-    def tidy(self) -> None:
+    def remove_empty_logs(self) -> None:
         with contextlib.suppress(OSError):  # it holds the log of a worker that died
             self.worker_logs.rmdir()
 
@@ -138,7 +138,7 @@ def open_best_runs(path: Path, count: int) -> list[RunFolder]:
         raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
     names = read_json(path / "result.json").get("best_runs")
     if names is None:
-        raise UserError(f"{path} does not list its best runs.", BRING_UP_TO_DATE)
+        raise UserError(f"{path} does not list its best runs.", RERUN_TO_UPDATE)
     runs = [run for name in names if (run := RunFolder(path / name)).model_file.is_file()]
     if len(runs) < count:
         raise UserError(

@@ -181,7 +181,7 @@ class Sweep(_Trained):
         sweep = SweepFolder(self.folder)
         for name in sweep.manifest.get("studies", [""]) if sweep.is_started else ():
             study = sweep.study(name) if name else sweep
-            for number, seed in study.begun():
+            for number, seed in study.started_runs():
                 tags = {"trial": number, "seed": seed, "study": name or None}
                 yield study.trial(number, seed), {k: v for k, v in tags.items() if v is not None}
 

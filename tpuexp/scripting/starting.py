@@ -12,13 +12,13 @@ from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.hydra_app import create_hydra
-from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core import interrupts, timing
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import listening
 from tpuexp.data.sources import declared_features, resolve_auto
 from tpuexp.report.terminal import Terminal
-from tpuexp.runs.folder import claimed_out, kind_of, readable_folder
+from tpuexp.runs.folder import kind_of, output_folder, readable_folder
 from tpuexp.scripting.background import Background
 from tpuexp.scripting.results import Run, Sweep
 from tpuexp.search.plan import plan_studies
@@ -76,7 +76,7 @@ def _arguments(overrides: Given) -> list[str]:
     if isinstance(overrides, Mapping):
         plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in overrides.items()}
         plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in plain.items()}  # NumPy's
-        return [f"{key}={v if isinstance(v, str) else spell(v)}" for key, v in plain.items()]
+        return [f"{key}={v if isinstance(v, str) else format_value(v)}" for key, v in plain.items()]
     try:
         return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     except ValueError as error:
@@ -96,7 +96,7 @@ def _in_background(
 ) -> tuple[Path, Background]:
     if out and "://" in out:
         raise UserError("wait=False follows a folder on a disk, so out cannot be a URL.")
-    with claimed_out(out, f"{experiment.problem.name}_{experiment.model.name}{suffix}") as folder:
+    with output_folder(out, f"{experiment.problem.name}_{experiment.model.name}{suffix}") as folder:
         pass
     folder.mkdir(parents=True, exist_ok=True)  # so that a second call takes another name
     return folder, Background([*arguments, f"out={folder}"])

@@ -11,7 +11,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.search.space import Interval, Parameter, Point, Space
 
 # Optuna's 10 would be half of a default sweep.
@@ -136,4 +136,4 @@ def _rounded(value: float, domain: Interval) -> float:
 
 
 def _label(value: Any) -> Any:
-    return spell(value) if isinstance(value, list | dict) else value
+    return format_value(value) if isinstance(value, list | dict) else value

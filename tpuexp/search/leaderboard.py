@@ -108,7 +108,7 @@ class Leaderboard:
         result = summary([self]) | self._facts()
         if best := self.best_run:
             self.folder.set_best(best)
-        self.folder.write_standings(self._in_full())
+        self.folder.write_leaderboard(self._in_full())
         self.folder.write_trials(*table([self]))
         self.folder.write_result(result)
         self.after_publishing()

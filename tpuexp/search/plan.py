@@ -16,7 +16,7 @@ from tpuexp.config.features import feature_keys
 from tpuexp.config.hparams import HParams
 from tpuexp.config.hydra_app import AUTO
 from tpuexp.config.keys import assign, flatten, leaf_hints
-from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some, split_password
@@ -70,7 +70,9 @@ class StudyPlan:
             how = f"{self.trials} of the grid's {points} points, sampled at random"
         lines = [f"Search{self.name and f' ({self.name})'}: {how}"]
         for parameter in self.space.parameters:
-            when = " and ".join(f"{key} is in {spell(v)}" for key, v in parameter.when.items())
+            when = " and ".join(
+                f"{key} is in {format_value(v)}" for key, v in parameter.when.items()
+            )
             lines.append(f"  {parameter.key}: {parameter.domain}" + (when and f", when {when}"))
         if len(self.seeds) > 1:
             lines.append(f"  each averaged over the seeds {', '.join(map(str, self.seeds))}")
@@ -156,7 +158,7 @@ def _plan(
     composition, entries = _choose_space(composition, is_accelerated)
     experiment, search = composition.experiment, composition.search
     hints, values = own_keys(experiment)
-    with composition.naming_files("search.space."):
+    with composition.annotating_errors("search.space."):
         _check_problem_keys(experiment.problem, entries.keys() & hints.keys())
         space = parse_space(entries, hints, values)
     seeds = (experiment.seed,)
@@ -224,7 +226,7 @@ def _choose_space(
         default = hparams.default_search or experiment.model.default_search()
         if hparams.accelerator_search and is_accelerated:
             default = hparams.accelerator_search
-        composition = composition.choosing("search", default)
+        composition = composition.with_choice("search", default)
         taken_out |= composition.keys_in_files(("experiment/", PRIMARY)).keys()
     entries = space_entries(composition.search.space)
     kept = {key: entry for key, entry in entries.items() if key not in taken_out}

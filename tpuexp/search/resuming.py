@@ -9,7 +9,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import location_of
 from tpuexp.config.search import Search
 from tpuexp.config.validation import validate
-from tpuexp.runs.identity import check_plugins, contents, file_content, identity
+from tpuexp.runs.identity import check_plugins, content_digests, describe_file, identity
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.space import Choices, space_entries
@@ -20,13 +20,13 @@ _DEFINING = ("metric", "constraints", "sampler", "pruner")
 
 def sweep_contents(plan: StudyPlan, data_digest: str) -> dict[str, str]:
     """Digests of the data, and of each file that the model reads in any trial."""
-    digests = contents(plan.experiment, data_digest)
+    digests = content_digests(plan.experiment, data_digest)
     hints = plan.experiment.key_hints()
     for parameter in plan.space.parameters:
         if location_of(hints.get(parameter.key)) and isinstance(parameter.domain, Choices):
             for value in filter(None, parameter.domain.values):
                 if Path(value).is_file():
-                    digests[f"{parameter.key}={value}"] = file_content(Path(value))
+                    digests[f"{parameter.key}={value}"] = describe_file(Path(value))
     return digests
 
 

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from tpuexp.catalog.problem import SPLIT_KEYS
 from tpuexp.config.experiment import GROUPS
 from tpuexp.config.keys import alternatives, location_of
-from tpuexp.config.overrides import parse_value, spell, swept_values
+from tpuexp.config.overrides import format_value, parse_value, swept_values
 from tpuexp.config.validation import check_value, describe, unknown_key
 from tpuexp.core.errors import ConfigError
 
@@ -52,7 +52,7 @@ class Choices:
 
     def __str__(self) -> str:
         if self.step is None:
-            return f"choice({', '.join(map(spell, self.values))})"
+            return f"choice({', '.join(map(format_value, self.values))})"
         end = self.values[-1] + (self.step if isinstance(self.step, int) else self.step / 2)
         return f"range({self.values[0]}, {round(end, 12)}, {self.step})"
 
@@ -187,7 +187,9 @@ def _check_sweepable(key: str, hints: Mapping[str, Any]) -> None:
 
 
 def _domain(key: str, entry: Any, hint: Any) -> Interval | Choices:
-    text = f"choice({','.join(map(spell, entry))})" if isinstance(entry, list) else str(entry)
+    text = (
+        f"choice({','.join(map(format_value, entry))})" if isinstance(entry, list) else str(entry)
+    )
     override = parse_value(key, text)
     if not override.is_sweep_override():
         return Choices((check_value(hint, override.value(), key),))

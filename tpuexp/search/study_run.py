@@ -81,7 +81,7 @@ class StudyRun:
             with study.locked():
                 director.conclude(is_interrupted=is_interrupted())
                 self.publish_last(standings)
-            self.folder.tidy()
+            self.folder.remove_empty_logs()
 
     def publish_last(self, standings: Leaderboard) -> None:
         """Call it with the study locked."""

@@ -10,7 +10,7 @@ from tpuexp.core.events import FolderClosing, emit
 from tpuexp.data.inventory import in_use
 from tpuexp.data.prepare import DataContext
 from tpuexp.runs.channel import serving
-from tpuexp.runs.folder import claimed_out
+from tpuexp.runs.folder import output_folder
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.cluster.connection import Cluster, connected
 from tpuexp.search.cluster.launching import Launch
@@ -59,7 +59,7 @@ def _host_group(plans: Sequence[StudyPlan]) -> HostGroup | None:
 def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
     first = plans[0].experiment
     name = f"{first.problem.name}_{first.model.name}_sweep" if len(plans) == 1 else "sweep"
-    with in_use(), claimed_out(plans[0].composition.out, name) as out, serving(out):
+    with in_use(), output_folder(plans[0].composition.out, name) as out, serving(out):
         result = SweepResult(SweepFolder(out))
         result.folder.check_is_ours()
         check_same_studies(result.folder, plans)

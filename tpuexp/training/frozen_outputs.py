@@ -19,7 +19,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data import inventory
 from tpuexp.data.batches import EvaluationBatches
-from tpuexp.data.cache import CacheEntry, building, digest_of, is_url, path_or_url
+from tpuexp.data.cache import CacheEntry, build_lock, digest_of, is_url, path_or_url
 from tpuexp.data.records import encode_record, read_tfrecord
 from tpuexp.data.shards import SHUFFLE_VALUES, Split, record_key
 from tpuexp.data.views import View, is_augmented
@@ -96,7 +96,7 @@ class FrozenOutputs:
         if not needed:
             return ""
         # What a killed process began of the same entries is written over.
-        used = sum(h.size for h in inventory.held("frozen") if h.folder.name not in lacking)
+        used = sum(h.size for h in inventory.list_entries("frozen") if h.folder.name not in lacking)
         need = f"their output needs {needed / 1e9:.3g} GB"
         if needed + used > budget_gb * 1e9:
             taken = f", of which `tpuexp cache` shows {used / 1e9:.3g} in use" * bool(used)
@@ -128,20 +128,20 @@ class FrozenOutputs:
 
     def _make(self, entry: CacheEntry, split: Split, view: View, label: str) -> None:
         if self._hosts.count == 1:
-            with building(entry.folder):
+            with build_lock(entry.folder):
                 if entry.read() is None:
                     self._write(entry, split, view, label)
             return
         # All hosts compute together, so none may wait for a lock. Of those that share a cache,
         # one writes.
-        with building(entry.folder, wait=False) as is_ours:
+        with build_lock(entry.folder, wait=False) as is_ours:
             is_ours &= self._hosts.is_first or not is_url(entry.folder)
             if is_ours and entry.read() is None:
                 self._write(entry, split, view, label)
             else:
                 deque(self._outputs(split, view, Task(label)), maxlen=0)
         self._hosts.wait_for_all()
-        with building(entry.folder):  # in case it was another job that held the lock
+        with build_lock(entry.folder):  # in case it was another job that held the lock
             if entry.read() is None:
                 raise UserError(f"{entry.folder} was left unfinished. Run the same command again.")
 

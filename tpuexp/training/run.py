@@ -157,7 +157,7 @@ class _Attempt:
             with timing.spending("evaluating"):
                 scored = predict_batches(bench.engine.score, bench.feed.evaluation("validation"))
                 found = analyze_errors(scored, self._run.prepared.splits["validation"])
-            self._run.folder.write_findings(found)
+            self._run.folder.write_error_analysis(found)
         except Exception as error:  # a trained model is not given up for its report
             log(self._run.folder, traceback.format_exc())
             notify(f"The report will lack the model's mistakes: {_cause(error)}", warning=True)

@@ -100,7 +100,7 @@ class Session:
                 self._benches.remove(bench)
                 self._benches.append(bench)
                 return bench
-        with stage.naming_itself():
+        with stage.annotating_errors():
             self._benches.append(CompiledModel(spec, experiment.seed, self.hardware, self._orders))
         return self._benches[-1]
 

@@ -7,14 +7,14 @@ from typing import Any
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.hydra_app import create_hydra
-from tpuexp.config.overrides import Overrides, spell
+from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
-from tpuexp.runs.identity import file_content, locations
+from tpuexp.runs.identity import describe_file, locations
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
@@ -32,7 +32,7 @@ class Compression:
         """`request` has the method and its options; `changes` are the user's overrides."""
         self._source, self._out, self._request = source, out, dict(request)
         self._changes = list(changes)
-        self._wanted = {**request, "the run": file_content(source.model_file)}
+        self._wanted = {**request, "the run": describe_file(source.model_file)}
         self._check_changes()
         out.check_is_ours()
         if out.is_started:
@@ -58,7 +58,7 @@ class Compression:
         widths = self._out.read(_RECORD).get("conv_widths") if self._out.is_started else None
         widths = widths or self._reshaped(experiment, prepared, start)
         self.record(conv_widths=widths)
-        narrow = f"hparams.conv_widths={spell(widths)}", f"hparams.initial_weights={start}"
+        narrow = f"hparams.conv_widths={format_value(widths)}", f"hparams.initial_weights={start}"
         return self._parsed(*own, *narrow)
 
     def record(self, **facts: Any) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.importers.draft import Draft, Rule, Unsupported, in_section
 from tpuexp.importers.ludwig.columns import Column, current_type
 from tpuexp.importers.ludwig.features import feature_rules
@@ -160,7 +160,7 @@ def _choice(values: Sequence[object], rule: Rule, draft: Draft, changes: list[st
     for value in values:
         try:
             translated, is_same = rule.translate(value)
-            ours.append(spell(draft.validate(rule.key, translated)))
+            ours.append(format_value(draft.validate(rule.key, translated)))
         except Unsupported as error:
             reason = str(error)
             changes.append(f"without {str(value)[:40]}")

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from tpuexp.config.keys import flatten
-from tpuexp.config.overrides import spell
+from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.report import classes, text
@@ -103,7 +103,7 @@ def _render(template: str, path: Path, **facts: Any) -> str:
 
 
 def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else spell(value)
+    return value if isinstance(value, str) else format_value(value)
 
 
 @cache

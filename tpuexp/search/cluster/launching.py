@@ -118,7 +118,7 @@ class Launch:
             standings.stopped = reasons[position] if reasons else ""
             with standings.study.locked():
                 run.publish_last(standings)
-        self._root.tidy()
+        self._root.remove_empty_logs()
 
     def _show_trials(self) -> None:
         for standings, shown in zip(self._studies, self._shown, strict=True):

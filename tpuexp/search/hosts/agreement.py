@@ -6,14 +6,14 @@ from typing import Any
 
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import UserError
-from tpuexp.runs.identity import contents, identity
+from tpuexp.runs.identity import content_digests, identity
 
 _TRAINER_KEYS = ("devices", "precision", "accumulate")
 _PACKAGES = ("tpuexp", "jax", "keras", "tensorflow")
 
 
 def description(experiment: Experiment, data_digest: str) -> dict[str, Any]:
-    values = identity(experiment, contents(experiment, data_digest))
+    values = identity(experiment, content_digests(experiment, data_digest))
     values |= {f"trainer.{key}": getattr(experiment.trainer, key) for key in _TRAINER_KEYS}
     for name in _PACKAGES:
         values[name] = next((found.version for found in metadata.distributions(name=name)), None)

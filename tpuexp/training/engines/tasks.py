@@ -10,7 +10,7 @@ from tpuexp.core import interrupts
 from tpuexp.core.events import notify
 from tpuexp.data.cache import digest_of
 from tpuexp.data.shards import Prepared
-from tpuexp.runs.identity import contents, identity
+from tpuexp.runs.identity import content_digests, identity
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
@@ -73,5 +73,5 @@ def _joined(experiment: Experiment) -> Hardware:
 
 def _digest(experiment: Experiment, prepared: Prepared) -> str:
     trainer = experiment.trainer
-    same = identity(experiment, contents(experiment, prepared.digest))
+    same = identity(experiment, content_digests(experiment, prepared.digest))
     return digest_of(same, trainer.precision, trainer.accumulate)
