@@ -126,7 +126,7 @@ def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Pre
 
 def _write_reports(event: Event) -> None:
     if isinstance(event, FolderClosing):
-        from tpuexp.report.page.writing import write_reports
+        from tpuexp.report.page.render import write_reports
 
         try:
             write_reports(event.path)

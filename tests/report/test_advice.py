@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.report.facts import RunFacts, StudyFacts
-from tpuexp.report.page import search
-from tpuexp.report.page.writing import advice_for
-from tpuexp.report.sweep_advice import advice_for_study
+from tpuexp.report.advice import advice_for_study
+from tpuexp.report.page import sweep_figures
+from tpuexp.report.page.render import advice_for
+from tpuexp.report.views import RunFacts, StudyFacts
 from tpuexp.runs.result import TrialRecord
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.space import Choices, Interval
@@ -151,5 +151,5 @@ def test_a_range_is_widened_only_where_the_best_lie_at_an_end_that_can_move(swep
 
 
 def test_the_key_that_decides_the_score_is_the_important_one():
-    (bars,) = search.importances(study_of(*RATES, lambda rate: -abs(rate - 1e-3)))["data"]
+    (bars,) = sweep_figures.importances(study_of(*RATES, lambda rate: -abs(rate - 1e-3)))["data"]
     assert bars["y"] == ["learning_rate", "warmup"] and bars["x"][0] > 0.7

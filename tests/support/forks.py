@@ -23,7 +23,7 @@ from unittest import mock
 _PR_SET_CHILD_SUBREAPER = 36
 _PRELOADED = (
     *("optuna", "plotly.graph_objects", "sklearn.datasets", "sklearn.metrics", "tpuexp.registry"),
-    *("tpuexp.cli.train", "tpuexp.report.page.writing", "tpuexp.search.sweep"),
+    *("tpuexp.cli.train", "tpuexp.report.page.render", "tpuexp.search.sweep"),
     *("tpuexp.training.run", "commands"),
 )
 _READ_ON_LOADING = ("PYTHONPATH", "KERAS_BACKEND", "KERAS_HOME", "TF_CPP_MIN_LOG_LEVEL")

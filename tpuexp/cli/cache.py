@@ -7,7 +7,7 @@ from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import ConfigError
 from tpuexp.data import inventory
 from tpuexp.data.cache import VARIABLE, cache_root
-from tpuexp.report.text import size
+from tpuexp.report.formatting import size
 
 
 def main(arguments: list[str]) -> int:

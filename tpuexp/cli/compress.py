@@ -12,8 +12,8 @@ from tpuexp.data.inventory import in_use
 from tpuexp.deploy.compression.measures import measured
 from tpuexp.deploy.compression.planning import Compression
 from tpuexp.report import summaries
-from tpuexp.report.changes import Change, milliseconds, show_changes
-from tpuexp.report.text import score, size
+from tpuexp.report.formatting import score, size
+from tpuexp.report.summaries import Change, milliseconds, show_changes
 from tpuexp.runs.folder import output_folder, readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run

@@ -8,9 +8,8 @@ from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.exports.description import description_file
 from tpuexp.deploy.exports.exporting import TITLES, export
-from tpuexp.report.changes import Change, milliseconds, show_changes
-from tpuexp.report.summaries import shown_path
-from tpuexp.report.text import size
+from tpuexp.report.formatting import size
+from tpuexp.report.summaries import Change, milliseconds, show_changes, shown_path
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.sweep_folder import open_run
 

@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from typing import TextIO
 
 from tpuexp.core.events import listening
+from tpuexp.report.formatting import printable
 from tpuexp.report.terminal import Terminal
-from tpuexp.report.text import printable
 
 _MAX_LINES = 10
 

@@ -6,7 +6,7 @@ from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full
-from tpuexp.report.page.writing import advice_for, is_report, page_for
+from tpuexp.report.page.render import advice_for, is_report, page_for
 from tpuexp.report.summaries import show_advice, shown_path
 from tpuexp.runs.folder import readable_folder
 

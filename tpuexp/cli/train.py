@@ -15,9 +15,9 @@ from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
+from tpuexp.report.formatting import duration, score
 from tpuexp.report.summaries import shown_path
 from tpuexp.report.terminal import Terminal
-from tpuexp.report.text import duration, score
 
 if TYPE_CHECKING:
     from tpuexp.runs.result import TrialRecord
@@ -145,8 +145,8 @@ def _show_best(
 
 
 def _show_sweep_summary(terminal: Terminal, result: "SweepResult") -> None:
-    from tpuexp.report.facts import StudyFacts
-    from tpuexp.report.sweep_advice import advice_for_study
+    from tpuexp.report.advice import advice_for_study
+    from tpuexp.report.views import StudyFacts
     from tpuexp.search.leaderboard import by_problem, count_states, leaderboard
 
     terminal.line()

@@ -16,7 +16,7 @@ from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.report.dashboard import headlines, probe_cells, screen
-from tpuexp.report.following import Follower
+from tpuexp.report.monitor import Follower
 
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 5.0

@@ -9,11 +9,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tpuexp.report.facts import RunFacts, StudyFacts
-from tpuexp.report.following import Follower
+from tpuexp.report.formatting import duration, printable, score, setting, short_keys
+from tpuexp.report.monitor import Follower
 from tpuexp.report.summaries import shown_path
 from tpuexp.report.terminal import STATE_STYLES
-from tpuexp.report.text import duration, printable, score, setting, short_keys
+from tpuexp.report.views import RunFacts, StudyFacts
 
 _LABEL_WIDTH = 8
 

@@ -9,7 +9,7 @@ from rich.progress import Progress as RichProgress
 from rich.table import Column
 
 from tpuexp.core.events import Progress
-from tpuexp.report.text import duration, printable
+from tpuexp.report.formatting import duration, printable
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -3,12 +3,12 @@
 import os
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tpuexp.report.formatting import PHASES, duration, score, setting, short_keys
 from tpuexp.report.terminal import Terminal
-from tpuexp.report.text import PHASES, duration, score, setting, short_keys
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult, TrialRecord
 
@@ -34,7 +34,7 @@ def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]
 
 def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     from tpuexp.report.advice import advice_for_run
-    from tpuexp.report.facts import RunFacts
+    from tpuexp.report.views import RunFacts
 
     terminal.line()
     show_metrics(terminal, result.metrics)
@@ -142,3 +142,25 @@ def failure_lines(studies: Sequence["Leaderboard"], folder: Path) -> list[str]:
 
 def _with_spread(mean: float, deviation: float | None) -> str:
     return f"{score(mean)} ± {score(deviation)}" if deviation is not None else score(mean)
+
+
+class Change(NamedTuple):
+    title: str
+    before: float
+    after: float
+    spelled: Callable[[Any], str] | None = None
+    """How a cost is written. Costs are compared as a ratio, and scores as a difference."""
+
+
+def milliseconds(count: float) -> str:
+    return f"{count:,.0f} ms" if count >= 100 else f"{count:.3g} ms"
+
+
+def show_changes(terminal: Terminal, titles: tuple[str, str], changes: Sequence[Change]) -> None:
+    def row(title: str, before: float, after: float, spelled: Any) -> list[str]:
+        if not spelled:
+            difference = round(after - before, 4) if abs(before) < 1e3 else after - before
+            return [title, score(before), score(after), "+" * (difference > 0) + score(difference)]
+        return [title, spelled(before), spelled(after), f"×{after / before:.2g}" if before else ""]
+
+    terminal.table(["", *titles, "change"], [row(*change) for change in changes])

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded
+from tpuexp.report.formatting import duration, printable, score, setting, short_keys
 from tpuexp.report.progress import Bars, Lines
-from tpuexp.report.text import duration, printable, score, setting, short_keys
 
 _PIPED_WIDTH = 10_000
 STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "failed": "red"}

@@ -15,9 +15,9 @@ from tpuexp.core.events import Event, Notice, listening
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy import inference
 from tpuexp.deploy.run_data import members_for
-from tpuexp.report.facts import studies_in
-from tpuexp.report.page.writing import summary_of
-from tpuexp.report.text import score
+from tpuexp.report.formatting import score
+from tpuexp.report.page.render import summary_of
+from tpuexp.report.views import studies_in
 from tpuexp.runs.channel import is_running
 from tpuexp.runs.folder import Folder
 from tpuexp.runs.run_folder import RunFolder

@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from tpuexp.report.text import printable
+from tpuexp.report.formatting import printable
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]

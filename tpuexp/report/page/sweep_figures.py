@@ -5,7 +5,8 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from tpuexp.report.facts import StudyFacts
+from tpuexp.report.advice import ordered, place_of
+from tpuexp.report.formatting import score, setting, short_keys
 from tpuexp.report.page.figure import (
     BLUE,
     GREEN,
@@ -18,8 +19,7 @@ from tpuexp.report.page.figure import (
     label,
     line,
 )
-from tpuexp.report.sweep_advice import ordered, place_of
-from tpuexp.report.text import score, setting, short_keys
+from tpuexp.report.views import StudyFacts
 from tpuexp.runs.result import TrialRecord
 from tpuexp.search.space import Choices, Interval
 

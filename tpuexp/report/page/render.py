@@ -14,11 +14,10 @@ from tpuexp.config.keys import flatten
 from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
-from tpuexp.report import classes, text
-from tpuexp.report.advice import Advice, advice_for_run
-from tpuexp.report.facts import RunFacts, studies_in
-from tpuexp.report.page import curves, errors, search
-from tpuexp.report.sweep_advice import advice_for_study
+from tpuexp.report import formatting, views
+from tpuexp.report.advice import Advice, advice_for_run, advice_for_study
+from tpuexp.report.page import run_figures, sweep_figures
+from tpuexp.report.views import RunFacts, studies_in
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.sweep_folder import SweepFolder, best_run
@@ -111,7 +110,7 @@ def _templates() -> jinja2.Environment:
     from plotly.offline import get_plotlyjs
 
     def as_text(value: Any) -> Any:
-        return text.printable(value) if type(value) is str else value
+        return formatting.printable(value) if type(value) is str else value
 
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -122,10 +121,18 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    templates.filters |= {"score": text.score, "duration": text.duration, "setting": text.setting}
-    templates.filters |= {"spelled": _spelled, "flat": flatten, "short_keys": text.short_keys}
+    templates.filters |= {
+        "score": formatting.score,
+        "duration": formatting.duration,
+        "setting": formatting.setting,
+    }
+    templates.filters |= {"spelled": _spelled, "flat": flatten, "short_keys": formatting.short_keys}
     templates.filters["command"] = lambda words: shlex.join(map(with_urls, words))
-    templates.globals |= {"curves": curves, "errors": errors, "search": search, "classes": classes}
+    templates.globals |= {
+        "run_figures": run_figures,
+        "sweep_figures": sweep_figures,
+        "views": views,
+    }
     templates.globals |= {"advice_for_run": advice_for_run, "advice_for_study": advice_for_study}
     templates.globals["plotly_js"] = Markup(get_plotlyjs())
     return templates

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuexp.core.errors import UserError
-from tpuexp.report.facts import RunFacts, StudyFacts, studies_in
+from tpuexp.report.views import RunFacts, StudyFacts, studies_in
 from tpuexp.runs.channel import Question, is_running
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.result import UNFINISHED
