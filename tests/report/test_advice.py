@@ -7,7 +7,7 @@ import pytest
 from tpuexp.report.advice import advice_for_study
 from tpuexp.report.page import sweep_figures
 from tpuexp.report.page.render import advice_for
-from tpuexp.report.views import RunFacts, StudyFacts
+from tpuexp.report.views import RunView, StudyView
 from tpuexp.runs.result import TrialRecord
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.space import Choices, Interval
@@ -91,7 +91,7 @@ def test_duplicates_across_splits():
     assert "3 of 15 validation examples" in Path("run/report.html").read_text()
     assert "Duplicates across splits" not in advised(*arguments, *cure)
     assert result_of("run")["examples"] == {"train": 27, "validation": 15, "test": 0}
-    assert RunFacts(Path("run")).findings["label"]["trained_on"] == [10, 10, 7]
+    assert RunView(Path("run")).error_analysis["label"]["trained_on"] == [10, 10, 7]
 
 
 @pytest.mark.slow
@@ -123,7 +123,7 @@ def study_of(key, domain, values, score_of):
         for number, value in enumerate(values)
     ]
     ranked = sorted(trials, key=lambda trial: -trial.measures["accuracy"])
-    return StudyFacts("", folder, {"accuracy": "maximize"}, None, space, trials, ranked, [])
+    return StudyView("", folder, {"accuracy": "maximize"}, None, space, trials, ranked, [])
 
 
 RATES = "hparams.learning_rate", Interval(1e-4, 1e-2, "log"), np.geomspace(1e-4, 1e-2, 24).tolist()

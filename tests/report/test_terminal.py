@@ -28,7 +28,7 @@ def test_markup_and_control_codes_in_users_text_stay_text():
 
 def test_the_time_left_follows_the_pace_after_a_slow_first_step(monkeypatch):
     lines = []
-    shown = progress.Lines(lines.append)
+    shown = progress.ProgressLines(lines.append)
     for now, done in ((0, 0), (100, 1), (110, 2), (120, 3)):
         monkeypatch.setattr(progress.time, "monotonic", lambda now=now: now)
         shown.show(Progress("Sweep", done, 9, "trials"))

@@ -7,7 +7,7 @@ from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import ConfigError
 from tpuexp.data import inventory
 from tpuexp.data.cache import VARIABLE, cache_root
-from tpuexp.report.formatting import size
+from tpuexp.report.formatting import format_size
 
 
 def main(arguments: list[str]) -> int:
@@ -25,11 +25,15 @@ def main(arguments: list[str]) -> int:
     with open_terminal() as terminal:
         if options.clear:
             inventory.clear(entries)
-            terminal.line(f"Removed {size(sizes.total())} from {cache_root()}", "bold")
+            terminal.line(f"Removed {format_size(sizes.total())} from {cache_root()}", "bold")
             return 0
         if entries:
-            rows = [[kind, about, size(total)] for (kind, about), total in sizes.most_common()]
+            rows = [
+                [kind, about, format_size(total)] for (kind, about), total in sizes.most_common()
+            ]
             terminal.table(["kind", "content", "size"], rows, text=2)
             terminal.line()
-        terminal.line(f"{size(sizes.total()) if entries else 'Nothing'} in {cache_root()}", "bold")
+        terminal.line(
+            f"{format_size(sizes.total()) if entries else 'Nothing'} in {cache_root()}", "bold"
+        )
     return 0

@@ -12,8 +12,8 @@ from tpuexp.data.inventory import in_use
 from tpuexp.deploy.compression.measures import measured
 from tpuexp.deploy.compression.planning import Compression
 from tpuexp.report import summaries
-from tpuexp.report.formatting import score, size
-from tpuexp.report.summaries import Change, milliseconds, show_changes
+from tpuexp.report.formatting import format_ms, format_number, format_size
+from tpuexp.report.summaries import Change, show_changes
 from tpuexp.runs.folder import output_folder, readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
@@ -25,12 +25,12 @@ _DEFAULTS: dict[str, JsonObject] = {
     "morphnet": {"budget": 0.5, "cost": "flops", "strength": None},
 }
 _COSTS = {
-    "parameters": ("parameters", score),
-    "nonzero_parameters": ("  nonzero", score),
-    "flops": ("FLOPs", score),
-    "nonzero_flops": ("  with nonzero weights", score),
-    "compressed_bytes": ("compressed size", size),
-    "latency_ms": ("latency", milliseconds),
+    "parameters": ("parameters", format_number),
+    "nonzero_parameters": ("  nonzero", format_number),
+    "flops": ("FLOPs", format_number),
+    "nonzero_flops": ("  with nonzero weights", format_number),
+    "compressed_bytes": ("compressed size", format_size),
+    "latency_ms": ("latency", format_ms),
 }
 
 

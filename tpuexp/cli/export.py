@@ -8,8 +8,8 @@ from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.exports.description import description_file
 from tpuexp.deploy.exports.exporting import TITLES, export
-from tpuexp.report.formatting import size
-from tpuexp.report.summaries import Change, milliseconds, show_changes, shown_path
+from tpuexp.report.formatting import format_ms, format_size
+from tpuexp.report.summaries import Change, display_path, show_changes
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.sweep_folder import open_run
 
@@ -46,8 +46,8 @@ def main(arguments: list[str]) -> int:
                 for name in metrics
                 if name in old.metrics and name in new.metrics
             ),
-            Change("size", old.size_bytes, new.size_bytes, size),
-            Change("latency", old.latency_ms, new.latency_ms, milliseconds),
+            Change("size", old.size_bytes, new.size_bytes, format_size),
+            Change("latency", old.latency_ms, new.latency_ms, format_ms),
         ]
         terminal.line()
         title = f"{TITLES[options.format]} {options.quantize or ''}".strip()
@@ -57,8 +57,8 @@ def main(arguments: list[str]) -> int:
         if options.quantize in ("int8", "dynamic") and exported.agreement < _USUAL_AGREEMENT:
             milder = "dynamic" if options.quantize == "int8" else "float16"
             terminal.line(f"That is low. Try --quantize {milder}, which changes less.", "yellow")
-        terminal.line(f"Saved in {shown_path(path)}", "bold")
+        terminal.line(f"Saved in {display_path(path)}", "bold")
         terminal.line(
-            f"Its inputs and outputs are described in {shown_path(description_file(path))}"
+            f"Its inputs and outputs are described in {display_path(description_file(path))}"
         )
     return 0

@@ -9,7 +9,7 @@ from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.inference import predict
-from tpuexp.report.summaries import shown_path
+from tpuexp.report.summaries import display_path
 
 
 def main(arguments: list[str]) -> int:
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
         file.parent.mkdir(parents=True, exist_ok=True)
         predict(members, file, probabilities=options.probabilities, verbatim=options.verbatim)
         count = members[0].split.examples
-        terminal.line(f"Wrote {count:,} predictions to {shown_path(file)}", "bold")
+        terminal.line(f"Wrote {count:,} predictions to {display_path(file)}", "bold")
     return 0
 
 

@@ -6,8 +6,8 @@ from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full
-from tpuexp.report.page.render import advice_for, is_report, page_for
-from tpuexp.report.summaries import show_advice, shown_path
+from tpuexp.report.page.render import advice_for, is_report, render_page
+from tpuexp.report.summaries import display_path, show_advice
 from tpuexp.runs.folder import readable_folder
 
 
@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
     )
     options = parser.parse(arguments)
     folders = list(dict.fromkeys(map(readable_folder, options.runs)))
-    page = page_for(folders)
+    page = render_page(folders)
     home = folders[0] if len(folders) == 1 and "://" not in options.runs[0] else Path.cwd()
     file = Path(options.output).expanduser().absolute() if options.output else home / "report.html"
     if file.exists() and not is_report(file):
@@ -32,5 +32,5 @@ def main(arguments: list[str]) -> int:
         raise disk_full(error) or UserError(cause, "Choose another file with -o FILE.") from error
     with open_terminal() as terminal:
         show_advice(terminal, advice_for(folders[0]) if len(folders) == 1 else [])
-        terminal.line(f"Wrote {shown_path(file)}", "bold")
+        terminal.line(f"Wrote {display_path(file)}", "bold")
     return 0

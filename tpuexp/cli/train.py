@@ -15,8 +15,8 @@ from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
-from tpuexp.report.formatting import duration, score
-from tpuexp.report.summaries import shown_path
+from tpuexp.report.formatting import format_duration, format_number
+from tpuexp.report.summaries import display_path
 from tpuexp.report.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) 
     except Interrupted as interruption:
         if not (interruption.folder and interruption.folder.exists()):
             raise
-        summaries.show_standing(terminal, interruption.folder)
+        summaries.show_best_so_far(terminal, interruption.folder)
         return _interrupted(terminal, options, overrides, interruption.folder, interruption)
     if ended is None:
         terminal.line(_NOT_THE_CHIEF)
@@ -75,7 +75,7 @@ def _run(terminal: Terminal, options: argparse.Namespace, overrides: Overrides) 
         summaries.show_run(terminal, folder, result)
         vertex_trial.report(folder, result)
         return 0
-    hint = f"The traceback is in {shown_path(folder / 'train.log')}."
+    hint = f"The traceback is in {display_path(folder / 'train.log')}."
     if result.status == "diverged":
         hint = "Lower hparams.learning_rate, or set hparams.clip_norm=1."
     elif result.reason == "out of memory":
@@ -120,7 +120,7 @@ def _show_best(
     run = study.folder.trial(trial.number).read_result()
     metric = study.goals.epoch_goal[0]
     if run and metric in run.metrics.get("test", {}):
-        value = score(run.metrics["test"][metric])
+        value = format_number(run.metrics["test"][metric])
         terminal.line(f"On the test split (held out), the best trial has {metric} {value}.")
     plan = study.plan
     values = dict(trial.params)
@@ -146,14 +146,14 @@ def _show_best(
 
 def _show_sweep_summary(terminal: Terminal, result: "SweepResult") -> None:
     from tpuexp.report.advice import advice_for_study
-    from tpuexp.report.views import StudyFacts
+    from tpuexp.report.views import StudyView
     from tpuexp.search.leaderboard import by_problem, count_states, leaderboard
 
     terminal.line()
     for studies in by_problem(result.studies):
         if not result.interruption and (ranked := leaderboard(studies)):
             best, _ = ranked[0]
-            summaries.show_advice(terminal, advice_for_study(StudyFacts.of("", best.folder)))
+            summaries.show_advice(terminal, advice_for_study(StudyView.load("", best.folder)))
     for study in result.studies:
         if study.stopped:
             terminal.line(f"Stopped {study.plan.name}".strip() + f": {study.stopped}.", "yellow")
@@ -161,7 +161,7 @@ def _show_sweep_summary(terminal: Terminal, result: "SweepResult") -> None:
     seconds = sum(study.seconds for study in result.studies)
     runs = (s.folder.trial(t.number).read_result() for s in result.studies for t in s.trials)
     summaries.show_time(terminal, "Time in trials", list(filter(None, runs)))
-    terminal.line(f"Trials: {counts or 'none'}, in {duration(seconds)}", "bold")
+    terminal.line(f"Trials: {counts or 'none'}, in {format_duration(seconds)}", "bold")
     summaries.show_saved(terminal, result.folder.path)
 
 

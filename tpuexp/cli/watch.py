@@ -15,8 +15,8 @@ from rich.live import Live
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import ConfigError, UserError
-from tpuexp.report.dashboard import headlines, probe_cells, screen
-from tpuexp.report.monitor import Follower
+from tpuexp.report.dashboard import probe_cells, screen, status_lines
+from tpuexp.report.monitor import JobMonitor
 
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 5.0
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         raise UserError("watch needs a local folder. For a URL, use `tpuexp report`.")
     if options.json and not options.probe:
         parser.error("--json needs --probe NAME")
-    with closing(Follower(Path(options.run).expanduser().absolute(), options.trial)) as job:
+    with closing(JobMonitor(Path(options.run).expanduser().absolute(), options.trial)) as job:
         console = Console()
         if options.probe:
             _print_probe(job, options.probe, as_json=options.json)
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _print_probe(job: Follower, name: str, *, as_json: bool) -> None:
+def _print_probe(job: JobMonitor, name: str, *, as_json: bool) -> None:
     reply = job.probe_once(name)
     if name not in reply["probes"]:
         raise ConfigError.unknown("probe", name, reply["probes"])
@@ -65,7 +65,7 @@ def _print_probe(job: Follower, name: str, *, as_json: bool) -> None:
             terminal.table(*probe_cells(reply["rows"]))
 
 
-def _show_live(job: Follower, console: Console) -> None:
+def _show_live(job: JobMonitor, console: Console) -> None:
     with (
         _keyboard() as wait_for_key,
         Live(console=console, screen=True, auto_refresh=False) as live,
@@ -76,18 +76,18 @@ def _show_live(job: Follower, console: Console) -> None:
             key = wait_for_key(_POLL_SECONDS)
             if key in ("q", "Q"):
                 break
-            if key.isdigit() and int(key) <= len(job.menu):
-                job.choose(["", *job.menu][int(key)])
+            if key.isdigit() and int(key) <= len(job.probe_names):
+                job.choose(["", *job.probe_names][int(key)])
             job.refresh()
     job.choose("")
 
 
-def _print_lines(job: Follower) -> None:
+def _print_lines(job: JobMonitor) -> None:
     with open_terminal() as terminal:
         last, printed_at = "", 0.0
         while not job.is_over:
             job.ask(_POLL_SECONDS)
-            line = "; ".join(text for text, _ in headlines(job))
+            line = "; ".join(text for text, _ in status_lines(job))
             if line != last and time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
                 terminal.line(line)
                 last, printed_at = line, time.monotonic()

@@ -1,1 +1,1 @@
-"""What people look at."""
+"""What the user sees: terminal output, advice, the live dashboard and the HTML reports."""

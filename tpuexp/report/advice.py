@@ -1,4 +1,4 @@
-"""What a run's numbers suggest, each with overrides to paste. A healthy run gets nothing."""
+"""Advice on a run or a study, with overrides to paste. A healthy run gets none."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,8 +8,8 @@ from typing import Any
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import assign
 from tpuexp.core.errors import UserError, some
-from tpuexp.report.formatting import score, setting
-from tpuexp.report.views import ClassRow, RunFacts, StudyFacts, class_rows
+from tpuexp.report.formatting import format_number, format_param
+from tpuexp.report.views import ClassScores, RunView, StudyView, class_scores
 from tpuexp.search.space import Choices, Interval
 
 
@@ -20,52 +20,53 @@ class Advice:
     overrides: tuple[str, ...]
 
 
-def advice_for_run(run: RunFacts) -> list[Advice]:
+def advice_for_run(run: RunView) -> list[Advice]:
     if run.result.status != "complete":
         return []
-    rules: list[Callable[[RunFacts], Advice | None]] = [_duplicates, _starved_input]
+    rules: list[Callable[[RunView], Advice | None]] = [_duplicates, _starved_input]
     if not run.result.trained_on_validation:
         rules += [_overfitting, _underfitting, _still_improving, _rare_classes]
     return [advice for rule in rules if (advice := rule(run))]
 
 
-def _overfitting(run: RunFacts) -> Advice | None:
+def _overfitting(run: RunView) -> Advice | None:
     rows = run.last_stage
     losses = [row["validation"]["loss"] for row in rows]
     lowest = losses.index(min(losses))
-    # The lower of the last two, so that one noisy epoch is no trend.
+    # The lower of the last two, so that one noisy epoch does not count as a trend.
     risen = min(losses[-2:]) > max(1.1 * losses[lowest], losses[lowest] + 0.03)
     if not (risen and rows[-1]["train"]["loss"] < rows[lowest]["train"]["loss"]):
         return None
     decay = max(run.hparams.weight_decay, 1e-3)
-    most = max(10 * decay, 2) if run.hparams.optimizer == "adamw" else 30 * decay
+    max_decay = max(10 * decay, 2) if run.hparams.optimizer == "adamw" else 30 * decay
     dropout = min(run.hparams.dropout, 0.5)
     return Advice(
         "Overfitting",
-        f"The validation loss rose from {score(losses[lowest])} at epoch {rows[lowest]['epoch']} "
-        f"to {score(losses[-1])}, while the training loss fell. Search for more regularisation:",
+        f"The validation loss rose from {format_number(losses[lowest])} at epoch "
+        f"{rows[lowest]['epoch']} to {format_number(losses[-1])}, while the training loss fell. "
+        "Search for more regularisation:",
         (
             f"hparams.dropout=interval({dropout:.2g}, {max(dropout + 0.2, 0.6):.2g})",
-            f"hparams.weight_decay=tag(log, interval({decay:.2g}, {most:.2g}))",
+            f"hparams.weight_decay=tag(log, interval({decay:.2g}, {max_decay:.2g}))",
             "-m",
         ),
     )
 
 
-def _underfitting(run: RunFacts) -> Advice | None:
-    """It explains little, and of its training data no more than of the rest."""
+def _underfitting(run: RunView) -> Advice | None:
+    """Detect a model that barely beats a constant prediction, even on its training data."""
     rows = run.last_stage
     validation = min((row["validation"] for row in rows), key=lambda scores: scores["loss"])
-    if len(run.findings) != 1:
+    if len(run.error_analysis) != 1:
         return None
-    (found,) = run.findings.values()
-    if found["kind"] == "classes":
-        shares = [count / sum(found["trained_on"]) for count in found["trained_on"] if count]
-        explained = 1 - validation["loss"] / (-sum(s * math.log(s) for s in shares) or math.inf)
+    (analysis,) = run.error_analysis.values()
+    if analysis["kind"] == "classes":
+        shares = [count / sum(analysis["trained_on"]) for count in analysis["trained_on"] if count]
+        entropy = -sum(s * math.log(s) for s in shares)  # the loss of a constant prediction
+        explained = 1 - validation["loss"] / (entropy or math.inf)
     elif len(run.history) > 2:
-        explained = validation.get(
-            "r2", 1 - validation["loss"] / (run.history[0]["train"]["loss"] or 1)
-        )
+        first_loss = run.history[0]["train"]["loss"] or 1
+        explained = validation.get("r2", 1 - validation["loss"] / first_loss)
     else:
         explained = validation.get("r2", 1)
     if explained >= 0.1 or rows[-1]["train"]["loss"] < 0.85 * validation["loss"]:
@@ -73,43 +74,47 @@ def _underfitting(run: RunFacts) -> Advice | None:
     hparams, model = run.hparams, run.config["model"]
     low, high = min(hparams.learning_rate / 10, 1e-4), max(hparams.learning_rate, 0.03)
     rates = f"hparams.learning_rate=tag(log, interval({low:.2g}, {high:.2g}))"
-    larger, cure = [], "Search the learning rate"
+    larger, remedy = [], "Search the learning rate"
     if hparams.unfreeze == 0:
-        larger, cure = ["hparams.unfreeze=top"], "Train the top blocks too, and search the rate"
+        larger, remedy = (
+            ["hparams.unfreeze=top"],
+            "Train the top blocks too, and search the learning rate",
+        )
     elif isinstance(model.get("width"), int):
-        larger, cure = [f"model.width={2 * model['width']}"], "Widen it, and search the rate"
+        larger, remedy = (
+            [f"model.width={2 * model['width']}"],
+            "Widen the model, and search the learning rate",
+        )
     elif model["name"] == "linear":
-        larger, cure = ["model=mlp"], "Add hidden layers, and search the rate"
+        larger, remedy = ["model=mlp"], "Add hidden layers, and search the learning rate"
     return Advice(
         "Underfitting",
-        "The model is little better than a constant guess, on its training data too: it removes "
-        f"{max(explained, 0):.0%} of that guess's loss. {cure}:",
+        "The model is little better than a constant prediction, even on its training data: its "
+        f"loss is only {max(explained, 0):.0%} lower. {remedy}:",
         (*larger, rates, "-m"),
     )
 
 
-def _still_improving(run: RunFacts) -> Advice | None:
+def _still_improving(run: RunView) -> Advice | None:
     rows, hparams = run.last_stage, run.hparams
     if len(rows) < max(hparams.epochs, 2) or run.result.best_epoch != rows[-1]["epoch"]:
         return None
     span = max(len(rows) // 5, 1)
-    before, after = (
-        min(row["validation"]["loss"] for row in rows[:-span]),
-        rows[-1]["validation"]["loss"],
-    )
+    before = min(row["validation"]["loss"] for row in rows[:-span])
+    after = rows[-1]["validation"]["loss"]
     if before - after < max(0.04 * before, 0.01):
         return None
     return Advice(
         "Still improving",
         f"The last epoch was the best, and the validation loss was still falling, from "
-        f"{score(before)} to {score(after)}. Train for longer:",
+        f"{format_number(before)} to {format_number(after)}. Train for longer:",
         (f"hparams.epochs={2 * hparams.epochs}",),
     )
 
 
-def _starved_input(run: RunFacts) -> Advice | None:
+def _starved_input(run: RunView) -> Advice | None:
     waited, computed = (run.result.time.get(phase, 0.0) for phase in ("input", "computing"))
-    # A CPU that waits is at work on the input, and nothing that is paid for stands idle.
+    # A waiting CPU is busy preparing the input, so it may wait longer than an accelerator.
     share = 0.5 if "cpu" in run.result.device.lower() else 0.2
     if waited < max(2.0, share * (waited + computed)):
         return None
@@ -118,46 +123,48 @@ def _starved_input(run: RunFacts) -> Advice | None:
     if "CPU" not in run.result.device:  # JAX and accelerators augment in the step
         costly = []
     if costly and hparams.unfreeze != "all" and not (hparams.fixed_views or hparams.augment.mixes):
-        cure, overrides = "cache a fixed number of views", ["hparams.augment.views=4"]
+        remedy, overrides = "cache a fixed number of views", ["hparams.augment.views=4"]
     elif costly:
-        cure, overrides = "augment less", [f"hparams.augment.{key}=0" for key in costly]
+        remedy, overrides = "augment less", [f"hparams.augment.{key}=0" for key in costly]
     else:
-        cure, overrides = "read larger batches", [f"hparams.batch_size={4 * hparams.batch_size}"]
+        remedy, overrides = "read larger batches", [f"hparams.batch_size={4 * hparams.batch_size}"]
     return Advice(
         "Starved input",
-        f"The device waited for batches {waited / (waited + computed):.0%} of the time that it "
-        f"trained. Give it more CPU cores, keep the cache on a local disk, or {cure}:",
+        f"The device waited for batches {waited / (waited + computed):.0%} of the training "
+        f"time. Give it more CPU cores, keep the cache on a local disk, or {remedy}:",
         tuple(overrides),
     )
 
 
-def _rare_classes(run: RunFacts) -> Advice | None:
-    def recall(rows: list[ClassRow]) -> float:
-        return sum(row.right for row in rows) / max(sum(row.examples for row in rows), 1)
+def _rare_classes(run: RunView) -> Advice | None:
+    def recall(rows: list[ClassScores]) -> float:
+        return sum(row.correct for row in rows) / max(sum(row.examples for row in rows), 1)
 
-    for output, found in run.findings.items():
-        if found["kind"] != "classes" or run.hparams.class_weights != "none":
+    for output, analysis in run.error_analysis.items():
+        if analysis["kind"] != "classes" or run.hparams.class_weights != "none":
             continue
-        rows = sorted((r for r in class_rows(found) if r.trained_on), key=lambda r: r.trained_on)
+        rows = sorted(
+            (r for r in class_scores(analysis) if r.trained_on), key=lambda r: r.trained_on
+        )
         mean = sum(row.trained_on for row in rows) / len(rows)
         rare = [row for row in rows if row.trained_on < mean / 4]
         if any(row.examples for row in rare) and recall(rare) < recall(rows[len(rare) :]) - 0.15:
             names = some([f"{row.name[:30]} ({row.trained_on})" for row in rare], 3)
-            metric = "macro_f1" if len(run.findings) == 1 else f"{output}/macro_f1"
+            metric = "macro_f1" if len(run.error_analysis) == 1 else f"{output}/macro_f1"
             return Advice(
                 "Rare classes",
-                f"Training has few examples of {names}. The model finds {recall(rare):.0%} of "
-                f"those, and {recall(rows[len(rare) :]):.0%} of the others. Weigh them up:",
+                f"Training has few examples of {names}. Recall is {recall(rare):.0%} for "
+                f"those, and {recall(rows[len(rare) :]):.0%} for the others. Weight them more:",
                 ("hparams.class_weights=balanced", f"problem.metric={metric}"),
             )
     return None
 
 
-def _duplicates(run: RunFacts) -> Advice | None:
+def _duplicates(run: RunView) -> Advice | None:
     leaks = [
         f"{counts['in_train']:,} of {counts['compared']:,} {split} examples"
         for split, counts in run.data.get("duplicates", {}).items()
-        # A few columns of categories repeat by nature, and then within a split as well.
+        # Rows of a few categories repeat naturally, but then they do within a split too.
         if counts["in_train"] > 0.01 * counts["compared"]
         and counts["distinct"] >= 0.8 * counts["compared"]
     ]
@@ -165,16 +172,18 @@ def _duplicates(run: RunFacts) -> Advice | None:
         return None
     return Advice(
         "Duplicates across splits",
-        f"{' and '.join(leaks)} have the very inputs of a training example, which flatters the "
+        f"{' and '.join(leaks)} have the same inputs as a training example, which inflates the "
         "scores. Drop those from training:",
         ("problem.drop_duplicates=true",),
     )
 
 
-_FEWEST_TRIALS = 6
+_MIN_TRIALS = 6
 
 
-def advice_for_study(study: StudyFacts) -> list[Advice]:
+def advice_for_study(study: StudyView) -> list[Advice]:
+    """Suggest wider ranges, and add the best run's advice on keys that were not swept."""
+
     def is_new(advice: Advice) -> bool:
         keys = {word.partition("=")[0] for word in advice.overrides if word != "-m"}
         return not keys <= study.space.keys()
@@ -183,10 +192,10 @@ def advice_for_study(study: StudyFacts) -> list[Advice]:
     return [*_at_the_edge(study), *filter(is_new, advice_for_run(best) if best else ())]
 
 
-def place_of(value: Any, domain: Interval | Choices) -> float:
-    """From 0 to 1, on the domain's own scale."""
+def relative_position(value: Any, domain: Interval | Choices) -> float:
+    """Return where a value lies in its domain, from 0 to 1, on the domain's own scale."""
     if isinstance(domain, Choices):
-        values = ordered(domain)
+        values = ordered_values(domain)
         return values.index(value) / (len(values) - 1) if values[1:] else 0.5
     low, high = domain.low, domain.high
     if domain.scale == "linear":
@@ -196,58 +205,63 @@ def place_of(value: Any, domain: Interval | Choices) -> float:
     return 1 - math.log((low + high - value) / low) / math.log(high / low)
 
 
-def ordered(domain: Choices) -> list[Any]:
+def ordered_values(domain: Choices) -> list[Any]:
     return sorted(domain.values) if _are_numbers(domain) else list(domain.values)
 
 
-def _at_the_edge(study: StudyFacts) -> Iterator[Advice]:
+def _at_the_edge(study: StudyView) -> Iterator[Advice]:
     if edges := list(_edges(study)):
-        # Sweeps on a command line replace the default space, so the other keys go along.
+        # Sweeps on a command line replace the default space, so the other keys are repeated.
         space = {k: d for k, d in study.space.items() if all(k in t.params for t in study.ranked)}
         space |= {key: wider for key, _, wider in edges}
-        told = " ".join(text for _, text, _ in edges)
+        texts = " ".join(text for _, text, _ in edges)
         yield Advice(
-            "At the edge", f"{told} Search beyond:", tuple(f"{k}={d}" for k, d in space.items())
+            "At the edge",
+            f"{texts} Search a wider range:",
+            tuple(f"{k}={d}" for k, d in space.items()),
         )
 
 
-def _edges(study: StudyFacts) -> Iterator[tuple[str, str, Interval | Choices]]:
+def _edges(study: StudyView) -> Iterator[tuple[str, str, Interval | Choices]]:
+    """Yield each key whose best value is at an end, with a message and a wider domain."""
     for key, domain in study.space.items():
         ranked = [trial for trial in study.ranked if key in trial.params]
         is_grid = isinstance(domain, Choices)
         if isinstance(domain, Choices) and not (_are_numbers(domain) and len(domain.values) > 2):
             continue
-        if len(ranked) < (3 if is_grid else _FEWEST_TRIALS) or ranked[0] is not study.ranked[0]:
+        if len(ranked) < (3 if is_grid else _MIN_TRIALS) or ranked[0] is not study.ranked[0]:
             continue
-        places = [place_of(trial.params[key], domain) for trial in ranked]
-        is_high = places[0] > 0.5
-        distances = [abs(is_high - place) for place in places]
-        # With several keys, one trial is often near some end by chance. A trend is not.
+        positions = [relative_position(trial.params[key], domain) for trial in ranked]
+        is_high = positions[0] > 0.5
+        end_position = 1 if is_high else 0
+        distances = [abs(end_position - position) for position in positions]
+        # With several keys, one trial is often near an end by chance, so the top three must be.
         is_trend = is_grid or max(distances[:3]) <= 0.25
         scores = [trial.measures[study.metric] for trial in ranked]
         is_tied = any(s == scores[0] for s, d in zip(scores, distances, strict=True) if d > 0.25)
         if distances[0] <= 0.07 and is_trend and not is_tied:
-            best, end = setting(ranked[0].params[key]), "upper" if is_high else "lower"
+            best, end = format_param(ranked[0].params[key]), "upper" if is_high else "lower"
             if wider := _widened(study, key, domain, is_high=is_high):
                 yield key, f"The best {key}, {best}, lies at the {end} end of its range.", wider
 
 
 def _widened(
-    study: StudyFacts, key: str, domain: Interval | Choices, *, is_high: bool
+    study: StudyView, key: str, domain: Interval | Choices, *, is_high: bool
 ) -> Interval | Choices | None:
-    """None if the key takes no value beyond that end."""
-    values = ordered(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
+    """Extend the domain past one end, or return None if no value beyond it is valid."""
+    values = ordered_values(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
     end, inner = (values[-1], values[-2]) if is_high else values[:2]
     if isinstance(domain, Choices):
-        steps = [end * end / inner] if end > 0 and inner > 0 and domain.step is None else []
-        steps += [2 * end - inner]
+        candidates = [end * end / inner] if end > 0 and inner > 0 and domain.step is None else []
+        candidates += [2 * end - inner]
     elif domain.scale == "linear":
-        steps = [end + (end - inner) / part for part in (2, 4, 10)]
-        steps += [0] * (end > 0 and not is_high)
+        candidates = [end + (end - inner) / part for part in (2, 4, 10)]
+        if end > 0 and not is_high:
+            candidates.append(0)
     else:
-        steps = [end * factor if is_high else end / factor for factor in (10, 2)]
-    for step in steps:
-        beyond = round(step) if isinstance(end, int) else float(f"{step:.3g}")
+        candidates = [end * factor if is_high else end / factor for factor in (10, 2)]
+    for candidate in candidates:
+        beyond = round(candidate) if isinstance(end, int) else float(f"{candidate:.3g}")
         if beyond != end and _is_allowed(study, key, beyond):
             if isinstance(domain, Choices):
                 return Choices(tuple(sorted((inner, end, beyond))))
@@ -255,7 +269,7 @@ def _widened(
     return None
 
 
-def _is_allowed(study: StudyFacts, key: str, value: float) -> bool:
+def _is_allowed(study: StudyView, key: str, value: float) -> bool:
     config = study.folder.read_config()
     assign(config, key, value)
     try:

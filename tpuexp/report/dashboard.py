@@ -1,7 +1,6 @@
-"""One screen of `tpuexp watch`."""
+"""Draws the screen of `tpuexp watch`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import plotille
 from rich import box
@@ -9,20 +8,27 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tpuexp.report.formatting import duration, printable, score, setting, short_keys
-from tpuexp.report.monitor import Follower
-from tpuexp.report.summaries import shown_path
+from tpuexp.report.formatting import (
+    format_duration,
+    format_number,
+    format_param,
+    printable,
+    short_keys,
+)
+from tpuexp.report.monitor import JobMonitor
+from tpuexp.report.summaries import display_path
 from tpuexp.report.terminal import STATE_STYLES
-from tpuexp.report.views import RunFacts, StudyFacts
+from tpuexp.report.views import RunView, StudyView
+from tpuexp.typing import JsonObject
 
 _LABEL_WIDTH = 8
 
 
-def screen(job: Follower, width: int, height: int, *, with_keys: bool) -> RenderableType:
-    lines = [_text(line, style) for line, style in headlines(job)]
+def screen(job: JobMonitor, width: int, height: int, *, with_keys: bool) -> RenderableType:
+    lines = [_text(line, style) for line, style in status_lines(job)]
     parts: list[RenderableType] = [*lines, Text()]
     has_table = bool(job.studies or job.probe)
-    room = height - len(parts) - 2 * with_keys
+    room = height - len(parts) - (2 if with_keys else 0)
     if job.run and job.run.history:
         rows = min(max(room * 2 // 5 if has_table else room - 3, 3), 14)
         parts += [_curves(job.run, width, rows), Text()]
@@ -32,13 +38,16 @@ def screen(job: Follower, width: int, height: int, *, with_keys: bool) -> Render
     elif job.studies:
         parts.append(_trials(job.studies, max(room - 2, 1), width))
     if with_keys:
-        menu = [f"{n} {name}" for n, name in enumerate(job.menu[:9], 1)]
-        keys = [f"probes: {'  '.join(menu)}"] * bool(menu) + ["0 back"] * bool(job.probe)
+        menu = [f"{n} {name}" for n, name in enumerate(job.probe_names[:9], 1)]
+        keys = [f"probes: {'  '.join(menu)}"] if menu else []
+        if job.probe:
+            keys.append("0 back")
         parts += [Text(), _text("   ".join([*keys, "q quit"]), "dim")]
     return Group(*parts)
 
 
-def headlines(job: Follower) -> list[tuple[str, str]]:
+def status_lines(job: JobMonitor) -> list[tuple[str, str]]:
+    """Return the lines at the top of the screen, each with its style."""
     state = "running" if job.is_running else job.result.get("status", "starting")
     if not (job.is_running or job.is_over):
         state = "unfinished, and not running on this machine"
@@ -46,39 +55,42 @@ def headlines(job: Follower) -> list[tuple[str, str]]:
     if job.studies:
         ended = sum(t.state != "interrupted" for study in job.studies for t in study.trials)
         budget = sum(study.budget or 0 for study in job.studies)
-        facts.append(f"{ended}{f' of {budget}' * bool(budget)} trials")
+        facts.append(f"{ended} of {budget} trials" if budget else f"{ended} trials")
     if job.result.get("value") is not None:
-        facts.append(f"best {job.result['metric']} {score(job.result['value'])}")
-    lines = [(f"{shown_path(job.path)}: {', '.join(facts)}", "bold")]
+        facts.append(f"best {job.result['metric']} {format_number(job.result['value'])}")
+    lines = [(f"{display_path(job.path)}: {', '.join(facts)}", "bold")]
     parts = []
     if job.studies and job.run:
         *_, before, kind, name = job.run.folder.path.parts
         parts.append(f"trial {before}, seed {name}" if kind == "seeds" else f"trial {name}")
     if status := job.status:
-        parts += [f"stage {status['stage']}"] * bool(status["stage"])
+        if status["stage"]:
+            parts.append(f"stage {status['stage']}")
         parts.append(f"epoch {status['epoch']}/{status['epochs']}")
         parts.append(f"step {status['step']:,}/{status['steps']:,}")
         parts.append(f"{status['examples_a_second']:,.0f} examples/s")
-    elif job.run and job.is_over:
-        parts += [job.run.result.reason] * bool(job.run.result.reason)
+    elif job.run and job.is_over and job.run.result.reason:
+        parts.append(job.run.result.reason)
     elif job.is_running and not job.run:
         parts.append("preparing")
-    return lines + [(", ".join(parts), "")] * bool(parts)
+    return [*lines, (", ".join(parts), "")] if parts else lines
 
 
-def probe_cells(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+def probe_cells(rows: Sequence[JsonObject]) -> tuple[list[str], list[list[str]]]:
     header = list(dict.fromkeys(key for row in rows for key in row))
     cells = [[row.get(key, "") for key in header] for row in rows]
-    return header, [[c if isinstance(c, str) else score(c) for c in row] for row in cells]
+    return header, [[c if isinstance(c, str) else format_number(c) for c in row] for row in cells]
 
 
-def _curves(run: RunFacts, width: int, rows: int) -> Table:
+def _curves(run: RunView, width: int, rows: int) -> Table:
     def values(split: str, name: str) -> list[float]:
         return [row[split][name] for row in run.history if name in row[split]]
 
     metric = run.result.metric
     losses = {"loss": values("validation", "loss"), "training": values("train", "loss")}
-    charts = [{metric: values("validation", metric)}] * (metric not in ("loss", "")) + [losses]
+    charts = (
+        [losses] if metric in ("loss", "") else [{metric: values("validation", metric)}, losses]
+    )
     grid = Table.grid(padding=(0, 2))
     grid.add_row(*(_chart(chart, width // len(charts) - 2, rows) for chart in charts))
     return grid
@@ -88,56 +100,57 @@ def _chart(curves: Mapping[str, list[float]], width: int, rows: int) -> Text:
     every = [value for values in curves.values() for value in values]
     low, high, epochs = min(every), max(every), max(map(len, curves.values()))
     columns = max(width - _LABEL_WIDTH - 2, 8)
-    # A cell has 2 by 4 dots, and 1 must fall on the last of them.
+    # A Braille character has 2 by 4 dots, and the value 1 must land on the last dot.
     ends = (dots / (dots - 1) for dots in (2 * columns, 4 * rows))
     canvas = plotille.Canvas(columns, rows, 0, 0, *ends, mode="names")
     chart = Text(" " * (_LABEL_WIDTH + 1), no_wrap=True, overflow="ellipsis")
     for (name, values), colour in zip(curves.items(), ("cyan", "yellow"), strict=False):
-        chart.append(f"{printable(name)} {score(values[-1])}  ", colour)
+        chart.append(f"{printable(name)} {format_number(values[-1])}  ", colour)
         points = [
             (n / max(epochs - 1, 1), (v - low) / (high - low or 1)) for n, v in enumerate(values)
         ]
         for start, end in zip(points, points[1:] or points, strict=False):
             canvas.line(*start, *end, color=colour)
-    labels = {0: score(high), rows - 1: score(low)}
+    labels = {0: format_number(high), rows - 1: format_number(low)}
     for row, line in enumerate(canvas.plot().splitlines()):
         chart.append(f"\n{labels.get(row, ''):>{_LABEL_WIDTH}}│", "dim")
         chart.append_text(Text.from_ansi(line))
     return chart.append(f"\n{'':>{_LABEL_WIDTH}} {'epoch 1':<{columns - 6}}{epochs:>6}", "dim")
 
 
-def _probe(job: Follower, most: int) -> RenderableType:
-    rows = job.probed.get("rows")
+def _probe(job: JobMonitor, max_rows: int) -> RenderableType:
+    rows = job.probe_reply.get("rows")
     if not rows:
         waiting = "nothing to show" if rows is not None else "waiting for the job's next step"
-        return _text(f"{job.probe}: {job.probed.get('error', waiting)}", "dim")
-    title = f"{job.probe}, at step {job.probed['step']:,}"
-    if len(rows) > most:
-        title += f": {most} of {len(rows)} rows; --probe {job.probe} prints all"
-    header, cells = probe_cells(rows[:most])
+        return _text(f"{job.probe}: {job.probe_reply.get('error', waiting)}", "dim")
+    title = f"{job.probe}, at step {job.probe_reply['step']:,}"
+    if len(rows) > max_rows:
+        title += f": {max_rows} of {len(rows)} rows; --probe {job.probe} prints all"
+    header, cells = probe_cells(rows[:max_rows])
     return Group(_text(title, "bold"), _table(header, [(row, "") for row in cells], 1))
 
 
-def _trials(studies: Sequence[StudyFacts], most: int, width: int) -> Table:
-    """The best few, and below them the latest."""
+def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
+    """List the best few trials, and then the latest ones."""
     keys = short_keys(list(dict.fromkeys(key for study in studies for key in study.space)))
     goals = list(dict.fromkeys(goal for study in studies for goal in study.goals))
-    names = ["study"] * (len(studies) > 1)
+    names = ["study"] if len(studies) > 1 else []
     best = [(study, trial) for study in studies for trial in study.ranked[: 1 if names else 3]]
     latest = [(s, t) for s in reversed(studies) for t in reversed(s.trials) if (s, t) not in best]
     rows = []
-    for study, trial in [*best, *latest][:most]:
+    for study, trial in [*best, *latest][:max_rows]:
         is_best = trial in study.ranked[:1]
-        state = "best" if is_best else "running" if trial.state == "interrupted" else trial.state
+        state = "best" if is_best else trial.state.replace("interrupted", "running")
         cells = [*(study.name for _ in names), str(trial.number), state]
-        cells += [score(trial.measures[goal]) if goal in trial.measures else "" for goal in goals]
-        cells.append(duration(trial.seconds))
-        cells += [setting(trial.params[key]) if key in trial.params else "" for key in keys]
+        cells += [
+            format_number(trial.measures[goal]) if goal in trial.measures else "" for goal in goals
+        ]
+        cells.append(format_duration(trial.seconds))
+        cells += [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
         rows.append((cells, "green" if is_best else STATE_STYLES.get(state, "")))
     header = [*names, "trial", "state", *goals, "time", *keys.values()]
-    widths = [
-        max(map(len, column)) + 2 for column in zip(header, *(r for r, _ in rows), strict=True)
-    ]
+    columns = zip(header, *(cells for cells, _ in rows), strict=True)
+    widths = [max(map(len, column)) + 2 for column in columns]
     fitting = max(n for n in range(1, len(header) + 1) if n == 1 or sum(widths[:n]) <= width + 2)
     return _table(header[:fitting], [(c[:fitting], style) for c, style in rows], len(names) + 2)
 

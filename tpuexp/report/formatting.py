@@ -1,7 +1,6 @@
-"""Numbers and users' text, made fit to print."""
+"""Formats numbers, and makes the user's text safe to print."""
 
 import re
-from typing import Any
 
 from tpuexp.config.overrides import format_value
 from tpuexp.core.errors import without_passwords
@@ -20,11 +19,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """A file or class name must not be able to move the cursor or set the title."""
+    """Hide passwords and escape control codes, so that a file name cannot move the cursor."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_passwords(with_urls(text)))
 
 
-def score(value: float) -> str:
+def format_number(value: float) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if 1e3 <= abs(value) < 1e12:
@@ -32,31 +31,36 @@ def score(value: float) -> str:
     return f"{value:.4f}" if not value or 1e-3 <= abs(value) < 1e3 else f"{value:.3g}"
 
 
-def setting(value: Any) -> str:
-    return (
-        f"{value:.3g}"
-        if isinstance(value, float)
-        else value
-        if isinstance(value, str)
-        else format_value(value)
-    )
+def format_exact(value: object) -> str:
+    """Format a config value exactly."""
+    return value if isinstance(value, str) else format_value(value)
+
+
+def format_param(value: object) -> str:
+    """Format a config value, with floats rounded to three digits."""
+    return f"{value:.3g}" if isinstance(value, float) else format_exact(value)
 
 
 def short_keys(keys: list[str]) -> dict[str, str]:
-    """Each key without its section, where that leaves no doubt."""
+    """Map each key to its name without the section, unless that would be ambiguous."""
     tails = [key.partition(".")[2] or key for key in keys]
     return {
         key: tail if tails.count(tail) == 1 else key for key, tail in zip(keys, tails, strict=True)
     }
 
 
-def size(count: float) -> str:
-    """Of so many bytes."""
-    unit, scale = next(p for p in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= p[1])
-    return f"{count / (scale or 1e3):,.1f} {unit}"
+def format_size(size_bytes: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if size_bytes >= scale:
+            return f"{size_bytes / scale:,.1f} {unit}"
+    return f"{size_bytes / 1e3:,.1f} kB"
 
 
-def duration(seconds: float) -> str:
+def format_ms(milliseconds: float) -> str:
+    return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
+
+
+def format_duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)

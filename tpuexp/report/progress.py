@@ -1,4 +1,4 @@
-"""Progress of running tasks: live bars on a terminal, and a line now and then in a log."""
+"""Shows the progress of running tasks, with an estimate of the time left."""
 
 import time
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from rich.progress import Progress as RichProgress
 from rich.table import Column
 
 from tpuexp.core.events import Progress
-from tpuexp.report.formatting import duration, printable
+from tpuexp.report.formatting import format_duration, printable
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 class _Clock:
-    """Estimates from the mean pace: Rich's own looks back 30 s, less than many a trial takes."""
+    """Estimates the time left from the mean rate. Rich looks back only 30 s, less than a trial."""
 
     def __init__(self, progress: Progress) -> None:
         self.started = time.monotonic()
@@ -42,13 +42,15 @@ class _Clock:
         total = f"/{amount(progress.total)}" if progress.total else ""
         parts = [f"{amount(progress.done)}{total} {unit}" if unit else "", progress.detail]
         if progress.ended:
-            parts.append(f"in {duration(time.monotonic() - self.started)}")
+            parts.append(f"in {format_duration(time.monotonic() - self.started)}")
         elif left := self._seconds_left(progress):
-            parts.append(f"ETA {duration(left)}")
+            parts.append(f"ETA {format_duration(left)}")
         return printable(", ".join(filter(None, parts)))
 
 
-class Bars:
+class ProgressBars:
+    """Live bars, for a terminal."""
+
     def __init__(self, console: Console) -> None:
         one_line = Column(no_wrap=True, overflow="ellipsis")
         self._display = RichProgress(
@@ -67,9 +69,8 @@ class Bars:
     def show(self, progress: Progress) -> None:
         if progress.label not in self._tasks:
             self._display.start()
-            task = self._display.add_task(
-                printable(progress.label), total=progress.total, status=""
-            )
+            title = printable(progress.label)
+            task = self._display.add_task(title, total=progress.total, status="")
             self._tasks[progress.label] = task, _Clock(progress)
         task, clock = self._tasks[progress.label]
         clock.tick(progress)
@@ -83,7 +84,9 @@ class Bars:
         self._display.stop()
 
 
-class Lines:
+class ProgressLines:
+    """An occasional line, for a log or a pipe."""
+
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write = write
         self._clocks: dict[str, _Clock] = {}
@@ -95,10 +98,10 @@ class Lines:
         clock.tick(progress)
         is_due = now - self._written_at.get(label, clock.started) >= _SECONDS_BETWEEN_LINES
         # Epochs and trials get a line of their own when they end.
-        is_worth_closing = progress.unit == "bytes" or (
+        needs_last_line = progress.unit == "bytes" or (
             progress.unit == "examples" and now - clock.started >= 1
         )
-        if is_worth_closing if progress.ended else is_due:
+        if needs_last_line if progress.ended else is_due:
             self._write(f"{label}: {clock.status(progress)}")
             self._written_at[label] = now
         if progress.ended:

@@ -1,13 +1,19 @@
-"""What is printed when a run or a sweep ends."""
+"""The summaries that are printed when a run, a sweep, a compression or an export ends."""
 
 import os
 import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tpuexp.report.formatting import PHASES, duration, score, setting, short_keys
+from tpuexp.report.formatting import (
+    PHASES,
+    format_duration,
+    format_number,
+    format_param,
+    short_keys,
+)
 from tpuexp.report.terminal import Terminal
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult, TrialRecord
@@ -16,11 +22,11 @@ if TYPE_CHECKING:
     from tpuexp.report.advice import Advice
     from tpuexp.search.leaderboard import Leaderboard
 
-_PLACES = 5
+_TOP_TRIALS = 5
 
 
-def shown_path(path: Path) -> str:
-    """As short as it can be, and fit to paste into a shell."""
+def display_path(path: Path) -> str:
+    """Return the shortest form of a path, quoted for pasting into a shell."""
     is_inside = path.is_relative_to(Path.cwd())
     named = with_urls(str(path))
     return shlex.quote(os.path.relpath(path) if is_inside and named == str(path) else named)
@@ -28,18 +34,18 @@ def shown_path(path: Path) -> str:
 
 def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]) -> None:
     names = list(next(iter(by_split.values())))
-    rows = [[n, *(score(m[n]) if n in m else "" for m in by_split.values())] for n in names]
+    rows = [[n, *(format_number(m[n]) if n in m else "" for m in by_split.values())] for n in names]
     terminal.table(["metric", *by_split], rows)
 
 
 def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     from tpuexp.report.advice import advice_for_run
-    from tpuexp.report.views import RunFacts
+    from tpuexp.report.views import RunView
 
     terminal.line()
     show_metrics(terminal, result.metrics)
     terminal.line()
-    show_advice(terminal, advice_for_run(RunFacts(folder)))
+    show_advice(terminal, advice_for_run(RunView(folder)))
     show_time(terminal, "Time", [result])
     if result.trained_on_validation:
         terminal.line("The validation split was trained on, so its scores are too high.", "yellow")
@@ -49,15 +55,15 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
         number = last["best_epoch"] - result.epochs + last["epochs"]
         epoch = f"epoch {number} of the last stage's {last['epochs']}"
     assert result.value is not None
-    outcome = f"Validation {result.metric} {score(result.value)}"
-    terminal.line(f"{outcome} ({epoch}), in {duration(result.seconds)}", "bold")
+    outcome = f"Validation {result.metric} {format_number(result.value)}"
+    terminal.line(f"{outcome} ({epoch}), in {format_duration(result.seconds)}", "bold")
     show_saved(terminal, folder)
 
 
 def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> None:
     seconds = {phase: sum(result.time.get(phase, 0) for result in results) for phase in PHASES}
     if any(seconds.values()):
-        parts = (f"{PHASES[phase]} {duration(spent)}" for phase, spent in seconds.items())
+        parts = (f"{PHASES[phase]} {format_duration(spent)}" for phase, spent in seconds.items())
         terminal.paragraph(f"{title}: {', '.join(parts)}", "dim")
 
 
@@ -69,17 +75,16 @@ def show_advice(terminal: Terminal, advice: Sequence["Advice"]) -> None:
 
 
 def show_saved(terminal: Terminal, folder: Path) -> None:
-    report = ", with a report.html" * (folder / "report.html").is_file()
-    terminal.line(f"Saved in {shown_path(folder)}{report}")
+    report = ", with a report.html" if (folder / "report.html").is_file() else ""
+    terminal.line(f"Saved in {display_path(folder)}{report}")
 
 
-def show_standing(terminal: Terminal, folder: Path) -> None:
-    """Of a run that was interrupted."""
+def show_best_so_far(terminal: Terminal, folder: Path) -> None:
     from tpuexp.runs.run_folder import RunFolder
 
     result = RunFolder(folder).read_result()
     if result and result.value is not None:
-        best = f"{result.metric} {score(result.value)} (epoch {result.best_epoch})"
+        best = f"{result.metric} {format_number(result.value)} (epoch {result.best_epoch})"
         terminal.line(f"Best so far: validation {best}")
 
 
@@ -88,24 +93,24 @@ def show_leaderboard(
     studies: Sequence["Leaderboard"],
     ranked: Sequence[tuple["Leaderboard", TrialRecord]],
 ) -> None:
-    """`studies` share a problem. Each shows its best trial, even if that is not in the top few."""
+    """Rank the studies of one problem. Each study's best trial is shown, wherever it ranks."""
     goals = studies[0].goals
     if len(goals.directions) > 1:
         front = {id(trial) for trial in goals.pareto_front([trial for _, trial in ranked])}
         title, shown = "Pareto front", [pair for pair in ranked if id(pair[1]) in front]
     else:
         shown = [
-            (s, t) for place, (s, t) in enumerate(ranked) if place < _PLACES or t is s.ranked[0]
+            (s, t) for place, (s, t) in enumerate(ranked) if place < _TOP_TRIALS or t is s.ranked[0]
         ]
         title = "Leaderboard"
     keys = short_keys(list(dict.fromkeys(key for s in studies for key in s.plan.space.keys)))
-    names = ["study"] * (len(studies) > 1)
+    names = ["study"] if len(studies) > 1 else []
 
     def row(study: "Leaderboard", trial: TrialRecord) -> list[str]:
         scores = [
             _with_spread(trial.measures[m], trial.deviations.get(m)) for m in goals.directions
         ]
-        params = [setting(trial.params[key]) if key in trial.params else "" for key in keys]
+        params = [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
         return [*(study.plan.name for _ in names), str(trial.number), *scores, *params]
 
     terminal.line()
@@ -121,7 +126,7 @@ def show_leaderboard(
 
 
 def failure_lines(studies: Sequence["Leaderboard"], folder: Path) -> list[str]:
-    """Why no trial completed, and what to try."""
+    """Explain why no trial completed, and what to try."""
     trials = [trial for study in studies for trial in study.trials]
     states = Counter(trial.state for trial in trials)
     causes = Counter(
@@ -130,7 +135,7 @@ def failure_lines(studies: Sequence["Leaderboard"], folder: Path) -> list[str]:
     counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
     hints = {
         "diverged": "The loss was not finite: lower hparams.learning_rate, or set clip_norm.",
-        "failed": f"Each trial's traceback is in its train.log, under {shown_path(folder)}.",
+        "failed": f"Each trial's traceback is in its train.log, under {display_path(folder)}.",
         "infeasible": "Narrow the space, loosen the constraints or lower the batch size.",
     }
     return [
@@ -141,26 +146,31 @@ def failure_lines(studies: Sequence["Leaderboard"], folder: Path) -> list[str]:
 
 
 def _with_spread(mean: float, deviation: float | None) -> str:
-    return f"{score(mean)} ± {score(deviation)}" if deviation is not None else score(mean)
+    return (
+        f"{format_number(mean)} ± {format_number(deviation)}"
+        if deviation is not None
+        else format_number(mean)
+    )
 
 
 class Change(NamedTuple):
+    """One measure of a model, before and after it was compressed or exported."""
+
     title: str
     before: float
     after: float
-    spelled: Callable[[Any], str] | None = None
-    """How a cost is written. Costs are compared as a ratio, and scores as a difference."""
-
-
-def milliseconds(count: float) -> str:
-    return f"{count:,.0f} ms" if count >= 100 else f"{count:.3g} ms"
+    format_cost: Callable[[float], str] | None = None
+    """Set for a cost, which is compared as a ratio. A score is compared as a difference."""
 
 
 def show_changes(terminal: Terminal, titles: tuple[str, str], changes: Sequence[Change]) -> None:
-    def row(title: str, before: float, after: float, spelled: Any) -> list[str]:
-        if not spelled:
+    rows = []
+    for title, before, after, format_cost in changes:
+        if format_cost:
+            change = f"×{after / before:.2g}" if before else ""
+        else:
             difference = round(after - before, 4) if abs(before) < 1e3 else after - before
-            return [title, score(before), score(after), "+" * (difference > 0) + score(difference)]
-        return [title, spelled(before), spelled(after), f"×{after / before:.2g}" if before else ""]
-
-    terminal.table(["", *titles, "change"], [row(*change) for change in changes])
+            change = ("+" if difference > 0 else "") + format_number(difference)
+        show = format_cost or format_number
+        rows.append([title, show(before), show(after), change])
+    terminal.table(["", *titles, "change"], rows)

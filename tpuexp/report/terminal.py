@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded
-from tpuexp.report.formatting import duration, printable, score, setting, short_keys
-from tpuexp.report.progress import Bars, Lines
+from tpuexp.report.formatting import (
+    format_duration,
+    format_number,
+    format_param,
+    printable,
+    short_keys,
+)
+from tpuexp.report.progress import ProgressBars, ProgressLines
 
 _PIPED_WIDTH = 10_000
 STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "failed": "red"}
@@ -21,51 +27,52 @@ STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        # `| head` or a closed terminal must not end a sweep that is being paid for.
+        # `| head` or a closed terminal must not end a long sweep.
         self.quiet = True
         with contextlib.suppress(OSError, ValueError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class Terminal:
-    """A listener. All text goes out as `Text`, so that Rich never reads markup in it."""
+    """An event listener that prints. It uses `Text`, so that Rich never parses markup."""
 
     def __init__(self, file: TextIO | None = None) -> None:
         file = file or sys.stdout
         self._is_live = file.isatty() and os.environ.get("TERM") != "dumb"
         width = None if self._is_live else _PIPED_WIDTH
         self._console = _Console(file=file, width=width, force_jupyter=False)
-        self._progress = Bars(self._console) if self._is_live else Lines(self.line)
-        self._told: set[str] = set()
+        self._progress = ProgressBars(self._console) if self._is_live else ProgressLines(self.line)
+        self._seen_notices: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._progress.show(event)
-        elif isinstance(event, Notice) and event.text not in self._told:
-            self._told.add(event.text)
-            self.line(f"Warning: {event.text}", "yellow") if event.warning else self.line(
-                event.text
-            )
+        elif isinstance(event, Notice) and event.text not in self._seen_notices:
+            self._seen_notices.add(event.text)
+            if event.warning:
+                self.line(f"Warning: {event.text}", "yellow")
+            else:
+                self.line(event.text)
         elif isinstance(event, EpochEnded):
             self._epoch(event)
         elif isinstance(event, TrialEnded):
             self._trial(event)
 
     def line(self, text: str = "", style: str = "") -> None:
-        """Never broken across lines, so that a path or command can be copied."""
+        """Print without wrapping, so that a path or a command can be copied."""
         self._console.print(Text(printable(text), style), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "") -> None:
-        """On a terminal, broken between words."""
+        """Print text that may wrap between words."""
         self._console.print(Text(printable(text), style))
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], *, text: int = 1) -> None:
-        """The first `text` columns are aligned left, and the rest as numbers."""
+        """Print a table. The first `text` columns are aligned left, and the others right."""
         lines = box.SIMPLE_HEAD if self._is_live else None
         table = Table(box=lines, show_edge=False, pad_edge=False, collapse_padding=self._is_live)
         for position, title in enumerate(header):
-            justify = "left" if position < text else "right"
-            table.add_column(Text(printable(title)), justify=justify, overflow="fold")  # type: ignore[arg-type]
+            justify: JustifyMethod = "left" if position < text else "right"
+            table.add_column(Text(printable(title)), justify=justify, overflow="fold")
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
         for segments in self._console.render_lines(table, pad=False):
@@ -78,20 +85,29 @@ class Terminal:
 
     def _epoch(self, ended: EpochEnded) -> None:
         shown = dict.fromkeys([ended.metric, "loss"])
-        scores = "  ".join(f"{name} {score(ended.validation[name])}" for name in shown)
+        scores = "  ".join(f"{name} {format_number(ended.validation[name])}" for name in shown)
         count = f"{ended.epoch:>{len(str(ended.epochs))}}/{ended.epochs}"
         self.line(
-            f"Epoch {count}  loss {score(ended.train_loss)}  validation {scores}  "
-            f"{duration(ended.seconds)}{' *' * ended.is_best}"
+            f"Epoch {count}  loss {format_number(ended.train_loss)}  validation {scores}  "
+            f"{format_duration(ended.seconds)}{' *' if ended.is_best else ''}"
         )
 
     def _trial(self, ended: TrialEnded) -> None:
-        scores = "  ".join(f"{name} {score(value)}" for name, value in ended.values.items())
+        scores = "  ".join(f"{name} {format_number(value)}" for name, value in ended.values.items())
         names = short_keys(list(ended.params))
-        params = " ".join(f"{names[key]}={setting(value)}" for key, value in ended.params.items())
+        params = " ".join(
+            f"{names[key]}={format_param(value)}" for key, value in ended.params.items()
+        )
         reason = f"({ended.reason})" if ended.reason and ended.state != "pruned" else ""
         state = f"{'new best' if ended.is_best else ended.state:<8}"
-        parts = (f"Trial {ended.number:>2}", state, scores, duration(ended.seconds), reason, params)
+        parts = (
+            f"Trial {ended.number:>2}",
+            state,
+            scores,
+            format_duration(ended.seconds),
+            reason,
+            params,
+        )
         text = "  ".join(filter(None, parts))
         style = "green" if ended.is_best else STATE_STYLES.get(ended.state, "")
         if self._is_live and not reason:

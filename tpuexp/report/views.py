@@ -1,10 +1,9 @@
-"""A run or a study as its folder tells it. Reading one needs no plugin, data or TensorFlow."""
+"""Read-only views of run and study folders. They need no plugin, data or TensorFlow."""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tpuexp.config.hparams import HParams
 from tpuexp.config.validation import validate
@@ -13,16 +12,19 @@ from tpuexp.runs.result import UNFINISHED, RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import RERUN_TO_UPDATE, SweepFolder
 from tpuexp.search.space import Choices, Interval
+from tpuexp.typing import JsonObject
 
 
-class RunFacts:
+class RunView:
+    """A run as its folder records it, whether or not it has finished."""
+
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
         self.result = self.folder.read_result() or RunResult("interrupted", "", reason=UNFINISHED)
         self.history = self.folder.read_history()
 
     @cached_property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> JsonObject:
         return self.folder.read_config()
 
     @cached_property
@@ -30,21 +32,23 @@ class RunFacts:
         return validate(HParams, self.config["hparams"], "hparams")
 
     @cached_property
-    def data(self) -> dict[str, Any]:
+    def data(self) -> JsonObject:
         return dict(self.folder.manifest["data"])
 
     @cached_property
-    def findings(self) -> dict[str, Any]:
-        """By output. Only a run that saved a model has any."""
+    def error_analysis(self) -> JsonObject:
+        """The error analysis of each output. It is empty unless the run saved a model."""
         return dict(self.folder.read("findings.json").get("outputs", {}))
 
     @property
-    def last_stage(self) -> list[dict[str, Any]]:
+    def last_stage(self) -> list[JsonObject]:
         return [row for row in self.history if row.get("stage") == self.history[-1].get("stage")]
 
 
 @dataclass(frozen=True)
-class StudyFacts:
+class StudyView:
+    """One study of a sweep, as its `standings.json` records it."""
+
     name: str
     folder: SweepFolder
     goals: dict[str, str]
@@ -52,10 +56,11 @@ class StudyFacts:
     space: dict[str, Interval | Choices]
     trials: list[TrialRecord]
     ranked: list[TrialRecord]
-    front: list[TrialRecord]
+    """The complete trials, best first."""
+    pareto_front: list[TrialRecord]
 
     @classmethod
-    def of(cls, name: str, folder: SweepFolder) -> "StudyFacts":
+    def load(cls, name: str, folder: SweepFolder) -> "StudyView":
         has_trials, stored = (folder.path / "trials.csv").exists(), folder.read("standings.json")
         if has_trials and not stored:
             raise UserError(f"{folder.path} has no standings.json.", RERUN_TO_UPDATE)
@@ -64,9 +69,16 @@ class StudyFacts:
             key: Interval(**domain) if "low" in domain else Choices(**domain)
             for key, domain in stored.get("space", {}).items()
         }
-        ranked, front = ([trials[n] for n in stored.get(key, ())] for key in ("ranked", "front"))
-        aims = stored.get("goals", {}), stored.get("budget"), space
-        return cls(name, folder, *aims, list(trials.values()), ranked, front)
+        return cls(
+            name,
+            folder,
+            goals=stored.get("goals", {}),
+            budget=stored.get("budget"),
+            space=space,
+            trials=list(trials.values()),
+            ranked=[trials[number] for number in stored.get("ranked", ())],
+            pareto_front=[trials[number] for number in stored.get("front", ())],
+        )
 
     @property
     def metric(self) -> str:
@@ -74,61 +86,66 @@ class StudyFacts:
 
     @property
     def sign(self) -> int:
-        """Of an improvement."""
+        """1 if a higher metric is better, and otherwise -1."""
         return 1 if self.goals.get(self.metric) == "maximize" else -1
 
     @property
-    def best_run(self) -> RunFacts | None:
-        """From `best/`, which is all that a copy from a bucket has."""
+    def best_run(self) -> RunView | None:
+        """The best trial. `best/` comes first, since a copy from a bucket has no other."""
         folders = [self.folder.best, *(self.folder.trial(t.number) for t in self.ranked[:1])]
-        return next((RunFacts(folder.path) for folder in folders if folder.has_config), None)
+        return next((RunView(folder.path) for folder in folders if folder.has_config), None)
 
 
-def studies_in(path: Path) -> list[StudyFacts]:
+def load_studies(path: Path) -> list[StudyView]:
     folder = SweepFolder(path)
     names = folder.manifest.get("studies")
     if names is None:
-        return [StudyFacts.of("", folder)]
-    return [StudyFacts.of(name, folder.study(name)) for name in names]
+        return [StudyView.load("", folder)]
+    return [StudyView.load(name, folder.study(name)) for name in names]
 
 
 UNSEEN = "(not in training)"
 
 
 @dataclass(frozen=True)
-class ClassRow:
+class ClassScores:
+    """One class's counts: in the training split, and in the validation confusion matrix."""
+
     name: str
     trained_on: int
     examples: int
     predicted: int
-    right: int
+    correct: int
 
     @property
     def precision(self) -> float:
-        return self.right / max(self.predicted, 1)
+        return self.correct / max(self.predicted, 1)
 
     @property
     def recall(self) -> float:
-        return self.right / max(self.examples, 1)
+        return self.correct / max(self.examples, 1)
 
     @property
     def f1(self) -> float:
-        return 2 * self.right / max(self.examples + self.predicted, 1)
+        return 2 * self.correct / max(self.examples + self.predicted, 1)
 
 
-def class_rows(found: dict[str, Any]) -> list[ClassRow]:
-    """In the order of the matrix. The last stands for all that training never saw."""
-    examples, predicted, right = Counter[int](), Counter[int](), Counter[int]()
-    for truth, guess, count in found["confusion"]:
+def class_scores(analysis: JsonObject) -> list[ClassScores]:
+    """Return a row for each class. The last row stands for all classes not seen in training."""
+    examples, predicted, correct = Counter[int](), Counter[int](), Counter[int]()
+    for truth, guess, count in analysis["confusion"]:
         examples[truth] += count
         predicted[guess] += count
-        right[truth] += count * (truth == guess)
-    classes = enumerate(zip([*found["names"], UNSEEN], [*found["trained_on"], 0], strict=True))
-    return [ClassRow(name, n, examples[i], predicted[i], right[i]) for i, (name, n) in classes]
+        if truth == guess:
+            correct[truth] += count
+    classes = enumerate(
+        zip([*analysis["names"], UNSEEN], [*analysis["trained_on"], 0], strict=True)
+    )
+    return [ClassScores(name, n, examples[i], predicted[i], correct[i]) for i, (name, n) in classes]
 
 
-def confused_pairs(found: dict[str, Any]) -> list[tuple[ClassRow, ClassRow, int]]:
-    """The truth, what it was taken for, and how often; the commonest first."""
-    rows = class_rows(found)
-    pairs = [(rows[t], rows[guess], count) for t, guess, count in found["confusion"] if t != guess]
+def confused_pairs(analysis: JsonObject) -> list[tuple[ClassScores, ClassScores, int]]:
+    """Return the true class, predicted class and count of each confusion, most common first."""
+    rows = class_scores(analysis)
+    pairs = [(rows[t], rows[p], count) for t, p, count in analysis["confusion"] if t != p]
     return sorted(pairs, key=lambda pair: (-pair[2], pair[0].examples))

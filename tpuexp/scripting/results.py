@@ -15,9 +15,9 @@ from tpuexp.core.events import Event, Notice, listening
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy import inference
 from tpuexp.deploy.run_data import members_for
-from tpuexp.report.formatting import score
-from tpuexp.report.page.render import summary_of
-from tpuexp.report.views import studies_in
+from tpuexp.report.formatting import format_number
+from tpuexp.report.page.render import render_summary
+from tpuexp.report.views import load_studies
 from tpuexp.runs.channel import is_running
 from tpuexp.runs.folder import Folder
 from tpuexp.runs.run_folder import RunFolder
@@ -123,11 +123,13 @@ class _Trained:
             return inference.evaluate(members)
 
     def __repr__(self) -> str:
-        outcome = f", {self.metric} {score(value)}" if (value := self.value) is not None else ""
+        outcome = (
+            f", {self.metric} {format_number(value)}" if (value := self.value) is not None else ""
+        )
         return f"<{type(self).__name__} {self.folder}: {self.status}{outcome}>"
 
     def _repr_html_(self) -> str:
-        return summary_of(self.folder, self.status)
+        return render_summary(self.folder, self.status)
 
     @property
     def _result(self) -> dict[str, Any]:
@@ -173,7 +175,7 @@ class Sweep(_Trained):
             Trial(
                 t.number, t.state, t.measures.get(s.metric), t.params, t.measures, t.seconds, s.name
             )
-            for s in (studies_in(self.folder) if Folder(self.folder).has_config else ())
+            for s in (load_studies(self.folder) if Folder(self.folder).has_config else ())
             for t in s.trials
         ]
 

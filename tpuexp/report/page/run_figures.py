@@ -1,8 +1,7 @@
-"""Figures of how runs went."""
+"""The figures of a run: learning curves, time spent, and error analysis."""
 
 from collections.abc import Mapping
 from itertools import cycle, groupby
-from typing import Any
 
 from tpuexp.report.formatting import PHASES
 from tpuexp.report.page.figure import (
@@ -11,16 +10,18 @@ from tpuexp.report.page.figure import (
     ORANGE,
     PALETTE,
     Figure,
+    Trace,
     dots,
     figure,
     guide,
     label,
     line,
 )
-from tpuexp.report.views import RunFacts, class_rows
+from tpuexp.report.views import RunView, class_scores
+from tpuexp.typing import JsonObject
 
 
-def learning_curves(run: RunFacts) -> list[Figure]:
+def learning_curves(run: RunView) -> list[Figure]:
     rows, metric = run.history, run.result.metric
     epochs = [row["epoch"] for row in rows]
     figures = []
@@ -31,14 +32,13 @@ def learning_curves(run: RunFacts) -> list[Figure]:
             traces.append(line(epochs, [row["train"]["loss"] for row in rows], "training", ORANGE))
         if (best := run.result.best_epoch) in epochs:
             ring = {"symbol": "circle-open", "size": 14, "line": {"width": 2}}
-            traces.append(
-                dots([best], [values[epochs.index(best)]], "best epoch", ["best"], **ring)
-            )
+            value = values[epochs.index(best)]
+            traces.append(dots([best], [value], "best epoch", ["best"], **ring))
         figures.append(figure(traces, _epoch_axis(len(rows)), name, **_stage_marks(rows)))
     return figures
 
 
-def overlaid_curves(runs: Mapping[str, RunFacts]) -> list[Figure]:
+def overlaid_curves(runs: Mapping[str, RunView]) -> list[Figure]:
     metrics = dict.fromkeys(run.result.metric for run in runs.values() if run.history)
     curves = dict.fromkeys([*(("validation", m) for m in (*metrics, "loss")), ("train", "loss")])
     axis = _epoch_axis(max(len(run.history) for run in runs.values()))
@@ -53,23 +53,18 @@ def overlaid_curves(runs: Mapping[str, RunFacts]) -> list[Figure]:
     return figures
 
 
-def time_spent(run: RunFacts) -> Figure:
+def time_spent(run: RunView) -> Figure:
     seconds = [run.result.time.get(phase, 0) for phase in PHASES]
-    bars: dict[str, Any] = {
-        "type": "bar",
-        "orientation": "h",
-        "x": seconds,
-        "y": list(PHASES.values()),
-    }
+    bars: Trace = {"type": "bar", "orientation": "h", "x": seconds, "y": list(PHASES.values())}
     bars |= {"marker": {"color": BLUE}, "hovertemplate": "%{y}: %{x:.1f} s<extra></extra>"}
     return figure([bars], "seconds", {"autorange": "reversed"}, height=250)
 
 
-def _epoch_axis(epochs: int) -> dict[str, Any]:
+def _epoch_axis(epochs: int) -> JsonObject:
     return {"title": "epoch", **({"dtick": 1} if epochs <= 12 else {})}
 
 
-def _stage_marks(rows: list[dict[str, Any]]) -> dict[str, Any]:
+def _stage_marks(rows: list[JsonObject]) -> JsonObject:
     shapes, notes = [], []
     for name, members in groupby(rows, key=lambda row: row.get("stage")):
         if name:
@@ -81,33 +76,32 @@ def _stage_marks(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {"shapes": shapes, "annotations": notes}
 
 
-MOST_CLASSES = 120
-_LARGEST_WITH_COUNTS = 30
+MAX_CLASSES = 120
+_MAX_CLASSES_WITH_COUNTS = 30
 
 
-def confusion_matrix(found: dict[str, Any]) -> Figure:
-    """Mistakes have a colour of their own, or the diagonal would drown them."""
-    rows = class_rows(found)
+def confusion_matrix(analysis: JsonObject) -> Figure:
+    """Draw errors in a colour of their own, since the diagonal would otherwise hide them."""
+    rows = class_scores(analysis)
     occurring = [i for i, row in enumerate(rows) if row.examples or row.predicted]
-    worst = sorted(
-        occurring, key=lambda i: 2 * rows[i].right - rows[i].examples - rows[i].predicted
-    )
-    places = {index: place for place, index in enumerate(sorted(worst[:MOST_CLASSES]))}
+    errors = [row.examples + row.predicted - 2 * row.correct for row in rows]
+    worst = sorted(occurring, key=lambda i: -errors[i])
+    places = {index: place for place, index in enumerate(sorted(worst[:MAX_CLASSES]))}
     count, traces = len(places), []
-    for is_right, colour in ((True, "57,135,229"), (False, "224,69,91")):
-        shares, counts, texts = ([list[Any]([None]) * count for _ in places] for _ in range(3))
-        for truth, guess, examples in found["confusion"]:
-            if (truth == guess) == is_right and truth in places and guess in places:
-                told = f"{label(rows[truth].name)} → {label(rows[guess].name)}: {examples:,}"
-                cell = examples / rows[truth].examples, f"{examples:,}", told
+    for is_correct, colour in ((True, "57,135,229"), (False, "224,69,91")):
+        shares, counts, texts = ([list[object]([None]) * count for _ in places] for _ in range(3))
+        for truth, guess, examples in analysis["confusion"]:
+            if (truth == guess) == is_correct and truth in places and guess in places:
+                text = f"{label(rows[truth].name)} → {label(rows[guess].name)}: {examples:,}"
+                cell = examples / rows[truth].examples, f"{examples:,}", text
                 for grid, value in zip((shares, counts, texts), cell, strict=True):
                     grid[places[truth]][places[guess]] = value
-        scale = [[0, f"rgba({colour},{0.15 if is_right else 0.4})"], [1, f"rgba({colour},1)"]]
-        trace = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1 if is_right else 0.5}
+        scale = [[0, f"rgba({colour},{0.15 if is_correct else 0.4})"], [1, f"rgba({colour},1)"]]
+        trace = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1 if is_correct else 0.5}
         trace |= {"colorscale": scale, "showscale": False, "xgap": 1, "ygap": 1}
         trace |= {"hovertext": texts, "hovertemplate": "%{hovertext} (%{z:.0%})<extra></extra>"}
         trace["hoverongaps"] = False
-        if count <= _LARGEST_WITH_COUNTS:
+        if count <= _MAX_CLASSES_WITH_COUNTS:
             trace |= {"text": [[c or "" for c in row] for row in counts], "texttemplate": "%{text}"}
         traces.append(trace)
     names = [label(rows[index].name, 26) for index in places]
@@ -117,37 +111,39 @@ def confusion_matrix(found: dict[str, Any]) -> Figure:
     axis |= {"tickfont": {"size": 10 if count > 30 else 12}, "showgrid": count > 30}
     is_upright = count > 12 or margin > cell_side + 50
     side = cell_side * count + margin + 20
+    angle = -90 if is_upright else 0
     return figure(
         traces,
-        axis | {"title": "predicted", "tickangle": -90 * is_upright, "range": [-0.5, count - 0.5]},
+        axis | {"title": "predicted", "tickangle": angle, "range": [-0.5, count - 0.5]},
         axis | {"title": "truth", "range": [count - 0.5, -0.5]},
         width=side,
         height=side if is_upright else cell_side * count + 80,
     )
 
 
-def calibration(found: dict[str, Any]) -> Figure:
-    bins = found["calibration"]
+def calibration(analysis: JsonObject) -> Figure:
+    bins = analysis["calibration"]
     confidence, accuracy = ([b[key] for b in bins] for key in ("confidence", "accuracy"))
     most = max(b["examples"] for b in bins)
     sizes = [6 + 20 * (b["examples"] / most) ** 0.5 for b in bins]
     texts = [f"{b['examples']:,} examples" for b in bins]
-    points = dots(confidence, accuracy, "the model; larger dots hold more", texts, size=sizes)
+    points = dots(confidence, accuracy, "the model (larger dots: more examples)", texts, size=sizes)
     axis = {"range": [-0.03, 1.06], "tickformat": ".0%"}
     traces = [guide([0, 1], [0, 1], "calibrated"), points]
-    return figure(traces, axis | {"title": "confidence"}, axis | {"title": "share that is right"})
+    return figure(traces, axis | {"title": "confidence"}, axis | {"title": "accuracy"})
 
 
-def calibration_error(found: dict[str, Any]) -> float:
-    bins = found["calibration"]
+def calibration_error(analysis: JsonObject) -> float:
+    """Return the expected calibration error: the mean gap between confidence and accuracy."""
+    bins = analysis["calibration"]
     gaps = sum(b["examples"] * abs(b["confidence"] - b["accuracy"]) for b in bins)
     return float(gaps / sum(b["examples"] for b in bins))
 
 
-def residuals(found: dict[str, Any]) -> list[Figure]:
-    if not found["points"]:
+def residuals(analysis: JsonObject) -> list[Figure]:
+    if not analysis["points"]:
         return []
-    ids, truth, predicted = zip(*found["points"], strict=True)
+    ids, truth, predicted = zip(*analysis["points"], strict=True)
     errors = [guess - true for true, guess in zip(truth, predicted, strict=True)]
     span, style = [min(truth), max(truth)], {"size": 5, "opacity": 0.45}
     against = [dots(truth, predicted, "examples", ids, **style), guide(span, span, "exact")]
@@ -161,20 +157,20 @@ def residuals(found: dict[str, Any]) -> list[Figure]:
     ]
 
 
-def forecasts(found: dict[str, Any]) -> list[Figure]:
-    if not found["stretch"]:
+def forecasts(analysis: JsonObject) -> list[Figure]:
+    if not analysis["stretch"]:
         return []
-    ids, *columns = zip(*found["stretch"], strict=True)
-    steps, places, figures = len(found["error_by_step"]), range(len(ids)), list[Figure]()
+    ids, *columns = zip(*analysis["stretch"], strict=True)
+    steps, places, figures = len(analysis["error_by_step"]), range(len(ids)), list[Figure]()
     ticks = places[:: max(len(ids) // 6, 1)]
     axis = {"tickvals": list(ticks), "ticktext": [label(ids[tick], 24) for tick in ticks]}
     for step, (truth, predicted) in {steps: columns[2:], 1: columns[:2]}.items():
         traces = [line(places, truth, "truth", BLUE, width=1.3)]
         traces.append(line(places, predicted, "forecast", ORANGE, width=1.6))
         hover = {"text": list(map(label, ids)), "hovertemplate": "%{text}: %{y:.5g}"}
-        title = f"{step} step{'s' * (step > 1)} ahead"
+        title = "1 step ahead" if step == 1 else f"{step} steps ahead"
         figures.insert(0, figure([trace | hover for trace in traces], axis, title))
     if steps > 1:
-        errors = line(range(1, steps + 1), found["error_by_step"], "error", BLUE)
+        errors = line(range(1, steps + 1), analysis["error_by_step"], "error", BLUE)
         figures.append(figure([errors], "steps ahead", "mean absolute error"))
     return figures
