@@ -103,8 +103,8 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(server, ta
 
 def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(table_run):
     from tpuexp.deploy.serving.batching import Batcher
-    from tpuexp.deploy.serving.metrics import Metrics
-    from tpuexp.deploy.serving.requests import Refusal
+    from tpuexp.deploy.serving.middleware import Metrics
+    from tpuexp.deploy.serving.protocol import Refusal
     from tpuexp.deploy.serving.service import Example, InferenceService, opener
 
     answerer, metrics = InferenceService(*opener(str(table_run.run))(), 32), Metrics()

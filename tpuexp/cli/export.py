@@ -6,8 +6,8 @@ from tpuexp.cli.arguments import Parser, add_run_argument, local_path
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
-from tpuexp.deploy.exports.description import description_file
 from tpuexp.deploy.exports.exporting import TITLES, export
+from tpuexp.deploy.exports.metadata import description_file
 from tpuexp.report.formatting import format_ms, format_size
 from tpuexp.report.summaries import Change, display_path, show_changes
 from tpuexp.runs.folder import readable_folder

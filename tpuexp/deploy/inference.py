@@ -10,7 +10,7 @@ from tpuexp.catalog.trainer import Hardware, Trainer
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Split, values_per_example
-from tpuexp.deploy.placing import needs_float32, trainer_for
+from tpuexp.deploy.placement import needs_float32, trainer_for
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime

@@ -10,7 +10,7 @@ from tpuexp.core.events import notify
 from tpuexp.data.prepare import cached_shards, prepare
 from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
-from tpuexp.deploy.placing import trainer_for
+from tpuexp.deploy.placement import trainer_for
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_best_runs, open_run

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.deploy.placing import needs_float32
+from tpuexp.deploy.placement import needs_float32
 from tpuexp.runs.run_folder import RunFolder
 
 

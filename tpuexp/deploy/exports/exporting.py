@@ -15,7 +15,7 @@ from tpuexp.catalog.lookup import find
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Task
-from tpuexp.deploy.exports.description import Description, Format, description_file
+from tpuexp.deploy.exports.metadata import Description, Format, description_file
 from tpuexp.deploy.run_data import own_split, prepared_data
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
@@ -46,13 +46,13 @@ def export(run: RunFolder, kind: Format, quantize: str | None, path: Path) -> Ex
     description = Description.of(run, kind, quantize)
     validation = own_split(run, "validation", takes_other=False)
     runtime.connect(find("trainer", "cpu")())  # on a GPU, a trace may take ops that only it has
-    from tpuexp.deploy.exports import checking
+    from tpuexp.deploy.exports import verification
     from tpuexp.deploy.runtimes import RunRuntime
 
     source, title = RunRuntime(run), TITLES[kind]
 
     def samples() -> Any:
-        return checking.samples(source, prepared_data(run).splits["train"])
+        return verification.samples(source, prepared_data(run).splits["train"])
 
     with _beside(path) as draft:
         with _refusing(f"{title} cannot hold this model"), Task("Converting"), _silenced():
@@ -60,10 +60,10 @@ def export(run: RunFolder, kind: Format, quantize: str | None, path: Path) -> Ex
         with _refusing(f"The export does not run in {title}'s runtime"):
             with _silenced():
                 loaded = _format(kind).Loaded(draft, description, source.features)
-            after = checking.checked(loaded, validation, "Scoring the export")
-            takes_blanks = bool(quantize) or checking.agree_on_blanks(source, loaded)
-        before = checking.checked(source, validation, "Scoring the run")
-        agreement = checking.agreement(source.features, before.scores, after.scores)
+            after = verification.checked(loaded, validation, "Scoring the export")
+            takes_blanks = bool(quantize) or verification.agree_on_blanks(source, loaded)
+        before = verification.checked(source, validation, "Scoring the run")
+        agreement = verification.agreement(source.features, before.scores, after.scores)
         if not takes_blanks or (not quantize and agreement < _LEAST_AGREEMENT):
             which = f"{1 - agreement:.1%} of the validation split" if takes_blanks else "blanks"
             raise UserError(

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError, some
-from tpuexp.deploy.exports.description import Description
-from tpuexp.deploy.exports.network import ExportRuntime, holding_weights, needed, network_function
+from tpuexp.deploy.exports.graph import ExportRuntime, holding_weights, needed, network_function
+from tpuexp.deploy.exports.metadata import Description
 from tpuexp.deploy.runtimes import Arrays, RunRuntime
 
 RUNTIME = "ai_edge_litert.interpreter"

@@ -7,8 +7,8 @@ from typing import Any
 
 from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError
-from tpuexp.deploy.exports.description import Description
-from tpuexp.deploy.exports.network import ExportRuntime, needed, network_function
+from tpuexp.deploy.exports.graph import ExportRuntime, needed, network_function
+from tpuexp.deploy.exports.metadata import Description
 from tpuexp.deploy.runtimes import Arrays, RunRuntime
 
 _OPSET = 17

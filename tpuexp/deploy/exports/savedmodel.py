@@ -9,8 +9,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tpuexp.catalog.feature import Features, InputFeature
 from tpuexp.core.events import notify
-from tpuexp.deploy.exports.description import Description, tensor_names
-from tpuexp.deploy.exports.network import ExportRuntime, holding_weights, output_tensors
+from tpuexp.deploy.exports.graph import ExportRuntime, holding_weights, output_tensors
+from tpuexp.deploy.exports.metadata import Description, tensor_names
 from tpuexp.deploy.runtimes import Arrays, Columns, RunRuntime
 from tpuexp.typing import Tensor
 

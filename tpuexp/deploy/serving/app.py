@@ -14,11 +14,10 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tpuexp.deploy.serving import schemas
+from tpuexp.deploy.serving import protocol
 from tpuexp.deploy.serving.batching import Batcher
-from tpuexp.deploy.serving.metrics import Metrics
-from tpuexp.deploy.serving.middleware import AuthMiddleware, reply
-from tpuexp.deploy.serving.requests import Fields, Refusal, examples_in
+from tpuexp.deploy.serving.middleware import AuthMiddleware, Metrics, reply
+from tpuexp.deploy.serving.protocol import Fields, Refusal, examples_in
 from tpuexp.deploy.serving.service import InferenceService
 
 _OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")  # a probe or a browser sends no token
@@ -43,11 +42,11 @@ def application(answerer: InferenceService, settings: Settings) -> FastAPI:
     model = f"/v1/models/{settings.name}"
     for path in (model, f"{model}/versions/1"):
         shown: dict[str, Any] = {"include_in_schema": path == model}
-        body = schemas.predict_body(features)
+        body = protocol.predict_body(features)
         app.post(f"{path}:predict", openapi_extra=secured | body, **shown)(routes.predict)
         app.get(path, openapi_extra=secured, **shown)(routes.status)
         app.get(f"{path}/metadata", openapi_extra=secured, **shown)(routes.metadata)
-    app.post("/upload", openapi_extra=secured | schemas.upload_body(features))(routes.upload)
+    app.post("/upload", openapi_extra=secured | protocol.upload_body(features))(routes.upload)
     app.get("/metrics", openapi_extra=secured)(routes.metrics)
     app.get("/healthz")(routes.health)
     if secured:
@@ -128,7 +127,7 @@ class _Routes:
     async def metadata(self) -> Response:
         """The inputs and outputs, and the order of the probabilities."""
         spec = {"name": self._settings.name, "signature_name": "", "version": "1"}
-        described = schemas.described(self._answerer.features, self._answerer.labels)
+        described = protocol.described(self._answerer.features, self._answerer.labels)
         return reply({"model_spec": spec, "metadata": described})
 
     async def metrics(self) -> Response:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tpuexp.deploy.serving.metrics import Metrics
-from tpuexp.deploy.serving.requests import Fields, Refusal
+from tpuexp.deploy.serving.middleware import Metrics
+from tpuexp.deploy.serving.protocol import Fields, Refusal
 from tpuexp.deploy.serving.service import Example, InferenceService
 
 

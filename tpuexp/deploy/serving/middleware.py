@@ -7,14 +7,40 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tpuexp.deploy.serving.metrics import Metrics
-from tpuexp.deploy.serving.requests import Refusal
+from tpuexp.deploy.serving.protocol import Refusal
 
 _BODIES_AT_ONCE = 64  # of the largest size
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "tpuexp_requests", "Requests answered", ["route", "status"], registry=registry
+        )
+        self.seconds = Histogram(
+            "tpuexp_request_seconds",
+            "From a request's headers to its answer",
+            ["route"],
+            registry=registry,
+            buckets=_SECONDS,
+        )
+        self.batch_examples = Histogram(
+            "tpuexp_batch_examples",
+            "Examples that were answered together",
+            registry=registry,
+            buckets=[2**power for power in range(11)],
+        )
+        self.waiting = Gauge(
+            "tpuexp_waiting_examples", "Examples taken and not yet answered", registry=registry
+        )
 
 
 def reply(content: Any, status: int = 200) -> Response:

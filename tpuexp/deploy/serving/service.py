@@ -12,9 +12,9 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.storing import stored_column
 from tpuexp.deploy.exports import exporting
-from tpuexp.deploy.exports.description import Description
-from tpuexp.deploy.placing import serving_trainer
-from tpuexp.deploy.serving.requests import Fields, Refusal, fields_of, value_for
+from tpuexp.deploy.exports.metadata import Description
+from tpuexp.deploy.placement import serving_trainer
+from tpuexp.deploy.serving.protocol import Fields, Refusal, fields_of, value_for
 from tpuexp.runs.folder import Folder, readable_folder
 from tpuexp.runs.sweep_folder import open_run
 from tpuexp.training import runtime

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError
-from tpuexp.deploy.exports.description import Description
+from tpuexp.deploy.exports.metadata import Description
 from tpuexp.deploy.runtimes import Arrays, RunRuntime, Runtime
 from tpuexp.typing import Tensor
 
