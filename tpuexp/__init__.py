@@ -9,11 +9,11 @@ if TYPE_CHECKING:
         GeneratedFeature,
         InputFeature,
         OutputFeature,
-        Scorer,
         UnusableValue,
     )
     from tpuexp.catalog.fields import Location, Names
-    from tpuexp.catalog.lookup import register
+    from tpuexp.catalog.lookup import feature_type, register
+    from tpuexp.catalog.loss import Loss, Metric, Scorer
     from tpuexp.catalog.model import Graph, Memory, Model
     from tpuexp.catalog.probe import Probe, Snapshot
     from tpuexp.catalog.problem import Example, Part, Problem, Rows, Source
@@ -39,7 +39,9 @@ __all__ = [
     "HostGroup",
     "InputFeature",
     "Location",
+    "Loss",
     "Memory",
+    "Metric",
     "Model",
     "Names",
     "OutputFeature",
@@ -60,6 +62,7 @@ __all__ = [
     "cached",
     "declare_feature",
     "download",
+    "feature_type",
     "load",
     "notify",
     "open_location",
@@ -77,6 +80,7 @@ _MODULES = (
     "core.events",
     "core.processes",
     "catalog.fields",
+    "catalog.loss",
     "catalog.feature",
     "catalog.model",
     "catalog.probe",

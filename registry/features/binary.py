@@ -2,10 +2,9 @@ from dataclasses import field, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
-from tpuexp import ConfigError, Graph, InputFeature, Names, Scorer, UserError, register
+from tpuexp import ConfigError, Graph, InputFeature, Names, UserError, register
 
 from .category import Category, Counted, Metrics
-from .class_scores import BinaryScores
 from .spellings import grouped, natural_order, plain, truth, two_positions
 from .vocabulary import Counts, listed, looked_up
 
@@ -76,9 +75,6 @@ class Binary(Category):
             return classes if position else classes[::-1]
         is_truth = {truth(value) for value in classes} == {False, True}
         return classes if is_truth else sorted(classes, key=lambda value: -sides[value])
-
-    def scorer(self) -> Scorer:
-        return BinaryScores()
 
 
 def _sides(counts: Counts) -> Counts:

@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from annotated_types import Ge
 
-from tpuexp import Graph, InputFeature, OutputFeature, Scorer, UnusableValue, UserError, register
+from tpuexp import Graph, InputFeature, OutputFeature, UnusableValue, UserError, register
 
-from .class_scores import ClassScores
 from .spellings import grouped, natural_order, plain, positions_of
 from .vocabulary import Counts, as_text, as_texts, commonest, counted, listed, looked_up, merged
 
@@ -177,11 +176,8 @@ class Category(Counted, OutputFeature):
     def explain(self) -> str:
         return "One number for each of `classes`. The prediction is the class with the largest."
 
-    def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
-        from keras import ops
-
-        smoothed = targets * (1 - label_smoothing) + label_smoothing / len(self.classes)
-        return -ops.sum(smoothed * ops.log_softmax(scores), axis=-1)
+    def default_loss(self) -> str:
+        return "cross_entropy"
 
     def class_counts(self) -> Sequence[tuple[str, int]]:
         return list(zip(map(str, self.names or self.classes), self.counts, strict=True))
@@ -199,9 +195,6 @@ class Category(Counted, OutputFeature):
         for name in hparams.class_weights.keys() & self.class_names():
             weights[self.positions[name]] = hparams.class_weights[name]
         return weights
-
-    def scorer(self) -> Scorer:
-        return ClassScores(len(self.classes))
 
     def decode(self, scores: Any) -> Sequence[Any]:
         return [self.classes[position] for position in scores.argmax(axis=-1)]

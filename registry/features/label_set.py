@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from annotated_types import Ge, Interval
 
-from tpuexp import Graph, InputFeature, OutputFeature, Scorer, UserError, register
+from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
 
 from .category import Metrics
 from .spellings import natural_order
@@ -110,22 +110,21 @@ class Set(_Set, OutputFeature):
         from . import token_ops
 
         positions = tf.broadcast_to(tf.range(len(self.vocabulary)), tf.shape(scores))
-        return token_ops.joined(self.vocabulary, positions, scores > self._bar, self.separator)
+        return token_ops.joined(
+            self.vocabulary, positions, scores > self.logit_threshold, self.separator
+        )
 
     def explain(self) -> str:
         return "The labels are those of `vocabulary` whose probability is above `threshold`."
 
-    def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
-        from keras import ops
-
-        smoothed = targets[:, :-1] * (1 - label_smoothing) + label_smoothing / 2
-        return ops.mean(ops.binary_crossentropy(smoothed, scores, from_logits=True), axis=-1)
-
-    def scorer(self) -> Scorer:
-        return _SetScores(self._bar)
+    def default_loss(self) -> str:
+        return "binary_cross_entropy"
 
     def decode(self, scores: Any) -> Sequence[Any]:
-        chosen = ([self.vocabulary[at] for at in np.flatnonzero(row)] for row in scores > self._bar)
+        chosen = (
+            [self.vocabulary[at] for at in np.flatnonzero(row)]
+            for row in scores > self.logit_threshold
+        )
         return [joined(labels, self.separator) for labels in chosen]
 
     def probabilities(self, scores: Any) -> Mapping[str, Sequence[float]]:
@@ -133,35 +132,5 @@ class Set(_Set, OutputFeature):
         return {f"probability_{n}": p for n, p in zip(self.vocabulary, columns, strict=True)}
 
     @property
-    def _bar(self) -> float:
+    def logit_threshold(self) -> float:
         return float(np.log(self.threshold / (1 - self.threshold)))
-
-
-class _SetScores:
-    """A label that training never saw is a miss. `accuracy` is of whole sets."""
-
-    def __init__(self, bar: float) -> None:
-        self._bar = bar
-        self._right: Any = 0
-        self._occurrences: Any = 0
-        self._examples, self._exact, self._overlap = 0, 0, 0.0
-
-    def update(self, targets: Any, scores: Any) -> None:
-        actual = targets.astype(np.int64)
-        predicted = np.pad(scores > self._bar, ((0, 0), (0, 1))).astype(np.int64)
-        both, either = actual * predicted, np.maximum(actual, predicted).sum(axis=1)
-        self._right += both.sum(axis=0)
-        self._occurrences += (actual + predicted).sum(axis=0)
-        self._examples += len(actual)
-        self._exact += int(np.sum(both.sum(axis=1) == either))
-        self._overlap += float(np.where(either, both.sum(axis=1) / np.maximum(either, 1), 1).sum())
-
-    def result(self) -> dict[str, float]:
-        occurs = self._occurrences > 0
-        right, occurrences = 2 * self._right[occurs], self._occurrences[occurs]
-        return {
-            "micro_f1": float(right.sum() / occurrences.sum()) if occurs.any() else 1.0,
-            "macro_f1": float(np.mean(right / occurrences)) if occurs.any() else 1.0,
-            "jaccard": self._overlap / self._examples,
-            "accuracy": self._exact / self._examples,
-        }

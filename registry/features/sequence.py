@@ -8,12 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from annotated_types import Ge, Interval
 
-from tpuexp import GeneratedFeature, Graph, Scorer, register
+from tpuexp import GeneratedFeature, Graph, register
 
 from .category import Metrics
 from .steps import Encoder, Steps
 from .tokenized import InOrder
-from .tokens import END, FIRST, LONG_NUMBER, PADDING, WORD, joined, split_items, split_text
+from .tokens import FIRST, LONG_NUMBER, PADDING, WORD, joined, split_items, split_text
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 
@@ -95,7 +95,7 @@ class TextInput(_TokensInput):
 
 
 @dataclass(kw_only=True)
-class _Generated(InOrder, GeneratedFeature):
+class TokensOutput(InOrder, GeneratedFeature):
     """Its scores are the numbers of the tokens that the decoder wrote."""
 
     stored_as = "string"
@@ -137,17 +137,8 @@ class _Generated(InOrder, GeneratedFeature):
         decoder = generated._keras_history.operation  # Keras has no public way back to a layer
         return decoder.taught(*decoder.input, targets, dropout)
 
-    def loss(self, targets: Any, scores: Any, label_smoothing: Any) -> Any:
-        """Each token counts equally, however long its sequence, and the mean is that of a token."""
-        from keras import ops
-
-        logs = ops.log_softmax(scores)
-        own = ops.take_along_axis(logs, targets[..., None], axis=-1)[..., 0]
-        smoothed = (1 - label_smoothing) * own + label_smoothing * ops.mean(logs, axis=-1)
-        return -ops.sum(ops.where(targets > PADDING, smoothed, 0.0), axis=-1) / self.mean_length
-
-    def scorer(self) -> Scorer:
-        return _TokenScores()
+    def default_loss(self) -> str:
+        return "token_cross_entropy"
 
     def decode(self, scores: Any) -> Sequence[Any]:
         rows = (takewhile(lambda number: number >= FIRST, row) for row in scores.tolist())
@@ -166,7 +157,7 @@ class _Generated(InOrder, GeneratedFeature):
 
 
 @register("sequence")
-class SequenceOutput(_Separated, _Generated):
+class SequenceOutput(_Separated, TokensOutput):
     """Symbols in order, written one by one by a Transformer decoder."""
 
     def decode_in_graph(self, scores: Any) -> Any:
@@ -174,7 +165,7 @@ class SequenceOutput(_Separated, _Generated):
 
 
 @register("text")
-class TextOutput(_Generated):
+class TextOutput(TokensOutput):
     """Free text, written by a Transformer decoder a word or a character at a time."""
 
     tokens: Literal["words", "characters"] = "words"
@@ -189,25 +180,3 @@ class TextOutput(_Generated):
         import tensorflow as tf
 
         return tf.strings.strip(self.joined_in_graph(scores, "none"))
-
-
-class _TokenScores:
-    """Of what was generated with no help. A cut target or an unknown token is never right."""
-
-    def __init__(self) -> None:
-        self._sequences = self._right_sequences = self._tokens = self._right_tokens = 0
-
-    def update(self, targets: Any, scores: Any) -> None:
-        is_same = targets == scores
-        self._sequences += len(targets)
-        self._right_sequences += int(np.sum(is_same.all(axis=1) & (targets == END).any(axis=1)))
-        # Over the longer of the two, so that writing too much costs as well.
-        is_counted = ~np.isin(targets, (PADDING, END)) | (scores >= FIRST)
-        self._tokens += int(is_counted.sum())
-        self._right_tokens += int(np.sum(is_same & is_counted))
-
-    def result(self) -> dict[str, float]:
-        return {
-            "sequence_accuracy": self._right_sequences / self._sequences,
-            "token_accuracy": self._right_tokens / self._tokens if self._tokens else 1.0,
-        }

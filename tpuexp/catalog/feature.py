@@ -1,8 +1,8 @@
 """The contract of a feature type, which owns everything about one kind of value.
 
 `store`, `summarize`, `fit` and `decode` run without TensorFlow. `parse`, `augment` and `mix` run
-in `tf.data`, on whole batches, and `parse_raw` and `decode_in_graph` in a SavedModel. The rest
-build the network, with `keras` and `keras.ops` alone.
+in `tf.data`, on whole batches, and `parse_raw` and `decode_in_graph` in a SavedModel. The other
+methods build the network, with `keras` and `keras.ops` alone.
 """
 
 from __future__ import annotations
@@ -10,39 +10,82 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self
-
-from annotated_types import Ge
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.typing import Tensor
+from tpuexp.catalog.lookup import INPUT, OUTPUT, find
+from tpuexp.catalog.loss import Direction as Direction
+from tpuexp.catalog.output_mixins import ExportMixin, ReportingMixin, TrainingMixin
+from tpuexp.typing import Array, JsonObject, Tensor
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tpuexp.catalog.model import Graph
-    from tpuexp.config.hparams import Augmentation, HParams
+    from tpuexp.config.hparams import Augmentation
 
 Stored = bytes | int | float
 RawType = Literal["file", "text", "items", "number", "numbers"]
-Direction = Literal["maximize", "minimize"]
-Settings = Mapping[str, Mapping[str, Any]]
+Settings = Mapping[str, JsonObject]
+
+# Each of these optional methods repeats the work of the methods beside it, faster or elsewhere.
+_SHORTCUTS = {
+    "store_all": ("store",),
+    "parse_raw": ("store", "store_all", "parse"),
+    "encode_all": ("encode",),
+    "step_transform": ("parse", "augment", "mix"),
+    "scores_of": ("activate",),
+    "decode_in_graph": ("decode",),
+}
 
 
 class UnusableValue(Exception):
-    """Raised by `store`. The example is skipped and named, with this as the reason."""
+    """Raised by `store` to skip an example. The user is shown its id, with this as the reason."""
 
 
 @dataclass(kw_only=True)
 class Feature(Entry):
-    """Its fields hold its settings and fitted statistics, and are saved with a run as JSON."""
+    """How one kind of value is stored, summarized and parsed. Inputs and outputs share this.
+
+    Its fields hold its settings and its fitted statistics, and are saved with a run as JSON.
+    """
 
     kind = "feature"
+    base_type: ClassVar[str]
+    """The name of the built-in type that it extends, or else its own name."""
     stored_as: ClassVar[Literal["string", "int64", "float32"]]
+    """The type of a stored value in a TFRecord shard."""
     dtype: ClassVar[Literal["float32", "int32"]] = "float32"
-    """Of a parsed value."""
+    """The type of a parsed value."""
     fitted_keys: ClassVar[tuple[str, ...]] = ()
     """The fields that `fit` or the problem fills in. Users set the others."""
     network_keys: ClassVar[tuple[str, ...]] = ()
     """The fields that shape only the network, so that changing one prepares no new shards."""
+
+    def __init_subclass__(cls) -> None:
+        """Turn off each built-in shortcut that would bypass a method which a plugin overrides."""
+        super().__init_subclass__()
+        for shortcut, methods in _SHORTCUTS.items():
+            owners = [base for base in cls.__mro__ if shortcut in vars(base)]
+            if len(owners) < 2 or not _is_built_in(owners[0]):
+                continue
+            if not all(_is_built_in(getattr(cls, method)) for method in methods):
+                setattr(cls, shortcut, vars(owners[-1])[shortcut])
+
+    @classmethod
+    def _listed_kinds(cls) -> list[str]:
+        roles = {INPUT: InputFeature, OUTPUT: OutputFeature}
+        return [kind for kind, base in roles.items() if issubclass(cls, base)]
+
+    @classmethod
+    def _set_name(cls, name: str) -> None:
+        super()._set_name(name)
+        if _is_built_in(cls) or not hasattr(cls, "base_type"):
+            cls.base_type = name
+
+    def is_one_of(self, type_names: Collection[str]) -> bool:
+        """Return whether its type, or the built-in type that it extends, is among these."""
+        return self.name in type_names or self.base_type in type_names
 
     @property
     @abstractmethod
@@ -51,208 +94,202 @@ class Feature(Entry):
 
     @abstractmethod
     def store(self, value: Any) -> Stored:
-        """Turn a problem's value into what a shard holds. A blank is None."""
+        """Convert a value from the problem to what a shard holds. A missing value is None.
+
+        Raise `UnusableValue` to skip the example.
+        """
 
     @abstractmethod
     def parse(self, stored: Tensor) -> Tensor:
-        """Turn a batch of stored values into a tensor."""
+        """Convert a batch of stored values to a tensor of `shape` and `dtype`, in `tf.data`."""
 
-    def store_all(self, values: Any) -> Any:
-        """A faster `store`, from a column of `Rows` to a pyarrow array. None declines."""
+    def store_all(self, values: pa.Array) -> pa.Array | None:
+        """Do what `store` does for a whole column of `Rows`, or return None to leave it to that."""
         return None
 
-    def summarize(self, stored: Any) -> Any:
-        """What `fit` needs to know of a pyarrow array of training values, in JSON's types."""
+    def summarize(self, stored: pa.Array) -> Any:
+        """Return what `fit` needs to know about some stored training values, in JSON's types."""
         return None
 
     def merge(self, summary: Any, other: Any) -> Any:
-        """Two summaries as one. By default they are lists, and are joined."""
+        """Combine two summaries into one. By default they are lists, and are concatenated."""
         return summary + other
 
     def fit(self, summary: Any) -> Self:
-        """A copy that holds the statistics of the training split."""
+        """Return a copy that holds the statistics of the whole training split's summary."""
         return self
 
     def describe(self) -> str:
+        """Return a few words about the fitted feature, for the list that a run prints."""
         return ""
 
     def explain(self) -> str:
-        """For the file beside an export: how a program gets from a value to its tensor, or back."""
+        """Tell the user of an export how to get from a value to its tensor, or back."""
         return type(self).__doc__ or ""
 
-    def shown(self, stored: Stored) -> Any:
-        """A stored value for a report: text, an array of uint8 pixels, or None to leave it out."""
+    def shown(self, stored: Any) -> str | Array | None:
+        """Return a stored value for a report: text, uint8 pixels, or None to leave it out."""
         return None if isinstance(stored, bytes) else f"{stored:.7g}"
 
-    def network_settings(self) -> dict[str, Any]:
+    def network_settings(self) -> JsonObject:
+        """Return the fields that the shards do not depend on."""
         return {key: getattr(self, key) for key in self.network_keys}
 
 
-class StepTransform(Protocol):
-    """`parse`, `augment` and `mix` in two halves, so that an accelerator does the costly one.
+def _is_built_in(member: object) -> bool:
+    return getattr(member, "__module__", "").startswith("tpuexp.")
 
-    `parse` and the draws run in `tf.data`, the rest in the compiled step, with `keras.ops`. What is
-    drawn is a dict of tensors with a row for each example.
+
+class StepTransform(Protocol):
+    """Splits `parse`, `augment` and `mix` in two, so that an accelerator does the costly half.
+
+    `parse` and the random draws run in `tf.data`, and the rest in the compiled step, with
+    `keras.ops`. The draws are a dict of tensors with a row for each example.
     """
 
     def parse(self, stored: Tensor) -> Tensor:
-        """To the feature's shape, in the smallest dtype that holds it."""
+        """Parse to the feature's shape, in the smallest dtype that holds the values."""
 
     def draw(self, settings: Augmentation, uniform: Callable[[int], Tensor]) -> dict[str, Tensor]:
-        """`uniform(n)` gives n rows of random numbers, with a column for each example."""
+        """Draw the augmentation. `uniform(n)` gives n rows, with a column for each example."""
 
     def draw_mixing(self, settings: Augmentation, seed: Tensor, count: int) -> dict[str, Tensor]:
-        """It includes each value's `share` in its blend."""
+        """Draw how `count` examples are mixed, including each one's `share` in its blend."""
 
     def apply(self, values: Tensor, drawn: dict[str, Tensor]) -> Tensor:
-        """A picture may have been stored larger, and may be given `flips` of rows and columns."""
+        """Convert and augment a batch. An image may be stored larger, and may be given `flips`."""
 
-    def mix(self, values: Tensor, others: Tensor, drawn: dict[str, Tensor]) -> Tensor: ...
+    def mix(self, values: Tensor, others: Tensor, drawn: dict[str, Tensor]) -> Tensor:
+        """Blend each value with its partner."""
 
 
 @dataclass(kw_only=True)
 class InputFeature(Feature):
+    """A type of input. A subclass defines `stored_as`, `shape`, `store`, `parse` and `encode`."""
+
     is_picture: ClassVar[bool] = False
     """Whether a value is a square of rows, columns and channels, to be flipped and `resized`."""
     raw_type: ClassVar[RawType | None] = None
-    """What a request gives `store`: a file's bytes, text, text or a list of items, a number or a
-    list of them. A type that names none is not served, since it might take text for a path."""
+    """What a request gives `store`: a file's bytes, text, a list of items, a number or a list of
+    numbers. A type that names none is not served, since it might take text for a path."""
 
     @abstractmethod
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        """The encoder: a Keras tensor of values to one vector each."""
+        """Add the layers from a batch of parsed values to one vector for each, and return that."""
 
     @classmethod
     def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
-        """Vectors for all the inputs of this type. Hundreds of columns may share their layers."""
+        """Encode all inputs of this type. Override it so that many columns share their layers."""
         return [feature.encode(value, graph) for feature, value in values]
 
     def parse_raw(self, raw: Tensor) -> Tensor | None:
-        """`store` and `parse` in TensorFlow's ops, from strings or from float64 with NaN for a
-        blank. With None, a SavedModel takes parsed values."""
+        """Do what `store` and `parse` do in TensorFlow's ops, for a SavedModel.
+
+        `raw` holds strings, or float64 with NaN for a missing value. If this returns None, the
+        SavedModel takes parsed values.
+        """
         return None
 
-    def raw_of(self, stored: Stored) -> Any:
-        """A value for `parse_raw` that would be stored like this."""
+    def raw_of(self, stored: Any) -> object:
+        """Return a value for `parse_raw` that would be stored like this, to check an export."""
         return stored
 
     def resized(self, side: int) -> Self:
-        """Of a picture: the same with that side, for a stage with a smaller `image_size`."""
+        """Return a copy for images of this side, for a stage with a smaller `image_size`."""
         raise NotImplementedError(f"The type {self.name} is a picture, and must define resized().")
 
     def augment(self, values: Tensor, settings: Augmentation, seed: Tensor) -> Tensor:
-        """Vary a training batch. `seed` is for stateless random ops."""
+        """Return a randomly varied training batch. `seed` is for stateless random ops."""
         return values
 
-    def mix(self, values: Tensor, others: Tensor, settings: Augmentation, seed: Tensor) -> Any:
-        """Blend each value with its partner: the blend and each value's share in it, or None."""
+    def mix(
+        self, values: Tensor, others: Tensor, settings: Augmentation, seed: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Blend each value with its partner, and return the blends and each value's share.
+
+        A type that cannot be used with mixup and cutmix returns None.
+        """
         return None
 
     def step_transform(self) -> StepTransform | None:
-        """For the built-in types. With None, the input pipeline does all the work."""
+        """Used by the built-in types. If it returns None, the input pipeline does all the work."""
         return None
-
-
-class Scorer(Protocol):
-    """Gathers metrics over batches of NumPy arrays. It leaves out one that is undefined."""
-
-    def update(self, targets: Any, scores: Any) -> None: ...
-
-    def result(self) -> dict[str, float]: ...
 
 
 @dataclass(kw_only=True)
-class OutputFeature(Feature):
-    metrics: ClassVar[Mapping[str, Direction]]
-    """What its scorer reports. The first is the default goal."""
-    is_series: ClassVar[bool] = False
-    """Whether its `numbers` are steps in time."""
+class OutputFeature(TrainingMixin, ReportingMixin, ExportMixin, Feature):
+    """A type of output. It owns its head, loss, metrics and decoding, so that no model has to.
 
-    weight: Annotated[float, Ge(0)] = 1.0
-    """Of its loss, among several outputs."""
+    A subclass defines `stored_as`, `shape`, `store`, `parse`, `head`, `decode`, `metrics`, and
+    either `default_loss` or `loss`.
+    """
 
-    @abstractmethod
-    def head(self, representation: Tensor, graph: Graph) -> Tensor:
-        """The layers from a model's representation to raw scores."""
+    @classmethod
+    def _missing_members(cls) -> list[str]:
+        has_loss = cls.loss is not TrainingMixin.loss
+        has_default = cls.default_loss is not TrainingMixin.default_loss
+        missing = super()._missing_members()
+        return missing if has_loss or has_default else [*missing, "default_loss or loss"]
 
-    @abstractmethod
-    def loss(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
-        """One loss for each example."""
+    def _registered_entries(self) -> list[type[Entry]]:
+        """Return the registered loss and metrics that it uses, whose plugins a run records."""
+        used = [find("metric", config["name"]) for config in self.metric_configs]
+        if type(self).scorer is ReportingMixin.scorer:
+            used += [find("metric", name) for name in self.metrics]
+        if type(self).loss is TrainingMixin.loss:
+            used.append(find("loss", self._loss_config()["name"]))
+        return used
 
-    @abstractmethod
-    def scorer(self) -> Scorer: ...
+    def network_settings(self) -> JsonObject:
+        """Return the fields that the shards do not depend on, which include loss and metrics."""
+        own = ("weight", "loss_config", "metric_configs")
+        return super().network_settings() | {key: getattr(self, key) for key in own}
 
-    @abstractmethod
-    def decode(self, scores: Any) -> Sequence[Any]:
-        """Predictions in the data's own spelling."""
-
-    def activate(self, scores: Tensor) -> Tensor:
-        """The layers from raw scores to what the saved model gives."""
-        return scores
-
-    def scores_of(self, activated: Any) -> Any:
-        """The reverse of `activate`, in NumPy. With None, an export gives the raw scores."""
-        return None
-
-    def decode_in_graph(self, scores: Tensor) -> Tensor | None:
-        """`decode` in TensorFlow's ops, if it does more than `activate`."""
-        return None
-
-    def probabilities(self, scores: Any) -> Mapping[str, Sequence[float]]:
-        """The columns that `predict --probabilities` adds."""
-        return {}
-
-    def class_counts(self) -> Sequence[tuple[str, int]]:
-        """If targets are one-hot and scores logits: each class, and its training examples."""
-        return ()
-
-    def numbers(self, targets: Any, scores: Any) -> tuple[Any, Any] | None:
-        """If it is numeric: a row of truths and one of predictions for each example, in the
-        data's units. An unknown truth is NaN."""
-        return None
-
-    def class_names(self) -> Collection[str]:
-        """What `hparams.class_weights` may name."""
-        return ()
-
-    def class_weights(self, hparams: HParams) -> Sequence[float] | None:
-        """A weight for each position in a parsed target, or None to weigh examples equally."""
-        return None
-
-    def network_settings(self) -> dict[str, Any]:
-        return super().network_settings() | {"weight": self.weight}
+    def to_config(self) -> JsonObject:
+        """Return its name and its fields. The loss and metrics appear only if they were chosen."""
+        config = super().to_config()
+        for key in ("loss_config", "metric_configs"):
+            if not config[key]:
+                del config[key]
+        return config
 
 
 @dataclass(kw_only=True)
 class GeneratedFeature(OutputFeature):
-    """An output that its head writes step by step, and that learns from the true earlier steps."""
+    """An output that its head generates step by step, and that trains with teacher forcing."""
 
     @abstractmethod
     def taught(
         self, generated: Tensor, targets: Tensor, dropout: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """The scores for `loss`: the layers behind what `head` returned, fed the targets."""
+        """Return the scores for the loss, with teacher forcing.
+
+        `generated` is what `head` returned. Call the layers behind it again, so that each step
+        sees the true earlier steps in `targets`.
+        """
 
 
 @dataclass(frozen=True)
 class Features:
-    """A problem's inputs and outputs, by name."""
+    """A problem's input and output features, by name."""
 
     id_separator: ClassVar[str] = "\x1f"
-    """Between the cells of an id that has several columns."""
+    """The character between the cells of an id that has several columns."""
 
     inputs: Mapping[str, InputFeature]
     outputs: Mapping[str, OutputFeature]
     id_columns: tuple[str, ...] = ("id",)
     """The names of an example's id in a prediction file. With none, ids are left out."""
     notes: Mapping[str, Any] = field(default_factory=dict)
-    """What the problem must remember of its data, to read new data in the same way."""
+    """What the problem must remember about its data, to read new data in the same way."""
 
     @property
     def all(self) -> dict[str, Feature]:
+        """The inputs and then the outputs, by name."""
         return {**self.inputs, **self.outputs}
 
     def mapped(self, change: Callable[[str, Any], Any]) -> Features:
+        """Return a copy in which each feature is replaced by `change(name, feature)`."""
         return replace(
             self,
             inputs={name: change(name, feature) for name, feature in self.inputs.items()},
@@ -260,38 +297,38 @@ class Features:
         )
 
     def at_size(self, side: int | None) -> Features:
-        """With no picture larger than `side`."""
-
-        def fitted(name: str, feature: Any) -> Any:
-            is_picture = name in self.inputs and feature.is_picture
-            return (
-                feature.resized(side)
-                if side and is_picture and feature.shape[0] > side
-                else feature
-            )
-
-        return self.mapped(fitted)
+        """Return a copy in which no image is larger than `side`."""
+        inputs = dict(self.inputs)
+        for name, feature in self.inputs.items():
+            if side and feature.is_picture and feature.shape[0] > side:
+                inputs[name] = feature.resized(side)
+        return replace(self, inputs=inputs)
 
     def network_settings(self) -> Settings:
+        """Return, for each feature, the fields that the shards do not depend on."""
         return {name: feature.network_settings() for name, feature in self.all.items()}
 
     def with_settings(self, settings: Settings) -> Features:
+        """Return a copy with these fields changed, as `network_settings` gives them."""
         return self.mapped(lambda name, feature: replace(feature, **settings.get(name, {})))
 
     def metric_name(self, output: str, metric: str) -> str:
+        """Return a metric's reported name, which starts with its output's if there are several."""
         return metric if len(self.outputs) == 1 else f"{output}/{metric}"
 
     def directions(self) -> dict[str, Direction]:
-        """Every metric that a run reports, with the way in which it improves."""
-        reported = {
-            self.metric_name(name, metric): direction
-            for name, output in self.outputs.items()
-            for metric, direction in output.metrics.items()
-        }
-        return {**reported, "loss": "minimize"}
+        """Return every metric that a run reports, with the direction in which it improves."""
+        directions: dict[str, Direction] = {}
+        for name, output in self.outputs.items():
+            added = {metric.name: metric.direction for metric in output.added_metrics()}
+            for metric, direction in {**output.metrics, **added}.items():
+                directions[self.metric_name(name, metric)] = direction
+        return {**directions, "loss": "minimize"}
 
-    def to_config(self, *, with_network: bool = True) -> dict[str, Any]:
-        def config(feature: Feature) -> dict[str, Any]:
+    def to_config(self, *, with_network: bool = True) -> JsonObject:
+        """Return the features as JSON. Without the network settings, it identifies the shards."""
+
+        def config(feature: Feature) -> JsonObject:
             left_out = {} if with_network else feature.network_settings()
             return {key: v for key, v in feature.to_config().items() if key not in left_out}
 
@@ -301,3 +338,18 @@ class Features:
             "id_columns": list(self.id_columns),
             "notes": dict(self.notes),
         }
+
+
+def features_from_config(config: JsonObject) -> Features:
+    """Invert `Features.to_config`."""
+
+    def restore(kind: str, saved: JsonObject) -> Any:
+        fields = {key: value for key, value in saved.items() if key != "name"}
+        return find(kind, saved["name"])(**fields)
+
+    return Features(
+        inputs={name: restore(INPUT, saved) for name, saved in config["inputs"].items()},
+        outputs={name: restore(OUTPUT, saved) for name, saved in config["outputs"].items()},
+        id_columns=tuple(config["id_columns"]),
+        notes=config["notes"],
+    )

@@ -1,57 +1,70 @@
-"""Registering entries, and looking them up by kind and name."""
+"""Registers entries, and looks them up by kind and name."""
 
 import dataclasses
-import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeVar, dataclass_transform
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.feature import Features, InputFeature, OutputFeature
-from tpuexp.catalog.plugins import load_plugins, origin_of
+from tpuexp.catalog.plugins import load_built_ins, load_plugins, origin_of
 from tpuexp.core.errors import ConfigError, UserError
 
 EntryType = TypeVar("EntryType", bound=type[Entry])
 
+KINDS = (
+    "problem",
+    "model",
+    "trainer",
+    "feature",
+    "loss",
+    "metric",
+    "probe",
+)
+"""The `kind` of each base class that a plugin can extend, in the order of `tpuexp list`."""
+
+# A feature type has a class for each role, and both may have the same name.
 INPUT, OUTPUT = "input type", "output type"
+ROLES = {"input": INPUT, "output": OUTPUT}
 
 _entries: dict[str, dict[str, type[Entry]]] = {}
 
 
 @dataclass_transform(kw_only_default=True)
 def register(name: str) -> Callable[[EntryType], EntryType]:
-    """Make a Problem, Model, Trainer, Probe or feature a dataclass, and list it as `name`."""
+    """Return a class decorator that makes an entry a dataclass, and lists it as `name`.
+
+    The class extends one of the contracts, such as `Model`, `Problem`, `Loss` or `InputFeature`.
+    Its annotated attributes become its config keys, and the first line of its docstring is what
+    `tpuexp list` shows. Two entries of one kind may not have the same name.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
         raise UserError('An entry needs a name of letters, digits and _: @register("my_model").')
 
     def add(cls: EntryType) -> EntryType:
         if not hasattr(cls, "kind"):
-            raise UserError(
-                f"{cls.__name__} must extend a Problem, Model, Trainer, Probe or feature."
-            )
+            raise UserError(f"{cls.__name__} must extend tpuexp's class for a {_one_of(KINDS)}.")
         if "__dataclass_fields__" not in vars(cls):
             dataclasses.dataclass(kw_only=True)(cls)
-        if inspect.isabstract(cls):
-            missing = ", ".join(sorted(cls.__abstractmethods__))
-            raise UserError(f"The {cls.kind} {name} must define {missing}.")
-        for kind in _kinds_of(cls):
+        cls._set_name(name)
+        for kind in cls._listed_kinds():
             owner = _entries.setdefault(kind, {}).setdefault(name, cls)
             if owner is not cls:
                 raise UserError(
-                    f"Two {kind}s are named {name}: one is {origin_of(owner)}, "
+                    f"Two {plural(kind)} are named {name}: one is {origin_of(owner)}, "
                     f"the other {origin_of(cls)}.",
                     "Rename one of them.",
                 )
-        cls.name = name
         return cls
 
     return add
 
 
-def _kinds_of(cls: type[Entry]) -> list[str]:
-    """A feature type may have a class for each role, or one for both."""
-    roles = {INPUT: InputFeature, OUTPUT: OutputFeature}
-    return [kind for kind, base in roles.items() if issubclass(cls, base)] or [cls.kind]
+def _one_of(words: tuple[str, ...]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}"
+
+
+def plural(kind: str) -> str:
+    return f"{kind}es" if kind.endswith(("ss", "ch")) else f"{kind}s"
 
 
 def entries(kind: str) -> Mapping[str, type[Entry]]:
@@ -59,21 +72,25 @@ def entries(kind: str) -> Mapping[str, type[Entry]]:
     return _entries.get(kind, {})
 
 
-def find(kind: str, name: str) -> Any:
+def find(kind: str, name: str, key: str | None = None) -> Any:
+    """Return an entry's class. `key` is the config key that an unknown name is blamed on."""
     known = entries(kind)
     if name not in known:
-        raise ConfigError.unknown(kind, name, known, key=kind)
+        raise ConfigError.unknown(kind, name, known, key=key or kind)
     return known[name]
 
 
-def features_from_config(config: Mapping[str, Any]) -> Features:
-    def restore(kind: str, saved: Mapping[str, Any]) -> Any:
-        fields = {key: value for key, value in saved.items() if key != "name"}
-        return find(kind, saved["name"])(**fields)
+def feature_type(role: Literal["input", "output"], name: str) -> Any:
+    """Return the class of a feature type, so that a plugin can extend it under a new name.
 
-    return Features(
-        inputs={name: restore(INPUT, saved) for name, saved in config["inputs"].items()},
-        outputs={name: restore(OUTPUT, saved) for name, saved in config["outputs"].items()},
-        id_columns=tuple(config["id_columns"]),
-        notes=config["notes"],
-    )
+        @tpuexp.register("log_number")
+        class LogNumber(tpuexp.feature_type("input", "number")): ...
+
+    The subclass is accepted wherever its parent is. It may override the members of `InputFeature`
+    or `OutputFeature`, and use the parent's config keys. The parent's other members may change.
+    """
+    load_built_ins()  # Not all plugins: the caller is one, and is only half imported.
+    known = _entries[ROLES[role]]
+    if name not in known:
+        raise ConfigError.unknown(ROLES[role], name, known)
+    return known[name]

@@ -20,12 +20,16 @@ _conf_folders: dict[Path, str] = {}
 _loaded = False
 
 
+def load_built_ins() -> None:
+    import_module(_REGISTRY)
+
+
 def load_plugins() -> None:
     global _loaded
     if _loaded:
         return
     _loaded = True
-    import_module(_REGISTRY)
+    load_built_ins()
     for point in metadata.entry_points(group="tpuexp.plugins"):
         package = point.dist.name if point.dist else point.name
         origin = f"from the package {package}"

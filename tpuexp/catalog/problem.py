@@ -111,7 +111,10 @@ class Problem(Entry):
         for given, settings in self.features.items():
             name = same_name(given, names)
             if name is None:
-                raise ConfigError.unknown("feature", given, names, f"problem.features.{given}")
+                error = ConfigError.unknown("feature", given, names, f"problem.features.{given}")
+                if given.endswith(".loss"):
+                    error.args += (f"A setting of a loss is written problem.features.{given}_KEY.",)
+                raise error
             found.setdefault(name, {}).update(settings)
         return found
 

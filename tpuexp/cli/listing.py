@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
+from tpuexp.catalog.lookup import INPUT, KINDS, OUTPUT, entries, plural
 from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
@@ -12,7 +12,7 @@ from tpuexp.config.overrides import CHOICE_KEYS
 from tpuexp.config.sources import YAML_SUFFIXES, built_in_folder
 from tpuexp.core.errors import ConfigError
 
-_KINDS = (*CHOICE_KEYS, "feature", "probe")
+_KINDS = tuple(dict.fromkeys((*CHOICE_KEYS, *KINDS)))
 
 
 def main(arguments: list[str]) -> int:
@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
         help="also list its configs",
     )
     options = parser.parse(arguments)
-    plurals = {f"{kind}{'es' if kind == 'search' else 's'}": kind for kind in _KINDS}
+    plurals = {plural(kind): kind for kind in _KINDS}
     wanted = plurals.get(options.kind, options.kind)
     if wanted and wanted not in _KINDS:
         raise ConfigError.unknown("kind", wanted, _KINDS)

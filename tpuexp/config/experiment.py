@@ -90,7 +90,10 @@ class Experiment:
         default = next(iter(directions)) if len(source.features.outputs) == 1 else "loss"
         metric = self.problem.metric or source.metric or default
         if metric not in directions:
-            raise ConfigError.unknown("metric", metric, directions, key="problem.metric")
+            error = ConfigError.unknown("metric", metric, directions, key="problem.metric")
+            if (name := metric.rpartition("/")[2]) in entries("metric"):
+                error.args += (f"Add it to an output first: problem.features.NAME.metrics={name}",)
+            raise error
         return metric, directions[metric]
 
 
@@ -145,10 +148,12 @@ def entry_from_config(kind: str, section: Any) -> Any:
 
 def check_model_accepts(model: Model, features: Features) -> None:
     def takes(candidate: Any) -> bool:
-        has_needed = candidate.needs is None or not types.isdisjoint(candidate.needs)
-        return has_needed and (candidate.accepts is None or types <= set(candidate.accepts))
+        needs, accepts = candidate.needs, candidate.accepts
+        has_needed = needs is None or any(feature.is_one_of(needs) for feature in inputs)
+        return has_needed and (accepts is None or all(f.is_one_of(accepts) for f in inputs))
 
-    types = {feature.name for feature in features.inputs.values()}
+    inputs = features.inputs.values()
+    types = {feature.name for feature in inputs}
     if not takes(model):
         able = sorted(name for name, candidate in entries("model").items() if takes(candidate))
         raise ConfigError(

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tpuexp.catalog.feature import Features, Settings
-from tpuexp.catalog.lookup import features_from_config
+from tpuexp.catalog.feature import Features, Settings, features_from_config
 from tpuexp.catalog.problem import SPLITS
 from tpuexp.data.cache import CacheEntry
 

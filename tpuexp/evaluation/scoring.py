@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tpuexp.catalog.feature import Features, Scorer
+from tpuexp.catalog.feature import Features, OutputFeature
+from tpuexp.catalog.loss import CombinedScorer, Scorer
 from tpuexp.typing import Array, Batch
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def compute_metrics(batches: Iterable[BatchPredictions], features: Features) -> 
         for name, rows in labelled.items():
             if rows.any():
                 if name not in scorers:
-                    scorers[name] = features.outputs[name].scorer()
+                    scorers[name] = _scorer(features.outputs[name])
                 scorers[name].update(batch.targets[name][rows], batch.scores[name][rows])
     metrics = {
         features.metric_name(name, metric): value
@@ -77,3 +78,8 @@ def compute_metrics(batches: Iterable[BatchPredictions], features: Features) -> 
         for metric, value in scorers[name].result().items()
     }
     return {**metrics, "loss": loss / examples}
+
+
+def _scorer(output: OutputFeature) -> Scorer:
+    added = [metric.scorer() for metric in output.added_metrics()]
+    return CombinedScorer([output.scorer(), *added])

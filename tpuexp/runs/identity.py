@@ -45,7 +45,9 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, An
 def plugins_of(experiment: Experiment, features: Features) -> list[dict[str, str]]:
     used = [(kind, type(getattr(experiment, kind))) for kind in ENTRY_KINDS]
     used += [(INPUT, type(feature)) for feature in features.inputs.values()]
-    used += [(OUTPUT, type(feature)) for feature in features.outputs.values()]
+    for output in features.outputs.values():
+        used.append((OUTPUT, type(output)))
+        used += [(entry.kind, entry) for entry in output._registered_entries()]
     listed = [{"kind": k, "name": e.name, "origin": origin_of(e)} for k, e in dict.fromkeys(used)]
     return [plugin for plugin in listed if plugin["origin"] != BUILT_IN]
 

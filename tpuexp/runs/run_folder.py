@@ -8,8 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tpuexp.catalog.feature import Features
-from tpuexp.catalog.lookup import features_from_config
+from tpuexp.catalog.feature import Features, features_from_config
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError

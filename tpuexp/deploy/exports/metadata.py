@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tpuexp.catalog.feature import Features, OutputFeature
-from tpuexp.catalog.lookup import features_from_config
+from tpuexp.catalog.feature import Features, OutputFeature, features_from_config
 from tpuexp.catalog.problem import Problem
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.core import atomic

@@ -1,0 +1,106 @@
+"""The built-in losses."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated
+
+from annotated_types import Gt
+
+from tpuexp import Loss, register
+from tpuexp.typing import Tensor
+
+from .features.tokens import PADDING
+
+if TYPE_CHECKING:
+    from .features.sequence import TokensOutput
+
+
+@register("cross_entropy")
+class CrossEntropy(Loss):
+    """Softmax cross-entropy over the classes."""
+
+    accepts = ("category", "binary")
+
+    def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        from keras import ops
+
+        smoothed = targets * (1 - label_smoothing) + label_smoothing / scores.shape[-1]
+        return -ops.sum(smoothed * ops.log_softmax(scores), axis=-1)
+
+
+@register("binary_cross_entropy")
+class BinaryCrossEntropy(Loss):
+    """Sigmoid cross-entropy, averaged over the labels of a set."""
+
+    accepts = ("set",)
+
+    def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        from keras import ops
+
+        # The last column counts the labels that training never saw, which have no score.
+        smoothed = targets[:, :-1] * (1 - label_smoothing) + label_smoothing / 2
+        return ops.mean(ops.binary_crossentropy(smoothed, scores, from_logits=True), axis=-1)
+
+
+@register("token_cross_entropy")
+class TokenCrossEntropy(Loss):
+    """Cross-entropy per token. Each token counts equally, however long its sequence is."""
+
+    accepts = ("sequence", "text")
+    if TYPE_CHECKING:
+        output: TokensOutput
+
+    def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        from keras import ops
+
+        log_probs = ops.log_softmax(scores)
+        of_target = ops.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
+        smoothed = (1 - label_smoothing) * of_target + label_smoothing * ops.mean(log_probs, -1)
+        total = ops.sum(ops.where(targets > PADDING, smoothed, 0.0), axis=-1)
+        return -total / self.output.mean_length
+
+
+class _RegressionLoss(Loss):
+    """Averages a penalty over an example's known values, in standardized units."""
+
+    accepts = ("number", "vector", "timeseries")
+
+    @abstractmethod
+    def penalty(self, errors: Tensor) -> Tensor:
+        """Return the penalty of each absolute error."""
+
+    def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        from keras import ops
+
+        penalties, known = self.penalty(ops.abs(scores - targets[..., 0])), targets[..., 1]
+        return ops.sum(penalties * known, axis=-1) / ops.maximum(ops.sum(known, axis=-1), 1)
+
+
+@register("mse")
+class MeanSquaredError(_RegressionLoss):
+    """The mean squared error."""
+
+    def penalty(self, errors: Tensor) -> Tensor:
+        from keras import ops
+
+        return ops.square(errors)
+
+
+@register("mae")
+class MeanAbsoluteError(_RegressionLoss):
+    """The mean absolute error, which outliers sway less."""
+
+    def penalty(self, errors: Tensor) -> Tensor:
+        return errors
+
+
+@register("huber")
+class Huber(_RegressionLoss):
+    """Squared up to an error of `delta` standard deviations, and absolute beyond that."""
+
+    delta: Annotated[float, Gt(0)] = 1.0
+
+    def penalty(self, errors: Tensor) -> Tensor:
+        from keras import ops
+
+        linear = self.delta * (errors - self.delta / 2)
+        return ops.where(errors < self.delta, ops.square(errors) / 2, linear)

@@ -1,0 +1,123 @@
+"""The members of `OutputFeature` for training, reporting and export. `Feature` has the storing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from annotated_types import Ge
+
+from tpuexp.catalog.lookup import find
+from tpuexp.catalog.loss import CombinedScorer, Direction, Loss, Metric, Scorer
+from tpuexp.typing import Array, JsonObject, Tensor
+
+if TYPE_CHECKING:
+    from tpuexp.catalog.model import Graph
+    from tpuexp.config.hparams import HParams
+
+
+@dataclass(kw_only=True)
+class TrainingMixin(ABC):
+    """How an output is trained: its head, its loss and the weights of its examples."""
+
+    weight: Annotated[float, Ge(0)] = 1.0
+    """The weight of its loss among those of several outputs."""
+    loss_config: JsonObject | None = None
+    """The name and settings of the loss that its `loss` key chose, if any."""
+
+    @abstractmethod
+    def head(self, representation: Tensor, graph: Graph) -> Tensor:
+        """Add the layers from a model's representation to raw scores, and return those."""
+
+    def default_loss(self) -> str:
+        """Return the name of the registered `Loss` that it trains with unless another is chosen."""
+        raise NotImplementedError
+
+    def loss(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        """Return one loss for each example, by calling the chosen or the default `Loss`.
+
+        A type may override this instead of `default_loss`. Users can then choose no other loss.
+        """
+        loss: Loss = _create("loss", self._loss_config(), self)
+        return loss(targets, scores, label_smoothing)
+
+    def _loss_config(self) -> JsonObject:
+        return self.loss_config or {"name": self.default_loss()}
+
+    def class_names(self) -> Collection[str]:
+        """Return the names that `hparams.class_weights` may use."""
+        return ()
+
+    def class_weights(self, hparams: HParams) -> Sequence[float] | None:
+        """Return a weight for each position in a parsed target, or None to weigh all equally."""
+        return None
+
+
+@dataclass(kw_only=True)
+class ReportingMixin(ABC):
+    """How an output's scores become metrics, predictions and error analysis."""
+
+    metrics: ClassVar[Mapping[str, Direction]]
+    """The metrics that it always reports, and how each improves. The first is the default goal."""
+    is_series: ClassVar[bool] = False
+    """Whether the columns of its `numbers` are steps in time."""
+
+    metric_configs: list[JsonObject] = field(default_factory=list)
+    """The name and settings of each metric that its `metrics` key added."""
+
+    def scorer(self) -> Scorer:
+        """Return a new scorer for `metrics`. By default, those are names of registered metrics."""
+        defaults: list[Metric] = [_create("metric", {"name": name}, self) for name in self.metrics]
+        return CombinedScorer(metric.scorer() for metric in defaults)
+
+    def added_metrics(self) -> list[Metric]:
+        """Return the metrics that the config adds to those of `metrics`."""
+        return [_create("metric", config, self) for config in self.metric_configs]
+
+    @abstractmethod
+    def decode(self, scores: Array) -> Sequence[Any]:
+        """Return a prediction for each row of raw scores, written as the data writes its labels."""
+
+    def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
+        """Return the columns that `predict --probabilities` adds, by their names."""
+        return {}
+
+    def class_counts(self) -> Sequence[tuple[str, int]]:
+        """If targets are one-hot and scores are logits, return each class and its training count.
+
+        The report then shows a confusion matrix and a calibration plot.
+        """
+        return ()
+
+    def numbers(self, targets: Array, scores: Array) -> tuple[Array, Array] | None:
+        """If it is numeric, return the true and the predicted values in the data's own units.
+
+        Each array has a row for each example, and an unknown true value is NaN. The report then
+        plots predictions against the truth.
+        """
+        return None
+
+
+class ExportMixin:
+    """What a saved or exported model gives for an output."""
+
+    def activate(self, scores: Tensor) -> Tensor:
+        """Add the layers from raw scores to what the saved model gives, such as a softmax."""
+        return scores
+
+    def scores_of(self, activated: Array) -> Array | None:
+        """Invert `activate` in NumPy. If this returns None, an export gives the raw scores."""
+        return None
+
+    def decode_in_graph(self, scores: Tensor) -> Tensor | None:
+        """Do what `decode` does in TensorFlow's ops, if that is more than `activate` does."""
+        return None
+
+
+def _create(kind: str, config: JsonObject, output: object) -> Any:
+    settings = {key: value for key, value in config.items() if key != "name"}
+    entry = find(kind, config["name"])(**settings)
+    entry.output = output
+    return entry
