@@ -6,7 +6,10 @@ Every command imports this, so heavy libraries are imported where they are used.
 from importlib import import_module
 
 _MODULES = {
-    "features": "audio binary category date image label_set number sequence timeseries vector",
+    "features.audio": "audio",
+    "features.image": "image",
+    "features.scalar": "binary category date number vector",
+    "features.sequence": "label_set text timeseries",
     "models": "auto cnn dense hub keras_backbones transformers",
     "problems": "digits flowers forecast images recordings table tfds tfrecord",
     "trainers": "cluster local on_jax tpu",

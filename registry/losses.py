@@ -8,10 +8,10 @@ from annotated_types import Gt
 from tpuexp import Loss, register
 from tpuexp.typing import Tensor
 
-from .features.tokens import PADDING
+from .features.sequence.tokens import PADDING
 
 if TYPE_CHECKING:
-    from .features.sequence import TokensOutput
+    from .features.sequence.text import TokensOutput
 
 
 @register("cross_entropy")

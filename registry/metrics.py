@@ -9,12 +9,12 @@ import numpy as np
 from tpuexp import Metric, Scorer, register
 from tpuexp.typing import Array
 
-from .features.moments import merged_moments, moments_of
-from .features.tokens import END, FIRST, PADDING
+from .features.sequence.tokens import END, FIRST, PADDING
+from .features.statistics import merged_moments, moments_of
 
 if TYPE_CHECKING:
-    from .features.label_set import Set
-    from .features.regression import Regression
+    from .features.scalar.regression import Regression
+    from .features.sequence.label_set import Set
 
 _CLASSES = ("category", "binary")
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from tpuexp import Features, Graph, Model, register
 
-from ..features.steps import Steps
+from ..features.sequence.steps import Steps
 from .recipes import is_generating
 
 _SMALLEST_PHOTO = 96  # below this, ImageNet's features help little

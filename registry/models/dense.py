@@ -5,7 +5,7 @@ from annotated_types import Ge, Interval
 
 from tpuexp import ConfigError, Features, Graph, Model, Names, register
 
-from ..features.category import CategoryInput
+from ..features.scalar.category import CategoryInput
 from .recipes import recipe_for
 
 _MOST_CROSSES = 28  # every pair of eight columns

@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 from tpuexp import ConfigError, Features, Graph, InputFeature, Location, Model, register
 
-from ..features.pretrained_text import PretrainedText
-from ..features.sequence import TextInput
+from ..features.sequence.pretrained_text import PretrainedText
+from ..features.sequence.text import TextInput
 from .hub_extra import imported
 from .hub_presets import EXAMPLES, open_preset
 from .mixed_inputs import inputs_of_type, with_other_inputs

@@ -4,7 +4,7 @@ from annotated_types import Ge, Interval
 
 from tpuexp import ConfigError, Features, Graph, Memory, Model, register
 
-from ..features.steps import Steps
+from ..features.sequence.steps import Steps
 from .recipes import is_generating
 
 Size = Annotated[int, Ge(1)]
@@ -29,7 +29,7 @@ class FtTransformer(Model):
     def build(self, graph: Graph) -> Any:
         from keras import layers, ops
 
-        from ..features.step_encoders import attention_blocks
+        from ..features.sequence.encoders import attention_blocks
 
         if len(graph.inputs) > _MOST_COLUMNS:
             raise ConfigError(
@@ -66,7 +66,7 @@ class Transformer(Model):
     def build(self, graph: Graph) -> Any:
         from keras import ops
 
-        from ..features.step_encoders import attention_blocks, pooled
+        from ..features.sequence.encoders import attention_blocks, pooled
 
         width, depth, heads = self.width or 128, self.depth or 2, self.heads or 4
         steps, masks = zip(*(_as_steps(name, width, graph) for name in graph.inputs), strict=True)
@@ -81,7 +81,7 @@ def _as_steps(name: str, width: int, graph: Graph) -> tuple[Any, Any]:
     """An input that has no steps of its own is one step."""
     from keras import layers, ops
 
-    from ..features.step_encoders import positioned
+    from ..features.sequence.encoders import positioned
 
     feature = graph.features.inputs[name]
     if isinstance(feature, Steps):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tpuexp import ConfigError, Features, InputFeature, Part, Problem, Source, UserError, notify
 
-from ..features.category import Category
-from ..features.spellings import natural_order
+from ..features.scalar.category import Category
+from ..features.vocabulary import natural_order
 from .media import MEDIA
 from .media_listing import MediaFile, as_parts, fingerprint, in_class_folders, list_files, unwrapped
 from .row_splits import unused_fractions

@@ -4,8 +4,8 @@ from typing import Any
 
 from tpuexp import Example, Features, Part, Problem, Source, register
 
-from ..features.category import Category
-from ..features.image import Image
+from ..features.image.image import Image
+from ..features.scalar.category import Category
 from .media import PHOTOS
 from .media_listing import open_new_files
 

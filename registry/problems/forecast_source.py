@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from tpuexp import ConfigError, Features, InputFeature, Part, Rows, Source, UserError
 
-from ..features.category import CategoryInput
-from ..features.date import Date
-from ..features.timeseries import Timeseries, TimeseriesInput
+from ..features.scalar.category import CategoryInput
+from ..features.scalar.date import Date
+from ..features.sequence.timeseries import Timeseries, TimeseriesInput
 from ..tables.names import match_columns
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import Converter, conventions_shown

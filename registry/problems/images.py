@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import tpuexp
 from tpuexp import Features, Location, Problem, Source, register
 
-from ..features.category import Category
-from ..features.image import DEFAULT_SIZE, Image, ImageSize, Resize
+from ..features.image.image import DEFAULT_SIZE, Image, ImageSize, Resize
+from ..features.scalar.category import Category
 from .class_folders import open_class_folders
 from .media import PHOTOS
 from .media_listing import holds, open_new_files

@@ -12,7 +12,7 @@ from typing import Any
 import tpuexp
 from tpuexp import Example, Features, InputFeature, Part, Source, UserError
 
-from ..features.category import Category
+from ..features.scalar.category import Category
 
 _SIZE_FOLDER = re.compile(r"tfrecords-jpeg-(\d+)x\1")
 _SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")

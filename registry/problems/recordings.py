@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import tpuexp
 from tpuexp import Features, Location, Problem, Source, register
 
-from ..features.audio import Audio, rate_for
-from ..features.category import Category
+from ..features.audio.audio import Audio, rate_for
+from ..features.scalar.category import Category
 from .class_folders import open_class_folders
 from .media import RECORDINGS
 from .media_listing import holds, list_files, open_new_files

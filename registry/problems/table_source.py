@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tpuexp import ConfigError, Features, Source, UserError, declare_feature, notify
 
-from ..features.audio import rate_for
+from ..features.audio.audio import rate_for
 from ..tables import splitting
 from ..tables.examples import Examples, converter_for, root_of
 from ..tables.options import Reading

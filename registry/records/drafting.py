@@ -8,8 +8,8 @@ from typing import Any
 
 from tpuexp import UserError, notify
 
-from ..features.audio import rate_for
-from ..features.image import DEFAULT_SIZE
+from ..features.audio.audio import rate_for
+from ..features.image.image import DEFAULT_SIZE
 from ..features.vocabulary import as_text
 from ..problems.media import MEDIA
 from .files import Record, require_keys, sample, shown

@@ -14,7 +14,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 from tpuexp import ConfigError, UserError
 
-from ..features.image import DEFAULT_SIZE
+from ..features.image.image import DEFAULT_SIZE
 
 Settings = dict[str, Any]
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tpuexp import ConfigError, UserError
 
-from ..features.spellings import plain
+from ..features.vocabulary import plain
 from ..problems.row_splits import Fractions, draw_splits, hash_name, split_boundaries, splits_by_key
 from .blocks import Block, as_array
 from .parse.values import Converter

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from tpuexp.registry.features.sounds import spectrogram
+from tpuexp.registry.features.audio.spectrogram import spectrogram
 
 from commands import result_of, rows_of, tpuexp, write
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from tpuexp.config.hparams import HParams
-from tpuexp.registry.features.category import Category
+from tpuexp.registry.features.scalar.category import Category
 
 
 @pytest.mark.filterwarnings("ignore")

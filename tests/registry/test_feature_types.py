@@ -10,7 +10,7 @@ from sklearn import metrics
 
 from tpuexp import UnusableValue, declare_feature
 from tpuexp.registry.features.floats import as_float_list
-from tpuexp.registry.features.tokens import END
+from tpuexp.registry.features.sequence.tokens import END
 
 SEEDS = st.integers(0, 999)
 

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tpuexp.config.hparams import Augmentation
-from tpuexp.registry.features.image_augmentation import augment, mix
+from tpuexp.registry.features.image.augmentation import augment, mix
 
 SEED = tf.constant([1, 2])
 ROWS, COLUMNS = np.mgrid[:32, :32].astype("float32")

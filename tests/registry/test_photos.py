@@ -6,8 +6,8 @@ import tensorflow as tf
 from PIL import ExifTags, Image
 
 from tpuexp import UnusableValue
-from tpuexp.registry.features import photos
-from tpuexp.registry.features.image import Image as ImageFeature
+from tpuexp.registry.features.image import decoding
+from tpuexp.registry.features.image.image import Image as ImageFeature
 
 from samples import encoded, photo
 
@@ -95,6 +95,6 @@ def test_an_unusable_file_says_why(content, reason):
 
 
 def test_too_many_pixels_are_refused(monkeypatch):
-    monkeypatch.setattr(photos, "MAX_PIXELS", 100)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
     with pytest.raises(UnusableValue, match="over 100 pixels"):
         pixels(encoded(photo("red")))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tpuexp.registry.features.decoder import TokenDecoder
-from tpuexp.registry.features.sequence import SequenceInput
-from tpuexp.registry.features.tokens import END, FIRST
+from tpuexp.registry.features.sequence.decoder import TokenDecoder
+from tpuexp.registry.features.sequence.text import SequenceInput
+from tpuexp.registry.features.sequence.tokens import END, FIRST
 from tpuexp.testing import check_contract
 
 from commands import composed, result_of, rows_of, tpuexp

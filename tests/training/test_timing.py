@@ -10,7 +10,7 @@ pytestmark = pytest.mark.forks
 SLOW_PARSING = """
 import time
 import tpuexp
-from tpuexp.registry.features.image import Image
+from tpuexp.registry.features.image.image import Image
 
 def parse(self, stored, original=Image.parse):
     import tensorflow as tf

@@ -8,7 +8,7 @@ from pathlib import Path
 import tpuexp
 from tpuexp import UserError
 
-from ...features.spellings import natural_order
+from ...features.vocabulary import natural_order
 
 _WILDCARD = re.compile(r"[*?\[]")
 _LITTER = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+")

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from tpuexp import ConfigError, UnusableValue
 
 from ...features.floats import as_float_list
-from ...features.spellings import plain, truth
-from ...features.tokens import bracketed_items, items_of
+from ...features.sequence.tokens import bracketed_items, items_of
+from ...features.vocabulary import plain, truth
 from ...problems.media import MEDIA
 from ..options import Reading
 from ..parse.columns import blanked, is_date, is_number

@@ -7,8 +7,16 @@ from annotated_types import Ge, Interval
 
 from tpuexp import Graph, register
 
-from .moments import deviations, merged_moments, moments_of
-from .steps import Encoder, Steps, count_lengths, covering, cut_note, merged_lengths, share_cut
+from ..sequence.steps import (
+    Encoder,
+    Steps,
+    count_lengths,
+    covering,
+    cut_note,
+    merged_lengths,
+    share_cut,
+)
+from ..statistics import deviations, merged_moments, moments_of
 
 _DEFAULT_RATE = 16_000
 _FRAMES_A_SECOND = 100
@@ -42,7 +50,7 @@ class Audio(Steps):
         return f"up to {self.seconds:g} s at {self.sample_rate:,} Hz{cut_note(self.cut)}"
 
     def store(self, value: Any) -> bytes:
-        from .sounds import spectrogram
+        from .spectrogram import spectrogram
 
         if value is None:
             return b""
@@ -110,7 +118,7 @@ class Audio(Steps):
 
 def rate_for(recordings: Sequence[Any]) -> int:
     """The default rate, or less if a sample of these has nothing above that."""
-    from .sounds import sample_rate_of
+    from .spectrogram import sample_rate_of
 
     rates = filter(None, map(sample_rate_of, recordings[:: len(recordings) // 32 + 1]))
     return max(min(max(rates, default=_DEFAULT_RATE), _DEFAULT_RATE), 1000)

@@ -34,7 +34,7 @@ class Image(InputFeature):
 
     def store(self, value: Any) -> bytes:
         """From a path, a file's bytes or an array. Either pixels or a shorter JPEG are kept."""
-        from .photos import stored_photo
+        from .decoding import stored_photo
 
         if value is None:
             return b"\x80" * math.prod(self.shape)
@@ -68,12 +68,12 @@ class Image(InputFeature):
         )
 
     def parse_raw(self, raw: Any) -> Any:
-        from .photo_ops import pixels_of
+        from .decoding_ops import pixels_of
 
         return pixels_of(raw, self.size, self.channels, self.resize)
 
     def raw_of(self, stored: Any) -> Any:
-        from .photos import as_png
+        from .decoding import as_png
 
         return as_png(self.shown(stored)) if len(stored) == math.prod(self.shape) else stored
 
@@ -93,7 +93,7 @@ class Image(InputFeature):
     def shown(self, stored: Any) -> Any:
         import numpy as np
 
-        from .photos import stored_photo
+        from .decoding import stored_photo
 
         if len(stored) != math.prod(self.shape):
             stored = stored_photo(stored, self.size, self.channels, self.resize, as_pixels=True)
@@ -112,17 +112,17 @@ class Image(InputFeature):
         return replace(self, size=side)
 
     def augment(self, values: Any, settings: Any, seed: Any) -> Any:
-        from .image_augmentation import augment
+        from .augmentation import augment
 
         return augment(values, settings, seed)
 
     def mix(self, values: Any, others: Any, settings: Any, seed: Any) -> Any:
-        from .image_augmentation import mix
+        from .augmentation import mix
 
         return mix(values, others, settings, seed)
 
     def step_transform(self) -> Any:
-        from .image_in_step import ImagesInStep
+        from .in_step import ImagesInStep
 
         replaced = ("parse", "augment", "mix")
         if any(getattr(type(self), name) is not getattr(Image, name) for name in replaced):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from . import image_draws
-from .image_draws import LUMA, Drawn, Tensor, each
+from . import augmentation
+from .augmentation import LUMA, Drawn, Tensor, each
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class ImagesInStep:
     parse: Callable[[Tensor], Tensor]
 
     def draw(self, settings: Any, uniform: Callable[[int], Tensor]) -> Drawn:
-        return image_draws.draw(settings, self.side, uniform)
+        return augmentation.draw(settings, self.side, uniform)
 
     def draw_mixing(self, settings: Any, seed: Tensor, count: int) -> Drawn:
-        return image_draws.draw_mixing(settings, self.side, seed, count)
+        return augmentation.draw_mixing(settings, self.side, seed, count)
 
     def apply(self, values: Tensor, drawn: Drawn) -> Tensor:
         images = ops.cast(values, "float32")
@@ -42,7 +42,7 @@ class ImagesInStep:
         return images
 
     def mix(self, values: Tensor, others: Tensor, drawn: Drawn) -> Tensor:
-        return image_draws.mixed(values, others, drawn)
+        return augmentation.mixed(values, others, drawn)
 
 
 def _reducing_weights(before: int, after: int) -> Any:

@@ -9,9 +9,9 @@ from annotated_types import Ge
 
 from tpuexp import ConfigError, Graph, InputFeature, register
 
-from ..models.hub_extra import imported
+from ...models.hub_extra import imported
+from ..vocabulary import as_texts
 from .steps import Lengths, count_lengths, covering, cut_note, merged_lengths, share_cut
-from .vocabulary import as_texts
 
 _MARKS = 2  # one at the start of a text, and one at its end
 _CHARACTERS_A_TOKEN = 64  # at most, in anything like text; a longer one is not tokenized in full

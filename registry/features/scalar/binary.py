@@ -4,9 +4,17 @@ from typing import Annotated, Any, ClassVar, Self
 
 from tpuexp import ConfigError, Graph, InputFeature, Names, UserError, register
 
+from ..vocabulary import (
+    Counts,
+    grouped,
+    listed,
+    looked_up,
+    natural_order,
+    plain,
+    truth,
+    two_positions,
+)
 from .category import Category, Counted, Metrics
-from .spellings import grouped, natural_order, plain, truth, two_positions
-from .vocabulary import Counts, listed, looked_up
 
 
 @register("binary")

@@ -7,11 +7,9 @@ from annotated_types import Ge, Interval
 
 from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
 
-from .category import Metrics
-from .spellings import natural_order
-from .tokenized import Tokenized
-from .tokens import FIRST, UNKNOWN, joined, split_items, token_numbers
-from .vocabulary import listed
+from ..scalar.category import Metrics
+from ..vocabulary import listed, natural_order
+from .tokens import FIRST, UNKNOWN, Tokenized, joined, split_items, token_numbers
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,8 @@ from annotated_types import Ge
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
 
-from .floats import as_float_list, rounded, spelled, standardized, standardized_rows, unpacked
-from .moments import Moments, deviations, merged_moments, moments_of
+from ..floats import as_float_list, rounded, spelled, standardized, standardized_rows, unpacked
+from ..statistics import Moments, deviations, merged_moments, moments_of
 from .regression import Regression
 
 

@@ -7,9 +7,17 @@ from annotated_types import Ge, Gt, Interval
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
 
-from .floats import as_floats, packed, rounded, unpacked
-from .moments import Moments, deviations, merged_moments, moments_of
-from .quantiles import landmarks, merged_sketch, quantiles, sketch_of
+from ..floats import as_floats, packed, rounded, unpacked
+from ..statistics import (
+    Moments,
+    deviations,
+    landmarks,
+    merged_moments,
+    merged_sketch,
+    moments_of,
+    quantiles,
+    sketch_of,
+)
 from .regression import Regression
 
 _MOST_BINS = 128

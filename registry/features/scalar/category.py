@@ -8,8 +8,20 @@ from annotated_types import Ge
 
 from tpuexp import Graph, InputFeature, OutputFeature, UnusableValue, UserError, register
 
-from .spellings import grouped, natural_order, plain, positions_of
-from .vocabulary import Counts, as_text, as_texts, commonest, counted, listed, looked_up, merged
+from ..vocabulary import (
+    Counts,
+    as_text,
+    as_texts,
+    commonest,
+    counted,
+    grouped,
+    listed,
+    looked_up,
+    merged,
+    natural_order,
+    plain,
+    positions_of,
+)
 
 Metrics = Mapping[str, Literal["maximize", "minimize"]]
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from tpuexp import Graph, OutputFeature
 
+from ..floats import standardized
 from .category import Metrics
-from .floats import standardized
 
 
 @dataclass(kw_only=True)

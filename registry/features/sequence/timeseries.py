@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from tpuexp import ConfigError, Graph, Names, register
 
-from .floats import (
+from ..floats import (
     as_float_list,
     as_floats,
     packed,
@@ -17,8 +17,8 @@ from .floats import (
     standardized_rows,
     unpacked,
 )
-from .moments import deviations, merged_moments, moments_of
-from .regression import Regression
+from ..scalar.regression import Regression
+from ..statistics import deviations, merged_moments, moments_of
 from .steps import Encoder, Steps, count_lengths, covering, cut_note, merged_lengths, share_cut
 
 _LONGEST_DEFAULT = 2048
@@ -156,7 +156,7 @@ class TimeseriesInput(_Series, Steps):
         return self.encoded_by("cnn", value, graph)
 
     def _numbers(self, value: Any) -> Any:
-        from .number_encoders import soft_clipped
+        from ..scalar.number_encoders import soft_clipped
 
         return soft_clipped(self.level_and_moves(value)[1] if self.relative else value[:, :, 0])
 

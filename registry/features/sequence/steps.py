@@ -28,7 +28,7 @@ class Steps(InputFeature):
         """A vector for each step, and a mask that is 1 for the real steps, which come first."""
 
     def encoded_by(self, encoder: Encoder, value: Any, graph: Graph) -> Any:
-        from .step_encoders import ENCODERS, pooled
+        from .encoders import ENCODERS, pooled
 
         steps, mask = self.embedded(value, self.width)
         return pooled(ENCODERS[encoder](steps, mask, self.depth, graph.dropout), mask)

@@ -10,10 +10,9 @@ from annotated_types import Ge, Interval
 
 from tpuexp import GeneratedFeature, Graph, register
 
-from .category import Metrics
+from ..scalar.category import Metrics
 from .steps import Encoder, Steps
-from .tokenized import InOrder
-from .tokens import FIRST, LONG_NUMBER, PADDING, WORD, joined, split_items, split_text
+from .tokens import FIRST, LONG_NUMBER, PADDING, WORD, InOrder, joined, split_items, split_text
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
 
-from .floats import as_floats, packed, unpacked
+from ..floats import as_floats, packed, unpacked
 
 _DAY = 86_400
 _MONTH = _DAY * 365.2425 / 12

@@ -1,0 +1,1 @@
+"""The image feature type, with its decoding and augmentation."""

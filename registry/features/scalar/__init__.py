@@ -1,0 +1,1 @@
+"""The feature types of one table cell: numbers, vectors, categories and dates."""
