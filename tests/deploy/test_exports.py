@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.deploy.serving.service import InferenceService, opener
+from tpuexp.deploy.serving.service import InferenceService, model_loader
 
 from commands import QUICK, in_a_process, result_of, rows_of, tpuexp, write
 from made_tables import mixed_rows, save_table, table
@@ -22,8 +22,8 @@ def export(run, kind, *options, to="exported"):
 
 
 def answers(model, instances):
-    answerer = InferenceService(*opener(str(model))(), 32)
-    return answerer.answer(answerer.read(instances, map(str, range(len(instances)))))
+    service = InferenceService(*model_loader(str(model))(), 32)
+    return service.predict(service.parse(instances, map(str, range(len(instances)))))
 
 
 def through_signature(folder, columns):
@@ -165,9 +165,9 @@ def test_a_recurrent_model_converts_quietly_but_not_to_int8():
 @pytest.mark.slow
 def test_only_an_earlier_export_is_replaced(table_run):
     kept = write("folder/notes.txt", "mine"), write("file", "mine"), write("other.json", "{}")
-    export(table_run.run, "savedmodel", to="folder").refused("no export")
-    export(table_run.run, "savedmodel", to=table_run.run).refused("no export")
-    export(table_run.run, "litert", to="file").refused("no export")
+    export(table_run.run, "savedmodel", to="folder").refused("not an export")
+    export(table_run.run, "savedmodel", to=table_run.run).refused("not an export")
+    export(table_run.run, "litert", to="file").refused("not an export")
     export(table_run.run, "litert", to="other").refused("other.json")
     export(table_run.run, "litert", to="folder").refused("a file")
     export(table_run.run, "onnx", "--quantize", "int8").refused("litert")

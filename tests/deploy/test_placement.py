@@ -52,7 +52,7 @@ def test_the_trainer_can_be_chosen_anywhere_among_the_arguments(run):
         ("trainer=tpu", "needs a TPU"),
         ("trainer=cpo", "Did you mean cpu"),
         ("trainer=multi_worker", "only trains"),
-        ("trainer.accumulate=2", "only bears on training"),
+        ("trainer.accumulate=2", "only applies to training"),
         ("trainer.devices=1,2", "one value"),
         ("trainer.device=1", "trainer.devices"),
     ],
@@ -72,7 +72,7 @@ def test_on_a_cpu_a_bfloat16_run_predicts_in_float32_as_it_is_served(run, served
     tpuexp("predict", run, data, "-o", "p.csv").succeeded()
     tpuexp("serve", run).succeeded()
     examples = [{name: float(row[name]) for name in "ab"} for row in rows]
-    answers = served[0].answer(served[0].read(examples, [""] * len(rows)))
+    answers = served[0].predict(served[0].parse(examples, [""] * len(rows)))
     predicted = [float(row["y"]) for row in rows_of("p.csv")]
     assert predicted == pytest.approx([float(answer["y"]) for answer in answers], abs=1e-4)
 

@@ -104,16 +104,16 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(server, ta
 def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(table_run):
     from tpuexp.deploy.serving.batching import Batcher
     from tpuexp.deploy.serving.middleware import Metrics
-    from tpuexp.deploy.serving.protocol import Refusal
-    from tpuexp.deploy.serving.service import Example, InferenceService, opener
+    from tpuexp.deploy.serving.protocol import RequestError
+    from tpuexp.deploy.serving.service import InferenceService, ParsedExample, model_loader
 
-    answerer, metrics = InferenceService(*opener(str(table_run.run))(), 32), Metrics()
-    batcher = Batcher(answerer, 3, metrics)
-    first, second = answerer.read(table_run.instances[:2], ["first", "second"])
-    bad = Example("bad", first.values | {"day": "never"})
+    service, metrics = InferenceService(*model_loader(str(table_run.run))(), 32), Metrics()
+    batcher = Batcher(service, 3, metrics)
+    first, second = service.parse(table_run.instances[:2], ["first", "second"])
+    bad = ParsedExample("bad", first.values | {"day": "never"})
 
     async def together():
-        asked = (batcher.answer([example]) for example in (first, bad, second))
+        asked = (batcher.predict([example]) for example in (first, bad, second))
         return await asyncio.gather(*asked, return_exceptions=True)
 
     (one,), refusal, (other,) = asyncio.run(together())
@@ -121,10 +121,10 @@ def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(
     assert "bad, field day" in str(refusal)
     for answer, wanted in zip((one, other), table_run.probabilities, strict=False):
         assert answer["probabilities"] == pytest.approx(wanted.tolist(), abs=1e-4)
-    with batcher.room_for(2), pytest.raises(Refusal) as full, batcher.room_for(2):
+    with batcher.reserve(2), pytest.raises(RequestError) as full, batcher.reserve(2):
         pass
     assert full.value.status == 503
-    with batcher.room_for(3):
+    with batcher.reserve(3):
         assert metrics.registry.get_sample_value("tpuexp_waiting_examples") == 3
 
 

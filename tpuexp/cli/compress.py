@@ -9,7 +9,7 @@ from tpuexp.cli.output import open_terminal, print_error
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task
 from tpuexp.data.inventory import in_use
-from tpuexp.deploy.compression.measures import measured
+from tpuexp.deploy.compression.measures import measure_run
 from tpuexp.deploy.compression.planning import Compression
 from tpuexp.report import summaries
 from tpuexp.report.formatting import format_ms, format_number, format_size
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
             return 1
         hardware = runtime.connect(out.experiment().trainer)
         with Task("Measuring"):
-            old, new = (asdict(measured(run, result.metric, hardware)) for run in (source, out))
+            old, new = (asdict(measure_run(run, result.metric, hardware)) for run in (source, out))
         compression.record(metric=result.metric, before=old, after=new)
         rows = [Change(f"validation {result.metric}", old["score"], new["score"])]
         rows += [Change(title, old[key], new[key], fmt) for key, (title, fmt) in _COSTS.items()]

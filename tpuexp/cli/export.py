@@ -7,7 +7,7 @@ from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy.exports.exporting import TITLES, export
-from tpuexp.deploy.exports.metadata import description_file
+from tpuexp.deploy.exports.metadata import metadata_file
 from tpuexp.report.formatting import format_ms, format_size
 from tpuexp.report.summaries import Change, display_path, show_changes
 from tpuexp.runs.folder import readable_folder
@@ -59,6 +59,6 @@ def main(arguments: list[str]) -> int:
             terminal.line(f"That is low. Try --quantize {milder}, which changes less.", "yellow")
         terminal.line(f"Saved in {display_path(path)}", "bold")
         terminal.line(
-            f"Its inputs and outputs are described in {display_path(description_file(path))}"
+            f"Its inputs and outputs are described in {display_path(metadata_file(path))}"
         )
     return 0

@@ -42,10 +42,10 @@ def main(arguments: list[str]) -> int:
 
 def _infer_problem(values: JsonObject) -> JsonObject:
     """Return the section of the first problem that recognises the data."""
-    problems: dict[str, type[Problem]] = {
+    problems = {
         name: problem
         for name, problem in entries("problem").items()
-        if problem.infer.__func__ is not Problem.infer.__func__  # type: ignore[attr-defined]
+        if issubclass(problem, Problem) and problem.infer.__func__ is not Problem.infer.__func__  # type: ignore[attr-defined]
     }
     candidates = [name for name in problems if values.keys() <= field_hints(problems[name]).keys()]
     if not candidates:

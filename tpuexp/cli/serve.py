@@ -21,19 +21,19 @@ def main(arguments: list[str]) -> int:
         raise UserError(
             f"The token, from --token or {_TOKEN_VARIABLE}, is empty or not plain ASCII."
         )
-    from tpuexp.deploy.serving.app import Settings
+    from tpuexp.deploy.serving.app import ServerSettings
     from tpuexp.deploy.serving.server import serve
-    from tpuexp.deploy.serving.service import InferenceService, opener
+    from tpuexp.deploy.serving.service import InferenceService, model_loader
 
-    load = opener(*_model_and_trainer([options.model, *options.overrides]))
-    limits = round(options.max_body_mb * 1e6), options.max_queue
+    load = model_loader(*_model_and_trainer([options.model, *options.overrides]))
+    max_body = round(options.max_body_mb * 1e6)
     with open_terminal() as terminal:
         try:
             serve(
                 lambda: InferenceService(*load(), options.max_batch),
                 options.host,
                 options.port,
-                Settings(options.name, options.token, *limits),
+                ServerSettings(options.name, options.token, max_body, options.max_queue),
             )
         except Interrupted as interruption:
             if interruption.signal_number != signal.SIGTERM:

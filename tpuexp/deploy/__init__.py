@@ -1,1 +1,1 @@
-"""Using a trained run."""
+"""Using a trained run: predicting, exporting, serving and compressing."""

@@ -1,8 +1,6 @@
-"""The examples to give a trained run: one of its own splits, or new data."""
+"""Loads the examples for a trained run: one of its own splits, or new data."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.core.errors import UserError
@@ -14,6 +12,7 @@ from tpuexp.deploy.placement import trainer_for
 from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_best_runs, open_run
+from tpuexp.typing import JsonObject
 
 
 def members_for(
@@ -23,10 +22,10 @@ def members_for(
     *,
     labelled: bool,
     average: int = 1,
-    reading: Mapping[str, Any] | None = None,
-    trainer: Mapping[str, Any] | None = None,
+    reading: JsonObject | None = None,
+    trainer: JsonObject | None = None,
 ) -> list[Member]:
-    """The run at `location`, or a sweep's best few, each with `data` or else its own `split`."""
+    """Open a run, or a sweep's best few, each with `data` or else with its own `split`."""
     if average < 1:
         raise UserError("The number of models to average must be 1 or more.")
     folder = readable_folder(location, with_trials=average > 1)
@@ -42,7 +41,7 @@ def members_for(
 
 
 def prepared_data(run: RunFolder, *, takes_other: bool = False) -> Prepared:
-    """What it was trained on. `takes_other` is whether the command could be given other data."""
+    """Return the run's own data. `takes_other` says whether errors may suggest other data."""
     experiment, trained_on = run.experiment(), run.manifest["data"]
     prepared = load_prepared(trained_on["key"])
     if prepared is None:
@@ -57,7 +56,7 @@ def prepared_data(run: RunFolder, *, takes_other: bool = False) -> Prepared:
             f"The data has changed since {run.path} was trained, and with it its splits.",
             "Give the path of the examples to use, after the run."
             if takes_other
-            else "Put it back as it was, or train again.",
+            else "Restore the data, or train again.",
         )
     return prepared
 
@@ -76,10 +75,8 @@ def own_split(run: RunFolder, name: str, *, takes_other: bool = True) -> Split:
     return replace(prepared.splits[name], features=run.features())
 
 
-def new_split(
-    run: RunFolder, location: str, reading: Mapping[str, Any], *, labelled: bool
-) -> Split:
-    """`reading` has new values for some of the problem's reading keys."""
+def new_split(run: RunFolder, location: str, reading: JsonObject, *, labelled: bool) -> Split:
+    """Prepare new data with the run's features. `reading` overrides how the data is read."""
     config, allowed = run.experiment().problem.to_config(), run.experiment().problem.reading_keys
     for key in reading.keys() - allowed:
         raise UserError(

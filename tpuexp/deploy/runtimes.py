@@ -1,34 +1,33 @@
-"""Running a model on stored values: a run's own here, and each export in its format's module."""
+"""Runs a model on stored values. A run's runtime is here, and each export's is in `exports/`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Features, Stored
 from tpuexp.network.saved import load_model, split_model
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.typing import Tensor
+from tpuexp.typing import Array, Tensor
 
 Columns = Mapping[str, Sequence[Stored]]
-Arrays = dict[str, NDArray[Any]]
-Scoring = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+Arrays = dict[str, Array]
 
 
 class Runtime(ABC):
+    """A loaded model, with the parsing of its inputs."""
+
     def __init__(self, features: Features) -> None:
         self.features = features
 
     def scores(self, stored: Columns) -> Arrays:
-        """Each output's raw scores."""
+        """Return each output's raw scores."""
         return self.run(self.inputs(stored))
 
     def inputs(self, stored: Columns) -> Arrays:
-        """What the model takes, by the name of the feature."""
+        """Parse stored values into the model's inputs, by feature name."""
         columns = [
             tf.constant(stored[name], feature.stored_as)
             for name, feature in self.features.inputs.items()
@@ -39,7 +38,7 @@ class Runtime(ABC):
     def run(self, inputs: Arrays) -> Arrays: ...
 
     @cached_property
-    def _parse(self) -> Any:
+    def _parse(self) -> tf.types.experimental.ConcreteFunction:
         inputs = self.features.inputs
 
         def parse(*columns: Tensor) -> dict[str, Tensor]:
@@ -50,7 +49,7 @@ class Runtime(ABC):
 
 
 class RunRuntime(Runtime):
-    """In float32, whatever precision it was trained in: the other is slow on most CPUs."""
+    """A run's Keras model. It runs in float32, because half precision is slow on most CPUs."""
 
     def __init__(self, run: RunFolder) -> None:
         super().__init__(run.features())
@@ -67,7 +66,7 @@ class RunRuntime(Runtime):
         return {name: np.asarray(values) for name, values in scores.items()}
 
     @cached_property
-    def _traced(self) -> Any:
+    def _traced(self) -> tf.types.experimental.ConcreteFunction:
         inputs = self.features.inputs
 
         def score(*parsed: Tensor) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""`compress`: a trained run made into a smaller one."""
+"""`tpuexp compress`: makes a trained run into a smaller one."""

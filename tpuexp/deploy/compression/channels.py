@@ -1,16 +1,19 @@
-"""Which channels of a network must stay or go together, and what each of them costs."""
+"""Finds which channels of a network must be kept or removed together, and what each costs."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpuexp.core.errors import UserError
 from tpuexp.network.blocks import LayerCall, layer_calls
 from tpuexp.training.costs import flops_a_weight
+from tpuexp.typing import Array
+
+if TYPE_CHECKING:
+    import keras
 
 Cost = Literal["flops", "parameters"]
 
@@ -25,22 +28,22 @@ _CHANNELWISE = {
 
 @dataclass(eq=False)
 class Group:
-    """The channels of a convolution, and of all that are added to it."""
+    """The output channels of a convolution, and of all convolutions that are added to it."""
 
     width: int
-    convolutions: list[Any]
-    scales: list[Any] = field(default_factory=list)
+    convolutions: list["keras.Layer"]
+    scales: list["keras.Variable"] = field(default_factory=list)
     """The gammas of its BatchNorms."""
-    is_pinned: bool = False
+    is_fixed: bool = False
     """Whether it is added to something whose width cannot change."""
-    joined_to: "Group | None" = None
+    merged_into: "Group | None" = None
 
     @property
     def root(self) -> "Group":
-        return self.joined_to.root if self.joined_to else self
+        return self.merged_into.root if self.merged_into else self
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A part of a tensor's last axis. Once flattened, its channels repeat for each pixel."""
 
     group: Group | None
@@ -48,66 +51,66 @@ class Stretch(NamedTuple):
     repeats: int = 1
 
 
-Layout = list[Stretch]
+Layout = list[Segment]
 Widths = Mapping[Group, int]
 
 
 class Channels:
-    """Of a plain or residual network of convolutions with BatchNorm. Any other is refused."""
+    """The channel groups of a plain or residual network of convolutions with BatchNorm."""
 
-    def __init__(self, model: Any) -> None:
-        self._steps = layer_calls(model)
+    def __init__(self, model: "keras.Model") -> None:
+        self._calls = layer_calls(model)
         self._layouts: dict[int, Layout] = {}
         self._axes: dict[int, dict[int, Layout]] = {}
-        self._made: list[Group] = []
-        for step in self._steps:
-            self._layouts[id(step.outputs[0])] = self._layout_after(step)
-        self.groups = [g for g in self._made if g is g.root and not g.is_pinned]
+        self._all_groups: list[Group] = []
+        for call in self._calls:
+            self._layouts[id(call.outputs[0])] = self._layout_after(call)
+        self.groups = [g for g in self._all_groups if g is g.root and not g.is_fixed]
         for group in self.groups:
             if not group.scales:
-                _refuse(group.convolutions[0], "no BatchNorm with a scale follows it")
+                _reject(group.convolutions[0], "no BatchNorm with a scale follows it")
         if not self.groups:
-            first = next((s for s in self._steps if s.weights), self._steps[0])
-            _refuse(first.operation, "the network has no Conv2D whose width could change")
+            first = next((s for s in self._calls if s.weights), self._calls[0])
+            _reject(first.operation, "the network has no Conv2D whose width could change")
 
-    def width_of(self, convolution: Any, widths: Widths) -> int:
-        group = next(group for group in self._made if convolution in group.convolutions).root
+    def width_of(self, convolution: "keras.Layer", widths: Widths) -> int:
+        group = next(group for group in self._all_groups if convolution in group.convolutions).root
         return widths.get(group, group.width)
 
     def cost(self, widths: Widths, kind: Cost) -> int:
         if kind == "flops":
-            uses = [pair for step in self._steps for pair in flops_a_weight(step)]
+            uses = [pair for call in self._calls for pair in flops_a_weight(call)]
         else:
-            uses = list({id(w): (w, 1) for step in self._steps for w in step.weights}.values())
+            uses = list({id(w): (w, 1) for call in self._calls for w in call.weights}.values())
         return sum(each * self._size(weight, widths) for weight, each in uses)
 
     def costs_a_channel(self, widths: Widths, kind: Cost) -> list[int]:
-        """By group, what one channel more would add, in the layers before it and after it."""
+        """Return, for each group, the cost of one more channel in all the layers it affects."""
         now = self.cost(widths, kind)
         return [self.cost({**widths, g: widths[g] + 1}, kind) - now for g in self.groups]
 
     def carried(
-        self, weight: Any, old: NDArray[Any], fresh: NDArray[Any], kept: Mapping[Group, list[int]]
-    ) -> NDArray[Any]:
-        """A weight's values for the `kept` channels, in which -1 is a new one.
+        self, weight: "keras.Variable", old: Array, fresh: Array, kept: Mapping[Group, list[int]]
+    ) -> Array:
+        """Return a weight's values for the `kept` channels, where -1 stands for a new channel.
 
-        A new channel starts as in `fresh`, and the old ones do not listen to it yet.
+        A new channel takes its values from `fresh`, and the weights that read it start at zero.
         """
         sources = [np.arange(size) for size in old.shape]
         for axis, layout in self._axes.get(id(weight), {}).items():
             sources[axis] = _positions(layout, kept)
         values = old[np.ix_(*sources)]
         for axis, positions in enumerate(sources):
-            is_new: Any = (*[slice(None)] * axis, positions < 0)
+            is_new: tuple[slice | Array, ...] = (*[slice(None)] * axis, positions < 0)
             is_input = axis == old.ndim - 2 and self._has_outputs(weight)
             values[is_new] = 0 if is_input else fresh[is_new]
         return values
 
-    def _has_outputs(self, weight: Any) -> bool:
+    def _has_outputs(self, weight: "keras.Variable") -> bool:
         """A depthwise kernel's input channels are its outputs too."""
         return len(self._axes.get(id(weight), ())) == 2
 
-    def _size(self, weight: Any, widths: Widths) -> int:
+    def _size(self, weight: "keras.Variable", widths: Widths) -> int:
         shape = list(weight.shape)
         for axis, layout in self._axes.get(id(weight), {}).items():
             shape[axis] = sum(
@@ -116,61 +119,61 @@ class Channels:
             )
         return math.prod(shape)
 
-    def _layout_after(self, step: LayerCall) -> Layout:
-        layer, kind = step.operation, step.kind
-        given = [self._layouts.get(id(tensor)) or _fixed(tensor) for tensor in step.inputs]
-        if kind == "Conv2D" or any(stretch.group for layout in given for stretch in layout):
-            if any(id(weight) in self._axes for weight in step.weights):
-                _refuse(layer, "it is called twice")
+    def _layout_after(self, call: LayerCall) -> Layout:
+        layer, kind = call.operation, call.kind
+        given = [self._layouts.get(id(tensor)) or _fixed_layout(tensor) for tensor in call.inputs]
+        if kind == "Conv2D" or any(segment.group for layout in given for segment in layout):
+            if any(id(weight) in self._axes for weight in call.weights):
+                _reject(layer, "it is called twice")
             if getattr(layer, "data_format", "channels_last") != "channels_last":
-                _refuse(layer, "its channels come first")
+                _reject(layer, "its data format is channels_first")
         else:
-            return _fixed(step.outputs[0])
+            return _fixed_layout(call.outputs[0])
         if kind in ("Conv2D", "Dense"):
-            return self._mixed(step, given[0])
+            return self._layout_after_kernel(call, given[0])
         if kind == "Add":
-            return _added(layer, given)
+            return _layout_after_add(layer, given)
         if kind == "Flatten" and len(given[0]) == 1:
-            pixels = math.prod(step.inputs[0].shape[1:-1])
+            pixels = math.prod(call.inputs[0].shape[1:-1])
             return [given[0][0]._replace(repeats=pixels * given[0][0].repeats)]
-        if kind == "Concatenate" and len(step.outputs[0].shape) == 2:
-            return [stretch for layout in given for stretch in layout]
-        if kind == "BatchNormalization" and layer.axis in (-1, len(step.inputs[0].shape) - 1):
-            if layer.scale and len(step.inputs[0].shape) == 4 and given[0][0].group:
+        if kind == "Concatenate" and len(call.outputs[0].shape) == 2:
+            return [segment for layout in given for segment in layout]
+        if kind == "BatchNormalization" and layer.axis in (-1, len(call.inputs[0].shape) - 1):
+            if layer.scale and len(call.inputs[0].shape) == 4 and given[0][0].group:
                 given[0][0].group.root.scales.append(layer.gamma)
         elif kind not in _CHANNELWISE and not (
             kind == "DepthwiseConv2D" and layer.depth_multiplier == 1
         ):
-            _refuse(layer, "it ties channels together in a way that MorphNet does not follow")
-        for weight in step.weights:
+            _reject(layer, "it ties channels together in a way that MorphNet does not follow")
+        for weight in call.weights:
             self._axes[id(weight)] = {-2 if len(weight.shape) > 1 else -1: given[0]}
         return given[0]
 
-    def _mixed(self, step: LayerCall, given: Layout) -> Layout:
-        layer, made = step.operation, _fixed(step.outputs[0])
-        if step.kind == "Conv2D":
+    def _layout_after_kernel(self, call: LayerCall, given: Layout) -> Layout:
+        layer, made = call.operation, _fixed_layout(call.outputs[0])
+        if call.kind == "Conv2D":
             if layer.groups != 1:
-                _refuse(layer, "it is a grouped convolution")
-            self._made.append(Group(layer.filters, [layer]))
-            made = [Stretch(self._made[-1], layer.filters)]
-        for weight in step.weights:
+                _reject(layer, "it is a grouped convolution")
+            self._all_groups.append(Group(layer.filters, [layer]))
+            made = [Segment(self._all_groups[-1], layer.filters)]
+        for weight in call.weights:
             self._axes[id(weight)] = {-1: made} | ({-2: given} if len(weight.shape) > 1 else {})
         return made
 
 
-def _added(layer: Any, layouts: Sequence[Layout]) -> Layout:
+def _layout_after_add(layer: "keras.Layer", layouts: Sequence[Layout]) -> Layout:
     if any(len(layout) > 1 or layout[0][1:] != layouts[0][0][1:] for layout in layouts):
-        _refuse(layer, "it adds tensors whose channels do not pair up")
+        _reject(layer, "it adds tensors whose channels do not pair up")
     first, *others = dict.fromkeys(group.root for ((group, _, _),) in layouts if group)
-    first.is_pinned |= any(group is None for ((group, _, _),) in layouts)
+    first.is_fixed |= any(group is None for ((group, _, _),) in layouts)
     for other in others:
-        other.joined_to = first
+        other.merged_into = first
         first.scales += other.scales
-        first.is_pinned |= other.is_pinned
+        first.is_fixed |= other.is_fixed
     return [layouts[0][0]._replace(group=first)]
 
 
-def _positions(layout: Layout, kept: Mapping[Group, list[int]]) -> NDArray[Any]:
+def _positions(layout: Layout, kept: Mapping[Group, list[int]]) -> Array:
     parts, start = [], 0
     for group, width, repeats in layout:
         own = np.array(kept.get(group.root, range(width)) if group else range(width))
@@ -180,13 +183,13 @@ def _positions(layout: Layout, kept: Mapping[Group, list[int]]) -> NDArray[Any]:
     return np.concatenate(parts)
 
 
-def _fixed(tensor: Any) -> Layout:
-    return [Stretch(None, tensor.shape[-1] or 1)]
+def _fixed_layout(tensor: "keras.KerasTensor") -> Layout:
+    return [Segment(None, tensor.shape[-1] or 1)]
 
 
-def _refuse(layer: Any, why: str) -> NoReturn:
+def _reject(layer: "keras.Layer", why: str) -> NoReturn:
     raise UserError(
-        f"MorphNet stops at the layer {layer.name} ({type(layer).__name__}): {why}.",
-        "It takes plain and residual networks of convolutions with BatchNorm.",
-        "--method prune takes any network.",
+        f"MorphNet cannot handle the layer {layer.name} ({type(layer).__name__}): {why}.",
+        "It supports plain and residual networks of convolutions with BatchNorm.",
+        "--method prune works on any network.",
     )

@@ -1,4 +1,4 @@
-"""What a run's saved model scores and costs."""
+"""Measures the score, size and speed of a run's saved model."""
 
 import zlib
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Measures:
     latency_ms: float
 
 
-def measured(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
+def measure_run(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
     from tpuexp.network.blocks import layer_calls
     from tpuexp.network.saved import load_model
     from tpuexp.training.costs import flops_a_weight, latency_ms

@@ -1,8 +1,7 @@
-"""The overrides of the ordinary run that a compression comes down to."""
+"""Plans a compression as an ordinary training run that starts from the source's weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import Experiment
@@ -18,72 +17,74 @@ from tpuexp.runs.identity import describe_file, locations
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
+from tpuexp.typing import JsonObject
 
 _RECORD = "compression.json"
-_NARROW_START = "initial.keras"
-_THAWING_RATE = 0.0002  # that of hparams=fine_tune_all
-_FEWEST_EPOCHS = 3
+_INITIAL_WEIGHTS = "initial.keras"
+_FINE_TUNING_RATE = 0.0002  # that of hparams=fine_tune_all
+_MIN_EPOCHS = 3
 
 
 class Compression:
     def __init__(
-        self, source: RunFolder, out: RunFolder, request: Mapping[str, Any], changes: Sequence[str]
+        self, source: RunFolder, out: RunFolder, request: JsonObject, changes: Sequence[str]
     ) -> None:
         """`request` has the method and its options; `changes` are the user's overrides."""
         self._source, self._out, self._request = source, out, dict(request)
         self._changes = list(changes)
-        self._wanted = {**request, "the run": describe_file(source.model_file)}
+        self._identity = {**request, "the run": describe_file(source.model_file)}
         self._check_changes()
         out.check_is_ours()
         if out.is_started:
             if not (stored := out.read(_RECORD)):
                 raise UserError(f"{out.path} holds another run.", "Give -o a new folder.")
-            out.refuse_differences(stored["request"], self._wanted)
+            out.refuse_differences(stored["request"], self._identity)
 
     def overrides(self) -> Overrides:
-        """For MorphNet, it first finds the widths, unless an earlier start has."""
+        """Return the run's overrides. For MorphNet, find the widths first, unless resuming."""
         request, pruning = self._request, []
         if request["method"] == "prune":
             values = {"start": 0.0, "sparsity": request["sparsity"], "pattern": request["pattern"]}
             pruning = [f"hparams.prune.{key}={value}" for key, value in values.items()]
             pruning.append(f"hparams.epochs={self._epochs_needed()}")
-        own = [*(pruning or ["hparams.train_batch_norm=true"]), *self._thawing()]
-        overrides = self._parsed(*own, f"hparams.initial_weights={self._source.model_file}")
+        own = [*(pruning or ["hparams.train_batch_norm=true"]), *self._fine_tuning_overrides()]
+        overrides = self._with_overrides(*own, f"hparams.initial_weights={self._source.model_file}")
         experiment = resolve_auto(compose_run(create_hydra().config_loader, overrides)).experiment
         prepared = self._same_data(experiment)
         if pruning:
             self.record()
             return overrides
-        start = self._out.path / _NARROW_START
+        start = self._out.path / _INITIAL_WEIGHTS
         widths = self._out.read(_RECORD).get("conv_widths") if self._out.is_started else None
         widths = widths or self._reshaped(experiment, prepared, start)
         self.record(conv_widths=widths)
         narrow = f"hparams.conv_widths={format_value(widths)}", f"hparams.initial_weights={start}"
-        return self._parsed(*own, *narrow)
+        return self._with_overrides(*own, *narrow)
 
-    def record(self, **facts: Any) -> None:
+    def record(self, **values: object) -> None:
+        """Add values to `compression.json`."""
         kept = self._out.read(_RECORD) if self._out.is_started else {}
-        content = kept | {"format": FORMAT, "request": self._wanted, **facts}
+        content = kept | {"format": FORMAT, "request": self._identity, **values}
         atomic.write_json(self._out.path / _RECORD, content)
 
     def _epochs_needed(self) -> int:
-        """No epoch is kept until pruning is done, so more than the run needed would overfit."""
+        """No epoch is kept until pruning is done, so longer training would overfit."""
         result = self._source.read_result()
         assert result and result.best_epoch
         earlier = sum(int(stage["epochs"]) for stage in result.stages[:-1])
-        needed = max(result.best_epoch - earlier, _FEWEST_EPOCHS)
+        needed = max(result.best_epoch - earlier, _MIN_EPOCHS)
         return min(needed, self._source.experiment().hparams.epochs)
 
-    def _thawing(self) -> list[str]:
-        """A rate that suits a head would ruin the blocks that were frozen."""
+    def _fine_tuning_overrides(self) -> list[str]:
+        """Lower a learning rate that suits a head but would ruin the frozen blocks."""
         hparams = self._source.experiment().hparams
         if hparams.unfreeze == "all":
             return []
-        rate = min(hparams.learning_rate, _THAWING_RATE)
+        rate = min(hparams.learning_rate, _FINE_TUNING_RATE)
         return ["hparams.optimizer=adamw", f"hparams.learning_rate={rate}"]
 
-    def _parsed(self, *own: str) -> Overrides:
-        # Stages would start the weights over, and frozen blocks would keep their size.
+    def _with_overrides(self, *own: str) -> Overrides:
+        # Stages would reset the weights, and frozen blocks would keep their size.
         whole = "hparams.stages=null", "hparams.unfreeze=all"
         config = f"experiment={self._source.path / 'config.yaml'}"
         return Overrides.parse([config, *whole, *own, *self._changes, f"out={self._out.path}"])
@@ -91,12 +92,12 @@ class Compression:
     def _check_changes(self) -> None:
         moved = locations(self._source.experiment())
         for key in Overrides.parse(self._changes).typed:
-            is_ours = key in ("hparams", "hparams.initial_weights", "hparams.conv_widths")
-            is_free = key.partition(".")[0] in ("hparams", "trainer", "seed") or key in moved
-            if is_ours or not is_free:
+            is_reserved = key in ("hparams", "hparams.initial_weights", "hparams.conv_widths")
+            is_allowed = key.partition(".")[0] in ("hparams", "trainer", "seed") or key in moved
+            if is_reserved or not is_allowed:
                 raise UserError(
                     f"compress cannot change {key}.",
-                    "It takes the keys under hparams and trainer, seed, and paths that have moved.",
+                    "It can change seed, hparams.*, trainer.*, and paths that have moved.",
                 )
 
     def _same_data(self, experiment: Experiment) -> Prepared:

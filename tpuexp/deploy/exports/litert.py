@@ -1,11 +1,10 @@
-"""A LiteRT file with built-in ops only, for one example at a time."""
+"""The LiteRT format: built-in ops only, and one example at a time."""
 
 import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -13,8 +12,13 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError, some
-from tpuexp.deploy.exports.graph import ExportRuntime, holding_weights, needed, network_function
-from tpuexp.deploy.exports.metadata import Description
+from tpuexp.deploy.exports.graph import (
+    ExportRuntime,
+    import_extra,
+    network_function,
+    weights_module,
+)
+from tpuexp.deploy.exports.metadata import ExportMetadata
 from tpuexp.deploy.runtimes import Arrays, RunRuntime
 
 RUNTIME = "ai_edge_litert.interpreter"
@@ -22,41 +26,43 @@ RUNTIME = "ai_edge_litert.interpreter"
 
 def write(
     source: RunRuntime,
-    description: Description,
+    metadata: ExportMetadata,
     path: Path,
     samples: Callable[[], Iterable[Arrays]],
 ) -> None:
-    """`samples` gives batches of parsed training examples."""
-    needed(RUNTIME)
+    """`samples` yields batches of parsed training examples, to calibrate int8 quantization."""
+    import_extra(RUNTIME)
 
     def one_by_one() -> Iterator[Arrays]:
         for batch in samples():
-            yield from _rows({description.inputs[n]["tensor"]: v for n, v in batch.items()})
+            yield from _rows({metadata.inputs[n]["tensor"]: v for n, v in batch.items()})
 
-    def converted(batch: int | None) -> bytes:
+    def convert(batch: int | None) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            function = network_function(source, description, batch)
-            tf.saved_model.save(holding_weights(source), folder, function)
-            return bytes(_converter(folder, description.quantize, one_by_one).convert())
+            function = network_function(source, metadata, batch)
+            tf.saved_model.save(weights_module(source), folder, function)
+            return bytes(_converter(folder, metadata.quantize, one_by_one).convert())
 
     # In a batch of one, Keras adds a mask as if it were a bias, which the converter rejects.
     # But a recurrent layer's loop converts only if its batch is known.
     is_recurrent = any(isinstance(x, keras.layers.RNN) for x in source.full_model._flatten_layers())
-    if is_recurrent and description.quantize == "int8":  # calibrating its loop ends in a segfault
+    if is_recurrent and metadata.quantize == "int8":  # calibrating its loop ends in a segfault
         raise UserError(
             "LiteRT cannot calibrate a recurrent layer for int8.", "Use --quantize dynamic."
         )
     try:
-        content = converted(1 if is_recurrent else None)
+        content = convert(1 if is_recurrent else None)
     except Exception as error:  # the converter's own class is private
-        if lacking := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
-            ops = some(list(dict.fromkeys(lacking)))
+        if missing := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
+            ops = some(list(dict.fromkeys(missing)))
             raise UserError(f"LiteRT has no built-in op for {ops}.") from error
         raise ValueError(re.sub(r"(?s)^.*?error: (loc\(.*?\): )?", "", str(error))) from error
     path.write_bytes(content)
 
 
-def _converter(folder: str, quantize: str | None, samples: Callable[[], Iterator[Arrays]]) -> Any:
+def _converter(
+    folder: str, quantize: str | None, samples: Callable[[], Iterator[Arrays]]
+) -> tf.lite.TFLiteConverter:
     converter = tf.lite.TFLiteConverter.from_saved_model(folder)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     if quantize:
@@ -69,16 +75,18 @@ def _converter(folder: str, quantize: str | None, samples: Callable[[], Iterator
     return converter
 
 
-class Loaded(ExportRuntime):
-    def __init__(self, path: Path, description: Description, features: Features) -> None:
-        super().__init__(description, features)
-        interpreter = needed(RUNTIME).Interpreter(str(path), num_threads=_cores())
+class LoadedModel(ExportRuntime):
+    def __init__(self, path: Path, metadata: ExportMetadata, features: Features) -> None:
+        super().__init__(metadata, features)
+        interpreter = import_extra(RUNTIME).Interpreter(str(path), num_threads=_cores())
         interpreter.allocate_tensors()
         self._runner = interpreter.get_signature_runner()
 
     def run(self, inputs: Arrays) -> Arrays:
-        rows = [self._runner(**row) for row in _rows(self.by_tensor(inputs))]
-        return self.scores_in({key: np.concatenate([row[key] for row in rows]) for key in rows[0]})
+        rows = [self._runner(**row) for row in _rows(self.by_tensor_name(inputs))]
+        return self.read_scores(
+            {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
+        )
 
 
 def _rows(batch: Arrays) -> Iterator[Arrays]:

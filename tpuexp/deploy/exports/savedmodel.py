@@ -1,4 +1,4 @@
-"""A SavedModel for TensorFlow Serving, from raw values to predictions in the data's spelling."""
+"""The SavedModel format, for TensorFlow Serving. It takes raw values and returns labels."""
 
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tpuexp.catalog.feature import Features, InputFeature
 from tpuexp.core.events import notify
-from tpuexp.deploy.exports.graph import ExportRuntime, holding_weights, output_tensors
-from tpuexp.deploy.exports.metadata import Description, tensor_names
+from tpuexp.deploy.exports.graph import ExportRuntime, output_tensors, weights_module
+from tpuexp.deploy.exports.metadata import ExportMetadata, tensor_names
 from tpuexp.deploy.runtimes import Arrays, Columns, RunRuntime
-from tpuexp.typing import Tensor
+from tpuexp.typing import Array, Tensor
 
 _SIGNATURE = "serving_default"
 _RAW_SHAPES: dict[str | None, tuple[str, list[None]]] = {
@@ -22,46 +22,46 @@ _RAW_SHAPES: dict[str | None, tuple[str, list[None]]] = {
 }
 
 
-def write(source: RunRuntime, description: Description, path: Path, samples: object) -> None:
-    """It puts its own tensors into `description`."""
-    problem, features = description.restored()
+def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: object) -> None:
+    """Write the model, and update `metadata` with its raw inputs and its tensor names."""
+    problem, features = metadata.problem_and_features()
     for name, feature in features.inputs.items():
         if _takes_raw(feature):
             dtype, shape = _RAW_SHAPES[feature.raw_type]
-            description.inputs[name] |= {"dtype": dtype, "shape": shape, "preprocessing": None}
+            metadata.inputs[name] |= {"dtype": dtype, "shape": shape, "preprocessing": None}
         else:
-            notify(f"The graph cannot hold the preprocessing of {name}.", warning=True)
-    for name, told in description.outputs.items():
-        is_decoded = told["holds"] != "values"
-        told["tensor"] = features.metric_name(name, told["holds"]) if is_decoded else name
-        while is_decoded and told["tensor"] in features.outputs:
-            told["tensor"] += "_"
+            notify(f"The graph cannot preprocess {name}, so it takes parsed values.", warning=True)
+    for name, entry in metadata.outputs.items():
+        is_decoded = entry["holds"] != "values"
+        entry["tensor"] = features.metric_name(name, entry["holds"]) if is_decoded else name
+        while is_decoded and entry["tensor"] in features.outputs:
+            entry["tensor"] += "_"
 
     def serve(*given: Tensor) -> dict[str, Tensor]:
         parsed = dict(zip(features.inputs, given, strict=True))
         for name, feature in features.inputs.items():
-            if description.inputs[name]["preprocessing"] is None:
+            if metadata.inputs[name]["preprocessing"] is None:
                 values = feature.parse_raw(problem.cleaned_in_graph(features, name, parsed[name]))
                 parsed[name] = tf.ensure_shape(values, [None, *feature.shape])
         scores = source.scoring(parsed)
         labels = {name: f.decode_in_graph(scores[name]) for name, f in features.outputs.items()}
         decoded = {name: values for name, values in labels.items() if values is not None}
-        return decoded | output_tensors(scores, description, features)
+        return decoded | output_tensors(scores, metadata, features)
 
-    inputs = description.inputs.values()
-    specs = [tf.TensorSpec(told["shape"], told["dtype"], told["tensor"]) for told in inputs]
+    inputs = metadata.inputs.values()
+    specs = [tf.TensorSpec(entry["shape"], entry["dtype"], entry["tensor"]) for entry in inputs]
     signatures = {_SIGNATURE: tf.function(serve, specs, autograph=False)}
-    tf.saved_model.save(holding_weights(source), str(path), signatures)
+    tf.saved_model.save(weights_module(source), str(path), signatures)
     _name_inputs_as_columns(path, features)
-    for name, told in description.inputs.items():
-        told["tensor"] = name
+    for name, entry in metadata.inputs.items():
+        entry["tensor"] = name
 
 
-class Loaded(ExportRuntime):
-    """Through the signature that TensorFlow Serving reads, in a session as it does."""
+class LoadedModel(ExportRuntime):
+    """Runs the serving signature in a session, as TensorFlow Serving does."""
 
-    def __init__(self, path: Path, description: Description, features: Features) -> None:
-        super().__init__(description, features)
+    def __init__(self, path: Path, metadata: ExportMetadata, features: Features) -> None:
+        super().__init__(metadata, features)
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         with self._session.graph.as_default():
             graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(path))
@@ -73,20 +73,20 @@ class Loaded(ExportRuntime):
         raw = {
             name: _as_batch([feature.raw_of(value) for value in stored[name]], feature)
             for name, feature in self.features.inputs.items()
-            if self.description.inputs[name]["preprocessing"] is None
+            if self.metadata.inputs[name]["preprocessing"] is None
         }
         return raw if len(raw) == len(stored) else super().inputs(stored) | raw
 
     def run(self, inputs: Arrays) -> Arrays:
-        feeds = {self._feeds[key]: values for key, values in self.by_tensor(inputs).items()}
-        return self.scores_in(self._session.run(self._fetches, feeds))
+        feeds = {self._feeds[key]: values for key, values in self.by_tensor_name(inputs).items()}
+        return self.read_scores(self._session.run(self._fetches, feeds))
 
 
 def _takes_raw(feature: InputFeature) -> bool:
     return bool(feature.raw_type) and type(feature).parse_raw is not InputFeature.parse_raw
 
 
-def _as_batch(values: list[Any], feature: InputFeature) -> Any:
+def _as_batch(values: list[Any], feature: InputFeature) -> Array:
     if feature.raw_type != "numbers":
         return np.array(values, float if feature.raw_type == "number" else object)
     longest = max(map(len, values))
@@ -94,7 +94,7 @@ def _as_batch(values: list[Any], feature: InputFeature) -> Any:
 
 
 def _name_inputs_as_columns(path: Path, features: Features) -> None:
-    """TensorFlow names them as Python arguments, but a request spells them as the data does."""
+    """Rename the signature's inputs from Python identifiers to the data's column names."""
     file, saved = path / "saved_model.pb", SavedModel()
     saved.ParseFromString(file.read_bytes())
     inputs = saved.meta_graphs[0].signature_def[_SIGNATURE].inputs
@@ -104,4 +104,4 @@ def _name_inputs_as_columns(path: Path, features: Features) -> None:
     for name, content in copies.items():
         inputs[name].ParseFromString(content)
     file.write_bytes(saved.SerializeToString())
-    (path / "fingerprint.pb").unlink(missing_ok=True)  # it is optional, and no longer true
+    (path / "fingerprint.pb").unlink(missing_ok=True)  # it is optional, and now out of date

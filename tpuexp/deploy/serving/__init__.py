@@ -1,1 +1,1 @@
-"""`serve`: a run or an export behind HTTP."""
+"""`tpuexp serve`: serves a run or an export over HTTP."""

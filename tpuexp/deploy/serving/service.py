@@ -1,113 +1,118 @@
-"""A model that answers examples, with the same `store`, `parse` and `decode` as `predict`."""
+"""Predicts for requests, with the same `store`, `parse` and `decode` as `tpuexp predict`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tpuexp.catalog.feature import OutputFeature, UnusableValue
+from tpuexp.catalog.feature import OutputFeature, Stored, UnusableValue
 from tpuexp.catalog.problem import Problem
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.storing import stored_column
 from tpuexp.deploy.exports import exporting
-from tpuexp.deploy.exports.metadata import Description
+from tpuexp.deploy.exports.metadata import ExportMetadata
 from tpuexp.deploy.placement import serving_trainer
-from tpuexp.deploy.serving.protocol import Fields, Refusal, fields_of, value_for
+from tpuexp.deploy.serving.protocol import RequestError, example_fields, raw_value
 from tpuexp.runs.folder import Folder, readable_folder
 from tpuexp.runs.sweep_folder import open_run
 from tpuexp.training import runtime
+from tpuexp.typing import Array, JsonObject
 
 if TYPE_CHECKING:
     from tpuexp.deploy.runtimes import Runtime
 
 
 @dataclass(frozen=True)
-class Example:
-    where: str
-    """As an error names it."""
-    values: Fields
-    """Files are stored already."""
+class ParsedExample:
+    location: str
+    """How an error message refers to it, such as `instances[3]`."""
+    values: JsonObject
+    """Files are in their stored form already. Other values are converted batch by batch."""
 
 
 class InferenceService:
-    def __init__(self, problem: Problem, model: "Runtime", most_at_once: int) -> None:
-        self._problem, self._model, self.most_at_once = problem, model, most_at_once
+    """Parses examples and predicts for them. It knows nothing of HTTP."""
+
+    def __init__(self, problem: Problem, model: "Runtime", max_batch_size: int) -> None:
+        self._problem, self._model, self.max_batch_size = problem, model, max_batch_size
         self.features = model.features
-        self.files = [name for name, f in self.features.inputs.items() if f.raw_type == "file"]
+        self.file_inputs = [n for n, f in self.features.inputs.items() if f.raw_type == "file"]
         self.labels: dict[str, list[str]] = {}
-        """Once it is warm: for each output that has probabilities, what they are of."""
+        """For each output with probabilities, their labels in order. Set by the warm-up."""
 
-    def read(self, examples: Sequence[Any], places: Sequence[str]) -> list[Example]:
-        """What each request does by itself, so that files are decoded side by side."""
+    def parse(self, examples: Sequence[object], locations: Sequence[str]) -> list[ParsedExample]:
+        """Parse one request. Requests do this in their own threads, to decode files in parallel."""
         names = list(self.features.inputs)
-        return [
-            Example(where, {name: self._value(name, fields[name], where) for name in names})
-            for example, where in zip(examples, places, strict=True)
-            for fields in [fields_of(example, names, where)]
-        ]
+        parsed = []
+        for example, location in zip(examples, locations, strict=True):
+            fields = example_fields(example, names, location)
+            values = {name: self._parse_field(name, fields[name], location) for name in names}
+            parsed.append(ParsedExample(location, values))
+        return parsed
 
-    def answer(self, examples: Sequence[Example]) -> list[Fields]:
-        stored = {name: self._stored(name, examples) for name in self.features.inputs}
-        return [
-            answer
-            for span in self._spans(len(examples))
-            for answer in self._answers({name: column[span] for name, column in stored.items()})
-        ]
+    def predict(self, examples: Sequence[ParsedExample]) -> list[JsonObject]:
+        stored = {name: self._stored_column(name, examples) for name in self.features.inputs}
+        predictions = []
+        for rows in self._batch_slices(len(examples)):
+            predictions += self._predict_batch({name: stored[name][rows] for name in stored})
+        return predictions
 
     def warm_up(self) -> None:
-        """Every size of batch once, since kernels are chosen or compiled for each."""
+        """Run each batch size once, because kernels are chosen or compiled for each."""
         inputs = self.features.inputs
-        blank = {name: inputs[name].store(None) if name in self.files else None for name in inputs}
+        empty = {n: f.store(None) if n in self.file_inputs else None for n, f in inputs.items()}
         try:
-            for power in range(self.most_at_once.bit_length()):
-                self.answer([Example("a blank example", blank)] * 2**power)
-        except Refusal as error:
+            for power in range(self.max_batch_size.bit_length()):
+                self.predict([ParsedExample("an empty example", empty)] * 2**power)
+        except RequestError as error:
             raise UserError(
-                f"Cannot warm up on {error}", "A feature type must take blanks."
+                f"Cannot warm up on {error}", "A feature type must accept missing values."
             ) from error
 
-    def _value(self, name: str, given: Any, where: str) -> Any:
+    def _parse_field(self, name: str, given: object, location: str) -> object:
         feature = self.features.inputs[name]
         try:
-            if given is None and self.files == list(self.features.inputs) == [name]:
+            if given is None and self.file_inputs == list(self.features.inputs) == [name]:
                 raise UnusableValue("it is null, and the model has no other input")
-            value = self._problem.cleaned(self.features, name, value_for(feature, given))
-            return feature.store(value) if name in self.files else value
+            value = self._problem.cleaned(self.features, name, raw_value(feature, given))
+            return feature.store(value) if name in self.file_inputs else value
         except UnusableValue as reason:
-            raise Refusal(f"{where}, field {name}: {reason}.") from None
+            raise RequestError(f"{location}, field {name}: {reason}.") from None
 
-    def _stored(self, name: str, examples: Sequence[Example]) -> list[Any]:
+    def _stored_column(self, name: str, examples: Sequence[ParsedExample]) -> list[Stored]:
         values, reasons = [example.values[name] for example in examples], dict[int, str]()
-        if name in self.files:
+        if name in self.file_inputs:
             return values
         stored = stored_column(self.features.inputs[name], values, reasons)
         for row, reason in reasons.items():
-            raise Refusal(f"{examples[row].where}, field {name}: {reason}.")
+            raise RequestError(f"{examples[row].location}, field {name}: {reason}.")
         return list(stored.to_pylist())
 
-    def _answers(self, stored: Mapping[str, Any]) -> list[Fields]:
+    def _predict_batch(self, stored: Mapping[str, list[Stored]]) -> list[JsonObject]:
         scores, columns = self._model.scores(stored), {}
         for name, feature in self.features.outputs.items():
             columns[name] = _predictions(feature, scores[name])
             if by_label := feature.probabilities(scores[name]):
                 key = self.features.metric_name(name, "probabilities")
-                columns[key + "_" * (key == name)] = list(zip(*by_label.values(), strict=True))
+                key = f"{key}_" if key == name else key
+                columns[key] = list(zip(*by_label.values(), strict=True))
                 if name not in self.labels:
                     self.labels[name] = [key.removeprefix("probability_") for key in by_label]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def _spans(self, count: int) -> Iterator[slice]:
-        """Of powers of two: each new size of batch would cost time, and memory that stays."""
+    def _batch_slices(self, count: int) -> Iterator[slice]:
+        """Split into powers of two, since each new batch size costs time and keeps memory."""
         start = 0
         while start < count:
-            size = 2 ** (min(count - start, self.most_at_once).bit_length() - 1)
-            yield slice(start, start := start + size)
+            size = 2 ** (min(count - start, self.max_batch_size).bit_length() - 1)
+            yield slice(start, start + size)
+            start += size
 
 
-def opener(location: str, trainer: str = "auto") -> Callable[[], tuple[Problem, "Runtime"]]:
-    """It checks what it can at once, and returns a function that loads the problem and model."""
+def model_loader(location: str, trainer: str = "auto") -> Callable[[], tuple[Problem, "Runtime"]]:
+    """Make the quick checks now, and return a function that loads the problem and the model."""
     path = readable_folder(location)
     if not path.exists():
         raise UserError(f"{path} does not exist.", "Give a run, a sweep or an export.")
@@ -115,9 +120,9 @@ def opener(location: str, trainer: str = "auto") -> Callable[[], tuple[Problem, 
         run = open_run(path)
         problem, features = run.experiment().problem, run.features()
     else:
-        run, description = None, Description.beside(path)
-        problem, features = description.restored()
-        if description.export != "savedmodel":
+        run, metadata = None, ExportMetadata.read(path)
+        problem, features = metadata.problem_and_features()
+        if metadata.export != "savedmodel":
             if trainer == "gpu":
                 raise UserError(f"{path} runs on the CPU. For a GPU, serve its run.")
             trainer = "cpu"
@@ -125,7 +130,7 @@ def opener(location: str, trainer: str = "auto") -> Callable[[], tuple[Problem, 
         if not feature.raw_type:
             raise UserError(
                 f"The input {name} cannot be served: its type {feature.name} has no raw_type.",
-                "Its plugin must say with that what a request may give it.",
+                "Its plugin must set raw_type, which says what a request may send.",
             )
 
     def load() -> tuple[Problem, "Runtime"]:
@@ -135,12 +140,12 @@ def opener(location: str, trainer: str = "auto") -> Callable[[], tuple[Problem, 
         from tpuexp.deploy.runtimes import RunRuntime
 
         with runtime.quietly():
-            return problem, RunRuntime(run) if run else exporting.load(path, description)
+            return problem, RunRuntime(run) if run else exporting.load(path, metadata)
 
     return load
 
 
-def _predictions(feature: OutputFeature, scores: Any) -> Sequence[Any]:
-    """As `predict` writes them, but several numbers are a list here, and not one text."""
+def _predictions(feature: OutputFeature, scores: Array) -> Sequence[object]:
+    """Decode as `tpuexp predict` does, but return a vector as a list and not as text."""
     numbers = feature.numbers(np.zeros((len(scores), *feature.shape)), scores)
     return numbers[1].tolist() if numbers and numbers[1].shape[1] > 1 else feature.decode(scores)
