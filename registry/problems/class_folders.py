@@ -9,7 +9,14 @@ from tpuexp import ConfigError, Features, InputFeature, Part, Problem, Source, U
 from ..features.scalar.category import Category
 from ..features.vocabulary import natural_order
 from .media import MEDIA
-from .media_listing import MediaFile, as_parts, fingerprint, in_class_folders, list_files, unwrapped
+from .media_listing import (
+    MediaFile,
+    as_parts,
+    in_class_folders,
+    list_files,
+    media_fingerprint,
+    unwrapped,
+)
 from .row_splits import unused_fractions
 
 # Also as one word of a longer name, such as seg_train, TrainSet or "Test data".
@@ -50,7 +57,7 @@ def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name
     features = Features({feature.name: feature}, {"label": label})
     return Source(
         f"class folders in {name}{own}",
-        fingerprint(files),
+        media_fingerprint(files),
         features,
         parts,
         warnings=unused_fractions(problem, given),

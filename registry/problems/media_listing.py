@@ -1,6 +1,5 @@
 """Finds the photos or recordings under a folder, and turns them into a source's parts."""
 
-import hashlib
 import os
 import stat
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 import tpuexp
 from tpuexp import ConfigError, Example, Features, Part, Source, UserError
 
+from .fingerprints import fingerprint
 from .media import PHOTOS, Medium
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -27,7 +27,7 @@ class MediaFile:
     """Its path from the folder that the user gave."""
     folders: tuple[str, ...]
     """Those that it lies in, outermost first, that no one has accounted for yet."""
-    stamp: tuple[int, float]
+    status: os.stat_result | None
 
     def inside(self) -> "MediaFile":
         return replace(self, folders=self.folders[1:])
@@ -71,11 +71,11 @@ def unwrapped(files: list[MediaFile]) -> list[MediaFile]:
         files = [file.inside() for file in files]
 
 
-def fingerprint(files: Sequence[MediaFile]) -> str:
-    listing = [(str(file.path), file.stamp) for file in files]
+def media_fingerprint(files: Sequence[MediaFile]) -> str:
     # Installing the HEIC reader makes photos usable that were skipped.
     reads_heic = "pi_heif" in sys.modules or find_spec("pi_heif") is not None
-    return hashlib.sha256(ascii((listing, reads_heic)).encode()).hexdigest()
+    digest = fingerprint([file.path for file in files], [file.status for file in files])
+    return f"{digest} {reads_heic}"
 
 
 def as_parts(files: Sequence[MediaFile], medium: Medium, *, labelled: bool = True) -> list[Part]:
@@ -115,7 +115,10 @@ def open_new_files(location: str, features: Features, medium: Medium, *, labelle
                 raise ConfigError.unknown("class folder", str(file.label), known)
     parts = {"test": as_parts(files, medium, labelled=labelled)}
     return Source(
-        f"{medium.noun} in {location}", f"{fingerprint(files)} {labelled}", features, lambda: parts
+        f"{medium.noun} in {location}",
+        f"{media_fingerprint(files)} {labelled}",
+        features,
+        lambda: parts,
     )
 
 
@@ -157,5 +160,4 @@ def _media_file(
     # macOS and others spell an accent differently; a name in no encoding must still be printable.
     folders = (name.encode(errors="backslashreplace").decode() for name in names[:-1])
     normalized = tuple(unicodedata.normalize("NFC", name) for name in folders)
-    stamp = (status.st_size, status.st_mtime) if status else (0, 0.0)
-    return MediaFile(path, "/".join(names), normalized, stamp)
+    return MediaFile(path, "/".join(names), normalized, status)

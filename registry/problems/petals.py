@@ -1,6 +1,5 @@
 """The TFRecord layout of Kaggle's Petals to the Metal competition."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import tpuexp
 from tpuexp import Example, Features, InputFeature, Part, Source, UserError
 
 from ..features.scalar.category import Category
+from .fingerprints import fingerprint
 
 _SIZE_FOLDER = re.compile(r"tfrecords-jpeg-(\d+)x\1")
 _SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")
@@ -63,7 +63,7 @@ def open_petals(layout: Layout, image: InputFeature) -> Source:
     label = Category(classes=list(range(len(names))), names=names)
     return Source(
         description=f"Petals to the Metal TFRecords in {layout.folder}",
-        fingerprint=_fingerprint([file for group in files.values() for file in group]),
+        fingerprint=fingerprint([file for group in files.values() for file in group]),
         features=Features({"image": image}, {"label": label}),
         parts=lambda: {split: _parts(group, split != "test") for split, group in files.items()},
         metric="macro_f1",  # what the competition scores
@@ -72,12 +72,7 @@ def open_petals(layout: Layout, image: InputFeature) -> Source:
 
 def open_new_records(files: Sequence[Path], features: Features, *, labelled: bool) -> Source:
     parts = {"test": _parts(files, labelled)}
-    return Source(f"TFRecords in {files[0].parent}", _fingerprint(files), features, lambda: parts)
-
-
-def _fingerprint(files: Sequence[Path]) -> str:
-    listing = [(str(file), file.stat().st_size, file.stat().st_mtime) for file in files]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+    return Source(f"TFRecords in {files[0].parent}", fingerprint(files), features, lambda: parts)
 
 
 def _parts(files: Sequence[Path], needs_class: bool) -> list[Part]:

@@ -1,6 +1,5 @@
 """Finds TFRecord files, and looks into them."""
 
-import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from itertools import islice
@@ -23,11 +22,6 @@ _KEYS_SHOWN = 24
 def record_files(location: str) -> list[Path]:
     files = find_files(location)
     return [file for file in files if file.suffix.lower() not in _BESIDE_RECORDS] or files
-
-
-def fingerprint(files: Sequence[Path]) -> str:
-    listing = [(str(file), (status := file.stat()).st_size, status.st_mtime) for file in files]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
 def size_of(record: Record) -> int:

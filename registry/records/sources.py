@@ -12,8 +12,9 @@ import tpuexp
 from tpuexp import Features, Part, Problem, Rows, Source, UserError, declare_feature
 
 from ..features.vocabulary import as_text
+from ..problems.fingerprints import fingerprint
 from ..problems.row_splits import draw_splits, fractions_of, hash_name, unused_fractions
-from .files import Record, fingerprint, record_files, require_keys, sample, size_of
+from .files import Record, record_files, require_keys, sample, size_of
 from .values import Misfit, described, value_of
 
 _PLACE = ("record",)

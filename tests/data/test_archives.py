@@ -55,12 +55,19 @@ def tar_of(*members):
 def test_nothing_lands_outside_and_nothing_half_unpacked_stays(own_cache, members):
     with pytest.raises(UserError, match="outside"):
         open_location(tar_of(("fine", None), *members))
-    assert not [p for p in Path().rglob("*") if p.name in ("escaped", "fine")]
+    assert not [p for p in own_cache.rglob("*") if p.name in ("escaped", "fine")]
 
 
-def test_a_link_inside_the_archive_becomes_a_copy():
+def test_a_link_inside_the_archive_stays_a_link():
     folder = open_location(tar_of(("a/one", None), ("b/two", "../a/one")))
-    assert (folder / "b/two").read_text() == "x" and not (folder / "b/two").is_symlink()
+    assert (folder / "b/two").read_text() == "x" and (folder / "b/two").is_symlink()
+
+
+def test_a_zip_member_named_outside_the_archive_lands_inside(own_cache):
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        archive.writestr("..\\../escaped", "x")
+    folder = open_location("all.zip")
+    assert list(own_cache.rglob("escaped")) == [folder / "escaped"]
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])

@@ -111,13 +111,15 @@ def test_with_no_path_the_photos_are_downloaded_once(server, own_cache):
 
 def test_a_download_that_breaks_off_is_not_kept(server, own_cache):
     server.bytes_sent = 1000
-    tpuexp("check", *SMALL, f"problem.url={server.url}").refused("Cannot download", "1,000 of")
+    tpuexp("check", *SMALL, f"problem.url={server.url}").refused(
+        "Cannot download", "1000 bytes read"
+    )
     server.bytes_sent = -1
     tpuexp("check", *SMALL, f"problem.url={server.url}").succeeded()
 
 
 def test_a_network_that_never_answers_is_given_up_on(server, monkeypatch):
-    monkeypatch.setattr("tpuexp.data.downloads.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("tpuexp.data.downloads.STALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/photos.tgz"
         tpuexp("check", *SMALL, f"problem.url={url}").refused("no answer", "problem.path=")

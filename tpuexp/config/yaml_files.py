@@ -1,6 +1,5 @@
 """Reading and writing one YAML file."""
 
-import codecs
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from tpuexp.core.errors import ConfigError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
+_OTHER_ENCODINGS = ("utf-16", "utf-32", "cp1252")
 
 
 class _Loader(get_yaml_loader()):  # type: ignore[misc]
@@ -61,12 +61,13 @@ def escape_interpolation(value: Any) -> Any:
 
 
 def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError:
-        return content.decode("cp1252")
+        import chardet  # only here, since loading it would slow every command's start
+
+        detected = chardet.detect(content, max_bytes=MAX_BYTES, include_encodings=_OTHER_ENCODINGS)
+        return content.decode(detected["encoding"] or "utf-8")
 
 
 def _check_size(values: Any, path: Path) -> None:

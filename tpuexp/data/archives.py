@@ -2,12 +2,13 @@
 
 import lzma
 import os
-import posixpath
 import shutil
 import tarfile
 import zipfile
 import zlib
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from tpuexp.core import atomic
@@ -21,7 +22,13 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 
 
 def open_location(location: str | Path) -> Path:
-    """The file or folder at a path or URL. For an archive, the folder that it unpacks to."""
+    """Return the file or folder at a path or URL.
+
+    A zip or tar archive is unpacked into the cache once, and that folder is returned.
+
+    Raises:
+        UserError: The location does not exist, cannot be reached or cannot be unpacked.
+    """
     path = path_or_url(str(location))
     try:
         exists = path.exists()
@@ -58,7 +65,8 @@ def _unpack(archive: Path, folder: Path) -> None:
     try:
         with archive.open("rb") as file, task:
             unpack(file, folder, task)
-    except (*_DAMAGE, RuntimeError) as error:  # zipfile's for a password or an unknown method
+    # RuntimeError is a zip's password or unknown method; KeyError is a tar's hard link to nothing.
+    except (*_DAMAGE, RuntimeError, KeyError) as error:
         raise disk_full(error) or UserError(
             f"Cannot unpack {archive}: {first_line(error)}.",
             "Copy it again, or unpack it yourself and give the folder.",
@@ -68,50 +76,33 @@ def _unpack(archive: Path, folder: Path) -> None:
 def _unzip(file: IO[bytes], folder: Path, task: Task) -> None:
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
-            name = _zip_name(member)
-            if not name.endswith("/"):
-                with archive.open(member) as content:
-                    _extract(name, content, member.file_size, folder)
+            member.filename = _zip_name(member)
+            _check_free_space(member.filename, member.file_size, folder)
+            archive.extract(member, folder)  # it drops any ".." and leading "/" from the name
             task.advance(member.compress_size)
 
 
 def _untar(file: IO[bytes], folder: Path, task: Task) -> None:
-    with tarfile.open(fileobj=file) as archive:
+    def members() -> Iterator[tarfile.TarInfo]:
         for member in archive:
-            if member.issym():
-                target = posixpath.join(posixpath.dirname(member.name), member.linkname)
-                if posixpath.normpath(target).partition("/")[0] in ("", ".."):
-                    raise tarfile.TarError(f"its member {member.name!r} links outside the archive")
-            elif not (member.isfile() or member.islnk()):
-                continue
-            # A link becomes a copy, so that nothing is ever written through one.
-            try:
-                content = archive.extractfile(member)
-            except (KeyError, RecursionError):  # a link to nothing, or to itself
-                continue
-            if content:
-                _extract(member.name, content, member.size, folder)
+            _check_free_space(member.name, member.size, folder)
+            if not member.isdev():
+                yield member
             task.advance(max(file.tell() - task.done, 0))
+
+    with tarfile.open(fileobj=file) as archive:
+        archive.extractall(folder, members(), filter="data")
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:
     name = member.filename
     if not member.flag_bits & _UTF8_NAME_FLAG:
         # macOS and Linux tools write UTF-8 without saying so.
-        try:
+        with suppress(UnicodeError):
             name = name.encode("cp437").decode("utf-8")
-        except UnicodeError:
-            name = member.filename
     return name.replace("\\", "/")
 
 
-def _extract(name: str, content: IO[bytes], size: int, folder: Path) -> None:
-    # A leading / is dropped, as tar and unzip do.
-    target = folder.joinpath(*PurePosixPath(name.lstrip("/")).parts)
-    if ".." in target.relative_to(folder).parts or not target.is_relative_to(folder):
-        raise tarfile.TarError(f"its member {name!r} would land outside the archive's folder")
+def _check_free_space(name: str, size: int, folder: Path) -> None:
     if size > shutil.disk_usage(folder).free:
         raise tarfile.TarError(f"its member {name!r} is larger than the free space in {folder}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("wb") as copy:
-        shutil.copyfileobj(content, copy)

@@ -51,14 +51,6 @@ def digest_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 @contextmanager
 def build_lock(target: Path, *, wait: bool = True) -> Iterator[bool]:
     """Hold the right to build `target`, so that processes with the same need do it once.
@@ -161,7 +153,10 @@ class CacheEntry:
 
     def _is_intact(self, name: str, facts: dict[str, Any]) -> bool:
         file = self.folder / name
-        return bool(_stamp(file) == facts["stamp"] or file_digest(file) == facts["sha256"])
+        if _stamp(file) == facts["stamp"]:
+            return True
+        with file.open("rb") as content:
+            return bool(hashlib.file_digest(content, "sha256").hexdigest() == facts["sha256"])
 
 
 @contextmanager

@@ -1,13 +1,7 @@
-"""Downloads a file once, with progress."""
+"""Downloads a file once, with a progress bar."""
 
-import hashlib
-import threading
-import urllib.request
 from collections.abc import Sequence
-from concurrent.futures import Future
-from http.client import HTTPException
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from tpuexp.core import atomic
@@ -15,14 +9,24 @@ from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Task
 from tpuexp.data.cache import build_lock, cache_root, digest_of
 
-CONNECT_SECONDS = 10
-_STALL_SECONDS = 60
+CONNECT_SECONDS = 5  # for each of the host's addresses
+STALL_SECONDS = 20
 
 
 def download(
     url: str, *, to: Path | None = None, sha256: str | None = None, hints: Sequence[str] = ()
 ) -> Path:
-    """The local copy of `url`, in the cache unless `to` is given. `hints` follow any error."""
+    """Download a file, unless an earlier call has, and return the path of the local copy.
+
+    Args:
+        url: An http or https address.
+        to: Where the file goes. By default it goes into tpuexp's cache.
+        sha256: The checksum that the download must have.
+        hints: Lines to add to the error message if the download fails.
+
+    Raises:
+        UserError: The download failed. No partial file is kept.
+    """
     name = Path(urlsplit(url).path).name or "download"
     target = to or cache_root(local=True) / "downloads" / digest_of(url) / name
     if target.is_file():
@@ -31,44 +35,49 @@ def download(
         if target.is_file():
             return target
         try:
-            with atomic.replacing(target) as scratch:
-                _fetch(url, scratch, f"Downloading {name}", sha256)
-        except (OSError, HTTPException, ValueError) as error:
-            reason = getattr(error, "reason", None) or first_line(error)
-            failure = UserError(f"Cannot download {url}: {reason}.", *hints)
+            with _ProgressBar(f"Downloading {name}", unit="bytes") as progress:
+                _retrieve(url, target, sha256, progress)
+        except (OSError, ValueError) as error:
+            failure = UserError(f"Cannot download {url}: {_reason(error)}.", *hints)
             raise disk_full(error) or failure from error
     return target
 
 
-def _connect(url: str) -> Any:
-    """A socket's own timeout leaves out the name lookup, and starts anew for each address."""
-    response: Future[Any] = Future()
+class _ProgressBar(Task):
+    """A task with the methods of tqdm that Pooch calls."""
 
-    def ask() -> None:
-        try:
-            # A new opener reads the proxy settings as they are now.
-            response.set_result(urllib.request.build_opener().open(url, timeout=_STALL_SECONDS))
-        except Exception as error:
-            response.set_exception(error)
+    def update(self, size: int) -> None:
+        # Pooch gives 0 for an unknown total, and counts a short last chunk in full.
+        self.total = self.total or None
+        self.advance(min(size, self.total - self.done) if self.total else size)
 
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        return response.result(CONNECT_SECONDS)
-    except TimeoutError:
-        raise TimeoutError(f"no answer in {CONNECT_SECONDS} seconds") from None
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
-def _fetch(url: str, target: Path, label: str, sha256: str | None) -> None:
-    if urlsplit(url).scheme not in ("http", "https"):
-        raise ValueError("it is not an http or https address")
-    digest = hashlib.sha256()
-    with _connect(url) as response:
-        size = int(response.headers.get("Content-Length") or 0) or None
-        with target.open("wb") as file, Task(label, size, "bytes") as task:
-            while block := response.read(1 << 18):
-                digest.update(block)
-                task.advance(file.write(block))
-    if size and task.done != size:
-        raise ValueError(f"the connection closed after {task.done:,.0f} of {size:,} bytes")
-    if sha256 and digest.hexdigest() != sha256:
-        raise ValueError("what arrived does not have the expected checksum")
+def _retrieve(url: str, target: Path, sha256: str | None, progress: _ProgressBar) -> None:
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")
+    downloader = pooch.HTTPDownloader(
+        progressbar=progress,
+        chunk_size=1 << 18,
+        timeout=(CONNECT_SECONDS, STALL_SECONDS),
+        headers={"Accept-Encoding": "identity"},  # so that Content-Length is the file's size
+    )
+    # Pooch does not flush the file to disk, and leaves it readable by its owner alone.
+    with atomic.replacing(target) as scratch:
+        pooch.retrieve(url, sha256, scratch.name, scratch.parent, downloader=downloader)
+        scratch.chmod(scratch.parent.stat().st_mode & 0o666)
+
+
+def _reason(error: BaseException) -> str:
+    """Return the root cause, which Requests wraps in several long messages."""
+    if "does not match the known hash" in str(error):
+        return "what arrived does not have the expected checksum"
+    while error.__context__:
+        error = error.__context__
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return first_line(error)
