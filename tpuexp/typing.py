@@ -32,3 +32,9 @@ class Batch(TypedDict):
     """In training, each example's share of the loss. Padding has a weight of 0."""
     flipped: NotRequired[list[Inputs]]
     """In evaluation, further views of the inputs, whose scores are averaged in."""
+    mixing: NotRequired[dict[str, Tensor]]
+    """If mixup or cutmix is left to the training step: the random parameters drawn for it."""
+    class_weights: NotRequired[dict[str, Tensor]]
+    """With `mixing`: each example's class weight, which the step blends into `weights`."""
+    ids: NotRequired[Tensor]
+    """The examples' ids, in a training batch that is read again for inspection."""

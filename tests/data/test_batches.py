@@ -17,9 +17,8 @@ from samples import class_folders, ids_of, images
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
     """264 photos, in two shards."""
-    split = prepared(*images(class_folders(tmp_path_factory.mktemp("many"), 110), 4)).splits[
-        "train"
-    ]
+    folder = class_folders(tmp_path_factory.mktemp("many"), 110)
+    split = prepared(*images(folder, 4)).splits["train"]
     assert (split.examples, len(split.files)) == (264, 2)
     return split
 
@@ -102,7 +101,7 @@ def large(tmp_path_factory):
     return prepared(*images(folder, 56)).splits["train"]
 
 
-def finished(batch, split):
+def transformed(batch, split):
     features = split.features.at_size(split.image_size)
     return tf.function(lambda: transform_batch(batch, features), jit_compile=True)()
 
@@ -121,20 +120,20 @@ def assert_close(ours, theirs):
         ({"flip": "horizontal", "crop": 0.3, "color": 0.2}, 3, None),
     ],
 )
-def test_the_step_makes_of_uint8_images_what_the_pipeline_would(large, settings, views, size):
+def test_the_step_augments_uint8_images_as_the_pipeline_would(large, settings, views, size):
     split = replace(large, image_size=size)
     common = split, 16, Augmentation(**settings), {"label": [1.0, 3.0, 0.5]}, views
     (sent,) = steps(TrainingBatches(*common, in_step=True), 1, first=3)
     assert sent["inputs"]["image"]["values"].dtype == np.uint8
-    assert_close(finished(sent, split), *steps(TrainingBatches(*common), 1, first=3))
+    assert_close(transformed(sent, split), *steps(TrainingBatches(*common), 1, first=3))
 
 
 @pytest.mark.parametrize("axes", [(1,), (2,)])
-def test_so_it_does_of_test_time_flips(large, axes):
+def test_the_step_flips_test_images_as_the_pipeline_would(large, axes):
     sent, flipped = (
         next(iter(EvaluationBatches(large, 8, View(axes), in_step))) for in_step in (True, False)
     )
-    assert_close(finished(sent.tensors, large), flipped.tensors)
+    assert_close(transformed(sent.tensors, large), flipped.tensors)
 
 
 def test_the_shares_of_hosts_make_up_the_batch_and_each_reads_only_its_own(large, tmp_path):
@@ -150,8 +149,8 @@ def test_the_shares_of_hosts_make_up_the_batch_and_each_reads_only_its_own(large
     (file,) = large.files
     content = bytearray(Path(file).read_bytes())
     content[content.index(halves[1][0]["inputs"]["image"]["values"][0].tobytes())] ^= 0xFF
-    (tmp_path / "spoilt").write_bytes(content)
-    spoilt = replace(large, files=(str(tmp_path / "spoilt"),))
-    tf.nest.map_structure(np.testing.assert_array_equal, share(spoilt, 0, 2, 1), halves[0][:1])
+    (tmp_path / "corrupt").write_bytes(content)
+    corrupt = replace(large, files=(str(tmp_path / "corrupt"),))
+    tf.nest.map_structure(np.testing.assert_array_equal, share(corrupt, 0, 2, 1), halves[0][:1])
     with pytest.raises(tf.errors.DataLossError):
-        share(spoilt, 0, 1, 1)
+        share(corrupt, 0, 1, 1)

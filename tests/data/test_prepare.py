@@ -82,7 +82,7 @@ def test_data_and_cache_may_be_urls(photos, tmp_path, monkeypatch, backbone):
     assert result_of("by_url")["metrics"] == result_of("local")["metrics"]
 
 
-def test_preparing_goes_on_file_by_file_and_gives_the_same_shards(own_cache, notices, monkeypatch):
+def test_preparing_resumes_file_by_file_and_gives_the_same_shards(own_cache, notices, monkeypatch):
     for number in range(3):
         save_table(f"parts/part-{number}.csv", mixed_rows(50, number))
     arguments = table("parts/*.csv", "liked")

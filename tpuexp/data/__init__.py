@@ -1,1 +1,4 @@
-"""Sources to prepared shards to batches. Only `batches` imports TensorFlow."""
+"""Takes data from a problem's source to cached shards, and from there to batches.
+
+Only `batches`, `augmenting` and `record_index` import TensorFlow.
+"""

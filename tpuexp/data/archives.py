@@ -18,7 +18,7 @@ from tpuexp.data.cache import build_lock, cache_root, digest_of, is_url, path_or
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _UTF8_NAME_FLAG = 0x800
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+_READ_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
 def open_location(location: str | Path) -> Path:
@@ -66,7 +66,7 @@ def _unpack(archive: Path, folder: Path) -> None:
         with archive.open("rb") as file, task:
             unpack(file, folder, task)
     # RuntimeError is a zip's password or unknown method; KeyError is a tar's hard link to nothing.
-    except (*_DAMAGE, RuntimeError, KeyError) as error:
+    except (*_READ_ERRORS, RuntimeError, KeyError) as error:
         raise disk_full(error) or UserError(
             f"Cannot unpack {archive}: {first_line(error)}.",
             "Copy it again, or unpack it yourself and give the folder.",

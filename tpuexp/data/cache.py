@@ -1,13 +1,13 @@
-"""The cache: folders of files under a key, which count only once their manifest is written."""
+"""The cache: folders of files under a key, each valid once its manifest is written."""
 
 import hashlib
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -15,23 +15,29 @@ from filelock import FileLock, Timeout
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import notify
+from tpuexp.runs.remote.store import opening_url
+from tpuexp.typing import JsonObject
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 FORMAT = 1
 VARIABLE = "TPUEXP_CACHE"
 
 
 def path_or_url(location: str) -> Path:
-    """A local path, or an object with the same methods for a URL such as `gs://`."""
+    """Return an absolute path, or for a URL such as `gs://...` an object with a path's methods.
+
+    Raises:
+        UserError: No installed file system serves the URL's protocol.
+    """
     if "://" not in location:
         return Path(location).expanduser().absolute()
     from upath import UPath
 
-    try:
+    with opening_url(location):
         remote = UPath(location)
-        _ = remote.fs
-    except (ImportError, ValueError) as error:
-        mend = ["In tpuexp's folder: pip install '.[gcs]'"] if location.startswith("gs:") else []
-        raise UserError(f"Cannot open {location}: {first_line(error)}", *mend) from error
+        _ = remote.fs  # fails now if the protocol is unknown
     return cast(Path, remote)
 
 
@@ -40,58 +46,58 @@ def is_url(path: Path) -> bool:
 
 
 def cache_root(*, local: bool = False) -> Path:
-    """With `local`, a remote cache gives way to the user's: archives unpack on a disk."""
+    """Return the cache folder. With `local`, the user's own replaces one that is at a URL."""
     location = os.environ.get(VARIABLE, "")
     if not location or (local and "://" in location):
         return platformdirs.user_cache_path("tpuexp")
     return path_or_url(location)
 
 
-def digest_of(*parts: Any) -> str:
+def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
 @contextmanager
 def build_lock(target: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Hold the right to build `target`, so that processes with the same need do it once.
+    """Lock `target`, so that several processes that need it build it only once.
 
-    Yields whether it is held, which it always is after a `wait`.
+    Yields whether this process may build it, which is always so with `wait`.
     """
-    is_held = True
+    # An object store has no locks, and needs none: every builder writes the same bytes.
+    lock = None if is_url(target) else FileLock(target.with_name(f".{target.name}.lock"))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        # An object store has no locks, and needs none: every builder writes the same bytes.
-        lock = None if is_url(target) else FileLock(target.with_name(f".{target.name}.lock"))
-        try:
-            if lock:
+        if lock:
+            with suppress(Timeout):
                 lock.acquire(timeout=2 if wait else 0)
-        except Timeout:
-            if is_held := wait:
+            if wait and not lock.is_locked:
                 notify(f"Waiting for another process, which is writing {target}")
-                cast(FileLock, lock).acquire()
+                lock.acquire()
     except OSError as error:
         raise disk_full(error) or UserError(
             f"Cannot write to the cache at {target.parent}: {error.strerror or error}.",
             f"Set {VARIABLE} to a folder that you can write to.",
         ) from error
     try:
-        yield is_held
+        yield lock is None or lock.is_locked
     finally:
         if lock:
             lock.release()
 
 
 class CacheEntry:
+    """One folder of the cache. Call `start`, `write` its files, and then `commit` it."""
+
     def __init__(self, kind: str, key: str) -> None:
         self.key = key
         self.folder = cache_root() / f"{kind}-v{FORMAT}" / key
         self._manifest = self.folder / "manifest.json"
-        self._files: dict[str, dict[str, Any]] = {}
+        self._files: dict[str, JsonObject] = {}
 
-    def read(self) -> Any:
-        """What `commit` recorded, or None if the entry is missing or damaged."""
+    def read(self) -> JsonObject | None:
+        """Return what `commit` recorded, or None if the entry is missing or damaged."""
         manifest = self._read_intact(self._manifest)
-        return manifest and manifest.get("content")
+        return manifest.get("content") if manifest else None
 
     def start(self) -> None:
         """Get ready to write. Call it under `build_lock(entry.folder)`."""
@@ -112,27 +118,27 @@ class CacheEntry:
         self._files[name] = {"sha256": digest.hexdigest(), "stamp": _stamp(self.folder / name)}
         return digest.hexdigest()
 
-    def write_receipt(self, name: str, files: Iterable[str], content: Any) -> None:
+    def write_receipt(self, name: str, files: Iterable[str], content: JsonObject) -> None:
         """Record that some files are done, so that a build that is cut off need not redo them."""
         receipt = {"files": {file: self._files[file] for file in files}, "content": content}
         with _replacing(self._receipt(name)) as scratch:
             scratch.write_text(json.dumps(receipt), encoding="utf-8")
 
-    def read_receipt(self, name: str) -> Any:
-        """What `write_receipt` recorded, or None. Its files then count as written."""
+    def read_receipt(self, name: str) -> JsonObject | None:
+        """Return what `write_receipt` recorded, or None. Its files then count as written."""
         receipt = self._read_intact(self._receipt(name))
         if receipt is None:
             return None
         self._files |= receipt["files"]
-        return receipt["content"]
+        return dict(receipt["content"])
 
     def count_receipts(self) -> int:
         if is_url(self.folder):  # other machines write them, and fsspec keeps listings
-            cast(Any, self.folder).fs.invalidate_cache()
+            cast("UPath", self.folder).fs.invalidate_cache()
         return sum(1 for _ in self.folder.glob(self._receipt("*").name))
 
-    def commit(self, content: Any, about: str = "") -> None:
-        """`about` is what `tpuexp cache` says of it."""
+    def commit(self, content: JsonObject, about: str = "") -> None:
+        """Write the manifest, which makes the entry valid. `tpuexp cache` shows `about`."""
         manifest = {"format": FORMAT, "about": about, "files": self._files, "content": content}
         with _replacing(self._manifest) as scratch:
             scratch.write_text(json.dumps(manifest), encoding="utf-8")
@@ -142,16 +148,14 @@ class CacheEntry:
     def _receipt(self, name: str) -> Path:
         return self.folder / f"receipt-{name}.json"
 
-    def _read_intact(self, listing: Path) -> Any:
-        try:
-            content = json.loads(listing.read_text(encoding="utf-8"))
+    def _read_intact(self, listing: Path) -> JsonObject | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            content: JsonObject = json.loads(listing.read_text(encoding="utf-8"))
             if all(self._is_intact(name, facts) for name, facts in content["files"].items()):
                 return content
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
         return None
 
-    def _is_intact(self, name: str, facts: dict[str, Any]) -> bool:
+    def _is_intact(self, name: str, facts: JsonObject) -> bool:
         file = self.folder / name
         if _stamp(file) == facts["stamp"]:
             return True
@@ -161,14 +165,15 @@ class CacheEntry:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """A local scratch file, which takes the place of `path` on success."""
+    """Yield a local scratch file, which takes the place of `path` on success."""
     if not is_url(path):
         with atomic.replacing(path) as scratch:
             yield scratch
         return
     with tempfile.TemporaryDirectory(prefix="tpuexp-") as folder:
-        yield (scratch := Path(folder, "upload"))
-        remote = cast(Any, path)
+        scratch = Path(folder, "upload")
+        yield scratch
+        remote = cast("UPath", path)
         try:
             atomic.upload(scratch, remote.fs, remote.path)
         except Exception as error:  # each file system has errors of its own
@@ -178,8 +183,11 @@ def _replacing(path: Path) -> Iterator[Path]:
             ) from error
 
 
-def cached(key: Any, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, kept in the cache under `key`, which is anything that JSON holds."""
+def cached(key: object, build: Callable[[], bytes]) -> bytes:
+    """Return the bytes that the cache holds under `key`, calling `build` to make them if needed.
+
+    The key is any value that JSON can hold, and must include all that the result depends on.
+    """
     entry = CacheEntry("notes", digest_of(key))
     if entry.read() is None:
         with build_lock(entry.folder):

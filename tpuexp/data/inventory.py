@@ -1,4 +1,4 @@
-"""What the cache holds, and clearing it."""
+"""Lists and clears what the cache holds."""
 
 import json
 import re
@@ -8,21 +8,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 from filelock import FileLock, Timeout
 
 from tpuexp.core.errors import UserError
 from tpuexp.data.cache import FORMAT, cache_root, is_url
 
+if TYPE_CHECKING:
+    from upath import UPath
+
 KINDS = ("shards", "frozen", "compiled", "notes", "downloads", "unpacked")
-_ON_THE_LOCAL_DISK = ("downloads", "unpacked")
-# TPUEXP_CACHE may name a folder with a `downloads` of the user's own.
-_OUR_KEY = re.compile("[0-9a-f]{24}")
+_LOCAL_KINDS = ("downloads", "unpacked")
+# Only such names are ours: TPUEXP_CACHE may name a folder where the user has a `downloads` too.
+_KEY_PATTERN = re.compile("[0-9a-f]{24}")
 
 
 @dataclass(frozen=True)
-class Held:
+class EntryInfo:
     kind: str
     folder: Path
     size: int
@@ -30,16 +33,16 @@ class Held:
 
 
 def folder_of(kind: str) -> Path:
-    if kind in _ON_THE_LOCAL_DISK:
+    if kind in _LOCAL_KINDS:
         return cache_root(local=True) / kind
     return cache_root(local=kind == "compiled") / f"{kind}-v{FORMAT}"
 
 
-def list_entries(kind: str) -> Iterator[Held]:
+def list_entries(kind: str) -> Iterator[EntryInfo]:
     parent = folder_of(kind)
     for folder in sorted(parent.iterdir()) if parent.is_dir() else ():
-        if _OUR_KEY.fullmatch(folder.name) and folder.is_dir():
-            yield Held(kind, folder, _size(folder), _about(kind, folder))
+        if _KEY_PATTERN.fullmatch(folder.name) and folder.is_dir():
+            yield EntryInfo(kind, folder, _size(folder), _describe(kind, folder))
 
 
 def free_bytes() -> float:
@@ -49,13 +52,13 @@ def free_bytes() -> float:
     return shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
 
 
-def clear(entries: Sequence[Held]) -> None:
-    if any(map(_is_held, _users().glob("*.lock"))):
+def clear(entries: Sequence[EntryInfo]) -> None:
+    if any(map(_is_locked, _usage_locks().glob("*.lock"))):
         raise UserError("Another tpuexp is using the cache.", "Clear it once that has ended.")
     for entry in entries:
         try:
             if is_url(entry.folder):
-                cast(Any, entry.folder).fs.rm(str(entry.folder), recursive=True)
+                cast("UPath", entry.folder).fs.rm(str(entry.folder), recursive=True)
             else:
                 shutil.rmtree(entry.folder)
                 entry.folder.with_name(f".{entry.folder.name}.lock").unlink(missing_ok=True)
@@ -65,23 +68,22 @@ def clear(entries: Sequence[Held]) -> None:
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """Keeps `clear` on this machine from taking the files of a running command."""
-    file = _users() / f"{secrets.token_hex(8)}.lock"
+    """Keep `clear` on this machine from removing the files of a running command."""
+    file = _usage_locks() / f"{secrets.token_hex(8)}.lock"
     with ExitStack() as stack:
         with suppress(OSError):  # a cache that cannot be written cannot be cleared either
             file.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(file)
-            lock.acquire()
+            lock = FileLock(file).acquire()
             stack.callback(file.unlink, missing_ok=True)
-            stack.callback(lock.release)
+            stack.enter_context(lock)
         yield
 
 
-def _users() -> Path:
+def _usage_locks() -> Path:
     return cache_root(local=True) / ".users"
 
 
-def _is_held(file: Path) -> bool:
+def _is_locked(file: Path) -> bool:
     try:
         with FileLock(file, timeout=0):
             file.unlink(missing_ok=True)  # its process was killed
@@ -98,10 +100,10 @@ def _size(folder: Path) -> int:
     return size
 
 
-def _about(kind: str, folder: Path) -> str:
+def _describe(kind: str, folder: Path) -> str:
     if kind == "compiled":
         return "steps that JAX has compiled"
-    if kind in _ON_THE_LOCAL_DISK:
+    if kind in _LOCAL_KINDS:
         names = (folder / "files" if kind == "unpacked" else folder).glob("[!.]*")
         return min((path.name for path in names), default="(unfinished)")
     try:

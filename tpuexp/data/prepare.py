@@ -14,7 +14,7 @@ from tpuexp.data.cache import CacheEntry, build_lock, digest_of
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
 from tpuexp.data.sources import open_source
 
-WriteElsewhere = Callable[[CacheEntry, Sequence[int]], None]
+RemoteWriter = Callable[[CacheEntry, Sequence[int]], None]
 """Has other machines write the parts with these numbers."""
 ClusterWriter = Callable[[Experiment, CacheEntry, Sequence[int]], None]
 """Has a cluster write the parts with these numbers, by calling `write_parts` on its machines."""
@@ -46,9 +46,9 @@ def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepa
     key = shards_key(experiment.problem, source)
     if key not in context.prepared:
         notify(f"Data: {source.description}")
-        elsewhere = partial(context.cluster_writer, experiment) if context.cluster_writer else None
+        remote = partial(context.cluster_writer, experiment) if context.cluster_writer else None
         with timing.spending("preparing"):
-            prepared = cached_shards(experiment.problem, source, elsewhere)
+            prepared = cached_shards(experiment.problem, source, remote)
         _check_has_labels(prepared, source)
         counts = ", ".join(f"{n:,} {name}" for name, n in prepared.examples.items() if n)
         notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
@@ -58,28 +58,30 @@ def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepa
 
 def _check_has_labels(prepared: Prepared, source: Source) -> None:
     for name, verb in (("train", "train"), ("validation", "validate")):
-        split = prepared.splits.get(name)
-        lacking = [n for n, c in split.blank_labels.items() if c == split.examples] if split else []
-        if not split or not split.labelled or lacking:
-            examples = f"examples with {some(lacking)}" if lacking else "labelled examples"
-            hints = ["Raise problem.validation_fraction, or add data."] * (name == "validation")
-            raise UserError(
-                f"There are no {examples} to {verb} on in {source.description}.", *hints
-            )
+        split, wanted = prepared.splits.get(name), "labelled examples"
+        if split:
+            empty = [output for output, n in split.missing_labels.items() if n == split.examples]
+            if empty:
+                wanted = f"examples with {some(empty)}"
+            elif split.labelled:
+                continue
+        lines = [f"There are no {wanted} to {verb} on in {source.description}."]
+        if name == "validation":
+            lines.append("Raise problem.validation_fraction, or add data.")
+        raise UserError(*lines)
 
 
 def shards_key(problem: Problem, source: Source) -> str:
+    """Return the cache key of the shards: a digest of everything that they depend on."""
     settings = problem.to_config()
     del settings["metric"], settings["train_on_validation"]  # neither changes a shard
-    del settings["features"]  # what counts of these is in the features themselves
+    del settings["features"]  # the source's features hold the ones that matter
     versions = [entry.version for entry in (problem, *source.features.all.values())]
     features = source.features.to_config(with_network=False)
     return digest_of(source.fingerprint, settings, features, versions)
 
 
-def cached_shards(
-    problem: Problem, source: Source, elsewhere: WriteElsewhere | None = None
-) -> Prepared:
+def cached_shards(problem: Problem, source: Source, remote: RemoteWriter | None = None) -> Prepared:
     """Return the shards of any source, writing them first if the cache lacks them."""
     for remark in source.remarks:
         notify(remark)
@@ -93,7 +95,7 @@ def cached_shards(
         entry = shards_entry(key)
         with build_lock(entry.folder):
             if load_prepared(key) is None:
-                write_shards(entry, source, elsewhere, drop_duplicates=problem.drop_duplicates)
+                write_shards(entry, source, remote, drop_duplicates=problem.drop_duplicates)
         prepared = load_prepared(key)
         assert prepared is not None
     _report_skipped(prepared)
@@ -104,11 +106,11 @@ def _feature_lines(features: Features) -> list[str]:
     inputs = [("in", *pair) for pair in features.inputs.items()]
     outputs = [("out", *pair) for pair in features.outputs.items()]
     shown = [*inputs[:_FEATURES_SHOWN], *outputs]
-    names = min(max(len(name) for _, name, _ in shown), _LONGEST_NAME)
-    types = max(len(feature.name) for *_, feature in shown)
+    name_width = min(max(len(name) for _, name, _ in shown), _LONGEST_NAME)
+    type_width = max(len(feature.name) for *_, feature in shown)
     lines = [
-        f"  {role:<3}  {name:<{names}}  {feature.name:<{types}}  {feature.describe()}".rstrip()
-        for role, name, feature in shown
+        f"  {role:<3}  {name:<{name_width}}  {f.name:<{type_width}}  {f.describe()}".rstrip()
+        for role, name, f in shown
     ]
     if rest := Counter(feature.name for *_, feature in inputs[_FEATURES_SHOWN:]):
         counts = ", ".join(f"{count:,} {name}" for name, count in rest.items())
@@ -120,7 +122,8 @@ def _report_skipped(prepared: Prepared) -> None:
     if not prepared.skipped:
         return
     shown = prepared.skipped_examples[:_SKIPPED_SHOWN]
-    lines = [f"Skipped {prepared.skipped:,} unusable example{'s' * (prepared.skipped > 1)}:"]
+    noun = "examples" if prepared.skipped > 1 else "example"
+    lines = [f"Skipped {prepared.skipped:,} unusable {noun}:"]
     lines += [f"  {example}: {reason}" for example, reason in shown]
     if prepared.skipped > len(shown):
         manifest = shards_entry(prepared.key).folder / "manifest.json"

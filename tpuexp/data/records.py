@@ -1,4 +1,6 @@
-"""TFRecord files of `tf.train.Example`, read and written without loading TensorFlow."""
+"""Reads and writes TFRecord files of `tf.train.Example` without loading TensorFlow."""
+
+from __future__ import annotations
 
 import gzip
 import struct
@@ -7,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -16,20 +18,30 @@ from google.protobuf.message import DecodeError
 from tpuexp.catalog.feature import Stored
 from tpuexp.core.errors import UserError
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Record = dict[str, list[Any]]
+"""An example's values by key. Each list holds bytes, floats or integers, as the writer chose."""
+
 _LISTS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
 _CRC_MASK = 0xA282EAD8
 _GZIP = b"\x1f\x8b"
 
 
-def read_tfrecord(path: Path) -> Iterator[dict[str, list[Any]]]:
-    """Each example of a plain or gzipped TFRecord file, as a list of values for each key."""
+def read_tfrecord(path: Path) -> Iterator[Record]:
+    """Yield each example of a plain or gzipped TFRecord file, as a list of values for each key.
+
+    Raises:
+        UserError: The file cannot be read, is damaged or is not a TFRecord file.
+    """
     number = 1
     try:
-        with _opened(path) as file:
+        with _open(path) as file:
             while header := file.read(12):
                 length = _checked(header[:8], header[8:])
                 record = file.read(struct.unpack("<Q", length)[0])
-                yield _as_lists(_example_class().FromString(_checked(record, file.read(4))))
+                yield _parse_example(_checked(record, file.read(4)))
                 number += 1
     except (ValueError, DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
@@ -41,32 +53,35 @@ def read_tfrecord(path: Path) -> Iterator[dict[str, list[Any]]]:
 
 
 def framed_records(path: Path) -> Iterator[bytes]:
-    """Each record of one of our own shards, as it lies in the file."""
+    """Yield each record of one of our own shards, unparsed and with its header and checksum."""
     with path.open("rb") as file:
         while header := file.read(12):
             yield header + file.read(struct.unpack("<Q", header[:8])[0] + 4)
 
 
-def parse_record(framed: bytes) -> dict[str, list[Any]]:
-    return _as_lists(_example_class().FromString(framed[12:-4]))
+def parse_record(framed: bytes) -> Record:
+    return _parse_example(framed[12:-4])
 
 
-def _as_lists(example: Any) -> dict[str, list[Any]]:
-    return {entry.key: _values(entry.value) for entry in example.features.feature}
+def _parse_example(serialized: bytes) -> Record:
+    return {
+        entry.key: [value for name in _LISTS.values() for value in getattr(entry.value, name).value]
+        for entry in _example_class().FromString(serialized).features.feature
+    }
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
+def _open(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:  # twice, since not every remote file can seek
         start = file.read(12)
-    # A plain file starts with a length, which may happen to look like gzip's mark.
+    # A plain file starts with a length, which may happen to look like gzip's magic number.
     is_gzip = start.startswith(_GZIP) and start[8:] != _checksum(start[:8])
     with path.open("rb") as file:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
 
 
 def encode_record(values: Mapping[str, Stored]) -> bytes:
-    """One example, framed as TFRecord does."""
+    """Return one example as a TFRecord file holds it."""
     example = _example_class()()
     for key, value in values.items():
         feature = example.features.feature.add(key=key).value
@@ -75,59 +90,60 @@ def encode_record(values: Mapping[str, Stored]) -> bytes:
     return b"".join((_frame_start(len(record)), record, _checksum(record)))
 
 
-def encode_records(columns: Mapping[str, Any]) -> bytes:
-    """As `encode_record`, for pyarrow arrays of stored values. A null is left out of its record.
+def encode_records(columns: Mapping[str, pa.Array]) -> bytes:
+    """Encode every row of the columns, as `encode_record` would. A null is left out.
 
-    All that surrounds a value follows from its length, so it is worked out once for each length.
+    The bytes around a value depend only on its length, so they are made once for each length.
     """
     import numpy as np
     import pyarrow as pa
 
-    pieces = []
+    fields = []
     for key, column in columns.items():
         list_number, payload = _payload(column)
-        pieces += [_by_length(payload, partial(_entry_start, key.encode(), list_number)), payload]
-    entries = _joined(*pieces)
-    records = _joined(_by_length(entries, partial(_field_start, 1)), entries)
+        fields += [_map_lengths(payload, partial(_entry_start, key.encode(), list_number)), payload]
+    entries = _concatenate(*fields)
+    records = _concatenate(_map_lengths(entries, partial(_field_start, 1)), entries)
     crc = np.fromiter(map(google_crc32c.value, records.to_pylist()), np.uint32, len(records))
     masked = (((crc >> 15) | (crc << 17)) + np.uint32(_CRC_MASK)).astype("<u4")
     checksums = pa.array(masked.view("V4"), pa.binary(4)).cast(pa.binary())
-    framed = _joined(_by_length(records, _frame_start), records, checksums)
+    framed = _concatenate(_map_lengths(records, _frame_start), records, checksums)
     size = np.frombuffer(framed.buffers()[1], np.int32)[len(framed)]
     return bytes(framed.buffers()[2][:size])
 
 
-def _payload(column: Any) -> tuple[int, Any]:
-    """The field number of the list that holds such values, and each value on the wire."""
+def _payload(column: pa.Array) -> tuple[int, pa.Array]:
+    """Return the field number of the list that holds such values, and each value in wire format."""
     import pyarrow as pa
 
     if pa.types.is_binary(column.type):
         return 1, column
     if pa.types.is_floating(column.type):
         return 2, column.view(pa.binary(4)).cast(pa.binary())
-    return 3, _mapped(column, lambda value: _varint(value % 2**64))
+    return 3, _map_distinct(column, lambda value: _varint(value % 2**64))
 
 
-def _mapped(column: Any, function: Callable[[int], bytes]) -> Any:
+def _map_distinct(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array:
     import pyarrow as pa
 
     coded = column.dictionary_encode()
     return pa.array(map(function, coded.dictionary.to_pylist()), pa.binary()).take(coded.indices)
 
 
-def _by_length(column: Any, function: Callable[[int], bytes]) -> Any:
+def _map_lengths(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array:
     import pyarrow.compute as pc
 
-    return _mapped(pc.binary_length(column), function)
+    return _map_distinct(pc.binary_length(column), function)
 
 
-def _joined(*columns: Any) -> Any:
+def _concatenate(*columns: pa.Array) -> pa.Array:
     import pyarrow.compute as pc
 
     return pc.binary_join_element_wise(*columns, b"", null_handling="replace")
 
 
 def _entry_start(key: bytes, list_number: int, length: int) -> bytes:
+    """Return what precedes a value in a map entry: its key, and the nested messages' lengths."""
     start = _field_start(1, length)
     for number in (list_number, 2):
         start = _field_start(number, len(start) + length) + start
@@ -148,10 +164,6 @@ def _frame_start(length: int) -> bytes:
     return packed + _checksum(packed)
 
 
-def _values(feature: Any) -> list[Any]:
-    return [value for name in _LISTS.values() for value in getattr(feature, name).value]
-
-
 def _checked(data: bytes, checksum: bytes) -> bytes:
     if checksum != _checksum(data):
         raise ValueError("checksum mismatch")
@@ -165,9 +177,9 @@ def _checksum(data: bytes) -> bytes:
 
 @cache
 def _example_class() -> Any:
-    """`tf.train.Example` by its wire format, on which a map is a list of key-value messages."""
+    """Define `tf.train.Example` by its wire format, where a map is a list of key-value pairs."""
     field = descriptor_pb2.FieldDescriptorProto
-    messages: dict[str, list[tuple[str, Any, bool]]] = {
+    messages: dict[str, list[tuple[str, int | str, bool]]] = {
         "BytesList": [("value", field.TYPE_BYTES, True)],
         "FloatList": [("value", field.TYPE_FLOAT, True)],
         "Int64List": [("value", field.TYPE_INT64, True)],
@@ -189,7 +201,7 @@ def _example_class() -> Any:
             if isinstance(kind, str):
                 added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
-                added.type = kind
+                added.type = field.Type.ValueType(kind)
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

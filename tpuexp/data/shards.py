@@ -1,10 +1,10 @@
-"""Prepared data: what is in the shards, and where they are."""
+"""Describes prepared data: what the shards hold, and where they are."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypedDict
 
 from tpuexp.catalog.feature import Features, Settings, features_from_config
 from tpuexp.catalog.problem import SPLITS
@@ -12,7 +12,16 @@ from tpuexp.data.cache import CacheEntry
 
 ID_KEY = "id"
 SHUFFLE_VALUES = 256_000_000
-MOST_SHUFFLED = 50_000
+MAX_SHUFFLE_BUFFER = 50_000
+
+Share = tuple[int, int]
+"""A host's part of each batch: (i, n) is the i-th of n equal parts."""
+
+
+def rows_of(share: Share, batch_size: int) -> slice:
+    host, hosts = share
+    size = batch_size // hosts
+    return slice(host * size, (host + 1) * size)
 
 
 def record_key(feature_name: str) -> str:
@@ -20,25 +29,40 @@ def record_key(feature_name: str) -> str:
 
 
 def missing_key(output_name: str) -> str:
-    """A record has it only if that output's label is blank."""
+    """Return the key that a record has only if its label for that output is missing."""
     return f"blank/{output_name}"
+
+
+class Shard(TypedDict):
+    """One TFRecord file of a cache entry, as its receipt stores it."""
+
+    file: str
+    inputs: str  # the file with a digest of each example's inputs
+    split: str
+    digest: str
+    examples: int
+    labelled: bool
+    blank_labels: dict[str, int]
+    unlabelled: int
 
 
 @dataclass(frozen=True)
 class Split:
+    """The shards of one split: train, validation or test."""
+
     features: Features
     files: tuple[str, ...]
     examples: int
     labelled: bool
     digest: str
     shuffle_buffer: int
-    """Fixed here, so that a copy with a frozen network's output is read in the same order."""
-    blank_labels: Mapping[str, int]
-    """For the outputs that some examples lack, how many do."""
+    """It is fixed here, so that a copy with a frozen network's output is read in the same order."""
+    missing_labels: Mapping[str, int]
+    """How many examples lack a label, for each output where some do."""
     unlabelled: int
-    """The examples that lack every output, in a test split that has labels for others."""
+    """How many examples lack every output, in a test split that has labels for others."""
     image_size: int | None = None
-    """Larger pictures are reduced to it as they are read."""
+    """Larger images are reduced to this size as they are read."""
 
     def joined(self, other: "Split") -> "Split":
         return replace(
@@ -46,31 +70,36 @@ class Split:
             files=self.files + other.files,
             examples=self.examples + other.examples,
             digest=self.digest + other.digest,
-            blank_labels=Counter(self.blank_labels) + Counter(other.blank_labels),
+            missing_labels=Counter(self.missing_labels) + Counter(other.missing_labels),
         )
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A problem's data as shards in the cache, with the features fitted to it."""
+
     key: str
+    """The name of its cache entry."""
     features: Features
-    """With the statistics of the training split."""
+    """The features, with the statistics of the training split."""
     splits: Mapping[str, Split]
-    """Those that have any example."""
+    """The splits that have any example, by name."""
     digest: str
-    """Of the content alone, so it is the same for a copy of the data on another machine."""
+    """A digest of the content alone, so a copy of the data on another machine has the same."""
     skipped: int
+    """How many examples were unusable."""
     skipped_examples: list[tuple[str, str]]
-    """The first of the skipped examples: an id and a reason."""
+    """The first of the unusable examples, each as an id and a reason."""
     duplicates: Mapping[str, Mapping[str, int]]
-    """For the other splits, how many examples have the inputs of a training example."""
+    """For each other split, counts of the examples that have a training example's inputs."""
 
     @property
     def examples(self) -> dict[str, int]:
+        """The number of examples in each of the three splits."""
         return {name: self.splits[name].examples if name in self.splits else 0 for name in SPLITS}
 
     def with_settings(self, settings: Settings) -> "Prepared":
-        """Shards serve any encoder, so those settings come from the experiment."""
+        """Return it with an experiment's network settings. The shards do not depend on those."""
         features = self.features.with_settings(settings)
         splits = {name: replace(split, features=features) for name, split in self.splits.items()}
         return replace(self, features=features, splits=splits)
@@ -85,8 +114,9 @@ def shards_entry(key: str) -> CacheEntry:
 
 
 def load_prepared(key: str) -> Prepared | None:
+    """Return the prepared data under `key`, or None if the cache has no intact entry."""
     entry = shards_entry(key)
-    content: dict[str, Any] | None = entry.read()
+    content = entry.read()
     if content is None:
         return None
     features = features_from_config(content["features"])
@@ -98,12 +128,18 @@ def load_prepared(key: str) -> Prepared | None:
             examples=split["examples"],
             labelled=split["labelled"],
             digest=split["digest"],
-            shuffle_buffer=min(max(SHUFFLE_VALUES // values, 256), MOST_SHUFFLED),
-            blank_labels=split["blank_labels"],
+            shuffle_buffer=min(max(SHUFFLE_VALUES // values, 256), MAX_SHUFFLE_BUFFER),
+            missing_labels=split["blank_labels"],
             unlabelled=split["unlabelled"],
         )
         for name, split in content["splits"].items()
     }
-    skipped = [(example, reason) for example, reason in content["skipped_examples"]]
-    facts = content["digest"], content["skipped"], skipped, content.get("duplicates", {})
-    return Prepared(key, features, splits, *facts)
+    return Prepared(
+        key=key,
+        features=features,
+        splits=splits,
+        digest=content["digest"],
+        skipped=content["skipped"],
+        skipped_examples=[(example, reason) for example, reason in content["skipped_examples"]],
+        duplicates=content.get("duplicates", {}),
+    )

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,39 +19,38 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
-from tpuexp.data.duplicates import count_duplicates, input_digests, own_records
-from tpuexp.data.prepare import WriteElsewhere, shards_key
+from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
+from tpuexp.data.prepare import RemoteWriter, shards_key
 from tpuexp.data.records import encode_records
-from tpuexp.data.shards import missing_key, record_key, shards_entry
+from tpuexp.data.shards import Shard, missing_key, record_key, shards_entry
 from tpuexp.data.sources import open_source
-from tpuexp.data.storing import stored_pieces, stored_table
+from tpuexp.data.storing import stored_chunks, stored_table
+from tpuexp.typing import JsonObject
 
-_SKIPPED_KEPT = 1000
-_ROWS_A_SHARD = 32_768
-_BYTES_A_SHARD = 48_000_000
+_MAX_SKIPPED_LISTED = 1000
+_ROWS_PER_SHARD = 32_768
+_BYTES_PER_SHARD = 48_000_000
 _BYTES_ENCODED_AT_ONCE = 4_000_000
 
 
 @dataclass
 class _Written:
-    """What has been made of one part, or of several."""
+    """What writing some parts produced. A part's receipt stores it, under these names."""
 
-    shards: list[dict[str, Any]] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
     skipped: int = 0
-    skipped_examples: list[Any] = field(default_factory=list)
-    summaries: dict[str, Any] = field(default_factory=dict)
+    skipped_examples: list[tuple[str, str]] = field(default_factory=list)
+    summaries: JsonObject = field(default_factory=dict)
 
     def add(self, other: "_Written", features: Mapping[str, Feature]) -> None:
         self.shards += other.shards
         self.skipped += other.skipped
-        self.skipped_examples += other.skipped_examples[
-            : _SKIPPED_KEPT - len(self.skipped_examples)
-        ]
+        room = _MAX_SKIPPED_LISTED - len(self.skipped_examples)
+        self.skipped_examples += other.skipped_examples[:room]
         for name, summary in other.summaries.items():
-            known = self.summaries.get(name)
-            self.summaries[name] = (
-                summary if known is None else features[name].merge(known, summary)
-            )
+            if (known := self.summaries.get(name)) is not None:
+                summary = features[name].merge(known, summary)
+            self.summaries[name] = summary
 
 
 class _PartWriter:
@@ -71,83 +69,85 @@ class _PartWriter:
         for split, table in self._shard_tables(written, cancelled):
             name = f"{self.name}-{len(written.shards):05d}"
             written.add(_write_shard(self._entry, self._features, split, name, table), features)
-        files = [shard[kind] for shard in written.shards for kind in ("file", "inputs")]
+        files = [file for shard in written.shards for file in (shard["file"], shard["inputs"])]
         self._entry.write_receipt(self.name, files, asdict(written))
 
     def receipt(self) -> _Written | None:
         content = self._entry.read_receipt(self.name)
         return None if content is None else _Written(**content)
 
-    def _shard_tables(self, written: _Written, cancelled: threading.Event) -> Iterator[Any]:
-        waiting: dict[str, list[Any]] = defaultdict(list)
-        for piece in stored_pieces(self.part.read(), self._split, self._features):
+    def _shard_tables(
+        self, written: _Written, cancelled: threading.Event
+    ) -> Iterator[tuple[str, pa.Table]]:
+        """Yield a split and a table for each shard, and note skipped examples in `written`."""
+        pending: dict[str, list[pa.Table]] = defaultdict(list)
+        for chunk in stored_chunks(self.part.read(), self._split, self._features):
             if cancelled.is_set():
                 raise CancelledError
-            self.rows += piece.rows
-            written.add(_Written([], len(piece.skipped), piece.skipped), {})
-            for split, table in piece.splits.items():
-                tables = waiting[split]
+            self.rows += chunk.rows
+            written.add(_Written(skipped=len(chunk.skipped), skipped_examples=chunk.skipped), {})
+            for split, table in chunk.splits.items():
+                tables = pending[split]
                 if tables and tables[0].schema != table.schema:  # with labels, and without
-                    yield split, pa.concat_tables(waiting.pop(split))
-                    tables = waiting[split]
+                    yield split, pa.concat_tables(pending.pop(split))
+                    tables = pending[split]
                 tables.append(table)
-                is_long = sum(map(len, tables)) >= _ROWS_A_SHARD
-                if is_long or sum(table.nbytes for table in tables) >= _BYTES_A_SHARD:
-                    yield split, pa.concat_tables(waiting.pop(split))
-        yield from ((split, pa.concat_tables(tables)) for split, tables in waiting.items())
+                is_long = sum(map(len, tables)) >= _ROWS_PER_SHARD
+                if is_long or sum(table.nbytes for table in tables) >= _BYTES_PER_SHARD:
+                    yield split, pa.concat_tables(pending.pop(split))
+        yield from ((split, pa.concat_tables(tables)) for split, tables in pending.items())
 
 
 def _write_shard(
-    entry: CacheEntry, features: Features, split: str, stem: str, table: Any
+    entry: CacheEntry, features: Features, split: str, stem: str, table: pa.Table
 ) -> _Written:
     file, keys = f"{split}-{stem}.tfrecord", set(table.column_names)
-    is_blank = {
+    is_missing = {
         name: table[missing_key(name)].is_valid().to_numpy()
         for name in features.outputs
         if missing_key(name) in keys
     }
     inputs = file.replace(".tfrecord", ".inputs")
     entry.write(inputs, [input_digests(table, features.inputs)])
-    shard = {
+    shard: Shard = {
         "file": file,
         "inputs": inputs,
         "split": split,
         "digest": entry.write(file, _encoded(table)),
         "examples": len(table),
-        "labelled": len(is_blank) == len(features.outputs),
-        "blank_labels": {name: int(blank.sum()) for name, blank in is_blank.items()},
-        "unlabelled": int(np.all(list(is_blank.values()), axis=0).sum()),
+        "labelled": len(is_missing) == len(features.outputs),
+        "blank_labels": {name: int(rows.sum()) for name, rows in is_missing.items()},
+        "unlabelled": int(np.all(list(is_missing.values()), axis=0).sum()),
     }
+    if split != "train":
+        return _Written([shard])
     summaries = {}
-    for name, feature in features.all.items() if split == "train" else ():
+    for name, feature in features.all.items():
         if record_key(name) in keys:
             stored = table[record_key(name)]
-            stored = stored.filter(~is_blank[name]) if name in is_blank else stored
+            stored = stored.filter(~is_missing[name]) if name in is_missing else stored
             if len(stored) and type(feature).summarize is not Feature.summarize:
                 summaries[name] = feature.summarize(stored.combine_chunks())
     return _Written([shard], summaries=summaries)
 
 
 def _without_duplicates(entry: CacheEntry, features: Features, written: _Written) -> _Written:
-    """The training split, written and summarised anew. Every other example is still scored."""
-    counts = count_duplicates(entry, written.shards)
-    kept = replace(
-        written, shards=[s for s in written.shards if s["split"] != "train"], summaries={}
-    )
-    if not any(split["in_train"] for split in counts.values()):
+    """Rewrite the training split without the inputs that scored splits have. Those stay whole."""
+    if not any(split["in_train"] for split in count_duplicates(entry, written.shards).values()):
         return written
-    for number, records in enumerate(own_records(entry, written.shards)):
+    others = [shard for shard in written.shards if shard["split"] != "train"]
+    kept = replace(written, shards=others, summaries={})
+    for number, records in enumerate(records_only_in_train(entry, written.shards)):
         if records:
             table = stored_table(records, features)
-            kept.add(
-                _write_shard(entry, features, "train", f"kept-{number:05d}", table), features.all
-            )
+            shard = _write_shard(entry, features, "train", f"kept-{number:05d}", table)
+            kept.add(shard, features.all)
     dropped = sum(s["examples"] for s in written.shards) - sum(s["examples"] for s in kept.shards)
     notify(f"Dropped {dropped:,} training examples whose inputs are in another split too.")
     return kept
 
 
-def write_parts(config: Mapping[str, Any], key: str, numbers: Sequence[int]) -> None:
+def write_parts(config: JsonObject, key: str, numbers: Sequence[int]) -> None:
     """On a cluster's machine, write some parts of the entry `key`, which another one started."""
     experiment = Experiment.from_config(config)
     source = experiment.adapted(open_source(experiment.problem))
@@ -161,27 +161,30 @@ def write_parts(config: Mapping[str, Any], key: str, numbers: Sequence[int]) -> 
 
 
 def write_shards(
-    entry: CacheEntry, source: Source, elsewhere: WriteElsewhere | None, *, drop_duplicates: bool
+    entry: CacheEntry, source: Source, remote: RemoteWriter | None, *, drop_duplicates: bool
 ) -> None:
+    """Write every part, fit the features to the training split, and commit the entry."""
     entry.start()
     writers = _writers(entry, source)
-    if elsewhere:
-        _write_elsewhere(entry, writers, elsewhere)
+    if remote:
+        _write_remotely(entry, writers, remote)
     else:
         _write_in_parallel(writers)
     if done := sum(writer.was_done for writer in writers):
         notify(f"Resumed: {done:,} of {len(writers):,} parts had been prepared already.")
 
     written, by_name = _Written(), source.features.all
-    for writer in writers:  # from disk and in order, for flat memory and one result
+    for writer in writers:  # from disk for flat memory, and in order for a repeatable result
         receipt = writer.receipt()
         assert receipt is not None
         written.add(receipt, by_name)
     if drop_duplicates:
         written = _without_duplicates(entry, source.features, written)
-    fitted = source.features.mapped(partial(_fitted, written.summaries))
+    fitted = source.features.mapped(partial(_fit, written.summaries))
     names = dict.fromkeys(shard["split"] for shard in written.shards)
-    splits = {name: _split([s for s in written.shards if s["split"] == name]) for name in names}
+    splits = {
+        name: _describe_split([s for s in written.shards if s["split"] == name]) for name in names
+    }
     digests = {name: split["digest"] for name, split in splits.items()}
     content = {
         "features": fitted.to_config(),
@@ -196,26 +199,26 @@ def write_shards(
 
 def _writers(entry: CacheEntry, source: Source) -> list[_PartWriter]:
     parts = [(split, part) for split, members in source.parts().items() for part in members]
-    return [_PartWriter(entry, n, *pair, source.features) for n, pair in enumerate(parts)]
+    return [
+        _PartWriter(entry, n, split, part, source.features) for n, (split, part) in enumerate(parts)
+    ]
 
 
-def _write_elsewhere(
-    entry: CacheEntry, writers: list[_PartWriter], elsewhere: WriteElsewhere
-) -> None:
+def _write_remotely(entry: CacheEntry, writers: list[_PartWriter], remote: RemoteWriter) -> None:
     for writer in writers:
         writer.was_done = writer.receipt() is not None
     if missing := [number for number, writer in enumerate(writers) if not writer.was_done]:
-        elsewhere(entry, missing)
+        remote(entry, missing)
     if any(writers[number].receipt() is None for number in missing):
         raise UserError(
             f"The cluster's jobs wrote their parts, but {entry.folder} lacks some here.",
             "Every machine must share the cache. Once it does, the same command resumes.",
         )
     if not is_url(entry.folder):
-        atomic.remove_partial(entry.folder)  # of a job that was lost
+        atomic.remove_partial(entry.folder)  # left by a job that was lost
 
 
-def _fitted(summaries: Mapping[str, Any], name: str, feature: Feature) -> Feature:
+def _fit(summaries: JsonObject, name: str, feature: Feature) -> Feature:
     try:
         return feature.fit(summaries[name]) if name in summaries else feature
     except UserError as error:
@@ -223,7 +226,7 @@ def _fitted(summaries: Mapping[str, Any], name: str, feature: Feature) -> Featur
         raise
 
 
-def _encoded(table: Any) -> Iterator[bytes]:
+def _encoded(table: pa.Table) -> Iterator[bytes]:
     rows = max(len(table) * _BYTES_ENCODED_AT_ONCE // max(table.nbytes, 1), 1)
     for start in range(0, len(table), rows):
         part = table.slice(start, rows)
@@ -231,7 +234,7 @@ def _encoded(table: Any) -> Iterator[bytes]:
         yield encode_records({k: c.combine_chunks() for k, c in columns if c.null_count < len(c)})
 
 
-def _split(shards: list[dict[str, Any]]) -> dict[str, Any]:
+def _describe_split(shards: list[Shard]) -> JsonObject:
     examples = sum(shard["examples"] for shard in shards)
     unlabelled = sum(shard["unlabelled"] for shard in shards)
     return {

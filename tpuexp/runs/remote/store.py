@@ -8,19 +8,26 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
 
 
+@contextmanager
+def opening_url(url: str) -> Iterator[None]:
+    """Turn a failure to find or set up the URL's file system into a message for the user."""
+    try:
+        yield
+    except Exception as error:  # each file system has errors of its own
+        lines = [f"Cannot open {url}: {first_line(error)}"]
+        if isinstance(error, ImportError) and url.startswith(("gs:", "gcs:")):
+            lines.append("In tpuexp's folder: pip install '.[gcs]'")
+        raise UserError(*lines) from error
+
+
 class Store:
     def __init__(self, url: str) -> None:
         import fsspec
 
         self.url = url.rstrip("/")
-        protocol = url.partition("://")[0]
         self._has_folders = not atomic.is_object_store(url)
-        try:
+        with opening_url(url):
             self._files, root = fsspec.url_to_fs(url)
-        except Exception as error:  # each file system has errors of its own
-            lacks_extra = isinstance(error, ImportError) and protocol in ("gs", "gcs")
-            mend = ["In tpuexp's folder: pip install '.[gcs]'"] * lacks_extra
-            raise UserError(f"Cannot open {url}: {first_line(error)}", *mend) from error
         self._root = root.rstrip("/")
 
     def names(self, among: Collection[str]) -> list[str]:

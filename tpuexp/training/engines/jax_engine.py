@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
 from tpuexp.core import timing
-from tpuexp.data.batches import TrainingBatches, rows_of
+from tpuexp.data.batches import TrainingBatches
+from tpuexp.data.shards import rows_of
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training import optimizers
