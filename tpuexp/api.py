@@ -112,7 +112,7 @@ def check(
 def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared":
     """Write the shards that this experiment would train on, without TensorFlow."""
     from tpuexp.data.prepare import DataContext, prepare
-    from tpuexp.search.cluster.connection import connected
+    from tpuexp.search.cluster.pool import connected
 
     composition = resolve_auto(compose_one(create_hydra(config_dirs).config_loader, overrides))
     launcher = composition.launcher

@@ -10,9 +10,8 @@ import pytest
 from hydra.core.config_store import ConfigStore
 
 from tpuexp.core.errors import UserError
-from tpuexp.search.cluster.job_pool import JobPool
-from tpuexp.search.cluster.messages import Order
-from tpuexp.search.cluster.node import carry_out
+from tpuexp.search.cluster.jobs import Order, carry_out
+from tpuexp.search.cluster.pool import JobPool
 
 from commands import (
     QUICK,

@@ -13,11 +13,9 @@ from pathlib import Path
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.output import open_terminal
 from tpuexp.cloud import tony
-from tpuexp.cloud.job import Job
-from tpuexp.cloud.vertex_client import send
-from tpuexp.cloud.vertex_gpus import gpus_for
-from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, machine_spec
-from tpuexp.cloud.vertex_request import Placement, request_for
+from tpuexp.cloud.submission import Job
+from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, gpus_for, machine_spec
+from tpuexp.cloud.vertex_request import Placement, request_for, send
 from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
 

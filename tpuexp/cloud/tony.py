@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tpuexp.cloud.job import Job
+from tpuexp.cloud.submission import Job
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tpuexp.catalog.lookup import OUTPUT, entries, find
-from tpuexp.cloud.parameter_names import bare
+from tpuexp.cloud.vertex_trial import bare
 from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.importers.draft import Draft, Rule, Unsupported, in_section
 from tpuexp.importers.settings import Keys, Setting, flatten_config, string_value

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tpuexp.catalog.lookup import entries
-from tpuexp.cloud.parameter_names import bare, key_for
 from tpuexp.cloud.vertex_study import SCALES
+from tpuexp.cloud.vertex_trial import bare, key_for
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import alternatives, assign, leaf_hints
 from tpuexp.config.validation import check_value, describe, unknown_key

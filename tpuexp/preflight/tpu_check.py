@@ -7,9 +7,9 @@ from tpuexp.config.experiment import Experiment, check_batch_divides
 from tpuexp.config.stages import Stage
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, notify
-from tpuexp.preflight.estimate import Estimate, Request, estimate
 from tpuexp.preflight.installed import Installed
 from tpuexp.preflight.rehearsal.checking import rehearse
+from tpuexp.preflight.tpu_compiler import Estimate, Request, estimate
 from tpuexp.preflight.tpu_types import TpuType
 
 if TYPE_CHECKING:

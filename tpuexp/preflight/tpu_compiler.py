@@ -1,14 +1,15 @@
-"""Compiles the JAX steps for a TPU that is not here, in a process of its own."""
+"""Estimates memory and FLOPs by compiling the JAX steps for a TPU that is not attached."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from tpuexp.catalog.trainer import Hardware
+from tpuexp.catalog.trainer import Hardware, Precision
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import UserError
 from tpuexp.data.prepare import prepare
-from tpuexp.preflight.estimate import Estimate, Request
+from tpuexp.preflight.offline import run_offline
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.training.runtime import load_tensorflow
 
@@ -17,6 +18,33 @@ if TYPE_CHECKING:
 
 _GIB = 2**30
 _UNITS = {"M": 2**-10, "G": 1, "T": 2**10}
+
+
+@dataclass(frozen=True)
+class Request:
+    config: dict[str, Any]
+    stage: int
+    tpu: str
+    replicas: int
+    precision: Precision
+    has_libtpu: bool
+    """Without it the steps are only lowered."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    steps: list[str]
+    gib: float | None  # of one replica
+    flops: float | None  # of a train step, on all replicas
+    too_large: str | None = None  # the step that does not fit
+    fitting_batch: int | None = None
+    fitting_gib: float | None = None
+
+
+def estimate(request: Request) -> Estimate:
+    name = "The TPU compiler's process"
+    result: Estimate = run_offline(__name__, request, name)
+    return result
 
 
 class _TooLarge(Exception):

@@ -1,10 +1,16 @@
-"""One study of a sweep: checked, opened in its folder, and searched."""
+"""Runs one study of a sweep: checks that it may start or resume, opens it, and searches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from tpuexp.config.experiment import Experiment
+from tpuexp.config.keys import location_of
+from tpuexp.config.search import Search
+from tpuexp.config.validation import validate
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, notify
@@ -12,20 +18,20 @@ from tpuexp.data.cache import digest_of
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import shards_entry
 from tpuexp.runs.folder import readable_folder
-from tpuexp.runs.identity import plugins_of
+from tpuexp.runs.identity import check_plugins, content_digests, describe_file, identity, plugins_of
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import Goals
-from tpuexp.search.hosts.leader import Leader
-from tpuexp.search.hosts.workers import WorkersOfAllHosts
-from tpuexp.search.leaderboard import Leaderboard
-from tpuexp.search.overview import Overview
+from tpuexp.search.hosts.leader import Leader, WorkersOfAllHosts
+from tpuexp.search.leaderboard import Leaderboard, Overview
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.resuming import check_same_sweep, sweep_contents
 from tpuexp.search.scheduler import StudyScheduler
+from tpuexp.search.space import Choices, space_entries
 from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, holding, storage_errors
 from tpuexp.search.study import Study, read_records
-from tpuexp.search.workers.pool import StartWorker, WorkerPool
-from tpuexp.search.workers.worker_process import WorkerProcess
+from tpuexp.search.workers.pool import StartWorker, WorkerPool, WorkerProcess
+
+# Budgets, workers and what is done with the best may change; these may not.
+_DEFINING = ("metric", "constraints", "sampler", "pruner")
 
 
 class StudyRun:
@@ -155,3 +161,34 @@ def _earlier_study(plan: StudyPlan) -> Path | None:
         if folder.study_file.is_file():
             return folder.study_file
     raise ConfigError(f"search.start_from: {earlier.path} is not a sweep folder with a study.db.")
+
+
+def sweep_contents(plan: StudyPlan, data_digest: str) -> dict[str, str]:
+    """Digests of the data, and of each file that the model reads in any trial."""
+    digests = content_digests(plan.experiment, data_digest)
+    hints = plan.experiment.key_hints()
+    for parameter in plan.space.parameters:
+        if location_of(hints.get(parameter.key)) and isinstance(parameter.domain, Choices):
+            for value in filter(None, parameter.domain.values):
+                if Path(value).is_file():
+                    digests[f"{parameter.key}={value}"] = describe_file(Path(value))
+    return digests
+
+
+def check_same_sweep(folder: SweepFolder, plan: StudyPlan, digests: Mapping[str, str]) -> None:
+    if folder.has_config:
+        manifest = folder.manifest
+        check_plugins(manifest["plugins"], folder.path)
+        stored = _identity(folder.read_config(), manifest["contents"])
+        folder.refuse_differences(stored, _identity(plan.to_config(), digests))
+
+
+def _identity(config: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
+    # Validated again, so that a key added since it was stored counts at its default.
+    search = validate(Search, config["search"], "search")
+    return {
+        **identity(Experiment.from_config(config), digests),
+        **space_entries(search.space),
+        **{f"search.{key}": asdict(search)[key] for key in _DEFINING},
+        "search.storage": "a database" if search.storage else "study.db",
+    }

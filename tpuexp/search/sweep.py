@@ -12,12 +12,11 @@ from tpuexp.data.prepare import DataContext
 from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import output_folder
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.cluster.connection import Cluster, connected
 from tpuexp.search.cluster.launching import Launch
+from tpuexp.search.cluster.pool import Cluster, connected
 from tpuexp.search.hosts.follower import follow
 from tpuexp.search.hosts.leader import Leader, leading
-from tpuexp.search.leaderboard import Leaderboard
-from tpuexp.search.overview import check_same_studies
+from tpuexp.search.leaderboard import Leaderboard, check_same_studies
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study_run import StudyRun, opened_studies
 

@@ -1,4 +1,4 @@
-"""The launching process's part in a sweep: it starts the jobs, and follows their trials."""
+"""A sweep on a cluster: the launching process starts jobs, and each job joins the studies."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,14 @@ from urllib.parse import unquote
 
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.errors import split_password
-from tpuexp.core.events import Notice, Task, emit, notify
+from tpuexp.core.events import Event, Notice, Task, emit, listening, notify
+from tpuexp.data.prepare import DataContext
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.cluster.connection import Cluster
-from tpuexp.search.cluster.job_pool import POLL_SECONDS, JobPool
-from tpuexp.search.cluster.joining import join_sweep
-from tpuexp.search.cluster.messages import QUIT, RUN, SAVE, Order
+from tpuexp.search.cluster.jobs import POLL_SECONDS, QUIT, RUN, SAVE, Order
+from tpuexp.search.cluster.pool import Cluster, JobPool
 from tpuexp.search.leaderboard import Leaderboard
-from tpuexp.search.study_run import StudyRun
+from tpuexp.search.plan import StudyPlan
+from tpuexp.search.study_run import StudyRun, opened_studies
 from tpuexp.search.workers.pool import SAVING_SECONDS, STOPPING, with_shared_cores
 
 
@@ -147,3 +147,19 @@ class Launch:
 
 def _ended(standings: Leaderboard) -> set[int]:
     return {trial.number for trial in standings.trials if trial.state != "interrupted"}
+
+
+def join_sweep(plans: Sequence[StudyPlan], out: Path, notices: Path) -> list[str]:
+    """Returns why each study ended short of its trials."""
+
+    def pass_on(event: Event) -> None:
+        if isinstance(event, Notice):
+            with notices.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(asdict(event)) + "\n")
+
+    folder, data = SweepFolder(out), DataContext()
+    runs = [StudyRun(plan, folder, data, workers=1) for plan in plans]
+    with opened_studies(runs, folder) as studies, listening(pass_on):
+        for run, standings in zip(runs, studies, strict=True):
+            run.search(standings)
+        return [standings.stopped for standings in studies]

@@ -1,8 +1,9 @@
-"""Jobs as tasks on a Ray cluster."""
+"""Runs jobs as tasks on a Ray cluster, both for sweeps and for preparing data."""
 
 import os
 import shlex
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,14 +13,15 @@ from unittest.mock import patch
 
 import ray
 
+from tpuexp.config.experiment import Experiment
 from tpuexp.config.launcher import Launcher
 from tpuexp.core import interrupts
 from tpuexp.core.errors import ConfigError, UserError, first_line, without_passwords
-from tpuexp.core.events import notify
+from tpuexp.core.events import Task, notify
+from tpuexp.data.cache import CacheEntry
 from tpuexp.data.prepare import ClusterWriter
-from tpuexp.search.cluster.messages import Order, Report, thread_limits
-from tpuexp.search.cluster.node import carry_out
-from tpuexp.search.cluster.preparing import write_parts_on
+from tpuexp.search.cluster.jobs import POLL_SECONDS, Order, Report, carry_out, thread_limits
+from tpuexp.search.cluster.pool import JobPool, Start
 
 
 class RayJob:
@@ -114,3 +116,27 @@ def _connect(settings: Mapping[str, Any]) -> None:
             f"Cannot join a Ray cluster: {first_line(error)}",
             "Run this on one of its nodes, or set hydra.launcher.ray.init.address=HOST:PORT.",
         ) from error
+
+
+def write_parts_on(
+    start: Start, room: int, experiment: Experiment, entry: CacheEntry, parts: Sequence[int]
+) -> None:
+    from tpuexp.data.writing import write_parts  # it loads Arrow
+
+    # A share a job and not a part a job, since each job opens the source anew.
+    jobs = min(room, len(parts))
+    write = partial(write_parts, experiment.to_config(), entry.key)
+    orders = [Order.of(partial(write, parts[n::jobs]), [entry.folder]) for n in range(jobs)]
+    fleet, earlier = JobPool(start, orders, {}), entry.count_receipts()
+    with Task(f"Preparing in {jobs} job{'s' * (jobs > 1)}", len(parts), "parts") as task:
+        try:
+            fleet.launch(range(jobs))
+            while fleet.running:
+                time.sleep(POLL_SECONDS)
+                fleet.look()
+                if new := entry.count_receipts() - earlier - task.done:
+                    task.advance(new)
+                    fleet.note_progress()
+        finally:
+            fleet.cancel()
+            fleet.wait(5)

@@ -13,8 +13,7 @@ import submitit
 
 from tpuexp.config.launcher import Launcher
 from tpuexp.core.errors import UserError, first_line
-from tpuexp.search.cluster.messages import Order, Report, thread_limits
-from tpuexp.search.cluster.node import carry_out
+from tpuexp.search.cluster.jobs import Order, Report, carry_out, thread_limits
 
 # submitit takes these as they are, and the others with the executor's name before them.
 _COMMON_KEYS = (

@@ -17,10 +17,17 @@ from tpuexp.core.errors import JobError, UserError, disk_full
 from tpuexp.core.events import Notice, Task, emit, notify
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
-from tpuexp.search.hosts.agreement import check_same, description
-from tpuexp.search.hosts.link import JOINING_SECONDS, LOST, RESUME, Link, Message
+from tpuexp.search.hosts.link import (
+    JOINING_SECONDS,
+    LOST,
+    RESUME,
+    Link,
+    Message,
+    check_same,
+    description,
+)
 from tpuexp.search.workers.jobs import Job, Outcome
-from tpuexp.search.workers.worker_process import Died, WorkerProcess
+from tpuexp.search.workers.pool import Died, WorkerProcess
 
 
 def follow(group: HostGroup, studies: Mapping[str, Composition]) -> None:

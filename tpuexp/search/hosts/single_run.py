@@ -16,12 +16,10 @@ from tpuexp.data.shards import Prepared
 from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.search.hosts.leader import Leader
+from tpuexp.search.hosts.leader import Leader, WorkersOfAllHosts
 from tpuexp.search.hosts.link import RESUME
-from tpuexp.search.hosts.workers import WorkersOfAllHosts
 from tpuexp.search.workers.jobs import Job, Outcome
-from tpuexp.search.workers.pool import SAVING_SECONDS
-from tpuexp.search.workers.worker_process import Died
+from tpuexp.search.workers.pool import SAVING_SECONDS, Died
 
 
 def train_on_hosts(

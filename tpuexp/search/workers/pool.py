@@ -1,8 +1,11 @@
-"""Keeps worker processes busy with jobs, and replaces one that dies or hangs."""
+"""Keeps worker processes busy with jobs, and replaces any that dies or hangs."""
 
 import os
 import queue
+import signal
 import socket
+import subprocess
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,14 +17,75 @@ from typing import Any, Protocol
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.events import Notice, Progress, emit, notify
 from tpuexp.core.interrupts import Interrupted
+from tpuexp.core.processes import spawn
 from tpuexp.search.workers.jobs import EpochScored, Job, Outcome, Started
-from tpuexp.search.workers.worker_process import Died, WorkerProcess
 
 _TRIES = 2
 _START_UP_SECONDS = 300  # on top of a trial's timeout, for loading TensorFlow
 STOPPING = "Stopping. Running trials are saved; Ctrl-C again stops at once."
 SAVING_SECONDS = 25  # a preempted VM on Google Cloud has 30
 _POLL_SECONDS = 0.25
+
+
+class Died:
+    """Put in the inbox when a worker's pipe closes."""
+
+
+class WorkerProcess:
+    def __init__(self, environment: Mapping[str, str], log: Path, inbox: "queue.SimpleQueue[Any]"):
+        self.job: Job | None = None
+        self.deadline: float | None = None
+        self.timed_out = False
+        self._log = log
+        log.parent.mkdir(exist_ok=True)
+        log.unlink(missing_ok=True)
+        self._child = spawn("tpuexp.search.workers.worker", env=environment, log=log)
+        self._process = self._child.process
+        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def send(self, message: object) -> None:
+        self._child.send(message)
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def end_for_hanging(self) -> None:
+        self.timed_out, self.deadline = True, None
+        if hasattr(signal, "SIGUSR1"):
+            self._process.send_signal(signal.SIGUSR1)  # it logs where it hangs
+            time.sleep(0.2)
+        self._process.kill()
+
+    def cause_of_death(self) -> str:
+        try:
+            code = self._process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            return "its worker stopped answering"
+        if self.timed_out:
+            return "it ran past search.trial_timeout"
+        if code >= 0:
+            return f"its worker exited with code {code}"
+        name = signal.Signals(-code).name
+        return f"its worker was killed by {name}" + ", perhaps for memory" * (name == "SIGKILL")
+
+    def log_tail(self) -> str:
+        return self._child.log_tail()
+
+    def close(self, *, keep_log: bool) -> None:
+        self._child.close()
+        if not keep_log:
+            self._log.unlink(missing_ok=True)
+
+    def _listen(self, inbox: "queue.SimpleQueue[Any]") -> None:
+        try:
+            for message in self._child.messages():
+                inbox.put((self, message))
+        finally:
+            inbox.put((self, Died()))
 
 
 class Worker(Protocol):

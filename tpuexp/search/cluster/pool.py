@@ -1,19 +1,51 @@
-"""Keeps a cluster's jobs running: it replaces one that is lost, and leaves none behind."""
+"""Connects to a cluster and keeps its jobs running, replacing any that is lost.
+
+Hydra's stock launchers supply their config keys, but their `launch` is not called. It blocks until
+all jobs end, cannot cancel or replace one, and writes the whole config, with its password, to disk.
+"""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
+from tpuexp.config.launcher import Launcher
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
-from tpuexp.search.cluster.messages import Order
+from tpuexp.data.prepare import ClusterWriter
+from tpuexp.search.cluster.jobs import POLL_SECONDS, Order, Report
 
-if TYPE_CHECKING:
-    from tpuexp.search.cluster.connection import RemoteJob
 
-Start = Callable[[Sequence[Order], Mapping[str, str]], Sequence["RemoteJob"]]
+class RemoteJob(Protocol):
+    def report(self) -> Report | None:
+        """None while it waits or runs."""
 
-POLL_SECONDS = 0.25
+    def cancel(self) -> None: ...
+
+
+class Cluster(Protocol):
+    def start(self, orders: Sequence[Order], secrets: Mapping[str, str]) -> Sequence[RemoteJob]:
+        """`secrets` are environment variables that must reach no file."""
+
+    def spread(self) -> ClusterWriter | None:
+        """How to prepare data on it, if it does that."""
+
+
+@contextmanager
+def connected(launcher: Launcher) -> Iterator[Cluster]:
+    if launcher.kind == "ray":
+        from tpuexp.search.cluster.on_ray import ray_cluster
+
+        with ray_cluster(launcher) as cluster:
+            yield cluster
+    else:
+        from tpuexp.search.cluster.on_submitit import SubmititCluster
+
+        yield SubmititCluster(launcher)
+
+
+Start = Callable[[Sequence[Order], Mapping[str, str]], Sequence[RemoteJob]]
+
 _TRIES = 3
 _WORTHWHILE_SECONDS = 600  # a job that saved after this long has moved its trial on
 
