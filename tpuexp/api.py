@@ -118,7 +118,7 @@ def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Pre
     launcher = composition.launcher
     if launcher and launcher.kind == "ray":
         with connected(launcher) as cluster:
-            return prepare(composition.experiment, DataContext(cluster.spread()))
+            return prepare(composition.experiment, DataContext(cluster.shard_writer()))
     if launcher:
         notify(f"Only Ray spreads preparing. With {launcher} it is done here.", warning=True)
     return prepare(composition.experiment)

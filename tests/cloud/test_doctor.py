@@ -59,7 +59,7 @@ def test_a_conflict_exits_2_with_its_commands(packages, chip, words):
 
 
 @pytest.mark.parametrize(
-    ("packages", "python", "what", "mend"),
+    ("packages", "python", "what", "fix"),
     [
         ("tensorflow-tpu=2.19.1 tensorflow=2.22.0", 12, "overwrite", TENSORFLOW_RECIPE),
         ("tensorflow-tpu=2.20.0", 12, "aborts", TENSORFLOW_RECIPE),
@@ -68,13 +68,13 @@ def test_a_conflict_exits_2_with_its_commands(packages, chip, words):
         ("tensorflow-tpu=2.19.1 jax=0.10.2 libtpu=0.0.42.1", 12, "cannot both", JAX_RECIPE),
     ],
 )
-def test_the_tpu_build_is_mended_as_this_python_allows(packages, python, what, mend):
+def test_the_tpu_build_is_mended_as_this_python_allows(packages, python, what, fix):
     install(packages)
     setup = Setup(Installed(["site"]), (3, python), ["v5e"], None, TENSORFLOW_RECIPE, JAX_RECIPE)
     (conflict,) = setup.conflicts()
     assert what in conflict.what
-    assert conflict.mend.startswith("pip uninstall -y tensorflow")
-    assert conflict.mend.endswith(mend)
+    assert conflict.fix.startswith("pip uninstall -y tensorflow")
+    assert conflict.fix.endswith(fix)
 
 
 def test_a_build_whose_files_went_with_another_is_caught():
@@ -118,7 +118,7 @@ def test_a_gcsfs_that_the_tpu_builds_protobuf_broke_is_caught():
     setup = Setup(Installed(["site"]), (3, 12), ["v5e"], None, TENSORFLOW_RECIPE, JAX_RECIPE)
     (conflict,) = setup.conflicts()
     assert conflict.what == "gcsfs does not import on protobuf 5.29.6."
-    assert conflict.mend.endswith("tensorflow-tpu==2.19.1 gcsfs")
+    assert conflict.fix.endswith("tensorflow-tpu==2.19.1 gcsfs")
 
 
 def test_it_finds_this_environment_sound_and_loads_no_framework():

@@ -4,13 +4,14 @@ import signal
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 from hydra.core.config_store import ConfigStore
 
 from tpuexp.core.errors import UserError
-from tpuexp.search.cluster.jobs import Order, carry_out
+from tpuexp.search.cluster.jobs import JobSpec, run_job
 from tpuexp.search.cluster.pool import JobPool
 
 from commands import (
@@ -61,14 +62,14 @@ def test_a_detached_config_needs_no_variables_and_holds_no_password(monkeypatch)
 
 
 def test_a_job_says_that_it_cannot_see_the_cache(tmp_path):
-    report = carry_out(Order.of(os.getpid, [tmp_path / "shards"]), {})
-    assert report.state == "refused"
-    assert f"cannot see {tmp_path}/shards" in report.lines[0] and "TPUEXP_CACHE" in report.lines[1]
+    result = run_job(JobSpec.of(os.getpid, [tmp_path / "shards"]), {})
+    assert result.state == "refused"
+    assert f"cannot see {tmp_path}/shards" in result.lines[0] and "TPUEXP_CACHE" in result.lines[1]
 
 
 class InThisProcess:
-    def __init__(self, order):
-        self.report = partial(carry_out, order, {})
+    def __init__(self, spec):
+        self.result = partial(run_job, spec, {})
 
     def cancel(self):
         pass
@@ -76,12 +77,13 @@ class InThisProcess:
 
 @pytest.mark.slow
 def test_a_job_that_keeps_dying_is_given_up(notices):
-    order = Order.of(partial(sys.exit, "no such driver"), [])
-    fleet = JobPool(lambda orders, secrets: [InThisProcess(o) for o in orders], [order], {})
-    fleet.launch([0])
+    spec = JobSpec.of(partial(sys.exit, "no such driver"), [])
+    cluster = SimpleNamespace(start=lambda specs, secrets: [InThisProcess(s) for s in specs])
+    pool = JobPool(cluster, [spec], {})
+    pool.launch([0])
     with pytest.raises(UserError, match=r"(?s)3 jobs in a row.*code 1.*no such driver"):
         for _ in range(3):
-            fleet.look()
+            pool.poll()
     assert len(notices) == 2
 
 

@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
         if passed_over:
             terminal.line(f"Warning: {passed_over}", "yellow")
         if conflicts:
-            raise UserError(*(line for c in conflicts for line in (c.what, f"  {c.mend}")))
+            raise UserError(*(line for c in conflicts for line in (c.what, f"  {c.fix}")))
         for line in _advice(setup):
             terminal.line(line)
         terminal.line("OK: no conflicts.", "green")

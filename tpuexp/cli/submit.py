@@ -13,9 +13,9 @@ from pathlib import Path
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.output import open_terminal
 from tpuexp.cloud import tony
-from tpuexp.cloud.submission import Job
-from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, gpus_for, machine_spec
-from tpuexp.cloud.vertex_request import Placement, request_for, send
+from tpuexp.cloud.submission import Submission
+from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, choose_gpus, machine_spec
+from tpuexp.cloud.vertex_request import VertexOptions, build_request, send
 from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
 
@@ -45,11 +45,11 @@ def _vertex(arguments: list[str]) -> None:
         if not (getattr(options, flag) or options.dry_run):
             raise UserError(f"Submitting needs --{flag}. See `tpuexp submit vertex --help`.")
         setattr(options, flag, getattr(options, flag) or placeholder)
-    gpus = gpus_for(options.accelerator, options.accelerators, options.machine)
+    gpus = choose_gpus(options.accelerator, options.accelerators, options.machine)
     job = _job(options, has_accelerator=bool(options.tpu or gpus))
     is_tuning = options.multirun and not (options.tpu or options.custom_job)
     machine = machine_spec(job, options.machine, options.tpu, gpus, is_tuning=is_tuning)
-    place = Placement(
+    place = VertexOptions(
         project=options.project,
         region=options.region,
         image=options.image,
@@ -61,7 +61,7 @@ def _vertex(arguments: list[str]) -> None:
         service_account=options.service_account,
         in_image=[folder.absolute() for folder in options.in_image],
     )
-    request = request_for(job, place, is_tuning=is_tuning)
+    request = build_request(job, place, is_tuning=is_tuning)
     if options.dry_run:
         print(json.dumps(request.to_json(), indent=2))
         return
@@ -108,7 +108,7 @@ def _vertex_parser() -> Parser:
 
 def _tony(arguments: list[str]) -> None:
     options = _tony_parser().parse(arguments)
-    cluster = tony.Cluster(
+    cluster = tony.TonyOptions(
         workers=options.workers,
         servers=options.ps,
         memory=options.memory,
@@ -160,9 +160,9 @@ def _parser(service: str, description: str) -> Parser:
     return parser
 
 
-def _job(options: argparse.Namespace, *, has_accelerator: bool) -> Job:
+def _job(options: argparse.Namespace, *, has_accelerator: bool) -> Submission:
     with _without_credentials() if options.dry_run else nullcontext():
-        return Job.of(
+        return Submission.of(
             parse_overrides(options),
             options.config_dir,
             is_sweep=options.multirun,

@@ -90,10 +90,10 @@ def _sweep(terminal: Terminal, options: argparse.Namespace, overrides: Overrides
     if result is None:
         terminal.line(_NOT_THE_CHIEF)
         return 0
-    from tpuexp.search.leaderboard import by_problem, leaderboard
+    from tpuexp.search.leaderboard import by_problem, rank_trials
 
     for studies in by_problem(result.studies):
-        if ranked := leaderboard(studies):
+        if ranked := rank_trials(studies):
             summaries.show_leaderboard(terminal, studies, ranked)
             _show_best(terminal, options, overrides, *ranked[0])
     folder = result.folder.path
@@ -147,11 +147,11 @@ def _show_best(
 def _show_sweep_summary(terminal: Terminal, result: "SweepResult") -> None:
     from tpuexp.report.advice import advice_for_study
     from tpuexp.report.views import StudyView
-    from tpuexp.search.leaderboard import by_problem, count_states, leaderboard
+    from tpuexp.search.leaderboard import by_problem, count_states, rank_trials
 
     terminal.line()
     for studies in by_problem(result.studies):
-        if not result.interruption and (ranked := leaderboard(studies)):
+        if not result.interruption and (ranked := rank_trials(studies)):
             best, _ = ranked[0]
             summaries.show_advice(terminal, advice_for_study(StudyView.load("", best.folder)))
     for study in result.studies:

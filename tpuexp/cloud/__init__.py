@@ -1,1 +1,1 @@
-"""Jobs for other people's machines: Vertex AI and TonY."""
+"""Submits experiments to Vertex AI and TonY, and runs them as Vertex AI trials."""

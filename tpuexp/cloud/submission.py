@@ -1,11 +1,10 @@
-"""An experiment as the arguments that repeat it on a machine that has none of the user's files."""
+"""Turns an experiment into arguments that repeat it on a machine without the user's files."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.plugins import plugin_conf_folders
 from tpuexp.config.composition import Composition, compose_run
@@ -19,16 +18,19 @@ from tpuexp.runs.identity import locations, plugins_of
 from tpuexp.search.plan import StudyPlan, plan_studies
 from tpuexp.search.space import Choices
 
-CLUSTER_TRAINERS = ("multi_worker", "parameter_server")
+_CLUSTER_TRAINERS = ("multi_worker", "parameter_server")
 
 
 @dataclass(frozen=True)
-class Job:
+class Submission:
+    """A run or a sweep that is to be sent to another machine."""
+
     compositions: Sequence[Composition]
     plans: Sequence[StudyPlan]
     """Empty, unless it is a sweep."""
     overrides: Overrides
     has_own_files: bool
+    """Whether the config uses the user's files, and so must be sent in full."""
 
     @classmethod
     def of(
@@ -38,12 +40,13 @@ class Job:
         *,
         is_sweep: bool,
         has_accelerator: bool,
-    ) -> "Job":
+    ) -> "Submission":
         loader = create_hydra(config_dirs).config_loader
-        plans = plan_studies(loader, overrides, has_accelerator=has_accelerator) if is_sweep else []
-        compositions = [plan.composition for plan in plans] or [
-            resolve_auto(compose_run(loader, overrides))
-        ]
+        if is_sweep:
+            plans = plan_studies(loader, overrides, has_accelerator=has_accelerator)
+            compositions = [plan.composition for plan in plans]
+        else:
+            plans, compositions = [], [resolve_auto(compose_run(loader, overrides))]
         # An experiment file from elsewhere is stored under a name that starts with _.
         has_own_files = len(conf_folders(config_dirs)) > 1 + len(plugin_conf_folders()) or any(
             str(composition.choices["experiment"]).startswith("_") for composition in compositions
@@ -72,10 +75,11 @@ class Job:
     def dated_name(self) -> str:
         experiment = self.compositions[0].experiment
         name = f"{experiment.problem.name}_{experiment.model.name}"
-        return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}{'_sweep' * bool(self.plans)}"
+        suffix = "_sweep" if self.plans else ""
+        return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}{suffix}"
 
     def local_paths(self) -> Iterator[tuple[str, str]]:
-        """Each key that has the job read from a disk, with its path."""
+        """Yield each key whose value is a path on a local disk, with that path."""
         named = [pair for c in self.compositions for pair in locations(c.experiment).items()]
         for plan in self.plans:
             hints = plan.experiment.key_hints()
@@ -89,8 +93,8 @@ class Job:
             if location and "://" not in (path := location.removeprefix("file://")):
                 yield key, path
 
-    def arguments(self, changes: Mapping[str, Any], *, with_search: bool) -> list[str]:
-        """Without the search, they train one trial, whose values are still to be added."""
+    def arguments(self, changes: Mapping[str, object], *, with_search: bool) -> list[str]:
+        """Return the job's arguments. Without the search they train one trial, given its values."""
         typed = self.overrides.typed
         swept = {key for plan in self.plans for key in plan.space.keys} | {*self.overrides.sweeps}
         # The job starts in another working directory.
@@ -107,7 +111,7 @@ class Job:
                 and (with_search or (key.partition(".")[0] != "search" and key not in swept))
             ]
         kept += [f"{key}={format_value(value)}" for key, value in {**absolute, **changes}.items()]
-        return kept + ["-m"] * with_search
+        return [*kept, "-m"] if with_search else kept
 
     def check_cluster(self, workers: int, servers: int) -> None:
         """Refuse a trainer that would not use these tasks, or would miss some."""
@@ -123,7 +127,7 @@ class Job:
                 "trainer=parameter_server needs --ps 1 and --workers 2, or more.",
                 "The first worker coordinates the others.",
             )
-        if workers > 1 and self.trainer not in CLUSTER_TRAINERS:
+        if workers > 1 and self.trainer not in _CLUSTER_TRAINERS:
             raise UserError(
                 f"With trainer={self.trainer}, each of {workers} workers would train alone.",
                 "Add trainer=multi_worker or trainer=parameter_server, or give --workers 1.",
@@ -132,6 +136,6 @@ class Job:
     def _as_json(self, with_search: bool) -> str:
         # Unresolved, so that a value that refers to a swept key follows it.
         config = {k: v for k, v in self.compositions[0].unresolved.items() if k != "out"}
-        config["hparams"] = {**config["hparams"], "name": "default"}  # which adds nothing
+        config["hparams"] = {**config["hparams"], "name": "default"}  # this set adds no values
         config["search"] = self.plans[0].to_config()["search"] if with_search else None
         return json.dumps(config, separators=(",", ":"))

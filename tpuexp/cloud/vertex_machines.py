@@ -1,11 +1,13 @@
 """Chooses a Vertex AI machine, following Vertex's table of compute resources for training."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tpuexp.cloud.submission import Job
+from tpuexp.cloud.submission import Submission
 from tpuexp.core.errors import ConfigError, UserError, some
+from tpuexp.typing import JsonObject
 
 Counts = dict[str, tuple[int, ...]]
+"""The numbers of GPUs that each machine type can have."""
 
 
 class Gpus(NamedTuple):
@@ -53,6 +55,7 @@ _MACHINES: dict[str, Counts] = {
     "NVIDIA_B200": _by_count("a4-highgpu", 8),
     "NVIDIA_GB200": _by_count("a4x-highgpu", 4),
 }
+# The machines that always come with one kind of GPU.
 _BUILT_IN = {
     machine: kind
     for kind, machines in _MACHINES.items()
@@ -61,12 +64,8 @@ _BUILT_IN = {
 }
 
 
-def comes_with_gpus(machine: str) -> bool:
-    return machine in _BUILT_IN
-
-
-def gpus_for(accelerator: str | None, number: int | None, machine: str | None) -> Gpus | None:
-    """What the flags leave open follows from the others."""
+def choose_gpus(accelerator: str | None, number: int | None, machine: str | None) -> Gpus | None:
+    """Complete the GPU flags that are missing from those that are given."""
     kind = accelerator.upper().replace("-", "_") if accelerator else _BUILT_IN.get(machine or "")
     if not kind:
         return None
@@ -98,7 +97,7 @@ def gpus_for(accelerator: str | None, number: int | None, machine: str | None) -
 
 
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
-TPUS: dict[str, dict[str, Any]] = {
+TPUS: dict[str, JsonObject] = {
     **{
         f"v{n}-8": {"machineType": "cloud-tpu", "acceleratorType": f"TPU_V{n}"}
         | {"acceleratorCount": 8}
@@ -115,13 +114,14 @@ DEFAULT_MACHINE = "n1-standard-8"
 
 
 def machine_spec(
-    job: Job,
+    job: Submission,
     machine: str | None,
     tpu: str | None,
     gpus: Gpus | None,
     *,
     is_tuning: bool,
-) -> dict[str, Any]:
+) -> JsonObject:
+    """Return the workers' `MachineSpec`, and refuse one that the trainer would not use."""
     trainer = job.trainer
     workers = max((plan.search.workers for plan in job.plans), default=1)
     if tpu:
@@ -149,7 +149,7 @@ def machine_spec(
     return {"machineType": machine, "acceleratorType": kind, "acceleratorCount": count}
 
 
-def server_spec(worker: dict[str, Any]) -> dict[str, Any]:
-    """A parameter server has no GPU, and some machines cannot be had without."""
+def server_spec(worker: JsonObject) -> JsonObject:
+    """Return a parameter server's `MachineSpec`: the worker's machine, if it comes without GPUs."""
     machine = worker["machineType"]
-    return {"machineType": DEFAULT_MACHINE if comes_with_gpus(machine) else machine}
+    return {"machineType": DEFAULT_MACHINE if machine in _BUILT_IN else machine}

@@ -5,25 +5,26 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from tpuexp.cloud.submission import Job
+from tpuexp.cloud.submission import Submission
 from tpuexp.cloud.vertex_machines import server_spec
 from tpuexp.cloud.vertex_study import tuning_fields
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.data import cache
+from tpuexp.typing import JsonObject
 
 _MOUNTED_BUCKETS = Path("/gcs")
 _TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class VertexOptions:
     project: str
     region: str
     image: str
     bucket: str | None
-    machine: dict[str, Any]
+    machine: JsonObject
     workers: int
     servers: int
     spot: bool
@@ -32,37 +33,38 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Request:
+class VertexRequest:
     parent: str
     kind: Literal["CustomJob", "HyperparameterTuningJob"]
-    body: dict[str, Any]
+    body: JsonObject
     out: str
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {"parent": self.parent, self.kind[0].lower() + self.kind[1:]: self.body}
 
 
-def request_for(job: Job, place: Placement, *, is_tuning: bool) -> Request:
-    job.check_cluster(place.workers, place.servers)
-    _check_paths(job, place.in_image)
+def build_request(job: Submission, options: VertexOptions, *, is_tuning: bool) -> VertexRequest:
+    """Build a tuning job, or a custom job that runs tpuexp's own command."""
+    job.check_cluster(options.workers, options.servers)
+    _check_paths(job, options.in_image)
     name = job.dated_name()
-    out = _out(job, place.bucket, name)
-    parent = f"projects/{place.project}/locations/{place.region}"
+    out = _output_url(job, options.bucket, name)
+    parent = f"projects/{options.project}/locations/{options.region}"
     if not is_tuning:
-        spec = _job_spec(place, job.arguments({"out": out}, with_search=bool(job.plans)), out)
-        return Request(parent, "CustomJob", {"displayName": name, "jobSpec": spec}, out)
+        spec = _job_spec(options, job.arguments({"out": out}, with_search=bool(job.plans)), out)
+        return VertexRequest(parent, "CustomJob", {"displayName": name, "jobSpec": spec}, out)
     fields, plan = tuning_fields(job.plans), job.plans[0]
     # No out: Vertex gives each trial a folder of its own, in AIP_MODEL_DIR.
     changes = {"problem.metric": fields["studySpec"]["metrics"][0]["metricId"]}
     arguments = job.arguments(changes | {"seed": plan.seeds[0]}, with_search=False)
-    spec = _job_spec(place, arguments, out)
+    spec = _job_spec(options, arguments, out)
     if seconds := plan.search.trial_timeout:
         spec["scheduling"]["timeout"] = f"{max(round(seconds), 1)}s"
     body = {"displayName": name, **fields, "trialJobSpec": spec}
-    return Request(parent, "HyperparameterTuningJob", body, out)
+    return VertexRequest(parent, "HyperparameterTuningJob", body, out)
 
 
-def _check_paths(job: Job, in_image: Sequence[Path]) -> None:
+def _check_paths(job: Submission, in_image: Sequence[Path]) -> None:
     for key, path in job.local_paths():
         if not any(map(Path(path).is_relative_to, (_MOUNTED_BUCKETS, *in_image))):
             raise UserError(
@@ -72,7 +74,7 @@ def _check_paths(job: Job, in_image: Sequence[Path]) -> None:
             )
 
 
-def _out(job: Job, bucket: str | None, name: str) -> str:
+def _output_url(job: Submission, bucket: str | None, name: str) -> str:
     if job.out and not job.out.startswith("gs://"):
         raise UserError(f"out={job.out} would be lost with the job's machine. Give a gs:// URL.")
     if job.out:
@@ -82,28 +84,35 @@ def _out(job: Job, bucket: str | None, name: str) -> str:
     return f"gs://{bucket.removeprefix('gs://').strip('/')}/{name}"
 
 
-def _job_spec(place: Placement, arguments: list[str], out: str) -> dict[str, Any]:
-    container: dict[str, Any] = {"imageUri": place.image, "command": ["tpuexp"], "args": arguments}
+def _job_spec(options: VertexOptions, arguments: list[str], out: str) -> JsonObject:
+    container: JsonObject = {
+        "imageUri": options.image,
+        "command": ["tpuexp"],
+        "args": arguments,
+    }
     if (shared := os.environ.get(cache.VARIABLE, "")).startswith("gs://"):
         container["env"] = [{"name": cache.VARIABLE, "value": shared}]
     # The pools' order gives their roles: the chief, the other workers, the parameter servers.
-    sizes = [(1, place.machine), (place.workers - 1, place.machine)]
-    sizes.append((place.servers, server_spec(place.machine)))
+    sizes = [(1, options.machine), (options.workers - 1, options.machine)]
+    sizes.append((options.servers, server_spec(options.machine)))
     pools = [
         {"machineSpec": machine, "replicaCount": count, "containerSpec": container}
         for count, machine in sizes
         if count
     ]
-    scheduling: dict[str, Any] = {"restartJobOnWorkerRestart": len(pools) > 1}
-    return {
+    spec: JsonObject = {
         "workerPoolSpecs": pools,
         "baseOutputDirectory": {"outputUriPrefix": out},
-        "scheduling": scheduling | ({"strategy": "SPOT"} if place.spot else {}),
-        **({"serviceAccount": place.service_account} if place.service_account else {}),
+        "scheduling": {"restartJobOnWorkerRestart": len(pools) > 1},
     }
+    if options.spot:
+        spec["scheduling"]["strategy"] = "SPOT"
+    if options.service_account:
+        spec["serviceAccount"] = options.service_account
+    return spec
 
 
-def send(request: Request, endpoint: str) -> str:
+def send(request: VertexRequest, endpoint: str) -> str:
     """Create the job, and return its resource name."""
     try:
         from google.api_core.exceptions import GoogleAPIError
@@ -135,11 +144,11 @@ def send(request: Request, endpoint: str) -> str:
     except OSError as error:
         raise UserError(
             f"No answer from {endpoint}: {first_line(error)}",
-            "Before you submit again, look whether the job was created.",
+            "Before you submit again, check whether the job was created.",
         ) from error
 
 
-def _client(endpoint: str) -> Any:
+def _client(endpoint: str) -> object:
     from google.auth.credentials import AnonymousCredentials
     from google.cloud.aiplatform_v1.services.job_service import JobServiceClient, transports
 

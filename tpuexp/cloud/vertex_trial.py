@@ -12,7 +12,7 @@ from tpuexp.runs.result import RunResult
 
 _METRIC_FILE, _TRIAL_ID = "CLOUD_ML_HP_METRIC_FILE", "CLOUD_ML_TRIAL_ID"
 _DEFAULT_METRIC_FILE = "/tmp/hypertune/output.metrics"
-_MOST_LINES = 100  # as many as cloudml-hypertune keeps
+_MAX_MEASUREMENTS = 100  # as many as cloudml-hypertune keeps
 # What other training programs commonly call our keys.
 _NAMES = {
     "hparams.learning_rate": "lr base_learning_rate base_lr initial_learning_rate init_lr",
@@ -33,21 +33,23 @@ _NAMES = {
 }
 
 
-def bare(name: str) -> str:
-    """The same for learning_rate, learning-rate and learningRate."""
+def normalize_name(name: str) -> str:
+    """Return one form for learning_rate, learning-rate and learningRate."""
     return re.sub(r"[-_ ]", "", name).lower()
 
 
 _KEYS = {
-    bare(name): key
+    normalize_name(name): key
     for key, others in _NAMES.items()
     for name in (key.partition(".")[2], *others.split())
 }
 
 
 def key_for(name: str) -> str | None:
-    """Our key for a parameter that has a common name, or is named by our key."""
-    return name if name.startswith(("problem.", "model.", "hparams.")) else _KEYS.get(bare(name))
+    """Return the dotted key for a parameter's common name, or the name if it is such a key."""
+    if name.startswith(("problem.", "model.", "hparams.")):
+        return name
+    return _KEYS.get(normalize_name(name))
 
 
 def is_trial() -> bool:
@@ -55,20 +57,22 @@ def is_trial() -> bool:
 
 
 def as_overrides(arguments: Sequence[str]) -> list[str]:
-    """The arguments with the job's folder as `out`, and a trial's flags as KEY=VALUE."""
+    """Set `out` to the job's folder, and turn a trial's `--name value` flags into KEY=VALUE."""
     folder = os.environ.get("AIP_MODEL_DIR")
     plain = [f"out={folder}"] if folder else []  # first, so that an out= that is given wins
     values = []
     remaining = iter(arguments)
     for argument in remaining:
         name, equals, text = argument.removeprefix("--").partition("=")
-        if not (is_trial() and argument.startswith("--") and (key := key_for(name))):
+        key = key_for(name) if is_trial() and argument.startswith("--") else None
+        if key is None:
             plain.append(argument)
-        elif value := text if equals else next(remaining, ""):
-            whole = re.fullmatch(r"(-?\d+)\.0*", value)  # a discrete value comes as 128.0
-            values.append(f"{key}={whole[1] if whole else value}")
-        else:
+            continue
+        value = text if equals else next(remaining, "")
+        if not value:
             raise UserError(f"--{name} needs a value.")
+        whole = re.fullmatch(r"(-?\d+)\.0*", value)  # a discrete value comes as 128.0
+        values.append(f"{key}={whole[1] if whole else value}")
     return plain + values
 
 
@@ -88,7 +92,7 @@ def report(folder: Path, result: RunResult) -> None:
     measurements = [
         {"checkpoint_path": "", "global_step": str(step), "timestamp": now, "trial": trial}
         | {result.metric: str(value)}
-        for step, value in points[-_MOST_LINES:]
+        for step, value in points[-_MAX_MEASUREMENTS:]
     ]
     file = Path(os.environ.get(_METRIC_FILE) or _DEFAULT_METRIC_FILE)
     try:

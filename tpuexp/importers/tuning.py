@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tpuexp.catalog.lookup import OUTPUT, entries, find
-from tpuexp.cloud.vertex_trial import bare
+from tpuexp.cloud.vertex_trial import normalize_name
 from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.importers.draft import Draft, Rule, Unsupported, in_section
 from tpuexp.importers.settings import Keys, Setting, flatten_config, string_value
@@ -75,7 +75,7 @@ def convert(config: JsonObject, names: Mapping[str, str]) -> Draft:
 
 
 def _field(keys: Keys) -> str:
-    return ".".join(bare(str(key)) for key in keys)
+    return ".".join(normalize_name(str(key)) for key in keys)
 
 
 def _is_leaf(keys: Keys) -> bool:
@@ -114,11 +114,11 @@ def _translate_metric(theirs: str, names: Mapping[str, str]) -> tuple[str, str]:
         if (name := ours.rpartition("/")[2]) not in directions:
             raise ConfigError.unknown("metric", name, directions)
         return ours, directions[name]
-    word = bare(theirs.rpartition("/")[2])
+    word = normalize_name(theirs.rpartition("/")[2])
     for prefix in ("validation", "val", "eval"):
         word = word.removeprefix(prefix)
     for name, direction in directions.items():
-        if bare(name) == _METRICS.get(word, word):
+        if normalize_name(name) == _METRICS.get(word, word):
             return name, direction
     raise Unsupported(f"tpuexp has no such metric; name one with --map {theirs}=METRIC")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tpuexp.catalog.lookup import entries
 from tpuexp.cloud.vertex_study import SCALES
-from tpuexp.cloud.vertex_trial import bare, key_for
+from tpuexp.cloud.vertex_trial import key_for, normalize_name
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import alternatives, assign, leaf_hints
 from tpuexp.config.validation import check_value, describe, unknown_key
@@ -59,7 +59,7 @@ class ParameterConverter:
         hidden = ("parametername", "parameterid", _CHILDREN)
         shown = item
         if fields and isinstance(item, dict):
-            shown = {k: v for k, v in item.items() if bare(str(k)) not in hidden}
+            shown = {k: v for k, v in item.items() if normalize_name(str(k)) not in hidden}
         setting = Setting(listed.keys, shown, f"{listed.label}[{name}]")
         self.settings.append(setting)
         self.names.append(name)
@@ -103,7 +103,7 @@ class ParameterConverter:
         entry = {"sweep": expression, "when": when} if when else expression
         assign(self._draft.values, f"search.space.{key}", entry)
         self._swept[key] = setting
-        if name not in self._mapped and bare(name) not in bare(key):
+        if name not in self._mapped and normalize_name(name) not in normalize_name(key):
             changes.insert(0, f"as {key}")
         self._note(setting, changes)
         return key, hint
@@ -114,7 +114,9 @@ class ParameterConverter:
 
 
 def _by_normalized_key(item: object) -> JsonObject:
-    return {bare(str(key)): value for key, value in item.items()} if isinstance(item, dict) else {}
+    if not isinstance(item, dict):
+        return {}
+    return {normalize_name(str(key)): value for key, value in item.items()}
 
 
 def _normalize(fields: JsonObject) -> JsonObject:

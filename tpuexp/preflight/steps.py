@@ -1,4 +1,4 @@
-"""What a run on JAX would give a TPU to compile, in shapes alone: no example is read."""
+"""Builds the steps that a JAX run would compile, from shapes alone: no example is read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,14 +17,18 @@ from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.preflight.uncompilable import BACKBONE, EVAL
 from tpuexp.training.frozen_outputs import BATCH_PER_REPLICA
 from tpuexp.training.session import Session
+from tpuexp.typing import Inputs
+
+Specs = dict[str, Any]
+"""A batch with a `tf.TensorSpec` in place of each tensor."""
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """A function of a batch that changes no weights."""
 
-    function: Callable[[Any], Any]
-    batch: Any
+    function: Callable[..., object]
+    batch: Specs
 
 
 class Steps:
@@ -36,7 +40,7 @@ class Steps:
         self.bench = session.bench_for(experiment, prepared, stage)
         self._features, hparams = self.bench.network.features, stage.hparams
         split = replace(prepared.splits["train"], image_size=stage.image_size)
-        # With frozen blocks whose output is cached, it is they that are given the varied images.
+        # If the output of frozen blocks is cached, the step starts from it and not from images.
         is_cached = not self.bench.objective.parts.frozen
         self._cached = self.bench.network.frozen if is_cached else {}
         batches = TrainingBatches(split, 2, hparams.augment, {}, count_views(hparams), in_step=True)
@@ -46,27 +50,31 @@ class Steps:
             for axes in FLIPS[hparams.test_flips]
         ]
 
-    def training_batch(self, rows: int) -> Any:
+    def training_batch(self, rows: int) -> Specs:
         return _with_rows(self._after_frozen(self._training), rows)
 
-    def passes(self, rows: int, replicas: int) -> dict[str, Pass]:
+    def passes(self, rows: int, replicas: int) -> dict[str, ForwardPass]:
         batch, *others = map(self._after_frozen, self._scored)
         if others:
             batch["flipped"] = [other["inputs"] for other in others]
-        passes = {EVAL: Pass(self.bench.objective.score, _with_rows(batch, rows))}
+        passes = {EVAL: ForwardPass(self.bench.objective.score, _with_rows(batch, rows))}
         if self._cached:
             inputs = {name: self._training["inputs"][name] for name in self._cached}
-            passes[BACKBONE] = Pass(self._frozen, _with_rows(inputs, BATCH_PER_REPLICA * replicas))
+            passes[BACKBONE] = ForwardPass(
+                self._frozen, _with_rows(inputs, BATCH_PER_REPLICA * replicas)
+            )
         return passes
 
-    def _frozen(self, inputs: Any) -> Any:
+    def _frozen(self, inputs: Inputs) -> Inputs:
         inputs = transform_inputs(inputs, self._features)
         return {name: part(inputs[name], training=False) for name, part in self._cached.items()}
 
-    def _after_frozen(self, batch: Any) -> Any:
+    def _after_frozen(self, batch: Specs) -> Specs:
         outputs = {name: tf.TensorSpec(part.output.shape) for name, part in self._cached.items()}
         return batch | {"inputs": batch["inputs"] | outputs}
 
 
-def _with_rows(specs: Any, rows: int) -> Any:
-    return tf.nest.map_structure(lambda s: tf.TensorSpec([rows, *s.shape[1:]], s.dtype), specs)
+def _with_rows(specs: Specs, rows: int) -> Specs:
+    return dict(
+        tf.nest.map_structure(lambda s: tf.TensorSpec([rows, *s.shape[1:]], s.dtype), specs)
+    )

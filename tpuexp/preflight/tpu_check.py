@@ -9,7 +9,7 @@ from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.preflight.installed import Installed
 from tpuexp.preflight.rehearsal.checking import rehearse
-from tpuexp.preflight.tpu_compiler import Estimate, Request, estimate
+from tpuexp.preflight.tpu_compiler import CompileRequest, Estimate, estimate
 from tpuexp.preflight.tpu_types import TpuType
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _INSTALL = "In tpuexp's folder, on Linux: pip install '.[tpu-compiler]'"
 
 class Preflight:
     def __init__(self, experiment: Experiment, tpu: TpuType) -> None:
-        """Refuses what the config alone rules out."""
+        """Refuse whatever the config alone rules out."""
         self._experiment, self._tpu, trainer = experiment, tpu, experiment.trainer
         self._on_tensorflow = trainer.name != "jax" and tpu.generation.has_tensorflow
         if trainer.name not in ("auto", "tpu", "jax"):
@@ -31,8 +31,9 @@ class Preflight:
             raise ConfigError("A TPU has bfloat16, and no float16.", key="trainer.precision")
         self._precision: Precision = "float32" if trainer.precision == "float32" else "bfloat16"
         self._replicas = trainer.devices or tpu.replicas
-        takes_all = self._on_tensorflow
-        if self._replicas > tpu.replicas or (takes_all and self._replicas != tpu.replicas):
+        # TensorFlow always uses all replicas, while JAX can use fewer.
+        is_too_few = self._on_tensorflow and self._replicas < tpu.replicas
+        if self._replicas > tpu.replicas or is_too_few:
             raise ConfigError(
                 f"trainer.devices is {self._replicas}, but a {tpu.name} has {tpu.replicas}.",
                 key="trainer.devices",
@@ -43,65 +44,75 @@ class Preflight:
         notify(f"TPU: {self._tpu.describe()}")
         installed = Installed()
         has_compiler = installed.has_jax_for_tpu()
-        asks_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
+        uses_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
         for stage in self._experiment.stages:
             size = stage.hparams.batch_size
-            _tell(stage, f"Batch: {size}, {size // self._replicas} on each replica")
-        if self._on_tensorflow or not asks_jax:
+            _notify_stage(stage, f"Batch: {size}, {size // self._replicas} on each replica")
+        if self._on_tensorflow or not uses_jax:
             self._rehearse(prepared)
-        if asks_jax:
+        if uses_jax:
             for stage in self._experiment.stages:
-                self._with_jax(stage, has_compiler)
+                self._check_with_jax(stage, has_compiler)
         if not has_compiler:
-            ops = "" if self._on_tensorflow or asks_jax else "the ops on JAX, "
-            notify(f"Skipped: {ops}memory and FLOPs, for want of the TPU compiler.", warning=True)
+            ops = "" if self._on_tensorflow or uses_jax else "the ops on JAX, "
+            notify(f"Skipped: {ops}memory and FLOPs, which need the TPU compiler.", warning=True)
             notify(_INSTALL)
 
     def _rehearse(self, prepared: "Prepared") -> None:
         with Task("Rehearsing on TPUStrategy"):
-            found = rehearse(self._experiment, prepared, self._replicas)
-        for text, is_warning in found.notices:
+            result = rehearse(self._experiment, prepared, self._replicas)
+        for text, is_warning in result.notices:
             notify(text, warning=is_warning)
         notify(
-            f"Rehearsed on a TPUStrategy of {found.cores} cores, with no chip: "
-            f"{', '.join(found.steps)}."
+            f"Rehearsed on a TPUStrategy of {result.cores} cores, with no chip: "
+            f"{', '.join(result.steps)}."
         )
-        kernel = "a TPU kernel" if found.has_tpu_kernels else "a kernel in XLA for the CPU"
+        kernel = "a TPU kernel" if result.has_tpu_kernels else "a kernel in XLA for the CPU"
         notify(f"Every op has {kernel} for its dtypes, and every result a static shape.")
-        if found.is_lowered:
+        if result.is_lowered:
             notify("Each step lowers to XLA.")
 
-    def _with_jax(self, stage: Stage, has_compiler: bool) -> None:
-        config, name = self._experiment.to_config(), self._tpu.name
+    def _check_with_jax(self, stage: Stage, has_compiler: bool) -> None:
+        name = self._tpu.name
+        request = CompileRequest(
+            config=self._experiment.to_config(),
+            stage=stage.number,
+            tpu=name,
+            replicas=self._replicas,
+            precision=self._precision,
+            has_libtpu=has_compiler,
+        )
         try:
             with Task(f"Compiling for a {name}" if has_compiler else "Lowering on JAX"):
-                hardware = name, self._replicas, self._precision
-                found = estimate(Request(config, stage.number, *hardware, has_compiler))
+                result = estimate(request)
         except UserError as error:
             if not self._on_tensorflow:
                 raise
             cause = " ".join(str(error).splitlines()[:2])
             notify(f"Skipped: memory and FLOPs, which come from JAX. {cause}", warning=True)
             return
-        if found.too_large:
-            raise self._too_large(stage, found)
-        if found.gib is None:
-            _tell(stage, f"JAX lowers to XLA, with static shapes: {', '.join(found.steps)}")
+        if result.too_large:
+            raise self._too_large(stage, result)
+        if result.gib is None:
+            _notify_stage(
+                stage, f"JAX lowers to XLA, with static shapes: {', '.join(result.steps)}"
+            )
             return
-        _tell(stage, f"The TPU compiler accepts the train step for a {name}.")
-        _tell(stage, f"Memory, an estimate: {self._memory(found.gib)}")
-        if found.flops and found.flops > 0:
-            _tell(stage, f"Work, an estimate: {_figure(found.flops / 1e9)} GFLOPs a train step")
+        _notify_stage(stage, f"The TPU compiler accepts the train step for a {name}.")
+        _notify_stage(stage, f"Memory, an estimate: {self._memory(result.gib)}")
+        if result.flops and result.flops > 0:
+            gflops = _format_number(result.flops / 1e9)
+            _notify_stage(stage, f"Work, an estimate: {gflops} GFLOPs per train step")
 
-    def _too_large(self, stage: Stage, found: Estimate) -> ConfigError:
+    def _too_large(self, stage: Stage, result: Estimate) -> ConfigError:
         size, key, name = stage.hparams.batch_size, stage.key("batch_size"), self._tpu.name
-        lines = [f"The {found.too_large} does not fit a {name} with {key}={size}."]
-        if found.gib:
-            lines.append(f"The TPU compiler's estimate: {self._memory(found.gib)}.")
-        if found.fitting_batch and found.fitting_gib:
-            fitting = self._memory(found.fitting_gib)
-            lines.append(f"{key}={found.fitting_batch} fits, with about {fitting}.")
-            lines.append("To keep the batch, trainer.accumulate takes it in pieces.")
+        lines = [f"The {result.too_large} does not fit a {name} with {key}={size}."]
+        if result.gib:
+            lines.append(f"The TPU compiler's estimate: {self._memory(result.gib)}.")
+        if result.fitting_batch and result.fitting_gib:
+            fitting = self._memory(result.fitting_gib)
+            lines.append(f"{key}={result.fitting_batch} fits, with about {fitting}.")
+            lines.append("To keep the batch, trainer.accumulate splits it into micro-batches.")
         else:
             lines.append("No batch fits. Take a smaller model or input, or a TPU with more memory.")
         return ConfigError(*lines, key=key)
@@ -109,13 +120,13 @@ class Preflight:
     def _memory(self, gib: float) -> str:
         generation = self._tpu.generation
         used, room = gib * generation.replicas, generation.usable_gib * generation.replicas
-        return f"{_figure(used)} of {room:.2f} GiB on each chip"
+        return f"{_format_number(used)} of {room:.2f} GiB on each chip"
 
 
-def _tell(stage: Stage, text: str) -> None:
-    """Each line names its stage, since the terminal leaves out a line that it has shown."""
+def _notify_stage(stage: Stage, text: str) -> None:
+    """Name the stage in each line, since the terminal drops lines that it has shown before."""
     notify(f"Stage {stage.name}. {text}" if stage.name else text)
 
 
-def _figure(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.2f}" if value >= 1 else f"{value:.2g}"

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from tpuexp.catalog.trainer import Hardware, Precision
 from tpuexp.config.experiment import Experiment
@@ -12,8 +12,12 @@ from tpuexp.data.prepare import prepare
 from tpuexp.preflight.offline import run_offline
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.training.runtime import load_tensorflow
+from tpuexp.typing import JsonObject
 
 if TYPE_CHECKING:
+    import jax
+
+    from tpuexp.preflight.steps import ForwardPass
     from tpuexp.training.engines.jax_engine import JaxEngine
 
 _GIB = 2**30
@@ -21,8 +25,8 @@ _UNITS = {"M": 2**-10, "G": 1, "T": 2**10}
 
 
 @dataclass(frozen=True)
-class Request:
-    config: dict[str, Any]
+class CompileRequest:
+    config: JsonObject
     stage: int
     tpu: str
     replicas: int
@@ -33,15 +37,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Estimate:
-    steps: list[str]
-    gib: float | None  # of one replica
-    flops: float | None  # of a train step, on all replicas
+    gib: float | None  # per replica
+    steps: tuple[str, ...] = ()
+    flops: float | None = None  # of a train step, on all replicas
     too_large: str | None = None  # the step that does not fit
     fitting_batch: int | None = None
     fitting_gib: float | None = None
 
 
-def estimate(request: Request) -> Estimate:
+def estimate(request: CompileRequest) -> Estimate:
+    """Compile in a child process, which calls `main`."""
     name = "The TPU compiler's process"
     result: Estimate = run_offline(__name__, request, name)
     return result
@@ -53,7 +58,7 @@ class _TooLarge(Exception):
 
 
 class _Compiler:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CompileRequest) -> None:
         import jax
         import tensorflow as tf
 
@@ -75,38 +80,46 @@ class _Compiler:
         self._devices = _devices(self._tpu)[: request.replicas] if request.has_libtpu else cpus
 
     def estimate(self) -> Estimate:
+        """Measure the configured batch. If it does not fit, search for a smaller one that does."""
         from tpuexp.preflight.uncompilable import BACKBONE
 
-        replicas, pieces = self._request.replicas, self._experiment.trainer.accumulate
+        replicas, micro_batches = self._request.replicas, self._experiment.trainer.accumulate
         rows = self._stage.hparams.batch_size // replicas
         try:
-            return self._measured(rows)
+            return self._measure(rows)
         except _TooLarge as error:
-            refusal = error
-        last = refusal
-        while rows > pieces and last.step != BACKBONE:  # whose batch is fixed
-            # Memory grows nearly in step with the batch, and a TPU pads odd sizes.
+            first = error
+        last = first
+        while rows > micro_batches and last.step != BACKBONE:  # its batch size is fixed
+            # Memory is nearly proportional to the batch. Try powers of two, as a TPU pads others.
             share = min(self._tpu.generation.usable_gib / last.gib, 0.99) if last.gib else 0.25
-            rows = pieces << max(int(rows / pieces * share).bit_length() - 1, 0)
+            rows = micro_batches << max(int(rows / micro_batches * share).bit_length() - 1, 0)
             try:
-                fitting = self._measured(rows)
+                fitting = self._measure(rows)
             except _TooLarge as error:
                 last = error
             else:
-                return Estimate([], refusal.gib, None, refusal.step, rows * replicas, fitting.gib)
-        return Estimate([], refusal.gib, None, last.step)
+                return Estimate(
+                    gib=first.gib,
+                    too_large=first.step,
+                    fitting_batch=rows * replicas,
+                    fitting_gib=fitting.gib,
+                )
+        return Estimate(gib=first.gib, too_large=last.step)
 
-    def _measured(self, rows: int) -> Estimate:
-        """With `rows` on each replica. A pod's replicas hold what one machine's do."""
+    def _measure(self, rows: int) -> Estimate:
+        """Compile with `rows` per replica, for one machine, whose memory use is that of a pod's."""
         from tpuexp.preflight.uncompilable import EVAL, TRAIN, Uncompilable
 
-        count, pieces = len(self._devices), self._experiment.trainer.accumulate
+        count, micro_batches = len(self._devices), self._experiment.trainer.accumulate
         passes = self._steps.passes(rows * count, count)
-        is_eval_small = pieces == 1 and self._steps.bench.objective.parts.generation_model is None
+        # An eval step needs less memory than a train step, unless it generates or has more rows.
+        generates = self._steps.bench.objective.parts.generation_model is not None
+        is_eval_small = micro_batches == 1 and not generates
         sizes, flops = [], None
         for name in (TRAIN, *passes):
             try:
-                lowered = self._lowered(passes.get(name), rows * count)
+                lowered = self._lower(passes.get(name), rows * count)
                 if not self._request.has_libtpu or (name == EVAL and is_eval_small):
                     continue
                 program = lowered.compile()
@@ -118,10 +131,11 @@ class _Compiler:
             if sizes[-1] > self._tpu.generation.usable_gib:
                 raise _TooLarge(name, sizes[-1])
             if name == TRAIN:  # XLA counts for one replica, and a loop's body once
-                flops = program.cost_analysis().get("flops", 0) * self._request.replicas * pieces
-        return Estimate([TRAIN, *passes], max(sizes, default=None), flops)
+                repeats = self._request.replicas * micro_batches
+                flops = program.cost_analysis().get("flops", 0) * repeats
+        return Estimate(gib=max(sizes, default=None), steps=(TRAIN, *passes), flops=flops)
 
-    def _lowered(self, own: Any, rows: int) -> Any:
+    def _lower(self, forward: "ForwardPass | None", rows: int) -> "jax.stages.Lowered":
         import jax
 
         from tpuexp.training.engines.jax_engine import JaxRunner
@@ -129,25 +143,25 @@ class _Compiler:
         bench = self._steps.bench
         batch = jax.tree.map(
             lambda spec: jax.ShapeDtypeStruct(tuple(spec.shape), spec.dtype.as_numpy_dtype),
-            own.batch if own else self._steps.training_batch(rows),
+            forward.batch if forward else self._steps.training_batch(rows),
         )
-        if own is None:
+        if forward is None:
             optimizer = self._stage.hparams.optimizer
             return cast("JaxEngine", bench.engine).lowered(self._devices, batch, optimizer)
         every = {
             id(v): v for v in (*bench.network.full_model.variables, *bench.objective.variables)
         }
         hardware = Hardware("tpu", self._tpu.name, None, jax_devices=self._devices)
-        return JaxRunner(own.function, hardware, list(every.values())).lowered(batch)
+        return JaxRunner(forward.function, hardware, list(every.values())).lowered(batch)
 
 
-def _devices(tpu: TpuType) -> list[Any]:
-    """Those of one machine of the type."""
+def _devices(tpu: TpuType) -> "list[jax.Device]":
+    """Describe the devices of one machine of this type."""
     from jax.experimental.topologies import get_topology_desc
 
     name = tpu.generation.name
     shape = {1: "1x1", 8: "2x4"}.get(tpu.chips, "2x2") if tpu.generation.cores == 1 else "2x2"
-    options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
+    options: JsonObject = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
     if name in ("v4", "v5p", "tpu7x"):
         shape += "x1"
     if tpu.generation.cores > tpu.generation.replicas:
@@ -155,7 +169,7 @@ def _devices(tpu: TpuType) -> list[Any]:
     return list(get_topology_desc(f"{name}:{shape}", "tpu", **options).devices)
 
 
-def _gib(memory: Any) -> float:
+def _gib(memory: "jax.stages.CompiledMemoryStats") -> float:
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return float(held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes) / _GIB
 
@@ -167,7 +181,7 @@ def _needed_gib(message: str) -> float | None:
     return int(match[1]) / _GIB if match else None
 
 
-def main(arguments: tuple[Request, Path]) -> Estimate:
+def main(arguments: tuple[CompileRequest, Path]) -> Estimate:
     request, _ = arguments
     load_tensorflow({"KERAS_BACKEND": "jax"})
     return _Compiler(request).estimate()

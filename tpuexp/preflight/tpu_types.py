@@ -1,4 +1,4 @@
-"""Cloud TPU types: what each has, by the names that people and gcloud give them."""
+"""The Cloud TPU types, with their chips and memory, and the names that they go by."""
 
 import re
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from tpuexp.core.errors import ConfigError, nearest
 @dataclass(frozen=True)
 class Generation:
     name: str
-    cores: int  # of a chip; the number in a type's name counts cores
-    replicas: int  # of a chip
+    cores: int  # per chip; the number in a type's name counts cores
+    replicas: int  # per chip
     chip_gib: int
-    usable_gib: float  # by one replica, as the TPU compiler reports it
+    usable_gib: float  # per replica, as the TPU compiler reports it
     sizes: tuple[int, ...] | range
     host_chips: int = 4  # the most that one machine has
     has_tensorflow: bool = True
@@ -29,8 +29,8 @@ GENERATIONS = (
     Generation("v6e", 1, 1, 32, 31.25, _FLAT, host_chips=8),
     Generation("tpu7x", 2, 2, 192, 94.75, (*_CUBES, *range(128, 18433, 128)), has_tensorflow=False),
 )
-_SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e"}
-_SPELLINGS |= dict.fromkeys(("7x", "v7x", "v7", "ironwood"), "tpu7x")
+_ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e"}
+_ALIASES |= dict.fromkeys(("7x", "v7x", "v7", "ironwood"), "tpu7x")
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class TpuType:
     def named(cls, name: str) -> "TpuType":
         known = {f"{g.name}-{size}": cls(g, size) for g in GENERATIONS for size in g.sizes}
         family, _, size = re.sub(r"^tpu[ _-]?", "", name.strip().lower()).partition("-")
-        family = _SPELLINGS.get(family, family)
+        family = _ALIASES.get(family, family)
         if f"{family}-{size}" in known:
             return known[f"{family}-{size}"]
         match = nearest(f"{family}-{size}", known)
-        if own := [tpu for tpu in known.values() if tpu.generation.name == family]:
+        if same_family := [tpu for tpu in known.values() if tpu.generation.name == family]:
             wanted = int(size) if size.isdecimal() else 8
-            match = min(own, key=lambda tpu: abs(tpu.size - wanted)).name
+            match = min(same_family, key=lambda tpu: abs(tpu.size - wanted)).name
         raise ConfigError(
             f"Unknown TPU type '{name}'." + (f" Did you mean {match}?" if match else ""),
             f"Those of one machine: {', '.join(n for n, t in known.items() if not t.is_pod)}.",
@@ -72,4 +72,5 @@ class TpuType:
 
     def describe(self) -> str:
         chips = f"{self.chips} × {self.generation.chip_gib} GiB"
-        return f"{self.name}, {chips}, {self.replicas} replica{'s' * (self.replicas > 1)}"
+        replicas = "1 replica" if self.replicas == 1 else f"{self.replicas} replicas"
+        return f"{self.name}, {chips}, {replicas}"

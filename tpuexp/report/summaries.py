@@ -118,7 +118,7 @@ def show_leaderboard(
     header = [*names, "trial", *goals.directions, *keys.values()]
     terminal.table(header, [row(*pair) for pair in shown], text=len(names))
     for study in studies:
-        for spread in study.spreads():
+        for spread in study.rerun_scores():
             name = f"{study.plan.name} trial".strip().capitalize()
             seeds = f"{len(spread.values)} of {spread.seeds} seeds"
             value = _with_spread(spread.mean, spread.deviation)

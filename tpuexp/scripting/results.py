@@ -1,4 +1,4 @@
-"""What `run`, `sweep` and `load` return: views of a folder, which read it anew each time."""
+"""The results of `run`, `sweep` and `load`. Each attribute is read from the folder on every use."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.events import Event, Notice, listening
@@ -23,75 +23,89 @@ from tpuexp.runs.folder import Folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder, best_run
 from tpuexp.scripting.background import Background
+from tpuexp.typing import JsonObject
 
-_SECONDS_A_LOOK = 0.2
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One trial of a sweep.
+
+    Attributes:
+        number: The trial's number within its study.
+        state: `complete`, `pruned`, `diverged`, `infeasible`, `failed` or `interrupted`.
+        value: Its score on the sweep's metric, if it has one.
+        params: The value of each searched key.
+        metrics: Its metrics on the validation split.
+        seconds: How long it trained.
+        study: The name of its study. This is empty unless the sweep lists entries.
+    """
+
     number: int
     state: str
     value: float | None
-    params: Mapping[str, Any]
+    params: JsonObject
     metrics: Mapping[str, float]
-    """On the validation split."""
     seconds: float
     study: str
-    """Empty, unless the sweep lists entries."""
 
 
-class _Trained:
+class _Result:
     def __init__(self, folder: Path, background: Background | None = None) -> None:
         self.folder, self._background = folder, background
 
     @property
     def status(self) -> str:
-        """`running`, `complete`, `diverged`, `failed` or `interrupted`."""
+        """One of `running`, `complete`, `diverged`, `failed` and `interrupted`."""
         return "running" if self._is_running() else str(self._result.get("status", "interrupted"))
 
     @property
     def metric(self) -> str | None:
+        """The name of the metric that picks the best epoch or trial."""
         return self._result.get("metric")
 
     @property
     def value(self) -> float | None:
-        """Of `metric`, on the validation split."""
+        """The value of `metric` on the validation split, or None if there is none yet."""
         return self._result.get("value")
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
-        """By split."""
+        """All metrics, by split and then by name."""
         return dict(self._result.get("metrics", {}))
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> JsonObject:
+        """The resolved config, as it is saved in `config.yaml`."""
         return Folder(self.folder).read_config() if Folder(self.folder).has_config else {}
 
-    def stream(self) -> Iterator[dict[str, Any]]:
-        """Each epoch's row of `metrics.jsonl`: those so far, and then each as it ends."""
-        given: dict[Path, int] = {}
+    def stream(self) -> Iterator[JsonObject]:
+        """Yield each epoch's row of `metrics.jsonl`: those so far, and then each as it ends."""
+        yielded: dict[Path, int] = {}
         finished: set[Path] = set()
         while True:
-            is_last_look = not self._is_running()
+            is_last_poll = not self._is_running()
             for run, tags in self._runs():
                 if run.path not in finished:
                     result = run.read_result()
-                    rows = run.read_history()[given.setdefault(run.path, 0) :]
-                    given[run.path] += len(rows)
+                    rows = run.read_history()[yielded.setdefault(run.path, 0) :]
+                    yielded[run.path] += len(rows)
                     if result and result.status in ("complete", "diverged"):
                         finished.add(run.path)
                     yield from (tags | row for row in rows)
-            if is_last_look:
+            if is_last_poll:
                 return
-            time.sleep(_SECONDS_A_LOOK)
+            time.sleep(_POLL_SECONDS)
 
     def wait(self) -> Self:
+        """Block until training has ended, and return this object."""
         while self._is_running():
-            time.sleep(_SECONDS_A_LOOK)
+            time.sleep(_POLL_SECONDS)
         return self
 
     def stop(self) -> None:
-        """End what `wait=False` began, once it is saved. The same `out` resumes it."""
+        """Save and stop training that `wait=False` started. The same `out` resumes it."""
         if self._background:
             self._background.stop()
         elif self._is_running():
@@ -99,26 +113,35 @@ class _Trained:
 
     def predict(
         self,
-        data: Any = None,
+        data: object = None,
         *,
         split: str = "test",
         probabilities: bool = False,
         average: int = 1,
         trainer: str | None = None,
-    ) -> list[dict[str, Any]]:
-        """A row for each example of `data`: a path, a data frame or a list of dicts."""
+    ) -> list[JsonObject]:
+        """Return a row of predictions for each example, as `tpuexp predict` writes them.
+
+        Args:
+            data: A path, a data frame or a list of dicts. By default, the run's own data.
+            split: Which split of the run's own data to use, if `data` is not given.
+            probabilities: Whether to add a column with the probability of each class.
+            average: For a sweep, how many of the best trials to average.
+            trainer: The name of the trainer to predict on, such as `"cpu"`.
+        """
         with self._members(data, split, average, trainer, labelled=False) as members:
             header, *rows = inference.predictions(members, probabilities=probabilities)
         return [dict(zip(header, row, strict=True)) for row in rows]
 
     def evaluate(
         self,
-        data: Any = None,
+        data: object = None,
         *,
         split: str = "validation",
         average: int = 1,
         trainer: str | None = None,
     ) -> dict[str, float]:
+        """Return the metrics on labelled data. The arguments are those of `predict`."""
         with self._members(data, split, average, trainer, labelled=True) as members:
             return inference.evaluate(members)
 
@@ -132,56 +155,70 @@ class _Trained:
         return render_summary(self.folder, self.status)
 
     @property
-    def _result(self) -> dict[str, Any]:
+    def _result(self) -> JsonObject:
         return Folder(self.folder).read("result.json")
 
     def _is_running(self) -> bool:
         return self._background.is_alive() if self._background else is_running(self.folder)
 
-    def _runs(self) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    def _runs(self) -> Iterator[tuple[RunFolder, JsonObject]]:
         yield RunFolder(self.folder), {}
 
     @contextmanager
     def _members(
-        self, data: Any, split: str, average: int, trainer: str | None, *, labelled: bool
+        self, data: object, split: str, average: int, trainer: str | None, *, labelled: bool
     ) -> Iterator[list[inference.Member]]:
-        how: dict[str, Any] = {"average": average, "trainer": {"name": trainer} if trainer else {}}
+        how: JsonObject = {"average": average, "trainer": {"name": trainer} if trainer else {}}
         with in_use(), listening(_warn), _as_path(data) as path:
             yield members_for(str(self.folder), path, split, labelled=labelled, **how)
 
 
-class Run(_Trained):
+class Run(_Result):
+    """A training run, finished or not, which `tpuexp.run` or `tpuexp.load` returns."""
+
     @property
-    def history(self) -> list[dict[str, Any]]:
-        """A row for each epoch."""
+    def history(self) -> list[JsonObject]:
+        """The rows of `metrics.jsonl`, one for each epoch so far."""
         return RunFolder(self.folder).read_history()
 
 
-class Sweep(_Trained):
-    """Its scores and predictions are those of its best run."""
+class Sweep(_Result):
+    """A sweep, finished or not. Its scores and predictions are those of its best run."""
 
     @property
     def best(self) -> Run:
+        """The run of the best trial."""
         return Run(best_run(SweepFolder(self.folder)).path)
 
     @property
-    def params(self) -> dict[str, Any]:
-        """Of the best trial."""
+    def params(self) -> JsonObject:
+        """The best trial's value for each searched key."""
         return dict(self._result.get("params", {}))
 
     @property
     def trials(self) -> list[Trial]:
+        """Every trial that has started, in all studies."""
+        if not Folder(self.folder).has_config:
+            return []
         return [
             Trial(
-                t.number, t.state, t.measures.get(s.metric), t.params, t.measures, t.seconds, s.name
+                number=trial.number,
+                state=trial.state,
+                value=trial.measures.get(study.metric),
+                params=trial.params,
+                metrics=trial.measures,
+                seconds=trial.seconds,
+                study=study.name,
             )
-            for s in (load_studies(self.folder) if Folder(self.folder).has_config else ())
-            for t in s.trials
+            for study in load_studies(self.folder)
+            for trial in study.trials
         ]
 
-    def _runs(self) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    def _runs(self) -> Iterator[tuple[RunFolder, JsonObject]]:
         sweep = SweepFolder(self.folder)
-        for name in sweep.manifest.get("studies", [""]) if sweep.is_started else ():
+        if not sweep.is_started:
+            return
+        for name in sweep.manifest.get("studies", [""]):
             study = sweep.study(name) if name else sweep
             for number, seed in study.started_runs():
                 tags = {"trial": number, "seed": seed, "study": name or None}
@@ -194,7 +231,7 @@ def _warn(event: Event) -> None:
 
 
 @contextmanager
-def _as_path(data: Any) -> Iterator[str | None]:
+def _as_path(data: object) -> Iterator[str | None]:
     if data is None or isinstance(data, str | os.PathLike):
         yield None if data is None else os.fspath(data)
         return

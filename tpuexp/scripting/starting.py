@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from tpuexp import api
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
@@ -24,21 +23,29 @@ from tpuexp.scripting.results import Run, Sweep
 from tpuexp.search.plan import plan_studies
 from tpuexp.training.runtime import set_environment
 
-Given = str | Sequence[str] | Mapping[str, Any]
-"""As on the command line, in one string or several; or a value for each dotted key."""
-_NOT_THE_CHIEF = "This task has worked for the chief, which alone has the result."
+OverridesLike = str | Sequence[str] | Mapping[str, object]
+"""Overrides as on the command line, in one string or a list, or a value for each dotted key."""
+_NOT_THE_CHIEF = "This process has trained as a worker. Only the chief has the result."
 
 
-def run(overrides: Given = (), *, wait: bool = True) -> Run:
-    """Train once. A mistake raises `UserError`; a run that diverges or fails has that status.
+def run(overrides: OverridesLike = (), *, wait: bool = True) -> Run:
+    """Train once, as the `tpuexp` command does, and return the run.
 
-    With `wait=False` it trains in another process, and the result fills as it goes.
+    A run that diverges or fails raises nothing: its `status` says so.
+
+    Args:
+        overrides: A string such as `"model=cnn seed=1"`, a list of such overrides, or a mapping
+            from dotted keys to values.
+        wait: If False, train in another process and return at once. The run's attributes then
+            update as it trains.
+
+    Raises:
+        UserError: If the config, the data or the set-up is wrong.
     """
     arguments = _arguments(overrides)
     if not wait:
-        composition = resolve_auto(
-            compose_run(create_hydra().config_loader, Overrides.parse(arguments))
-        )
+        loader = create_hydra().config_loader
+        composition = resolve_auto(compose_run(loader, Overrides.parse(arguments)))
         _check_is_importable(composition.experiment)
         return Run(*_in_background(arguments, composition.out, composition.experiment, ""))
     with _in_foreground():
@@ -48,8 +55,11 @@ def run(overrides: Given = (), *, wait: bool = True) -> Run:
     return Run(ended[0])
 
 
-def sweep(overrides: Given = (), *, wait: bool = True) -> Sweep:
-    """As `run`, for what `-m` does."""
+def sweep(overrides: OverridesLike = (), *, wait: bool = True) -> Sweep:
+    """Search hyperparameters, as `tpuexp -m` does, and return the sweep.
+
+    It takes the same arguments as `run`, and raises the same errors.
+    """
     arguments = _arguments(overrides)
     plans = plan_studies(create_hydra().config_loader, Overrides.parse(arguments))
     for plan in plans:
@@ -67,20 +77,26 @@ def sweep(overrides: Given = (), *, wait: bool = True) -> Sweep:
 
 
 def load(folder: str | os.PathLike[str]) -> Run | Sweep:
-    """A run or a sweep, finished or not."""
+    """Open the folder of a run or a sweep, which need not have finished."""
     path = readable_folder(os.fspath(folder), with_trials=True)
     return Sweep(path) if kind_of(path) == "sweep" else Run(path)
 
 
-def _arguments(overrides: Given) -> list[str]:
+def _arguments(overrides: OverridesLike) -> list[str]:
     if isinstance(overrides, Mapping):
-        plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in overrides.items()}
-        plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in plain.items()}  # NumPy's
-        return [f"{key}={v if isinstance(v, str) else format_value(v)}" for key, v in plain.items()]
+        return [f"{key}={_to_text(value)}" for key, value in overrides.items()]
     try:
         return shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     except ValueError as error:
         raise UserError(f"Cannot read the overrides: {error}.") from error
+
+
+def _to_text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):  # a NumPy scalar or array
+        value = value.tolist()
+    return value if isinstance(value, str) else format_value(value)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Optuna's samplers and pruners by name, and a space in Optuna's terms."""
+"""Creates Optuna's samplers and pruners by name, and translates a space into Optuna's terms."""
 
 import zlib
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from optuna import Trial, pruners, samplers
 from optuna.distributions import (
     BaseDistribution,
+    CategoricalChoiceType,
     CategoricalDistribution,
     FloatDistribution,
     IntDistribution,
@@ -13,8 +14,9 @@ from optuna.distributions import (
 
 from tpuexp.config.overrides import format_value
 from tpuexp.search.space import Interval, Parameter, Point, Space
+from tpuexp.typing import JsonObject
 
-# Optuna's 10 would be half of a default sweep.
+# Optuna's default of 10 random trials would be half of a default sweep.
 _RANDOM_TRIALS = 6
 _UNPRUNED_TRIALS = 4
 
@@ -22,25 +24,25 @@ _UNPRUNED_TRIALS = 4
 def make_sampler(
     name: str, seed: int, trial_number: int, budget: int | None
 ) -> samplers.BaseSampler:
-    """A sampler for one trial. One seeded once would replay the same points after a resume."""
-    own_seed = zlib.crc32(f"{seed}:{trial_number}".encode()) >> 1
-    random = samplers.RandomSampler(own_seed)
+    """Create a sampler for one trial. With one seed for all, a resume would repeat points."""
+    trial_seed = zlib.crc32(f"{seed}:{trial_number}".encode()) >> 1
+    random = samplers.RandomSampler(trial_seed)
     if name in ("auto", "tpe"):
-        return samplers.TPESampler(seed=own_seed, n_startup_trials=_RANDOM_TRIALS)
+        return samplers.TPESampler(seed=trial_seed, n_startup_trials=_RANDOM_TRIALS)
     if name == "quasi_random":  # it keeps its place in the sequence in the study
         return samplers.QMCSampler(
             scramble=True, seed=seed, independent_sampler=random, warn_independent_sampling=False
         )
     if name == "cmaes":
         return samplers.CmaEsSampler(
-            seed=own_seed, independent_sampler=random, warn_independent_sampling=False
+            seed=trial_seed, independent_sampler=random, warn_independent_sampling=False
         )
     if name == "nsga2":
         population = min(max((budget or 80) // 4, 4), 50)
         # The default crossover only swaps values, and so often trains a parent's point again.
         crossover = samplers.nsgaii.BLXAlphaCrossover()
         return samplers.NSGAIISampler(
-            seed=own_seed, population_size=population, crossover=crossover, crossover_prob=1.0
+            seed=trial_seed, population_size=population, crossover=crossover, crossover_prob=1.0
         )
     return random
 
@@ -59,6 +61,7 @@ def make_pruner(name: str, epochs: int) -> pruners.BasePruner:
 
 
 def suggest(trial: Trial, space: Space) -> Point:
+    """Sample a value for each parameter whose condition holds."""
     point: Point = {}
     for parameter in space.parameters:
         if parameter.applies(point, space.fixed):
@@ -67,7 +70,7 @@ def suggest(trial: Trial, space: Space) -> Point:
     return point
 
 
-def optuna_params(space: Space, point: Point) -> dict[str, Any]:
+def optuna_params(space: Space, point: Point) -> JsonObject:
     return {_name(p): _to_optuna(p, point[p.key]) for p in space.parameters if p.key in point}
 
 
@@ -99,13 +102,13 @@ def _distribution(parameter: Parameter) -> BaseDistribution:
     return FloatDistribution(low, high, step=domain.step)
 
 
-def _suggest(trial: Trial, name: str, wanted: BaseDistribution) -> Any:
-    if isinstance(wanted, IntDistribution):
-        return trial.suggest_int(name, wanted.low, wanted.high, step=wanted.step, log=wanted.log)
-    if isinstance(wanted, FloatDistribution):
-        return trial.suggest_float(name, wanted.low, wanted.high, step=wanted.step, log=wanted.log)
-    assert isinstance(wanted, CategoricalDistribution)
-    return trial.suggest_categorical(name, wanted.choices)
+def _suggest(trial: Trial, name: str, dist: BaseDistribution) -> CategoricalChoiceType:
+    if isinstance(dist, IntDistribution):
+        return trial.suggest_int(name, dist.low, dist.high, step=dist.step, log=dist.log)
+    if isinstance(dist, FloatDistribution):
+        return trial.suggest_float(name, dist.low, dist.high, step=dist.step, log=dist.log)
+    assert isinstance(dist, CategoricalDistribution)
+    return trial.suggest_categorical(name, dist.choices)
 
 
 def _to_optuna(parameter: Parameter, value: Any) -> Any:
@@ -115,7 +118,7 @@ def _to_optuna(parameter: Parameter, value: Any) -> Any:
     return _label(value)
 
 
-def _from_optuna(parameter: Parameter, sampled: Any) -> Any:
+def _from_optuna(parameter: Parameter, sampled: Any) -> object:
     domain = parameter.domain
     if isinstance(domain, Interval):
         return _rounded(_to_optuna(parameter, sampled), domain)
@@ -125,7 +128,7 @@ def _from_optuna(parameter: Parameter, sampled: Any) -> Any:
 
 
 def _rounded(value: float, domain: Interval) -> float:
-    """Enough digits to tell trials apart, and few enough to read in a command."""
+    """Keep enough digits to tell trials apart, and few enough to read in a command."""
     if domain.is_whole:
         return value
     for digits in (6, 9, 12):
@@ -136,4 +139,5 @@ def _rounded(value: float, domain: Interval) -> float:
 
 
 def _label(value: Any) -> Any:
+    """Optuna's choices must be scalars, so a list or mapping is stored as text."""
     return format_value(value) if isinstance(value, list | dict) else value

@@ -1,4 +1,4 @@
-"""What a sweep aims for, and so which trials are feasible, best, or on the Pareto front."""
+"""A sweep's goals and constraints, which decide how its trials rank."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ COSTS: Mapping[str, Direction] = dict.fromkeys(("parameters", "latency_ms"), "mi
 @dataclass(frozen=True)
 class Goals:
     directions: Mapping[str, Direction]
-    """Of each goal. The first decides which trial is best."""
+    """The direction of each goal. The first goal decides which trial is best."""
     epoch_goal: tuple[str, Direction]
     """The validation metric that picks each trial's best epoch."""
     constraints: Mapping[str, Bounds]
@@ -32,14 +32,15 @@ class Goals:
             )
         known = {**source.features.directions(), **COSTS}
         default = experiment.goal(source)
-        named = [search.metric] if isinstance(search.metric, str) else search.metric or [default[0]]
+        named = [search.metric] if isinstance(search.metric, str) else search.metric
+        named = named or [default[0]]
         for metric in (*named, *search.constraints):
             if metric not in known:
                 raise ConfigError.unknown("metric", metric, known, "search.metric")
         directions = {metric: known[metric] for metric in named}
         epoch_goal = next((goal for goal in directions.items() if goal[0] not in COSTS), default)
         goals = cls(directions, epoch_goal, search.constraints, search.target)
-        if search.pruner not in ("auto", "none") and not goals.is_one_curve:
+        if search.pruner not in ("auto", "none") and not goals.has_learning_curve:
             raise ConfigError(
                 "Pruning needs one goal, a validation metric. Set search.pruner=none."
             )
@@ -52,8 +53,8 @@ class Goals:
         return next(iter(self.directions))
 
     @property
-    def is_one_curve(self) -> bool:
-        """Whether a trial's worth shows epoch by epoch."""
+    def has_learning_curve(self) -> bool:
+        """Whether the only goal is measured after each epoch, as pruning requires."""
         return list(self.directions) == [self.epoch_goal[0]]
 
     @property
@@ -64,7 +65,7 @@ class Goals:
         return [-math.inf if d == "maximize" else math.inf for d in self.directions.values()]
 
     def violations(self, measures: Mapping[str, float]) -> dict[str, float]:
-        """By how much each constraint is broken, relative to its bound; 0 or less if it holds."""
+        """Return each constraint's excess relative to its bound; 0 or less if it holds."""
         amounts = {}
         for metric, bounds in self.constraints.items():
             if metric not in measures:
@@ -79,30 +80,32 @@ class Goals:
         return amounts
 
     def ranked(self, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
-        """The complete trials, best first. Ties go to the lower validation loss."""
+        """Return the complete trials, best first. Ties go to the lower validation loss."""
         complete = [trial for trial in trials if trial.state == "complete"]
         return sorted(complete, key=lambda trial: (self._costs(trial), trial.measures["loss"]))
 
     def pareto_front(self, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
         front: list[TrialRecord] = []
-        for trial in self.ranked(trials):  # in this order, none is beaten by a later one
+        for trial in self.ranked(trials):  # in this order, no trial is dominated by a later one
             costs = self._costs(trial)
             if not any(all(map(float.__le__, self._costs(other), costs)) for other in front):
                 front.append(trial)
         return front
 
     def is_met(self, trials: Sequence[TrialRecord]) -> bool:
+        """Return whether the best trial has reached `search.target`."""
         ranked = self.ranked(trials)
         if self.target is None or not ranked:
             return False
         return self._costs(ranked[0])[0] <= _sign(self.directions[self.first]) * self.target
 
     def _costs(self, trial: TrialRecord) -> tuple[float, ...]:
+        """Return the trial's value for each goal, with signs such that lower is better."""
         return tuple(_sign(d) * trial.measures[metric] for metric, d in self.directions.items())
 
 
 def measures_of(result: RunResult) -> dict[str, float]:
-    """All that a goal or constraint can name. The test split is never among it."""
+    """Return every value that a goal or constraint can name. None is from the test split."""
     costs = {name: getattr(result, name) for name in COSTS}
     known = {name: value for name, value in costs.items() if value is not None}
     return {**result.metrics.get("validation", {}), **known}

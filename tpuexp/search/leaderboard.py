@@ -4,7 +4,6 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from filelock import FileLock
 
@@ -16,18 +15,19 @@ from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import Goals, measures_of
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study import Study
+from tpuexp.typing import JsonObject
 
 STATES = ("complete", "pruned", "diverged", "infeasible", "failed", "interrupted")
-_SEEDS = 2**31
+_SEED_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
-class Spread:
-    """One trial's first goal over several seeds."""
+class RerunScores:
+    """One trial's value of the first goal, on each of several seeds."""
 
     trial: int
     values: dict[int, float]
-    """By seed, for those that completed."""
+    """The value for each seed that has completed."""
     seeds: int
 
     @property
@@ -40,13 +40,15 @@ class Spread:
 
 
 class Leaderboard:
+    """The trials of one study as of the last `refresh`, and the files that show them."""
+
     def __init__(self, plan: StudyPlan, goals: Goals, study: Study, folder: SweepFolder) -> None:
         self.plan, self.goals, self.folder = plan, goals, folder
         self.study = study
         self.is_over = False
-        """Until it is, the status is `interrupted`."""
+        """Until this is set, the published status is `interrupted`."""
         self.stopped = ""
-        """Why it ended short of its trials."""
+        """Why the study ended before its budget was spent, if it did."""
         self.after_publishing: Callable[[], object] = lambda: None
         self.refresh()
 
@@ -71,7 +73,7 @@ class Leaderboard:
     def best_run(self) -> RunFolder | None:
         return self.folder.trial(self.ranked[0].number) if self.ranked else None
 
-    def ending_of(self, trial: TrialRecord) -> TrialEnded:
+    def ended_event(self, trial: TrialRecord) -> TrialEnded:
         values = {m: trial.measures[m] for m in self.goals.directions if m in trial.measures}
         is_best = trial in self.ranked[:1]
         return TrialEnded(
@@ -79,15 +81,16 @@ class Leaderboard:
         )
 
     def value_to_keep(self) -> float | None:
+        """Return the score that a trial must reach to be among the `search.keep` best."""
         keep = self.plan.search.keep
-        if not self.goals.is_one_curve or len(self.ranked) < keep:
+        if not self.goals.has_learning_curve or len(self.ranked) < keep:
             return None
         return self.ranked[keep - 1].measures[self.goals.first]
 
     def reruns(self) -> list[tuple[TrialRecord, dict[int, RunResult | None]]]:
-        """The best few trials, each with its result for every seed; None if it has yet to end."""
+        """Return the best few trials, each with its result by seed (None if unfinished)."""
         search, first = self.plan.search, self.plan.seeds[0]
-        further = [(max(self.plan.seeds) + n) % _SEEDS for n in range(1, search.rerun_seeds)]
+        further = [(max(self.plan.seeds) + n) % _SEED_LIMIT for n in range(1, search.rerun_seeds)]
         seeds = [*self.plan.seeds, *further][: max(search.rerun_seeds, len(self.plan.seeds))]
 
         def ended(trial: TrialRecord, seed: int) -> RunResult | None:
@@ -97,21 +100,21 @@ class Leaderboard:
         best = self.ranked[: search.rerun_best]
         return [(trial, {seed: ended(trial, seed) for seed in seeds}) for trial in best]
 
-    def spreads(self) -> list[Spread]:
+    def rerun_scores(self) -> list[RerunScores]:
         def values(results: dict[int, RunResult | None]) -> dict[int, float]:
             complete = {s: r for s, r in results.items() if r and r.status == "complete"}
             return {seed: measures_of(run)[self.goals.first] for seed, run in complete.items()}
 
-        return [Spread(t.number, values(results), len(results)) for t, results in self.reruns()]
+        return [RerunScores(t.number, values(runs), len(runs)) for t, runs in self.reruns()]
 
     def publish(self) -> None:
-        """Call it with the study locked."""
+        """Write the files, and delete the weights of poor trials. Call it with the study locked."""
         self.refresh()
-        result = summary([self]) | self._facts()
+        result = summarize([self]) | self._extra_fields()
         if best := self.best_run:
             self.folder.set_best(best)
-        self.folder.write_leaderboard(self._in_full())
-        self.folder.write_trials(*table([self]))
+        self.folder.write_leaderboard(self._to_json())
+        self.folder.write_trials(*trials_table([self]))
         self.folder.write_result(result)
         self.after_publishing()
         kept = {trial.number for trial in (*self.ranked[: self.plan.search.keep], *self.front)}
@@ -119,7 +122,7 @@ class Leaderboard:
             if trial.number not in kept and trial.state != "interrupted":
                 self.folder.trial(trial.number).drop_weights()
 
-    def _in_full(self) -> dict[str, Any]:
+    def _to_json(self) -> JsonObject:
         return {
             "goals": self.goals.directions,
             "budget": self.plan.trials,
@@ -129,24 +132,24 @@ class Leaderboard:
             "trials": list(map(vars, self.trials)),
         }
 
-    def _facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"stopped": self.stopped}
+    def _extra_fields(self) -> JsonObject:
+        fields: JsonObject = {"stopped": self.stopped}
         if len(self.goals.directions) > 1:
-            facts["pareto_front"] = [trial.number for trial in self.front]
+            fields["pareto_front"] = [trial.number for trial in self.front]
         if self.ranked and len(self.plan.seeds) > 1:
             best, first = self.ranked[0], self.goals.first
             spread = {"mean": best.measures[first], "std": best.deviations[first]}
-            facts["replicates"] = {"seeds": list(self.plan.seeds), **spread}
-        if spreads := self.spreads():
-            facts["reruns"] = [
+            fields["replicates"] = {"seeds": list(self.plan.seeds), **spread}
+        if rerun_scores := self.rerun_scores():
+            fields["reruns"] = [
                 {"trial": s.trial, "mean": s.mean, "std": s.deviation, "values": s.values}
-                for s in spreads
+                for s in rerun_scores
             ]
-        return facts
+        return fields
 
 
 def by_problem(studies: Sequence[Leaderboard]) -> list[list[Leaderboard]]:
-    """The studies whose scores can be compared."""
+    """Group the studies whose scores can be compared."""
     groups: dict[str, list[Leaderboard]] = {}
     for study in studies:
         key = f"{study.plan.experiment.data_name} {study.goals.directions}"
@@ -154,8 +157,8 @@ def by_problem(studies: Sequence[Leaderboard]) -> list[list[Leaderboard]]:
     return list(groups.values())
 
 
-def leaderboard(studies: Sequence[Leaderboard]) -> list[tuple[Leaderboard, TrialRecord]]:
-    """The complete trials of studies that share a problem and its goals, best first."""
+def rank_trials(studies: Sequence[Leaderboard]) -> list[tuple[Leaderboard, TrialRecord]]:
+    """Return the complete trials of studies that share a problem and goals, best first."""
     owners = {id(trial): study for study in studies for trial in study.ranked}
     ranked = studies[0].goals.ranked([trial for study in studies for trial in study.ranked])
     return [(owners[id(trial)], trial) for trial in ranked]
@@ -166,15 +169,15 @@ def count_states(studies: Sequence[Leaderboard]) -> dict[str, int]:
     return {state: counts[state] for state in STATES}
 
 
-def summary(studies: Sequence[Leaderboard]) -> dict[str, Any]:
-    """`result.json`: the best run's own, with the sweep's status, time and counts."""
+def summarize(studies: Sequence[Leaderboard]) -> JsonObject:
+    """Return `result.json`: that of the best run, with the sweep's status, time and counts."""
     counts = count_states(studies)
     has_only_diverged = counts["diverged"] and not (counts["failed"] or counts["infeasible"])
     result = RunResult("diverged" if has_only_diverged else "failed", studies[0].goals.first)
-    facts: dict[str, Any] = {"trials": counts}
-    ranked = leaderboard(studies)
-    kept = ((study, t) for study, t in ranked if t in study.ranked[: study.plan.search.keep])
-    for study, trial in ranked[:1]:
+    fields: JsonObject = {"trials": counts}
+    ranked = rank_trials(studies)
+    if ranked:
+        study, trial = ranked[0]
         run = study.folder.trial(trial.number).read_result()
         if run is None:
             raise UserError(
@@ -182,26 +185,32 @@ def summary(studies: Sequence[Leaderboard]) -> dict[str, Any]:
                 "Its best/ is intact. For more trials, use a new out= with search.start_from.",
             )
         result = replace(run, metric=result.metric, value=measures_of(run)[result.metric])
-        facts |= {"best_trial": trial.number, "params": trial.params}
-        facts["best_runs"] = [
-            f"studies/{s.plan.name}/" * (len(studies) > 1) + f"trials/{t.number}" for s, t in kept
+        fields |= {"best_trial": trial.number, "params": trial.params}
+        fields["best_runs"] = [
+            f"studies/{s.plan.name}/trials/{t.number}" if len(studies) > 1 else f"trials/{t.number}"
+            for s, t in ranked
+            if t in s.ranked[: s.plan.search.keep]
         ]
-        facts |= {"best_study": study.plan.name} if len(studies) > 1 else {}
+        if len(studies) > 1:
+            fields["best_study"] = study.plan.name
     seconds = round(sum(study.seconds for study in studies), 3)
     is_over = all(study.is_over for study in studies)
     result = replace(result, status=result.status if is_over else "interrupted", seconds=seconds)
-    return result.to_json() | facts
+    return result.to_json() | fields
 
 
-def table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[dict[str, Any]]]:
-    """The columns and rows of `trials.csv`."""
+def trials_table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[JsonObject]]:
+    """Return the columns and rows of `trials.csv`."""
     columns = dict.fromkeys(["number", "state", "value", "seconds"])
     rows = []
     for study in studies:
         first, *others = goals = list(study.goals.directions)
         measured = [*others, *study.goals.constraints]
-        extras = ["std"] * (len(study.plan.seeds) > 1) + ["study"] * (len(studies) > 1)
-        columns |= dict.fromkeys([*study.plan.space.keys, *measured, *extras])
+        columns |= dict.fromkeys([*study.plan.space.keys, *measured])
+        if len(study.plan.seeds) > 1:
+            columns["std"] = None
+        if len(studies) > 1:
+            columns["study"] = None
         rows += [
             {
                 **{name: trial.measures.get(name) for name in (*goals, *measured)},
@@ -219,7 +228,7 @@ def table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[dict[str, Any
 
 
 def check_same_studies(folder: SweepFolder, plans: Sequence[StudyPlan]) -> None:
-    """A list of entries may grow. Each study then checks that it is the one it was."""
+    """Refuse to resume a sweep without all of its earlier studies. New ones may be added."""
     if not folder.is_started:
         return
     stored = folder.manifest.get("studies", [""])
@@ -232,6 +241,8 @@ def check_same_studies(folder: SweepFolder, plans: Sequence[StudyPlan]) -> None:
 
 
 class Overview:
+    """Writes the top level of a sweep folder that holds several studies."""
+
     def __init__(self, folder: SweepFolder, plans: Sequence[StudyPlan]) -> None:
         self._folder = folder
         configs = {plan.name: plan.to_config() for plan in plans}
@@ -246,8 +257,9 @@ class Overview:
             for study in studies:
                 study.refresh()
             if len(by_problem(studies)) == 1:
-                overview = summary(studies)
-                for study, trial in leaderboard(studies)[:1]:
+                overview = summarize(studies)
+                if ranked := rank_trials(studies):
+                    study, trial = ranked[0]
                     folder.set_best(study.folder.trial(trial.number))
             else:
                 status = "complete" if any(study.ranked for study in studies) else "failed"
@@ -255,6 +267,6 @@ class Overview:
                 overview = {"status": status if is_over else "interrupted"}
                 overview["trials"] = count_states(studies)
                 folder.drop_best()
-            folder.write_trials(*table(studies))
-            listed = {study.plan.name: summary([study]) for study in studies}
+            folder.write_trials(*trials_table(studies))
+            listed = {study.plan.name: summarize([study]) for study in studies}
             folder.write_result(overview | {"studies": listed})

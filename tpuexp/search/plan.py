@@ -1,11 +1,10 @@
-"""From overrides to the studies of a sweep: each an experiment, a space and its seeds."""
+"""Turns overrides into the studies of a sweep, each with an experiment, a space and seeds."""
 
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 
@@ -23,6 +22,7 @@ from tpuexp.core.errors import ConfigError, some, split_password
 from tpuexp.data.sources import declared_features, resolve_auto
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.space import Choices, Space, parse_space, space_entries
+from tpuexp.typing import JsonObject
 
 DEFAULT_TRIALS = 20
 
@@ -32,7 +32,7 @@ class StudyPlan:
     name: str
     """Empty, unless the sweep lists entries and so has several studies."""
     listed: Mapping[str, int]
-    """For each group with a list of entries, which one this study takes."""
+    """For each list of entries, such as `model=a,b`, the position of this study's entry."""
     composition: Composition
     space: Space
     seeds: tuple[int, ...]
@@ -47,7 +47,7 @@ class StudyPlan:
 
     @property
     def trials(self) -> int | None:
-        """The budget. None leaves it to `search.timeout`."""
+        """The number of trials to run, or None if only `search.timeout` limits them."""
         if self.space.is_discrete:
             points = len(self.space.points())
             return min(self.search.trials or points, points)
@@ -65,20 +65,21 @@ class StudyPlan:
             budget = f"{self.trials} trials" if self.trials else f"{self.search.timeout:g} seconds"
             how = f"{budget} by {sampler}"
         elif (points := len(self.space.points())) == self.trials:
-            how = f"a grid of {points} point{'s' * (points > 1)}"
+            how = "a grid of 1 point" if points == 1 else f"a grid of {points} points"
         else:
             how = f"{self.trials} of the grid's {points} points, sampled at random"
-        lines = [f"Search{self.name and f' ({self.name})'}: {how}"]
+        lines = [f"Search ({self.name}): {how}" if self.name else f"Search: {how}"]
         for parameter in self.space.parameters:
             when = " and ".join(
                 f"{key} is in {format_value(v)}" for key, v in parameter.when.items()
             )
-            lines.append(f"  {parameter.key}: {parameter.domain}" + (when and f", when {when}"))
+            line = f"  {parameter.key}: {parameter.domain}"
+            lines.append(f"{line}, when {when}" if when else line)
         if len(self.seeds) > 1:
             lines.append(f"  each averaged over the seeds {', '.join(map(str, self.seeds))}")
-        return "\n".join([*lines, *self._sharing()])
+        return "\n".join([*lines, *self._describe_shared_stages()])
 
-    def _sharing(self) -> Iterator[str]:
+    def _describe_shared_stages(self) -> Iterator[str]:
         stages, keys = self.experiment.stages[:-1], self.space.keys
         for stage in stages:
             own = {stage.key(name) for name in leaf_hints(HParams)} | {stage.key("image_size")}
@@ -87,12 +88,14 @@ class StudyPlan:
                 return
             yield f"  the stage {stage.name} is trained once, for all trials"
 
-    def space_config(self) -> dict[str, Any]:
+    def space_config(self) -> JsonObject:
         swept = {parameter.key: parameter.to_config() for parameter in self.space.parameters}
-        return swept | ({"seed": str(Choices(self.seeds))} if len(self.seeds) > 1 else {})
+        if len(self.seeds) > 1:
+            swept["seed"] = str(Choices(self.seeds))
+        return swept
 
-    def to_config(self) -> dict[str, Any]:
-        space: dict[str, Any] = {}
+    def to_config(self) -> JsonObject:
+        space: JsonObject = {}
         for key, entry in self.space_config().items():
             assign(space, key, entry)
         storage = self.search.storage and split_password(self.search.storage)[0]
@@ -103,7 +106,10 @@ class StudyPlan:
 def plan_studies(
     loader: ConfigLoader, overrides: Overrides, *, has_accelerator: bool | None = None
 ) -> list[StudyPlan]:
-    """`has_accelerator` tells of the machine that will train, if that is not this one."""
+    """Plan a study for each combination of listed entries.
+
+    Give `has_accelerator` if the sweep will train on another machine than this one.
+    """
     lists = {group: options for group, options in overrides.choices.items() if len(options) > 1}
     plans: list[StudyPlan] = []
     for positions in itertools.product(*(range(len(options)) for options in lists.values())):
@@ -124,7 +130,7 @@ def plan_studies(
 def _plan_for_machine(
     name: str, listed: Mapping[str, int], composition: Composition, has_accelerator: bool | None
 ) -> StudyPlan:
-    """With the default space for that hardware, unless the sweep was begun with the other."""
+    """Use this hardware's default space, unless the sweep was started with the other one."""
     experiment = composition.experiment
     if not experiment.hparams.accelerator_search:
         return _plan(name, listed, composition, is_accelerated=False)
@@ -132,17 +138,18 @@ def _plan_for_machine(
         has_accelerator = experiment.trainer.is_accelerated()
     is_accelerated = has_accelerator and experiment.trainer.name != "cpu"
     plan = _plan(name, listed, composition, is_accelerated=is_accelerated)
-    if (stored := _stored_space(composition.out, name)) not in (None, _space_of(plan)):
+    stored = _stored_space(composition.out, name)
+    if stored is not None and stored != _space_of(plan):
         other = _plan(name, listed, composition, is_accelerated=not is_accelerated)
         return other if stored == _space_of(other) else plan
     return plan
 
 
-def _space_of(plan: StudyPlan) -> Any:
+def _space_of(plan: StudyPlan) -> object:
     return plan.to_config()["search"]["space"]
 
 
-def _stored_space(out: str | None, study: str) -> Any:
+def _stored_space(out: str | None, study: str) -> object:
     if not out or "://" in out:
         return None
     sweep = SweepFolder(Path(out))
@@ -157,7 +164,7 @@ def _plan(
 ) -> StudyPlan:
     composition, entries = _choose_space(composition, is_accelerated)
     experiment, search = composition.experiment, composition.search
-    hints, values = own_keys(experiment)
+    hints, values = experiment_keys(experiment)
     with composition.annotating_errors("search.space."):
         _check_problem_keys(experiment.problem, entries.keys() & hints.keys())
         space = parse_space(entries, hints, values)
@@ -167,9 +174,7 @@ def _plan(
             if not isinstance(parameter.domain, Choices) or parameter.when:
                 raise ConfigError("Seeds are replicates, never tuned. List them: seed=1,2,3")
             seeds = parameter.domain.values
-            space = replace(
-                space, parameters=tuple(p for p in space.parameters if p is not parameter)
-            )
+    space = replace(space, parameters=tuple(p for p in space.parameters if p.key != "seed"))
     if search.sampler == "grid" and not space.is_discrete:
         raise ConfigError(
             "search.sampler=grid needs a space of choices and ranges, of at most 100,000 points.",
@@ -186,8 +191,8 @@ def _plan(
     return StudyPlan(name, listed, composition, space, seeds)
 
 
-def own_keys(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The type and the value of each dotted key, with those of the features."""
+def experiment_keys(experiment: Experiment) -> tuple[JsonObject, JsonObject]:
+    """Return the type and the value of each dotted key, including the features' keys."""
     hints, values = experiment.key_hints(), flatten(experiment.to_config())
     for key, (hint, value) in feature_keys(declared_features(experiment.problem)).items():
         hints[key], values[key] = hint, value
@@ -208,17 +213,15 @@ def _check_launcher(composition: Composition) -> None:
 def _check_problem_keys(problem: Problem, keys: Iterable[str]) -> None:
     for key in keys:
         section, name, *_ = f"{key}.".split(".")
-        allowed = (name,) if problem.sweepable_keys is None else problem.sweepable_keys
-        if section == "problem" and name not in (*allowed, "features"):
+        allowed = problem.sweepable_keys
+        if section == "problem" and allowed is not None and name not in (*allowed, "features"):
             raise ConfigError(f"{key} cannot be swept: every trial must be scored in the same way.")
 
 
-def _choose_space(
-    composition: Composition, is_accelerated: bool
-) -> tuple[Composition, dict[str, Any]]:
-    """The default space, unless a search is named or the user brings a space of their own."""
+def _choose_space(composition: Composition, is_accelerated: bool) -> tuple[Composition, JsonObject]:
+    """Use the default space, unless the user names a search or gives a space."""
     overrides = composition.overrides
-    taken_out = set(overrides.fixed)
+    excluded = set(overrides.fixed)
     has_own = overrides.sweeps or any(space_entries(composition.search.space).values())
     if composition.choices["search"] == AUTO and not has_own:
         experiment = composition.experiment
@@ -227,9 +230,9 @@ def _choose_space(
         if hparams.accelerator_search and is_accelerated:
             default = hparams.accelerator_search
         composition = composition.with_choice("search", default)
-        taken_out |= composition.keys_in_files(("experiment/", PRIMARY)).keys()
+        excluded |= composition.keys_in_files(("experiment/", PRIMARY)).keys()
     entries = space_entries(composition.search.space)
-    kept = {key: entry for key, entry in entries.items() if key not in taken_out}
+    kept = {key: entry for key, entry in entries.items() if key not in excluded}
     return composition, kept | overrides.sweeps
 
 

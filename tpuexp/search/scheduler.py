@@ -18,32 +18,34 @@ from tpuexp.search.goals import measures_of
 from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.space import Point
 from tpuexp.search.study import Claim
-from tpuexp.search.workers.jobs import Job, Outcome
+from tpuexp.search.workers.jobs import Outcome, TrainingJob
 
-_LOOK_AGAIN_SECONDS = 1.0  # at the study, while there is nothing to claim
+_POLL_SECONDS = 1.0  # between reads of the study, while there is no trial to claim
 
 
 @dataclass
 class _OpenTrial:
     claim: Claim
     outcomes: dict[int, Outcome] = field(default_factory=dict)
-    """By seed."""
+    """The outcome of each seed that has finished."""
 
 
 class StudyScheduler:
+    """The `TrialScheduler` of one study. A trial has one job for each seed."""
+
     def __init__(
-        self, standings: Leaderboard, prepare: Callable[[Experiment], Prepared], task: Task
+        self, leaderboard: Leaderboard, prepare: Callable[[Experiment], Prepared], task: Task
     ):
-        self._plan, self._goals, self._study = standings.plan, standings.goals, standings.study
-        self._standings, self._folder = standings, standings.folder
-        self._prepare, self._task = prepare, task
+        self._leaderboard, self._prepare, self._task = leaderboard, prepare, task
+        self._plan, self._goals = leaderboard.plan, leaderboard.goals
+        self._study, self._folder = leaderboard.study, leaderboard.folder
         self._open: dict[int, _OpenTrial] = {}
-        self._ready: deque[Job] = deque()
+        self._ready: deque[TrainingJob] = deque()
         self._reruns: set[tuple[int, int]] = set()
-        self._failed_before = {t.number for t in standings.trials if t.state == "failed"}
-        self._started = time.monotonic() - standings.seconds
+        self._failed_before = {t.number for t in leaderboard.trials if t.state == "failed"}
+        self._started = time.monotonic() - leaderboard.seconds
         self._has_worked = False
-        self._next_look = 0.0
+        self._next_poll = 0.0
         self._show_progress()
 
     @property
@@ -52,56 +54,56 @@ class StudyScheduler:
 
     @property
     def _failures(self) -> list[TrialRecord]:
-        """Since this start, on any machine."""
-        failed = (trial for trial in self._standings.trials if trial.state == "failed")
+        """The trials that have failed since this command started, on any machine."""
+        failed = (trial for trial in self._leaderboard.trials if trial.state == "failed")
         return [trial for trial in failed if trial.number not in self._failed_before]
 
     def reason_to_stop(self) -> str:
-        """Why no new trial starts, other than that all have."""
+        """Return why the sweep ends before its budget is spent, or "" if it goes on."""
         search = self._plan.search
         if len(self._failures) >= search.max_failures:
             last = self._failures[-1].reason
             return f"{len(self._failures)} trials failed (search.max_failures); the last: {last}"
-        if self._goals.is_met(self._standings.trials):
+        if self._goals.is_met(self._leaderboard.trials):
             return f"{self._goals.first} reached search.target={search.target:g}"
         if search.timeout is not None and self.seconds >= search.timeout:
             return f"search.timeout={search.timeout:g} seconds have passed"
         return ""
 
-    def next_job(self) -> Job | None:
-        if not self._ready and time.monotonic() >= self._next_look:
-            self._next_look = 0.0
+    def next_job(self) -> TrainingJob | None:
+        if not self._ready and time.monotonic() >= self._next_poll:
+            self._next_poll = 0.0
             if claim := self._study.claim(may_start=not self.reason_to_stop()):
                 self._open_trial(claim)
             else:
-                self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
-                self._standings.refresh()
+                self._next_poll = time.monotonic() + _POLL_SECONDS
+                self._leaderboard.refresh()
                 self._show_progress()
-                if not self._standings.has_running_trials:
+                if not self._leaderboard.has_running_trials:
                     self._queue_reruns()
         return self._ready.popleft() if self._ready else None
 
     def is_waiting(self) -> bool:
-        may_have_more = not self._next_look
-        return may_have_more or self._standings.has_running_trials or bool(self._missing_reruns())
+        may_have_more = not self._next_poll
+        return may_have_more or self._leaderboard.has_running_trials or bool(self._missing_reruns())
 
     def conclude(self, *, is_interrupted: bool) -> None:
-        """Call it with the study locked, and publish afterwards."""
-        standings, budget = self._standings, self._plan.trials
+        """Record how the sweep ended. Call this with the study locked, and then publish."""
+        leaderboard, budget = self._leaderboard, self._plan.trials
         if self._has_worked:
-            self._study.keep_time(self.seconds)
-        standings.refresh()
-        if budget is None or len(standings.trials) < budget:
-            standings.stopped = self.reason_to_stop()
-        standings.is_over = not is_interrupted
+            self._study.record_seconds(self.seconds)
+        leaderboard.refresh()
+        if budget is None or len(leaderboard.trials) < budget:
+            leaderboard.stopped = self.reason_to_stop()
+        leaderboard.is_over = not is_interrupted
 
-    def scored(self, job: Job, epoch: int, value: float) -> bool:
+    def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
         return self._study.report(self._open[job.trial].claim, epoch, value)
 
-    def ended(self, job: Job, outcome: Outcome) -> None:
+    def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None:
         if outcome.state == "interrupted":
             return
-        self._next_look = 0.0
+        self._next_poll = 0.0
         if (job.trial, job.seed) in self._reruns:
             self._reruns.remove((job.trial, job.seed))
             self._study.storage.release(f"rerun-{job.trial}-{job.seed}")
@@ -111,13 +113,13 @@ class StudyScheduler:
         if len(outcomes) == len(self._plan.seeds):
             self._close_trial(job.trial, [outcomes[seed] for seed in self._plan.seeds])
 
-    def refused(self, job: Job, error: UserError) -> None:
-        if not self._may_be_the_trials_fault(error):
+    def on_user_error(self, job: TrainingJob, error: UserError) -> None:
+        if not self._is_trial_specific(error):
             raise error
         self._end_without_worker(job, "infeasible", error.args[0])
 
-    def lost(self, job: Job, reason: str, evidence: str, *, is_final: bool) -> None:
-        log(RunFolder(job.folder), f"{reason}. The end of the worker's log:\n{evidence}")
+    def on_worker_lost(self, job: TrainingJob, reason: str, tail: str, *, is_final: bool) -> None:
+        log(RunFolder(job.folder), f"{reason}. The end of the worker's log:\n{tail}")
         if is_final:
             self._end_without_worker(job, "failed", reason)
 
@@ -126,18 +128,19 @@ class StudyScheduler:
         try:
             jobs = [self._job(claim.number, claim.params, seed) for seed in self._plan.seeds]
         except ConfigError as error:
-            if not self._may_be_the_trials_fault(error):
+            if not self._is_trial_specific(error):
                 raise
             self._close_trial(claim.number, [self._unfinished("infeasible", error.args[0])])
             return
         for job in jobs:
             result = RunFolder(job.folder).read_result()
-            if result and result.status in ("complete", "diverged"):  # the study never heard
-                self.ended(job, Outcome(result.status, result))
+            # A killed sweep may have left a finished run that the study has no record of.
+            if result and result.status in ("complete", "diverged"):
+                self.on_outcome(job, Outcome(result.status, result))
             else:
                 self._ready.append(job)
 
-    def _job(self, number: int, params: Point, seed: int) -> Job:
+    def _job(self, number: int, params: Point, seed: int) -> TrainingJob:
         plan, goals = self._plan, self._goals
         overrides = {**params, "problem.metric": goals.epoch_goal[0], "seed": seed}
         experiment = plan.composition.variant(overrides)
@@ -145,10 +148,10 @@ class StudyScheduler:
             experiment.model.fetch()
             prepared = self._prepare(experiment)
         self._has_worked = True
-        is_first = seed == plan.seeds[0]
-        is_alone = is_first and len(plan.seeds) == 1
-        return Job(
-            label=f"Trial {number}" + ("" if is_alone else f", seed {seed}"),
+        is_first_seed = seed == plan.seeds[0]
+        is_only_seed = is_first_seed and len(plan.seeds) == 1
+        return TrainingJob(
+            label=f"Trial {number}" if is_only_seed else f"Trial {number}, seed {seed}",
             trial=number,
             seed=seed,
             config=experiment.to_config(),
@@ -158,12 +161,12 @@ class StudyScheduler:
             data_digest=prepared.digest,
             feature_settings=prepared.features.network_settings(),
             goal=goals.epoch_goal,
-            folder=self._folder.trial(number, None if is_first else seed).path,
+            folder=self._folder.trial(number, None if is_first_seed else seed).path,
             shared_stages=self._folder.shared_stages,
-            reports_epochs=is_alone,
-            can_be_pruned=is_alone and self._study.prunes,
-            saves_model=is_first,
-            value_to_save=self._standings.value_to_keep() if is_alone else None,
+            reports_epochs=is_only_seed,
+            can_be_pruned=is_only_seed and self._study.prunes,
+            saves_model=is_first_seed,
+            value_to_save=self._leaderboard.value_to_keep() if is_only_seed else None,
             measures_latency=goals.needs_latency,
         )
 
@@ -172,12 +175,13 @@ class StudyScheduler:
         record = replace(self._record(claim, outcomes), ended=round(self.seconds, 3))
         with self._study.locked():
             self._study.finish(claim, record)
-            self._study.keep_time(self.seconds)
-            self._standings.publish()
-        emit(self._standings.ending_of(record))
+            self._study.record_seconds(self.seconds)
+            self._leaderboard.publish()
+        emit(self._leaderboard.ended_event(record))
         self._show_progress()
 
     def _record(self, claim: Claim, outcomes: Sequence[Outcome]) -> TrialRecord:
+        """Combine the outcomes of a trial's seeds, and check the constraints."""
         seconds = round(sum(outcome.result.seconds for outcome in outcomes), 3)
         record = TrialRecord(claim.number, "complete", claim.params, seconds=seconds)
         for outcome in outcomes:
@@ -197,11 +201,12 @@ class StudyScheduler:
         return replace(record, state="infeasible", reason="; ".join(broken)) if broken else record
 
     def _missing_reruns(self) -> list[tuple[TrialRecord, int]]:
+        """Return each of the best trials with each further seed that it still has to run on."""
         if len(self._failures) >= self._plan.search.max_failures:
             return []
         return [
             (trial, seed)
-            for trial, results in self._standings.reruns()
+            for trial, results in self._leaderboard.reruns()
             for seed, result in results.items()
             if result is None
         ]
@@ -213,29 +218,32 @@ class StudyScheduler:
                 self._reruns.add(key)
                 self._ready.append(self._job(trial.number, trial.params, seed))
 
-    def _end_without_worker(self, job: Job, state: str, reason: str) -> None:
+    def _end_without_worker(self, job: TrainingJob, state: str, reason: str) -> None:
         outcome = self._unfinished(state, reason)
         folder = RunFolder(job.folder)
         log(folder, f"{state}: {reason}")
         folder.write_result(outcome.result)
-        self.ended(job, outcome)
+        self.on_outcome(job, outcome)
 
     def _unfinished(self, state: str, reason: str) -> Outcome:
         return Outcome(state, RunResult("failed", self._goals.epoch_goal[0], reason=reason))
 
-    def _may_be_the_trials_fault(self, error: UserError) -> bool:
-        """Otherwise every trial would meet the same mistake, and the sweep must not go on."""
+    def _is_trial_specific(self, error: UserError) -> bool:
+        """Return whether the sampled values may have caused the error, so others may succeed."""
         if not isinstance(error, ConfigError):
             return False
-        keys = self._plan.space.keys
-        # An entry checks its keys against each other, and the model decides how many blocks it has.
-        key = error.key or ""
-        blamed = "model" if key.endswith(".unfreeze") else key.partition(".")[0]
-        entries = {key.partition(".")[0] for key in keys} - {"hparams"}
-        return error.key in keys or (blamed in entries if blamed else bool(entries))
+        if error.key in self._plan.space.keys:
+            return True
+        # An entry checks its keys against each other, so any swept key of it may be the cause.
+        swept_entries = {key.partition(".")[0] for key in self._plan.space.keys} - {"hparams"}
+        if not error.key:
+            return bool(swept_entries)
+        # The model decides how many blocks there are to unfreeze.
+        entry = "model" if error.key.endswith(".unfreeze") else error.key.partition(".")[0]
+        return entry in swept_entries
 
     def _show_progress(self) -> None:
-        if ranked := self._standings.ranked:
+        if ranked := self._leaderboard.ranked:
             first = self._goals.first
             self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
-        self._task.advance(self._standings.ended - self._task.done)
+        self._task.advance(self._leaderboard.ended - self._task.done)

@@ -1,4 +1,4 @@
-"""A search space: Hydra's sweep grammar, checked against the keys that it sweeps."""
+"""Parses a search space from Hydra's sweep grammar, and checks it against the keys it sweeps."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,10 @@ from tpuexp.config.keys import alternatives, location_of
 from tpuexp.config.overrides import format_value, parse_value, swept_values
 from tpuexp.config.validation import check_value, describe, unknown_key
 from tpuexp.core.errors import ConfigError
+from tpuexp.typing import JsonObject
 
 Point = dict[str, Any]
+"""A value for each swept key."""
 
 MAX_VALUES = 100_000
 _SCALES = ("log", "reverse_log")
@@ -31,9 +33,11 @@ class Interval:
     def is_whole(self) -> bool:
         return isinstance(self.low, int)
 
-    def __contains__(self, value: Any) -> bool:
-        is_number = type(value) is int or (type(value) is float and not self.is_whole)
-        return is_number and bool(self.low <= value <= self.high)
+    def __contains__(self, value: object) -> bool:
+        # A bool is an int to isinstance, so compare the types.
+        if type(value) is int or (type(value) is float and not self.is_whole):
+            return self.low <= value <= self.high
+        return False
 
     def __str__(self) -> str:
         text = f"interval({self.low}, {self.high})"
@@ -47,7 +51,7 @@ class Choices:
     step: float | None = None
     """Set for a `range`, whose values a sampler may treat as ordered."""
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in self.values
 
     def __str__(self) -> str:
@@ -61,24 +65,24 @@ class Choices:
 class Parameter:
     key: str
     domain: Interval | Choices
-    when: Mapping[str, list[Any]] = field(default_factory=dict)
-    """It is sampled only where each of these keys has one of its listed values."""
+    when: Mapping[str, list[object]] = field(default_factory=dict)
+    """The parameter is sampled only if each of these keys has one of the values listed for it."""
 
-    def applies(self, point: Point, fixed: Mapping[str, Any]) -> bool:
+    def applies(self, point: Point, fixed: Mapping[str, object]) -> bool:
         known = {**fixed, **point}
         return all(key in known and known[key] in values for key, values in self.when.items())
 
-    def to_config(self) -> Any:
-        return (
-            {"sweep": str(self.domain), "when": dict(self.when)} if self.when else str(self.domain)
-        )
+    def to_config(self) -> str | JsonObject:
+        if self.when:
+            return {"sweep": str(self.domain), "when": dict(self.when)}
+        return str(self.domain)
 
 
 @dataclass(frozen=True)
 class Space:
     parameters: tuple[Parameter, ...]
-    """Each comes after those that its condition names."""
-    fixed: Mapping[str, Any]
+    """Ordered so that each parameter follows those that its condition names."""
+    fixed: Mapping[str, object]
     """The values of the keys that are not swept."""
 
     @property
@@ -93,14 +97,14 @@ class Space:
         return math.prod(sizes) <= MAX_VALUES
 
     def points(self) -> list[Point]:
-        """Every point of a discrete space, once."""
+        """List every point of a discrete space."""
         points: list[Point] = [{}]
         for parameter in self.parameters:
             points = [longer for point in points for longer in self._extended(point, parameter)]
         return points
 
-    def within(self, values: Mapping[str, Any]) -> Point:
-        """Those of `values` that lie in the space."""
+    def within(self, values: Mapping[str, object]) -> Point:
+        """Return those of `values` that lie in the space."""
         point: Point = {}
         for parameter in self.parameters:
             is_inside = parameter.key in values and values[parameter.key] in parameter.domain
@@ -116,9 +120,9 @@ class Space:
             yield point
 
 
-def space_entries(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """What `search.space` says of each dotted key: an expression, or one with a condition."""
-    entries: dict[str, Any] = {}
+def space_entries(section: Mapping[str, object], prefix: str = "") -> JsonObject:
+    """Flatten `search.space` to dotted keys, each with an expression or a `sweep` mapping."""
+    entries: JsonObject = {}
     for name, value in section.items():
         if isinstance(value, Mapping) and not {"sweep", "when"} & value.keys():
             entries |= space_entries(value, f"{prefix}{name}.")
@@ -128,12 +132,12 @@ def space_entries(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any
 
 
 def parse_space(
-    entries: Mapping[str, Any], hints: Mapping[str, Any], values: Mapping[str, Any]
+    entries: Mapping[str, object], hints: Mapping[str, object], values: Mapping[str, object]
 ) -> Space:
-    """`hints` has the type of every key of the experiment, and `values` its value."""
+    """Parse `entries`, given the type (`hints`) and the value of every key of the experiment."""
     for key in entries:
         _check_sweepable(key, hints)
-    # null takes an inherited key out.
+    # An entry of null removes an inherited key from the space.
     parameters = {
         k: _parameter(k, entry, hints) for k, entry in entries.items() if entry is not None
     }
@@ -153,8 +157,8 @@ def parse_space(
     return Space(tuple(p for p in ordered if not is_ruled_out(p)), fixed)
 
 
-def _parameter(key: str, entry: Any, hints: Mapping[str, Any]) -> Parameter:
-    conditions: Any = {}
+def _parameter(key: str, entry: object, hints: Mapping[str, object]) -> Parameter:
+    conditions = {}
     if isinstance(entry, Mapping):
         conditions = entry.get("when", {})
         if entry.keys() - {"when"} != {"sweep"} or not isinstance(conditions, Mapping):
@@ -173,7 +177,7 @@ def _parameter(key: str, entry: Any, hints: Mapping[str, Any]) -> Parameter:
     return Parameter(key, _domain(key, entry, hints[key]), when)
 
 
-def _check_sweepable(key: str, hints: Mapping[str, Any]) -> None:
+def _check_sweepable(key: str, hints: Mapping[str, object]) -> None:
     section, _, name = key.partition(".")
     if section in ("search", "trainer", "out") or key in GROUPS:
         raise ConfigError(
@@ -186,7 +190,7 @@ def _check_sweepable(key: str, hints: Mapping[str, Any]) -> None:
         raise ConfigError(f"{key} cannot be swept: every trial must be scored in the same way.")
 
 
-def _domain(key: str, entry: Any, hint: Any) -> Interval | Choices:
+def _domain(key: str, entry: object, hint: object) -> Interval | Choices:
     text = (
         f"choice({','.join(map(format_value, entry))})" if isinstance(entry, list) else str(entry)
     )
@@ -216,9 +220,10 @@ def _domain(key: str, entry: Any, hint: Any) -> Interval | Choices:
     return Choices(tuple(checked.values()), step)
 
 
-def _interval(key: str, text: str, sweep: Any, hint: Any) -> Interval:
+def _interval(key: str, text: str, sweep: IntervalSweep, hint: object) -> Interval:
     types = {base for base, _ in alternatives(hint)}
     low, high = sweep.start, sweep.end
+    assert low is not None and high is not None
     if float not in types:
         if int not in types or not all(float(end).is_integer() for end in (low, high)):
             raise ConfigError(f"{key} cannot be {text}.", f"It takes {describe(hint)}.", key=key)

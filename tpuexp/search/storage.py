@@ -1,7 +1,7 @@
-"""Where a study is kept, with locks that their holder's death releases.
+"""Stores a study in SQLite or PostgreSQL, with locks that are released when their holder dies.
 
-A running trial whose lock is free has lost its sweep, and can be taken up at once. Optuna's
-heartbeats would take a grace period to tell.
+So a running trial whose lock is free has lost its process, and can be resumed at once. Optuna's
+heartbeats would need a grace period to notice that.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import unquote
 
 import sqlalchemy
@@ -44,7 +44,7 @@ def holding(storage: Storage, lock: str) -> Iterator[None]:
 
 @contextmanager
 def sqlite_file(path: Path) -> Iterator[RDBStorage]:
-    # A creator, since a URL cannot spell every path.
+    # Connect through a function, since not every path can be written as a URL.
     def connect() -> sqlite3.Connection:
         return sqlite3.connect(path, timeout=_BUSY_SECONDS)
 
@@ -90,13 +90,13 @@ class PostgresStorage:
     def __init__(self, url: str, study_name: str) -> None:
         self._study_name = study_name
         public, password = split_password(url)
-        options: dict[str, Any] = {"connect_args": {"connect_timeout": 10}}
+        connect_args: dict[str, object] = {"connect_timeout": 10}
         if password is not None:  # kept out of the address, which libraries print
-            options["connect_args"]["password"] = unquote(password)
+            connect_args["password"] = unquote(password)
         address = "postgresql+psycopg://" + public.partition("://")[2]
         try:
             self._engine = sqlalchemy.create_engine(
-                address, isolation_level="AUTOCOMMIT", **options
+                address, isolation_level="AUTOCOMMIT", connect_args=connect_args
             )
         except ImportError as error:
             raise UserError(
@@ -112,11 +112,13 @@ class PostgresStorage:
         for setting, value in (("idle", 30), ("interval", 10), ("count", 3)):
             self._locks.exec_driver_sql(f"SET tcp_keepalives_{setting} = {value}")
         self._call("pg_advisory_lock", "tpuexp tables")
-        self.optuna = RDBStorage(address, engine_kwargs={**options, "pool_pre_ping": True})
+        options = {"connect_args": connect_args, "pool_pre_ping": True}
+        self.optuna = RDBStorage(address, engine_kwargs=options)
         self._call("pg_advisory_unlock", "tpuexp tables")
 
     def acquire(self, lock: str, *, wait: bool) -> bool:
         function = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
+        # The waiting function returns no value, and the other a bool.
         return self._call(function, f"{self._study_name} {lock}") is not False
 
     def release(self, lock: str) -> None:
@@ -136,6 +138,7 @@ class PostgresStorage:
 
 @contextmanager
 def storage_errors(name: str) -> Iterator[None]:
+    """Turn database errors into a `UserError` that shows no password."""
     try:
         yield
     except (sqlalchemy.exc.SQLAlchemyError, StorageInternalError) as error:
@@ -143,5 +146,5 @@ def storage_errors(name: str) -> Iterator[None]:
         reason = first_line(getattr(cause, "orig", None) or error)
         raise disk_full(error) or UserError(
             f"Cannot use the study in {split_password(name)[0]}: {reason}",
-            "Finished trials are intact. Once that is mended, the same command resumes.",
+            "Finished trials are intact. Once that is fixed, the same command resumes.",
         ) from error

@@ -1,4 +1,4 @@
-"""The Optuna study, as any number of sweeps on any machines share it."""
+"""The Optuna study, which any number of processes on any machines can share."""
 
 import random
 import warnings
@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
@@ -22,9 +21,10 @@ from tpuexp.search.algorithms import (
     suggest,
 )
 from tpuexp.search.goals import Goals
-from tpuexp.search.plan import StudyPlan, own_keys
+from tpuexp.search.plan import StudyPlan, experiment_keys
 from tpuexp.search.space import Point
 from tpuexp.search.storage import Storage, holding, sqlite_file
+from tpuexp.typing import JsonObject
 
 FORMAT = 1
 _UNUSABLE = "diverged or could not run"
@@ -35,7 +35,7 @@ warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning
 
 @dataclass(frozen=True)
 class Claim:
-    """A running trial that this process holds the lock of."""
+    """A running trial whose lock this process holds."""
 
     trial: optuna.Trial
     params: Point
@@ -46,16 +46,18 @@ class Claim:
 
 
 class Study:
+    """Hands out trials and records their results, on top of an `optuna.Study`."""
+
     def __init__(self, storage: Storage, name: str, plan: StudyPlan, goals: Goals) -> None:
         self.storage, self._plan, self._goals = storage, plan, goals
         self._claimed: set[int] = set()
         self._budget = plan.trials
-        self._grid = self._listed_points() if plan.space.is_discrete else None
+        self._grid = self._grid_points() if plan.space.is_discrete else None
         pruner = plan.search.pruner
         is_whole_grid = self._grid is not None and len(self._grid) == self._budget
-        # Trials that break a constraint would set the bar for those that keep it.
-        is_unwise = pruner == "auto" and (is_whole_grid or bool(goals.constraints))
-        if is_unwise or not goals.is_one_curve or len(plan.seeds) > 1:
+        # With constraints, infeasible trials would set the median that feasible ones are pruned by.
+        should_not_prune = pruner == "auto" and (is_whole_grid or bool(goals.constraints))
+        if should_not_prune or not goals.has_learning_curve or len(plan.seeds) > 1:
             pruner = "none"
         self.prunes = pruner != "none"
         self._study = optuna.create_study(
@@ -75,23 +77,23 @@ class Study:
             yield
 
     def records(self) -> list[TrialRecord]:
-        """This sweep's trials. One that has not ended is `interrupted`."""
-        return records_of(self._study.get_trials(deepcopy=False))
+        """Return this sweep's trials. One that has not finished has the state `interrupted`."""
+        return _to_records(self._study.get_trials(deepcopy=False))
 
     def claim(self, *, may_start: bool) -> Claim | None:
-        """A trial that lost its sweep, or else a new one if the budget allows."""
+        """Resume a trial whose process has died, or start a new one if the budget allows."""
         with self.locked():
             records = self.records()
             for record in records:
                 if record.state == "interrupted" and self._try_lock(record.number):
-                    return self._take_up(record.number)
+                    return self._resume(record.number)
             if not may_start or (self._budget is not None and len(records) >= self._budget):
                 return None
             return self._start(records)
 
     def report(self, claim: Claim, epoch: int, value: float) -> bool:
-        """Record a point of the trial's curve. Returns whether to prune it."""
-        if not self._goals.is_one_curve:
+        """Record an epoch's score, and return whether to prune the trial."""
+        if not self._goals.has_learning_curve:
             return False
         try:
             with warnings.catch_warnings(action="ignore"):  # a resumed trial may repeat an epoch
@@ -101,20 +103,20 @@ class Study:
         return self.prunes and claim.trial.should_prune()
 
     def finish(self, claim: Claim, record: TrialRecord) -> None:
-        """Call it under `locked`."""
+        """Record the trial's result and release its lock. Call this with the study locked."""
         with suppress(UpdateFinishedTrialError):  # ended by hand, in a dashboard
             self._tell(claim.trial, record)
         self._claimed.remove(claim.number)
         self.storage.release(f"trial-{claim.number}")
 
     def _tell(self, trial: optuna.Trial, record: TrialRecord) -> None:
-        trial.set_user_attr("outcome", _outcome(record))
+        trial.set_user_attr("outcome", _outcome_attribute(record))
         if record.state == "failed":  # a crash says nothing about the values
             self._study.tell(trial, state=TrialState.FAIL)
         elif record.state == "pruned":
             self._study.tell(trial, state=TrialState.PRUNED)
         else:
-            values, constraints = self._judged(record)
+            values, constraints = self._values_and_constraints(record)
             # A killed sweep may have set a constraint already, and CMA-ES warns that it has none.
             with warnings.catch_warnings(action="ignore"):
                 for name, amount in constraints.items():
@@ -124,7 +126,7 @@ class Study:
     def inherit(self, earlier: Sequence[TrialRecord]) -> int:
         """Let the sampler learn from another sweep's trials, and try their best point first.
 
-        They take no part in the budget or the ranking. Returns how many lie in this space.
+        They count toward neither the budget nor the ranking. Returns how many lie in this space.
         """
         space = self._plan.space
         usable = [record for record in earlier if self._can_learn_from(record)]
@@ -132,9 +134,9 @@ class Study:
             trials = self._study.get_trials(deepcopy=False)
             if all("inherited" in trial.user_attrs for trial in trials):
                 for record in usable[len(trials) :]:
-                    self._study.add_trial(self._inherited(record))
-                for best in self._goals.ranked(usable)[:1]:
-                    self._study.enqueue_trial(optuna_params(space, space.within(best.params)))
+                    self._study.add_trial(self._to_inherited_trial(record))
+                if ranked := self._goals.ranked(usable):
+                    self._study.enqueue_trial(optuna_params(space, space.within(ranked[0].params)))
         return len(usable)
 
     @property
@@ -142,7 +144,7 @@ class Study:
         """How long the sweep has run, over all its starts."""
         return float(self._study.user_attrs.get("seconds", 0.0))
 
-    def keep_time(self, seconds: float) -> None:
+    def record_seconds(self, seconds: float) -> None:
         self._study.set_user_attr("seconds", max(seconds, self.seconds))
 
     def copy_to(self, path: Path) -> None:
@@ -157,22 +159,22 @@ class Study:
             tried = {repr(sorted(record.params.items())) for record in records}
             point = next(p for p in self._grid if repr(sorted(p.items())) not in tried)
             self._study.enqueue_trial(optuna_params(plan.space, point))
-        elif not waiting and not records and (own := self._own_values()):
-            self._study.enqueue_trial(optuna_params(plan.space, own))
+        elif not waiting and not records and (defaults := self._default_point()):
+            self._study.enqueue_trial(optuna_params(plan.space, defaults))
         number = waiting[0] if waiting else len(trials)
         self._try_lock(number)
         self._seed_sampler(number)
-        return self._claim_of(self._study.ask())
+        return self._make_claim(self._study.ask())
 
-    def _take_up(self, number: int) -> Claim:
+    def _resume(self, number: int) -> Claim:
         backend = self.storage.optuna
         study_id = backend.get_study_id_from_name(self._study.study_name)
         self._seed_sampler(number)
         trial_id = backend.get_trial_id_from_study_id_trial_number(study_id, number)
-        return self._claim_of(optuna.Trial(self._study, trial_id))
+        return self._make_claim(optuna.Trial(self._study, trial_id))
 
-    def _claim_of(self, trial: optuna.Trial) -> Claim:
-        params = suggest(trial, self._plan.space)  # a trial that is taken up keeps what it had
+    def _make_claim(self, trial: optuna.Trial) -> Claim:
+        params = suggest(trial, self._plan.space)  # a resumed trial keeps its earlier values
         trial.set_user_attr("params", params)
         return Claim(trial, params)
 
@@ -186,18 +188,19 @@ class Study:
         search, seed = self._plan.search, self._plan.experiment.seed
         self._study.sampler = make_sampler(search.sampler, seed, number, self._budget)
 
-    def _own_values(self) -> Point:
-        return self._plan.space.within(own_keys(self._plan.experiment)[1])
+    def _default_point(self) -> Point:
+        """Return the experiment's own values of the swept keys, which are tried first."""
+        return self._plan.space.within(experiment_keys(self._plan.experiment)[1])
 
-    def _listed_points(self) -> list[Point]:
-        """The experiment's own values first; then in order, or shuffled if some are left out."""
-        points, own = self._plan.space.points(), self._own_values()
+    def _grid_points(self) -> list[Point]:
+        """List the grid, defaults first. It is shuffled if the budget does not cover it."""
+        points, defaults = self._plan.space.points(), self._default_point()
         if self._budget is not None and self._budget < len(points):
             random.Random(self._plan.experiment.seed).shuffle(points)
-        return sorted(points, key=lambda point: point != own)
+        return sorted(points, key=lambda point: point != defaults)
 
-    def _judged(self, record: TrialRecord) -> tuple[list[float], dict[str, float]]:
-        """Told NaN, a sampler learns nothing; told the worst value, it keeps away."""
+    def _values_and_constraints(self, record: TrialRecord) -> tuple[list[float], dict[str, float]]:
+        """A sampler learns nothing from NaN, so a trial with no score gets the worst value."""
         if not record.measures:
             return self._goals.worst_values(), {_UNUSABLE: 1e9}
         values = [record.measures[metric] for metric in self._goals.directions]
@@ -211,10 +214,10 @@ class Study:
             record.state == "diverged" or (record.state == "complete" and is_measured)
         )
 
-    def _inherited(self, record: TrialRecord) -> FrozenTrial:
+    def _to_inherited_trial(self, record: TrialRecord) -> FrozenTrial:
         space = self._plan.space
         point = space.within(record.params)
-        values, constraints = self._judged(record)
+        values, constraints = self._values_and_constraints(record)
         return optuna.create_trial(
             params=optuna_params(space, point),
             distributions=optuna_distributions(space, point),
@@ -227,21 +230,21 @@ class Study:
 def read_records(study_file: Path) -> list[TrialRecord]:
     with sqlite_file(study_file) as storage:
         study = optuna.load_study(study_name=None, storage=storage)
-        return records_of(study.get_trials(deepcopy=False))
+        return _to_records(study.get_trials(deepcopy=False))
 
 
-def records_of(trials: Sequence[FrozenTrial]) -> list[TrialRecord]:
+def _to_records(trials: Sequence[FrozenTrial]) -> list[TrialRecord]:
     def record(trial: FrozenTrial) -> TrialRecord:
-        outcome: dict[str, Any] = {"state": "interrupted"}
+        outcome: JsonObject = {"state": "interrupted"}
         if trial.state.is_finished():  # with no outcome if it was ended by hand, in a dashboard
             outcome = trial.user_attrs.get(
                 "outcome", {"state": "failed", "reason": "ended by hand"}
             )
         return TrialRecord(trial.number, params=trial.user_attrs.get("params", {}), **outcome)
 
-    ours = (trial for trial in trials if "inherited" not in trial.user_attrs)
-    return [record(trial) for trial in ours if trial.state != TrialState.WAITING]
+    own = (trial for trial in trials if "inherited" not in trial.user_attrs)
+    return [record(trial) for trial in own if trial.state != TrialState.WAITING]
 
 
-def _outcome(record: TrialRecord) -> dict[str, Any]:
+def _outcome_attribute(record: TrialRecord) -> JsonObject:
     return {key: value for key, value in asdict(record).items() if key not in ("number", "params")}

@@ -1,4 +1,4 @@
-"""A sweep from start to end: its folder, and its studies one after another."""
+"""Runs a sweep from start to end: claims its folder, and searches its studies in turn."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,7 +12,7 @@ from tpuexp.data.prepare import DataContext
 from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import output_folder
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.cluster.launching import Launch
+from tpuexp.search.cluster.launching import ClusterSweep
 from tpuexp.search.cluster.pool import Cluster, connected
 from tpuexp.search.hosts.follower import follow
 from tpuexp.search.hosts.leader import Leader, leading
@@ -29,7 +29,7 @@ class SweepResult:
 
 
 def run_sweep(plans: Sequence[StudyPlan]) -> SweepResult | None:
-    """Of several hosts, only the first has a result."""
+    """Run or resume the sweep. On several hosts, only host 0 returns a result."""
     group = _host_group(plans)
     if group is None:
         return _sweep(plans, None)
@@ -47,9 +47,11 @@ def _host_group(plans: Sequence[StudyPlan]) -> HostGroup | None:
     group, *others = {plan.experiment.trainer.host_group() for plan in plans}
     if others:
         raise ConfigError("The studies of a sweep must all train on the same hosts.")
-    if group and plans[0].composition.launcher:
+    if group is None:
+        return None
+    if plans[0].composition.launcher:
         raise ConfigError("Several hosts train each trial together, so they take no launcher.")
-    for plan in plans if group else ():
+    for plan in plans:
         plan.experiment.trainer.check()
         plan.experiment.trainer.worker_environments(plan.search.workers)
     return group
@@ -65,7 +67,7 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
         try:
             launcher = plans[0].composition.launcher
             with connected(launcher) if launcher else nullcontext() as cluster:
-                data = DataContext(cluster.spread() if cluster else None)
+                data = DataContext(cluster.shard_writer() if cluster else None)
                 # Every study is checked before any trains.
                 runs = [StudyRun(p, result.folder, data, p.local_workers) for p in plans]
                 _run_studies(runs, result, cluster, leader)
@@ -84,13 +86,13 @@ def _run_studies(
         with opened_studies(runs, result.folder) as studies:
             result.studies = studies
             if cluster:
-                Launch(cluster, result.folder, runs, studies).run()
+                ClusterSweep(cluster, result.folder, runs, studies).run()
                 return
-            for run, standings in zip(runs, studies, strict=True):
-                run.announce(standings)
-                run.search(standings, leader)
+            for run, leaderboard in zip(runs, studies, strict=True):
+                run.announce(leaderboard)
+                run.search(leaderboard, leader)
     except UserError:
-        if not runs[0].plan.search.storage:  # other machines may be at work
+        if not runs[0].plan.search.storage:  # with shared storage, other machines may be using it
             for folder in new_folders:
                 folder.discard_if_untrained()
         raise

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.lookup import find
 from tpuexp.config.experiment import Experiment
@@ -16,58 +15,59 @@ from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.preflight.offline import run_offline
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
+from tpuexp.typing import JsonObject
 
-_MOST_CORES = 8  # each runs the same program
-_MOST_ROWS = 32  # of a micro-batch on one core
+_MAX_CORES = 8  # each runs the same program
+_MAX_ROWS = 32  # of a micro-batch on one core
 _EXAMPLES = 8
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class RehearsalResult:
     cores: int
     steps: list[str]
     has_tpu_kernels: bool
-    """Otherwise XLA's kernels for the CPU stood in for them."""
+    """If False, ops were checked against XLA's CPU kernels instead."""
     is_lowered: bool
     notices: list[tuple[str, bool]]
-    """What building the model has said, and whether as a warning."""
+    """Each notice from building the model, and whether it is a warning."""
 
 
 @dataclass(frozen=True)
-class _Request:
-    config: dict[str, Any]
+class _RehearsalRequest:
+    config: JsonObject
     data_key: str
-    feature_settings: dict[str, Any]
+    feature_settings: JsonObject
     replicas: int
 
 
-def rehearse(experiment: Experiment, prepared: Prepared, replicas: int) -> Rehearsed:
+def rehearse(experiment: Experiment, prepared: Prepared, replicas: int) -> RehearsalResult:
     settings = dict(prepared.features.network_settings())
-    request = _Request(experiment.to_config(), prepared.key, settings, replicas)
-    result: Rehearsed = run_offline(__name__, request, "The rehearsal's process")
+    request = _RehearsalRequest(experiment.to_config(), prepared.key, settings, replicas)
+    result: RehearsalResult = run_offline(__name__, request, "The rehearsal's process")
     return result
 
 
 class _Rehearsal:
-    def __init__(self, request: _Request, scratch: Path) -> None:
+    def __init__(self, request: _RehearsalRequest, scratch: Path) -> None:
         self._request, self._scratch = request, scratch
-        self._cores = min(request.replicas, _MOST_CORES)
+        self._cores = min(request.replicas, _MAX_CORES)
 
-    def run(self) -> Rehearsed:
+    def run(self) -> RehearsalResult:
         runtime.load_tensorflow()
-        from tpuexp.preflight.rehearsal import chip, compiling
+        from tpuexp.preflight.rehearsal import chip, compiling, replay
         from tpuexp.preflight.uncompilable import Uncompilable
         from tpuexp.training.run import Run, train
         from tpuexp.training.session import Session
 
-        computations: list[chip.Computation] = []
+        computations: list[replay.Computation] = []
         chip.stand_in(self._cores, computations.append)
         experiment, prepared = self._short_experiment(), self._few_examples()
         session = Session(runtime.open_devices(experiment.trainer))
         events: list[Event] = []
         with listening(events.append):
             session.build(experiment, prepared)
-        # The weights are loaded by now. The zeros that a frozen backbone gives here must not stay.
+        # The weights have loaded, so leave the real cache: the stand-in would fill it with zeros.
         os.environ[cache.VARIABLE] = str(self._scratch / "cache")
         folder = RunFolder(self._scratch / "run")
         run = Run(experiment, prepared, ("loss", "minimize"), folder, raises=True)
@@ -86,15 +86,16 @@ class _Rehearsal:
         steps = list(dict.fromkeys(map(compiling.name_of, computations)))
         has_tpu_kernels = compiling.kernel_list() == compiling.TPU_KERNELS
         notices = [(event.text, event.warning) for event in events if isinstance(event, Notice)]
-        return Rehearsed(self._cores, steps, has_tpu_kernels, compiling.can_lower(), notices)
+        return RehearsalResult(self._cores, steps, has_tpu_kernels, compiling.can_lower(), notices)
 
     def _short_experiment(self) -> Experiment:
-        """One step of each stage."""
+        """Return the experiment on `trainer=tpu`, cut to one step for each stage."""
         whole = Experiment.from_config(self._request.config)
-        trainer, pieces = whole.trainer, whole.trainer.accumulate
-        shortened: dict[str, dict[str, Any]] = {}
+        trainer, micro_batches = whole.trainer, whole.trainer.accumulate
+        shortened: dict[str, JsonObject] = {}
         for stage in whole.stages:
-            rows = min(stage.hparams.batch_size // self._request.replicas, _MOST_ROWS * pieces)
+            rows = stage.hparams.batch_size // self._request.replicas
+            rows = min(rows, _MAX_ROWS * micro_batches)
             shortened[stage.name] = {"epochs": 1, "batch_size": rows * self._cores}
         *earlier, last = whole.stages
         given = whole.hparams.stages or {}
@@ -103,7 +104,7 @@ class _Rehearsal:
             whole,
             hparams=replace(whole.hparams, stages=stages, **shortened[last.name]),
             trainer=find("trainer", "tpu")(
-                precision=trainer.precision, accumulate=pieces, cache_gb=trainer.cache_gb
+                precision=trainer.precision, accumulate=micro_batches, cache_gb=trainer.cache_gb
             ),
         )
 
@@ -112,18 +113,19 @@ class _Rehearsal:
         if prepared is None:
             raise UserError("The prepared data has gone from the cache. Run this again.")
         prepared = prepared.with_settings(self._request.feature_settings)
-        splits = {name: self._start_of(name, split) for name, split in prepared.splits.items()}
         # A test split takes the same steps as the validation split, and may begin unlabelled.
-        return replace(prepared, splits={name: splits[name] for name in ("train", "validation")})
+        names = ("train", "validation")
+        splits = {name: self._first_examples(name, prepared.splits[name]) for name in names}
+        return replace(prepared, splits=splits)
 
-    def _start_of(self, name: str, split: Split) -> Split:
+    def _first_examples(self, name: str, split: Split) -> Split:
         every = (r for file in split.files for r in framed_records(cache.path_or_url(file)))
         records, file = list(islice(every, _EXAMPLES)), self._scratch / f"{name}.tfrecord"
         file.write_bytes(b"".join(records))
         return replace(split, files=(str(file),), examples=len(records))
 
 
-def main(arguments: tuple[_Request, Path]) -> Rehearsed:
+def main(arguments: tuple[_RehearsalRequest, Path]) -> RehearsalResult:
     try:
         return _Rehearsal(*arguments).run()
     except UserError:

@@ -5,15 +5,11 @@ would for a chip, but into a function that is inspected and then replayed or ski
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.tpu import tpu
 
-from tpuexp.preflight.rehearsal.replay import replayed
-
-Computation = Any
-"""A `ConcreteFunction` that holds the graph which a TPU would be given."""
+from tpuexp.preflight.rehearsal.replay import Computation, replay
 
 
 def stand_in(
@@ -23,12 +19,12 @@ def stand_in(
     executes: bool = False,
     servers: Sequence[str] = (),
 ) -> None:
-    """For the rest of this process, which must not have run an op yet.
+    """Replace the TPU for the rest of this process, which must not have run an op yet.
 
-    Unless it `executes`, every result is zeros and no weight changes. With `servers`, the cores are
-    shared out among those processes, each of which runs `serve`, and any name finds them as a pod.
+    Unless `executes` is set, every result is zeros and no weight changes. With `servers`, the cores
+    are divided among those processes, each of which runs `serve`, and they resolve as a pod.
     """
-    # One more, which is the host.
+    # The extra CPU is the host.
     logical_cpus = [tf.config.LogicalDeviceConfiguration()] * (cores + 1)
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], logical_cpus
@@ -43,22 +39,22 @@ def stand_in(
         )
     replicate = tpu.replicate
 
-    def replicate_without_a_chip(*arguments: Any, **options: Any) -> Any:
-        def on_chips() -> Any:
+    def replicate_without_a_chip(*arguments: object, **options: object) -> object:
+        def on_chips() -> object:
             return replicate(*arguments, **options)
 
         computation = tf.function(on_chips, autograph=False).get_concrete_function()
         with tf.init_scope():
             inspect(computation)
         if executes:
-            return replayed(computation, devices)
+            return replay(computation, devices)
         return tf.nest.map_structure(_zeros, computation.structured_outputs)
 
     tpu.replicate = replicate_without_a_chip
 
 
 def serve(servers: Sequence[str], index: int, cores: int) -> None:
-    """Be one machine of a pod that has `cores` in all."""
+    """Act as one machine of a pod that has `cores` in all."""
     config = tf.compat.v1.ConfigProto(device_count={"CPU": cores // len(servers) + 1})
     tf.distribute.Server({"worker": list(servers)}, "worker", index, config=config).join()
 
@@ -89,19 +85,19 @@ def _resolver(devices: Sequence[_Core], servers: Sequence[str]) -> type:
     class Resolver(tf.distribute.cluster_resolver.TPUClusterResolver):  # type: ignore[misc]
         """Asks neither the chips nor Google's API."""
 
-        def __init__(self, *arguments: Any, **options: Any) -> None:
+        def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__("local")
 
-        def get_tpu_system_metadata(self) -> Any:
+        def get_tpu_system_metadata(self) -> tf.tpu.experimental.TPUSystemMetadata:
             each = len(devices) // machines
             return tf.tpu.experimental.TPUSystemMetadata(
                 len(devices), machines, each, None, devices
             )
 
-        def cluster_spec(self) -> Any:
+        def cluster_spec(self) -> tf.train.ClusterSpec:
             return tf.train.ClusterSpec({"worker": list(servers)} if servers else {})
 
-        def master(self, *arguments: Any, **options: Any) -> str:
+        def master(self, *arguments: object, **options: object) -> str:
             return f"grpc://{servers[0]}" if servers else ""
 
         def get_coordination_service_leader(self) -> str:
@@ -110,5 +106,5 @@ def _resolver(devices: Sequence[_Core], servers: Sequence[str]) -> type:
     return Resolver
 
 
-def _zeros(result: Any) -> Any:
+def _zeros(result: tf.Tensor) -> tf.Tensor:
     return tf.zeros(result.shape, result.dtype)

@@ -27,84 +27,86 @@ POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Order:
-    """One job. submitit writes it to disk, so it holds no password."""
+class JobSpec:
+    """What one job is to do. submitit writes this to disk, so it holds no password."""
 
     work: bytes
     """A pickled function, which is loaded only in the job's own process."""
     directory: Path
-    needs: Mapping[Path, str]
-    """The paths that the job must see, each with what to do if it cannot."""
+    required_paths: Mapping[Path, str]
+    """The paths that the job must see, each with advice for the user in case it cannot."""
     environment: Mapping[str, str]
     control: Path | None = None
-    """A file that says RUN, SAVE or QUIT. Schedulers differ in how they signal; files do not."""
+    """A file that holds RUN, SAVE or QUIT. It works alike on every scheduler, unlike signals."""
     log: Path | None = None
 
     @classmethod
-    def of(cls, work: Callable[[], Any], cached: Iterable[Path]) -> "Order":
-        """`work`, with this process's working directory and cache."""
+    def of(cls, work: Callable[[], object], cached: Iterable[Path]) -> "JobSpec":
+        """Describe a job that runs `work` with this process's working directory and cache."""
         here = Path.cwd()
         shared = "Start tpuexp in a folder that every machine shares, with its plugins."
-        needs = {path: shared for path in (here, here / "plugins") if path.is_dir()}
+        required_paths = {path: shared for path in (here, here / "plugins") if path.is_dir()}
         cache = f"Set {VARIABLE} to a folder that every machine shares, or to a gs:// URL."
-        needs |= {path: cache for path in cached if not is_url(path)}
-        return cls(pickle.dumps(work), here, needs, {VARIABLE: str(cache_root())})
+        required_paths |= {path: cache for path in cached if not is_url(path)}
+        return cls(pickle.dumps(work), here, required_paths, {VARIABLE: str(cache_root())})
 
     def command(self) -> str:
         try:
             return self.control.read_text() if self.control else RUN
-        except FileNotFoundError:  # the sweep is over, and has tidied up
+        except FileNotFoundError:  # the sweep has ended and deleted the file
             return QUIT
-        except OSError:  # a network file system, while the file is replaced
+        except OSError:  # a network file system can fail while the file is being replaced
             return RUN
 
 
 @dataclass(frozen=True)
-class Report:
+class JobResult:
     """How a job ended."""
 
     state: Literal["done", "refused", "stopped", "lost"]
     lines: tuple[str, ...] = ()
-    """The user's mistake, or why the job did not finish."""
+    """The lines of a `UserError`, or the reason that the job did not finish."""
     value: Any = field(default=None, repr=False)
 
 
 def thread_limits(cores: float) -> dict[str, str]:
-    """For a job that shares its machine, where nothing else confines it to its cores."""
+    """Return variables that keep a job to its share of a machine that does not enforce it."""
     names = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")
     return {name: os.environ.get(name, str(max(int(cores), 1))) for name in names}
 
 
-def carry_out(
-    order: Order, secrets: Mapping[str, str], is_signalled: Callable[[], bool] = lambda: False
-) -> Report:
+def run_job(
+    spec: JobSpec, secrets: Mapping[str, str], is_signalled: Callable[[], bool] = lambda: False
+) -> JobResult:
+    """Run the job on this node, in a child process."""
     host = socket.gethostname()
-    for path, advice in order.needs.items():
+    for path, advice in spec.required_paths.items():
         if not path.exists():
-            return Report("refused", (f"A job on {host} cannot see {path}.", advice))
-    if order.command() != RUN:
-        return Report("stopped", ("it was not needed any more",))
-    env = {**order.environment, **secrets}
-    child = spawn(__name__, order.work, env, cwd=order.directory, log=order.log)
+            return JobResult("refused", (f"A job on {host} cannot see {path}.", advice))
+    if spec.command() != RUN:
+        return JobResult("stopped", ("it was not needed any more",))
+    env = {**spec.environment, **secrets}
+    child = spawn(__name__, spec.work, env, cwd=spec.directory, log=spec.log)
     # The reply is read meanwhile, since the child cannot end while its pipe is full.
     with ThreadPoolExecutor(1) as reader, child:
         replies = reader.submit(lambda: list(child.messages()))
-        _watch(child.process, order, is_signalled)
+        _watch(child.process, spec, is_signalled)
         last_line = child.log_tail().strip().splitlines()[-1:]
     match replies.result():
-        case [Report() as report]:
-            return report
+        case [JobResult() as result]:
+            return result
         case [UserError() as error]:
-            return Report("refused", (*map(str, error.args), f"That was on {host}."))
+            return JobResult("refused", (*map(str, error.args), f"That was on {host}."))
     reason = f"its process on {host} ended with code {child.process.returncode}"
-    return Report("lost", (reason, *last_line))
+    return JobResult("lost", (reason, *last_line))
 
 
 def _watch(
-    process: subprocess.Popen[bytes], order: Order, is_signalled: Callable[[], bool]
+    process: subprocess.Popen[bytes], spec: JobSpec, is_signalled: Callable[[], bool]
 ) -> None:
+    """Wait for the process to end, passing on requests to save. Return at once on QUIT."""
     is_saving = False
-    while (command := order.command()) != QUIT:
+    while (command := spec.command()) != QUIT:
         if (command == SAVE or is_signalled()) and not is_saving:
             is_saving = True
             process.terminate()
@@ -113,12 +115,12 @@ def _watch(
             return
 
 
-def main(work: bytes) -> Report:
+def main(work: bytes) -> JobResult:
     # Slurm warns every process of a job that its time is nearly up. Only our parent should act.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     set_environment()
     try:
         with interrupts.raising():
-            return Report("done", value=pickle.loads(work)())
+            return JobResult("done", value=pickle.loads(work)())
     except KeyboardInterrupt:
-        return Report("stopped", ("it was preempted, cancelled or out of time",))
+        return JobResult("stopped", ("it was preempted, cancelled or out of time",))

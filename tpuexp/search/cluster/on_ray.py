@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import ray
@@ -20,62 +19,65 @@ from tpuexp.core.errors import ConfigError, UserError, first_line, without_passw
 from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry
 from tpuexp.data.prepare import ClusterWriter
-from tpuexp.search.cluster.jobs import POLL_SECONDS, Order, Report, carry_out, thread_limits
-from tpuexp.search.cluster.pool import JobPool, Start
+from tpuexp.search.cluster.jobs import POLL_SECONDS, JobResult, JobSpec, run_job, thread_limits
+from tpuexp.search.cluster.pool import JobPool
+from tpuexp.typing import JsonObject
 
 
 class RayJob:
-    def __init__(self, reference: Any) -> None:
+    def __init__(self, reference: "ray.ObjectRef[JobResult]") -> None:
         self._reference = reference
 
-    def report(self) -> Report | None:
+    def result(self) -> JobResult | None:
         if not ray.wait([self._reference], timeout=0)[0]:
             return None
         try:
-            report: Report = ray.get(self._reference)
+            result: JobResult = ray.get(self._reference)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or error
-            return Report("lost", (f"{type(cause).__name__}: {first_line(cause, 160)}",))
-        return report
+            return JobResult("lost", (f"{type(cause).__name__}: {first_line(cause, 160)}",))
+        return result
 
     def cancel(self) -> None:
         ray.cancel(self._reference, force=True)
 
 
 class RayCluster:
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: JsonObject) -> None:
         # Ray's own retries would be silent, and would not stop when the sweep does.
         options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **options, "max_retries": 0}
         try:
-            self._task = ray.remote(**options)(carry_out)
+            self._task = ray.remote(**options)(run_job)
         except (AssertionError, TypeError, ValueError) as error:
             raise ConfigError(f"hydra.launcher.ray.remote: {first_line(error)}") from error
         self._options = options
-        self._wanted = {"CPU": options["num_cpus"] or 0, "GPU": options.get("num_gpus") or 0}
-        self._wanted |= options.get("resources") or {}
+        self._resources = {"CPU": options["num_cpus"] or 0, "GPU": options.get("num_gpus") or 0}
+        self._resources |= options.get("resources") or {}
 
-    def start(self, orders: Sequence[Order], secrets: Mapping[str, str]) -> list[RayJob]:
-        limits = thread_limits(self._wanted["CPU"])
-        orders = [replace(order, environment={**limits, **order.environment}) for order in orders]
-        # As an argument, since Ray logs a task's runtime_env.
-        return [RayJob(self._task.remote(order, secrets)) for order in orders]
+    def start(self, specs: Sequence[JobSpec], secrets: Mapping[str, str]) -> list[RayJob]:
+        limits = thread_limits(self._resources["CPU"])
+        specs = [replace(spec, environment={**limits, **spec.environment}) for spec in specs]
+        # The secrets go as an argument, since Ray logs a task's runtime_env.
+        return [RayJob(self._task.remote(spec, secrets)) for spec in specs]
 
-    def spread(self) -> ClusterWriter:
-        """Preparing uses no accelerator, so it neither waits for one nor holds one."""
+    def shard_writer(self) -> ClusterWriter:
+        """Preparing data uses no accelerator, so its tasks neither wait for one nor hold one."""
         resources = {k: v for k, v in (self._options.get("resources") or {}).items() if k != "TPU"}
         plain = {"num_gpus": 0, "accelerator_type": None, "resources": resources}
         cluster = RayCluster(self._options | plain)
-        return partial(write_parts_on, cluster.start, max(cluster._room(), 1))
+        return partial(_write_parts, cluster, max(cluster._capacity(), 1))
 
     def announce(self) -> None:
-        nodes, room = len(self._nodes()), self._room()
-        notify(f"Cluster: Ray, {nodes} node{'s' * (nodes != 1)}, with room for {room} jobs")
-        if not room:
-            wanted = ", ".join(f"{count:g} {name}" for name, count in self._wanted.items() if count)
+        nodes, capacity = len(self._nodes()), self._capacity()
+        noun = "node" if nodes == 1 else "nodes"
+        notify(f"Cluster: Ray, {nodes} {noun}, with room for {capacity} jobs")
+        if not capacity:
+            wanted = ", ".join(f"{n:g} {name}" for name, n in self._resources.items() if n)
             notify(f"No node has {wanted}, so jobs wait until one joins.", warning=True)
 
-    def _room(self) -> int:
-        wanted = {name: count for name, count in self._wanted.items() if count} or {"CPU": 1}
+    def _capacity(self) -> int:
+        """Return how many jobs fit on the nodes that are alive."""
+        wanted = {name: count for name, count in self._resources.items() if count} or {"CPU": 1}
         return sum(
             int(min(node.get(name, 0) / count for name, count in wanted.items()))
             for node in self._nodes()
@@ -89,18 +91,18 @@ class RayCluster:
 def ray_cluster(launcher: Launcher) -> Iterator[RayCluster]:
     settings = launcher.settings["ray"]
     cluster = RayCluster(settings["remote"])
-    is_ours = not ray.is_initialized()
+    owns_connection = not ray.is_initialized()
     try:
-        if is_ours:
+        if owns_connection:
             _connect(settings["init"])
         cluster.announce()
         yield cluster
     finally:
-        if is_ours:
+        if owns_connection:
             ray.shutdown()
 
 
-def _connect(settings: Mapping[str, Any]) -> None:
+def _connect(settings: JsonObject) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     options = {"logging_level": "error", "log_to_driver": False, **settings}
     # With no address Ray would start on this machine, and pass that off as the cluster.
@@ -118,25 +120,31 @@ def _connect(settings: Mapping[str, Any]) -> None:
         ) from error
 
 
-def write_parts_on(
-    start: Start, room: int, experiment: Experiment, entry: CacheEntry, parts: Sequence[int]
+def _write_parts(
+    cluster: RayCluster,
+    capacity: int,
+    experiment: Experiment,
+    entry: CacheEntry,
+    parts: Sequence[int],
 ) -> None:
+    """Write a source's parts in jobs. The caller then commits the cache entry."""
     from tpuexp.data.writing import write_parts  # it loads Arrow
 
-    # A share a job and not a part a job, since each job opens the source anew.
-    jobs = min(room, len(parts))
+    # Each job writes several parts, because every job has to open the source again.
+    jobs = min(capacity, len(parts))
     write = partial(write_parts, experiment.to_config(), entry.key)
-    orders = [Order.of(partial(write, parts[n::jobs]), [entry.folder]) for n in range(jobs)]
-    fleet, earlier = JobPool(start, orders, {}), entry.count_receipts()
-    with Task(f"Preparing in {jobs} job{'s' * (jobs > 1)}", len(parts), "parts") as task:
+    specs = [JobSpec.of(partial(write, parts[n::jobs]), [entry.folder]) for n in range(jobs)]
+    pool, earlier = JobPool(cluster, specs, {}), entry.count_receipts()
+    noun = "job" if jobs == 1 else "jobs"
+    with Task(f"Preparing in {jobs} {noun}", len(parts), "parts") as task:
         try:
-            fleet.launch(range(jobs))
-            while fleet.running:
+            pool.launch(range(jobs))
+            while pool.running:
                 time.sleep(POLL_SECONDS)
-                fleet.look()
+                pool.poll()
                 if new := entry.count_receipts() - earlier - task.done:
                     task.advance(new)
-                    fleet.note_progress()
+                    pool.note_progress()
         finally:
-            fleet.cancel()
-            fleet.wait(5)
+            pool.cancel()
+            pool.wait(5)

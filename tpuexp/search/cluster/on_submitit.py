@@ -1,4 +1,4 @@
-"""Jobs through submitit: on Slurm, or as processes on this machine."""
+"""Runs jobs through submitit, either on Slurm or as processes on this machine."""
 
 import os
 import shutil
@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import submitit
 
 from tpuexp.config.launcher import Launcher
 from tpuexp.core.errors import UserError, first_line
-from tpuexp.search.cluster.jobs import Order, Report, carry_out, thread_limits
+from tpuexp.search.cluster.jobs import JobResult, JobSpec, run_job, thread_limits
 
-# submitit takes these as they are, and the others with the executor's name before them.
+# submitit takes these keys as they are. All others need the executor's name as a prefix.
 _COMMON_KEYS = (
     *("name", "timeout_min", "mem_gb", "nodes", "cpus_per_task"),
     *("gpus_per_node", "tasks_per_node", "stderr_to_stdout"),
@@ -23,23 +22,23 @@ _COMMON_KEYS = (
 
 
 class SubmititJob:
-    def __init__(self, job: Any) -> None:
+    def __init__(self, job: "submitit.Job[JobResult]") -> None:
         self._job = job
 
-    def report(self) -> Report | None:
+    def result(self) -> JobResult | None:
         job = self._job
         if not job.done():
             return None
         if not job.paths.result_pickle.exists():
             lines = (job.stderr() or "").strip().splitlines()[-1:]
-            return Report(
+            return JobResult(
                 "lost", (f"job {job.job_id} ended as {job.state}, with no result", *lines)
             )
         try:
-            report: Report = job.result()
+            result: JobResult = job.result()
         except submitit.core.utils.UncompletedJobError:
-            return Report("lost", (f"job {job.job_id} failed; see {job.paths.stderr}",))
-        return report
+            return JobResult("lost", (f"job {job.job_id} failed; see {job.paths.stderr}",))
+        return result
 
     def cancel(self) -> None:
         self._job.cancel(check=False)
@@ -54,27 +53,27 @@ class SubmititCluster:
                 "Run it on a login node, or try it here with hydra/launcher=submitit_local.",
             )
 
-    def start(self, orders: Sequence[Order], secrets: Mapping[str, str]) -> list[SubmititJob]:
+    def start(self, specs: Sequence[JobSpec], secrets: Mapping[str, str]) -> list[SubmititJob]:
         if not self._launcher.is_remote and (cores := self._launcher.settings["cpus_per_task"]):
             limits = thread_limits(cores)
-            orders = [replace(o, environment={**o.environment, **limits}) for o in orders]
-        assert orders[0].control
+            specs = [replace(spec, environment={**spec.environment, **limits}) for spec in specs]
+        assert specs[0].control
         try:
-            executor = self._executor(orders[0].control.parent)
-            with _inherited(secrets):
-                return [SubmititJob(job) for job in executor.map_array(_carry_out, orders)]
+            executor = self._executor(specs[0].control.parent)
+            with _job_environment(secrets):
+                return [SubmititJob(job) for job in executor.map_array(_run_job, specs)]
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(
                 f"{self._launcher} could not submit its jobs: {first_line(error)}",
                 "Check the hydra.launcher keys; `--cfg hydra -p hydra.launcher` shows them.",
             ) from error
 
-    def spread(self) -> None:
+    def shard_writer(self) -> None:
         return None
 
-    def _executor(self, folder: Path) -> Any:
+    def _executor(self, folder: Path) -> submitit.AutoExecutor:
         kind, settings = self._launcher.kind, dict(self._launcher.settings)
-        settings.pop("max_num_timeout", None)  # the launching process starts a job again
+        settings.pop("max_num_timeout", None)  # `JobPool` restarts jobs itself
         chosen = settings.pop("submitit_folder")
         executor = submitit.AutoExecutor(chosen or folder / "%j", cluster=kind)
         executor.update_parameters(
@@ -84,7 +83,7 @@ class SubmititCluster:
 
 
 @contextmanager
-def _inherited(secrets: Mapping[str, str]) -> Iterator[None]:
+def _job_environment(secrets: Mapping[str, str]) -> Iterator[None]:
     """Give the jobs `secrets`, and keep the terminal's Ctrl-C from them.
 
     On Ctrl-C submitit's local executor kills a job within a second, before its trial is saved.
@@ -103,8 +102,8 @@ def _inherited(secrets: Mapping[str, str]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _carry_out(order: Order) -> Report:
+def _run_job(spec: JobSpec) -> JobResult:
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGUSR2):  # preempted, and nearly out of time
         signal.signal(number, lambda number, frame: received.append(number))
-    return carry_out(order, {}, lambda: bool(received))
+    return run_job(spec, {}, lambda: bool(received))

@@ -1,4 +1,4 @@
-"""The side of every host but the first: it trains what it is told to, and keeps nothing."""
+"""The side of every host but host 0: it trains the jobs that it is sent, and keeps no files."""
 
 import queue
 import socket
@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.config.composition import Composition
@@ -18,20 +17,20 @@ from tpuexp.core.events import Notice, Task, emit, notify
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.search.hosts.link import (
-    JOINING_SECONDS,
+    JOIN_SECONDS,
     LOST,
-    RESUME,
+    RESUME_ADVICE,
     Link,
-    Message,
     check_same,
-    description,
+    fingerprint,
 )
-from tpuexp.search.workers.jobs import Job, Outcome
-from tpuexp.search.workers.pool import Died, WorkerProcess
+from tpuexp.search.workers.jobs import Outcome, TrainingJob
+from tpuexp.search.workers.pool import Died, Inbox, WorkerProcess
+from tpuexp.typing import JsonObject
 
 
 def follow(group: HostGroup, studies: Mapping[str, Composition]) -> None:
-    """Until host 0 ends. It raises what host 0 has raised."""
+    """Work for host 0 until it ends, and then raise any error that it has raised."""
     with tempfile.TemporaryDirectory(prefix="tpuexp-") as scratch:
         _Follower(group, studies, Path(scratch)).run()
 
@@ -40,10 +39,10 @@ class _Follower:
     def __init__(self, group: HostGroup, studies: Mapping[str, Composition], scratch: Path) -> None:
         self._group, self._studies, self._scratch = group, studies, scratch
         self._data = DataContext()
-        self._inbox: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        self._link = Link(_connected(group), lambda *sent: self._inbox.put(sent))
+        self._inbox = Inbox()
+        self._link = Link(_connect(group), lambda *sent: self._inbox.put(sent))
         self._worker: WorkerProcess | None = None
-        self._trouble: Message | None = None
+        self._failure: JsonObject | None = None
         self._folders: list[Path] = []
         self._jobs = self._port = 0
 
@@ -54,7 +53,7 @@ class _Follower:
             with suppress(UserError):  # it is reported with the first job
                 self._prepare(next(iter(self._studies.values())).experiment)
             with interrupts.deferred() as is_interrupted:
-                self._obey(is_interrupted)
+                self._serve(is_interrupted)
         finally:
             self._stop_worker()
             self._link.close()
@@ -63,36 +62,36 @@ class _Follower:
         experiment.model.fetch()
         return prepare(experiment, self._data)
 
-    def _obey(self, is_interrupted: Callable[[], bool]) -> None:
-        has_told = False
+    def _serve(self, is_interrupted: Callable[[], bool]) -> None:
+        has_sent_interrupt = False
         while True:
-            if is_interrupted() and not has_told:
+            if is_interrupted() and not has_sent_interrupt:
                 self._link.send("interrupted")
-                has_told = True
+                has_sent_interrupt = True
             try:
                 sender, message = self._inbox.get(timeout=0.1)
             except queue.Empty:
                 continue
             if sender is self._worker:
-                self._hear_worker(message)
-            elif sender is not self._link:
-                continue  # a worker that has been stopped
+                self._on_worker_message(message)
+            elif not isinstance(message, dict):
+                continue  # from a worker that has been stopped
             elif message["kind"] == "train":
                 self._train(message)
             elif message["kind"] == "stop":
-                trouble = self._stop_worker()
-                if message["is_asked"]:
-                    self._link.send("stopped", trouble=trouble)
+                failure = self._stop_worker()
+                if message["wants_reply"]:
+                    self._link.send("stopped", failure=failure)
             elif message["kind"] == LOST:
-                raise JobError(f"Host 0 is lost: {message['reason']}.", RESUME)
+                raise JobError(f"Host 0 is lost: {message['reason']}.", RESUME_ADVICE)
             elif message["kind"] == "end":
-                return _end_like_host_0(message["code"], message["lines"])
+                return _raise_like_host_0(message["code"], message["lines"])
 
-    def _train(self, order: Message) -> None:
-        self._port = order["port"]
+    def _train(self, request: JsonObject) -> None:
+        self._port = request["port"]
         try:
             with interrupts.raising():  # preparing can take minutes
-                job = self._job(order)
+                job = self._job(request)
         except (UserError, OSError) as error:
             self._report("refused", lines=str(disk_full(error) or error).splitlines())
             return
@@ -101,29 +100,30 @@ class _Follower:
             self._worker = WorkerProcess(environment, self._scratch / "worker.log", self._inbox)
         self._worker.send(job)
 
-    def _job(self, order: Message) -> Job:
-        """From this host's own config and files, which may lie elsewhere than host 0's."""
-        if order["study"] not in self._studies:
+    def _job(self, request: JsonObject) -> TrainingJob:
+        """Build the job from this host's own config, since its files may have other paths."""
+        if request["study"] not in self._studies:
             raise UserError("The hosts were given different commands.")
-        experiment = self._studies[order["study"]].variant(order["overrides"])
+        experiment = self._studies[request["study"]].variant(request["overrides"])
         prepared = self._prepare(experiment)
-        check_same(order["description"], description(experiment, prepared.digest), self._group.host)
+        own = fingerprint(experiment, prepared.digest)
+        check_same(request["fingerprint"], own, self._group.host)
         self._jobs += 1
         self._folders.append(self._scratch / str(self._jobs))
-        # Whether to prune it or to save it is host 0's to decide.
-        return Job(
-            label=order["label"],
+        # Host 0 alone decides whether to prune or save the trial.
+        return TrainingJob(
+            label=request["label"],
             config=experiment.to_config(),
             data_key=prepared.key,
             data_digest=prepared.digest,
             feature_settings=prepared.features.network_settings(),
-            goal=tuple(order["goal"]),
+            goal=tuple(request["goal"]),
             folder=self._folders[-1],
-            measures_latency=order["measures_latency"],
-            hosts=self._group.at_port(order["port"]),
+            measures_latency=request["measures_latency"],
+            hosts=self._group.at_port(request["port"]),
         )
 
-    def _hear_worker(self, message: Any) -> None:
+    def _on_worker_message(self, message: object) -> None:
         if isinstance(message, Died):
             self._report_death()
         elif isinstance(message, UserError):
@@ -131,35 +131,36 @@ class _Follower:
         elif isinstance(message, Outcome):
             folder = self._folders.pop(0)
             if message.result.status == "failed":
-                evidence = (folder / "train.log").read_text("utf-8")[-8000:]
-                self._report("failed", reason=message.result.reason, evidence=evidence)
+                log_tail = (folder / "train.log").read_text("utf-8")[-8000:]
+                self._report("failed", reason=message.result.reason, log_tail=log_tail)
             atomic.remove(folder)
         elif isinstance(message, Notice) and message.is_for_all_trials:
             emit(message)
 
     def _report_death(self) -> None:
         assert self._worker
-        self._report("died", reason=self._worker.cause_of_death(), evidence=self._worker.log_tail())
+        self._report("died", reason=self._worker.cause_of_death(), log_tail=self._worker.log_tail())
 
-    def _report(self, kind: str, **facts: Any) -> None:
-        if not self._trouble:
-            self._trouble = {"kind": kind, **facts}
-            self._link.send("trouble", port=self._port)
+    def _report(self, kind: str, **fields: object) -> None:
+        """Keep the first failure, and alert host 0, which asks for it when it stops the worker."""
+        if not self._failure:
+            self._failure = {"kind": kind, **fields}
+            self._link.send("failure", port=self._port)
 
-    def _stop_worker(self) -> Message | None:
-        """Returns the first thing that went wrong with it."""
+    def _stop_worker(self) -> JsonObject | None:
+        """Stop the worker, and return its first failure, if any."""
         if self._worker:
             if self._worker.has_ended:
                 self._report_death()
             self._worker.close(keep_log=False)
         while self._folders:
             atomic.remove(self._folders.pop())
-        trouble, self._trouble, self._worker = self._trouble, None, None
-        return trouble
+        failure, self._failure, self._worker = self._failure, None, None
+        return failure
 
 
-def _connected(group: HostGroup) -> socket.socket:
-    deadline = time.monotonic() + JOINING_SECONDS
+def _connect(group: HostGroup) -> socket.socket:
+    deadline = time.monotonic() + JOIN_SECONDS
     with Task(f"Waiting for host 0 at {group.coordinator}"):
         while True:
             try:
@@ -167,15 +168,17 @@ def _connected(group: HostGroup) -> socket.socket:
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise UserError(
-                        f"After {JOINING_SECONDS} seconds, host 0 does not answer at "
+                        f"After {JOIN_SECONDS} seconds, host 0 does not answer at "
                         f"{group.coordinator}: {error.strerror or error}.",
                         "Run the same command on every host.",
                     ) from error
                 time.sleep(0.2)
 
 
-def _end_like_host_0(code: int, lines: list[str]) -> None:
+def _raise_like_host_0(code: int, lines: list[str]) -> None:
     if code > 128:
         raise interrupts.Interrupted(code - 128)
+    if code == 2:
+        raise UserError(*lines)
     if code:
-        raise (UserError if code == 2 else JobError)(*lines)
+        raise JobError(*lines)

@@ -10,31 +10,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import JobError, UserError, first_line, some
 from tpuexp.core.events import Task
-from tpuexp.search.hosts.link import JOINING_SECONDS, LOST, RESUME, Link, Message, description
-from tpuexp.search.workers.jobs import Job, Outcome
-from tpuexp.search.workers.pool import Died, WorkerProcess
+from tpuexp.search.hosts.link import JOIN_SECONDS, LOST, RESUME_ADVICE, Link, fingerprint
+from tpuexp.search.workers.jobs import Outcome, TrainingJob
+from tpuexp.search.workers.pool import Died, Inbox, WorkerProcess
+from tpuexp.typing import JsonObject
 
-_SECONDS_TO_FAIL_TOO = 5  # most faults strike every host, and host 0 then has the traceback
+_GRACE_SECONDS = 5  # most failures occur on every host, and host 0 then has the traceback
 
 
 class Leader:
+    """Host 0's links to all other hosts."""
+
     def __init__(self, group: HostGroup) -> None:
         self.group = group
-        self.inbox: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        """Each message with its sender: a link, or this host's worker."""
+        self.inbox = Inbox()
+        """Receives from the links to other hosts, and from this host's worker."""
         self.interruption: KeyboardInterrupt | None = None
         self._hosts: dict[Link, int] = {}
         self._links: list[Link] = []
 
     def gather(self) -> None:
+        """Wait until every other host has connected."""
         group = self.group
-        deadline = time.monotonic() + JOINING_SECONDS
+        deadline = time.monotonic() + JOIN_SECONDS
         with (
             self._listening(group.port) as server,
             Task("Waiting for the other hosts", group.hosts, "hosts", done=1) as task,
@@ -43,29 +46,31 @@ class Leader:
             while absent := sorted(set(range(1, group.hosts)) - set(self._hosts.values())):
                 if time.monotonic() > deadline:
                     raise UserError(
-                        f"After {JOINING_SECONDS} seconds, these hosts have not come to "
+                        f"After {JOIN_SECONDS} seconds, these hosts have not come to "
                         f"{group.coordinator}: {some(list(map(str, absent)))}.",
                         "Run the same command on every host.",
                     )
                 with suppress(TimeoutError):
                     self._links.append(Link(server.accept()[0], self._deliver))
                 while not self.inbox.empty():
-                    self._admit(*self.inbox.get())
+                    link, message = self.inbox.get()
+                    assert isinstance(link, Link) and isinstance(message, dict)
+                    self._register(link, message)
                     task.advance(len(self._hosts) + 1 - task.done)
 
-    def tell(self, kind: str, **facts: Any) -> None:
+    def broadcast(self, kind: str, **fields: object) -> None:
         for link in self._hosts:
-            link.send(kind, **facts)
+            link.send(kind, **fields)
 
-    def host_of(self, sender: Any, message: Any) -> int | None:
-        """Which of the other hosts has sent it, if any. Raises if that host is lost."""
-        host = self._hosts.get(sender)
+    def host_of(self, sender: object, message: JsonObject) -> int | None:
+        """Return the number of the host that sent a message, or raise if that host is lost."""
+        host = self._hosts.get(sender) if isinstance(sender, Link) else None
         if host is not None and message["kind"] == LOST:
-            raise JobError(f"Host {host} is lost: {message['reason']}.", RESUME)
+            raise JobError(f"Host {host} is lost: {message['reason']}.", RESUME_ADVICE)
         return host
 
     def group_for_workers(self) -> HostGroup:
-        """With a port for JAX's own coordinator. Each new set of workers takes another."""
+        """Return the hosts with a free port for JAX's coordinator, for a new set of workers."""
         with self._listening(0) as probe:
             return self.group.at_port(probe.getsockname()[1])
 
@@ -75,13 +80,13 @@ class Leader:
         for link in self._links:
             link.close()
 
-    def _deliver(self, link: Link, message: Message) -> None:
+    def _deliver(self, link: Link, message: JsonObject) -> None:
         if message["kind"] == "interrupted" and link in self._hosts:
-            os.kill(os.getpid(), signal.SIGTERM)  # so that all save and stop as after a signal here
+            os.kill(os.getpid(), signal.SIGTERM)  # all hosts then save and stop together
         else:
             self.inbox.put((link, message))
 
-    def _admit(self, link: Link, message: Message) -> None:
+    def _register(self, link: Link, message: JsonObject) -> None:
         self.host_of(link, message)
         if message["kind"] != "hello":
             return
@@ -106,7 +111,7 @@ class Leader:
 
 @contextmanager
 def leading(group: HostGroup) -> Iterator[Leader]:
-    """However it ends, the other hosts end likewise."""
+    """Gather the hosts. When the block ends, they all exit with the same code and error."""
     leader = Leader(group)
     code, lines = 0, list[str]()
     try:
@@ -116,7 +121,8 @@ def leading(group: HostGroup) -> Iterator[Leader]:
         leader.interruption = interruption
         raise
     except (UserError, JobError) as error:
-        code, lines = 2 if isinstance(error, UserError) else 1, str(error).splitlines()
+        code = 2 if isinstance(error, UserError) else 1
+        lines = str(error).splitlines()
         raise
     except Exception as error:
         code, lines = 1, [f"Host 0 has failed: {type(error).__name__}: {first_line(error)}"]
@@ -127,8 +133,11 @@ def leading(group: HostGroup) -> Iterator[Leader]:
         leader.close(code, lines)
 
 
-class WorkersOfAllHosts:
-    """After any failure all are replaced, since some may be waiting for the one that failed."""
+class MultiHostWorker:
+    """One worker process on each host, which a `WorkerPool` treats as a single worker.
+
+    After any failure all are replaced, since some may be waiting for the one that failed.
+    """
 
     def __init__(
         self,
@@ -136,114 +145,118 @@ class WorkersOfAllHosts:
         study: str,
         environment: Mapping[str, str],
         log: Path,
-        inbox: "queue.SimpleQueue[Any]",
+        inbox: Inbox,
     ) -> None:
-        self.job: Job | None = None
+        self.job: TrainingJob | None = None
         self.deadline: float | None = None
         self._leader, self._study, self._inbox = leader, study, inbox
         self._environment, self._log = environment, log
-        self._cause, self._evidence = "", ""
+        self._cause, self._log_tail = "", ""
         self._is_stopping = self._is_closed = False
         self._start()
 
     def send(self, message: object) -> None:
-        if isinstance(message, Job):
+        if isinstance(message, TrainingJob):
             if not self._is_usable:
                 self._thread.join()
                 self._start()
             message = replace(message, hosts=self._group)
-            same = description(Experiment.from_config(message.config), message.data_digest)
-            self._leader.tell(
+            expected = fingerprint(Experiment.from_config(message.config), message.data_digest)
+            self._leader.broadcast(
                 "train",
                 port=self._group.port,
                 label=message.label,
                 study=self._study,
                 overrides=message.overrides,
-                description=same,
+                fingerprint=expected,
                 goal=message.goal,
                 measures_latency=message.measures_latency,
             )
-        self._own.send(message)
+        self._local.send(message)
 
     def ask_to_stop(self) -> None:
         self._is_stopping = True
-        self._own.ask_to_stop()
+        self._local.ask_to_stop()
 
-    def end_for_hanging(self) -> None:
+    def kill_for_timeout(self) -> None:
         self.deadline = None
-        self._own.end_for_hanging()
+        self._local.kill_for_timeout()
 
     def cause_of_death(self) -> str:
         return self._cause
 
     def log_tail(self) -> str:
-        return self._evidence
+        return self._log_tail
 
     def close(self, *, keep_log: bool) -> None:
         self._is_closed = True
-        self._own.close(keep_log=keep_log)
+        self._local.close(keep_log=keep_log)
         self._thread.join()
 
     def _start(self) -> None:
         self._group, self._is_usable = self._leader.group_for_workers(), True
-        self._own = WorkerProcess(self._environment, self._log, self._leader.inbox)
+        self._local = WorkerProcess(self._environment, self._log, self._leader.inbox)
         self._thread = threading.Thread(target=self._relay, daemon=True)
         self._thread.start()
 
     def _relay(self) -> None:
         try:
-            last = self._until_trouble()
+            last = self._relay_until_failure()
             self._is_usable = False
-            self._inbox.put((self, self._settled(last)))
+            self._inbox.put((self, self._stop_and_diagnose(last)))
         except JobError as error:
             self._inbox.put((self, error))
 
-    def _until_trouble(self) -> Any:
-        """Pass on what this host's worker says. Returns its last word, or None if it has none."""
+    def _relay_until_failure(self) -> object:
+        """Forward the local worker's messages. Return its failure, or None for another host's."""
         deadline = None
         while True:
             try:
-                timeout = deadline and max(deadline - time.monotonic(), 0)
+                timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
                 sender, message = self._leader.inbox.get(timeout=timeout)
             except queue.Empty:
                 return None
-            if self._leader.host_of(sender, message) is not None:
-                if message.get("port") == self._group.port:  # and not of workers that are gone
-                    deadline = deadline or time.monotonic() + _SECONDS_TO_FAIL_TOO
-            elif sender is self._own:
+            if sender is self._local:
                 has_failed = isinstance(message, Outcome) and message.result.status == "failed"
                 if has_failed or isinstance(message, Died | UserError):
                     return message
                 self._inbox.put((self, message))
+            elif isinstance(message, dict):
+                host = self._leader.host_of(sender, message)
+                # A failure with another port is that of workers which have been replaced.
+                if host and deadline is None and message.get("port") == self._group.port:
+                    deadline = time.monotonic() + _GRACE_SECONDS
 
-    def _settled(self, last: Any) -> Any:
-        """Stop all workers, and tell the cause from its effects. Asking also finds a lost host."""
+    def _stop_and_diagnose(self, last: object) -> object:
+        """Stop all workers, and return the failure that came first and caused the others."""
         if self._is_closed or (self._is_stopping and isinstance(last, Died)):
-            self._leader.tell("stop", is_asked=False)
+            self._leader.broadcast("stop", wants_reply=False)
             return Died()
         if isinstance(last, Died):
-            self._cause, self._evidence = self._own.cause_of_death(), self._own.log_tail()
-        troubles = self._stop_others()
-        self._own.close(keep_log=True)
-        for host, trouble in sorted(troubles.items()):
-            if trouble["kind"] == "refused" and not isinstance(last, UserError):
-                return UserError(f"On host {host}: {trouble['lines'][0]}", *trouble["lines"][1:])
+            self._cause, self._log_tail = self._local.cause_of_death(), self._local.log_tail()
+        failures = self._stop_others()
+        self._local.close(keep_log=True)
+        for host, failure in sorted(failures.items()):
+            if failure["kind"] == "refused" and not isinstance(last, UserError):
+                return UserError(f"On host {host}: {failure['lines'][0]}", *failure["lines"][1:])
             # JAX aborts a worker whose peer has died.
-            is_first_death = trouble["kind"] == "died" and (
+            is_first_death = failure["kind"] == "died" and (
                 not isinstance(last, Died) or "SIGABRT" in self._cause
             )
             if last is None or is_first_death:
-                self._cause = f"on host {host}, {trouble['reason']}"
-                self._evidence = trouble["evidence"]
+                self._cause = f"on host {host}, {failure['reason']}"
+                self._log_tail = failure["log_tail"]
                 return Died()
         return last or Died()
 
-    def _stop_others(self) -> dict[int, Any]:
-        self._leader.tell("stop", is_asked=True)
-        answers: dict[int, Any] = {}
-        while len(answers) < self._group.hosts - 1:
+    def _stop_others(self) -> dict[int, JsonObject]:
+        """Stop the other hosts' workers, and return their failures. A lost host raises."""
+        self._leader.broadcast("stop", wants_reply=True)
+        failures: dict[int, JsonObject | None] = {}
+        while len(failures) < self._group.hosts - 1:
             sender, message = self._leader.inbox.get()
-            host = self._leader.host_of(sender, message)
-            if host is not None and message["kind"] == "stopped":
-                answers[host] = message["trouble"]
-        return {host: trouble for host, trouble in answers.items() if trouble}
+            if isinstance(message, dict):
+                host = self._leader.host_of(sender, message)
+                if host is not None and message["kind"] == "stopped":
+                    failures[host] = message["failure"]
+        return {host: failure for host, failure in failures.items() if failure}

@@ -1,11 +1,10 @@
-"""One run on several hosts, as host 0 sees it."""
+"""Trains a single run on several hosts, from host 0's side."""
 
 import queue
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
@@ -16,10 +15,10 @@ from tpuexp.data.shards import Prepared
 from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.search.hosts.leader import Leader, WorkersOfAllHosts
-from tpuexp.search.hosts.link import RESUME
-from tpuexp.search.workers.jobs import Job, Outcome
-from tpuexp.search.workers.pool import SAVING_SECONDS, Died
+from tpuexp.search.hosts.leader import Leader, MultiHostWorker
+from tpuexp.search.hosts.link import RESUME_ADVICE
+from tpuexp.search.workers.jobs import Outcome, TrainingJob
+from tpuexp.search.workers.pool import SAVE_SECONDS, Died, Inbox
 
 
 def train_on_hosts(
@@ -30,7 +29,7 @@ def train_on_hosts(
     folder: RunFolder,
     notices: list[str],
 ) -> RunResult:
-    job = Job(
+    job = TrainingJob(
         label="The run",
         config=experiment.to_config(),
         data_key=prepared.key,
@@ -41,13 +40,13 @@ def train_on_hosts(
         earlier_notices=notices,
     )
     (environment,) = experiment.trainer.worker_environments(1)
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    inbox = Inbox()
     with tempfile.TemporaryDirectory(prefix="tpuexp-") as scratch:
-        workers = WorkersOfAllHosts(leader, "", environment, Path(scratch, "worker.log"), inbox)
+        workers = MultiHostWorker(leader, "", environment, Path(scratch, "worker.log"), inbox)
         try:
             with interrupts.deferred() as is_interrupted:
                 workers.send(job)
-                outcome = _relayed(workers, inbox, is_interrupted)
+                outcome = _relay_events(workers, inbox, is_interrupted)
         finally:
             workers.close(keep_log=False)
     if outcome:
@@ -57,18 +56,19 @@ def train_on_hosts(
         last_lines = (f"  {line[:200]}" for line in workers.log_tail().splitlines()[-5:])
         raise JobError(f"The run did not start: {cause}.", *last_lines)
     log(folder, f"{cause}. The end of the worker's log:\n{workers.log_tail()}")
-    raise JobError(f"The run was cut off: {cause}.", f"There is more in {folder.log_file}.", RESUME)
+    more = f"There is more in {folder.log_file}."
+    raise JobError(f"The run was cut off: {cause}.", more, RESUME_ADVICE)
 
 
-def _relayed(
-    workers: WorkersOfAllHosts, inbox: "queue.SimpleQueue[Any]", is_interrupted: Callable[[], bool]
+def _relay_events(
+    workers: MultiHostWorker, inbox: Inbox, is_interrupted: Callable[[], bool]
 ) -> Outcome | None:
     """Show the worker's events as this process's own, until it has an outcome or dies."""
     deadline = None
     while deadline is None or time.monotonic() < deadline:
         if is_interrupted() and deadline is None:
             workers.ask_to_stop()
-            deadline = time.monotonic() + SAVING_SECONDS
+            deadline = time.monotonic() + SAVE_SECONDS
         try:
             _, message = inbox.get(timeout=0.1)
         except queue.Empty:

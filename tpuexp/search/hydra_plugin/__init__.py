@@ -3,8 +3,6 @@
 Every Hydra app in the environment imports this module, so it must stay light.
 """
 
-from typing import Any
-
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
@@ -17,7 +15,7 @@ class OptunaSweeper(Sweeper):
         self._loader = hydra_context.config_loader
         self._hydra_overrides = list(config.hydra.overrides.hydra)
 
-    def sweep(self, arguments: list[str]) -> Any:
+    def sweep(self, arguments: list[str]) -> object:
         from tpuexp.config.overrides import Overrides
         from tpuexp.search.plan import plan_studies
 

@@ -1,26 +1,26 @@
-"""What a supervisor and its workers say to each other."""
+"""The messages between a `WorkerPool` and its workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.feature import Direction, Settings
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.runs.result import RunResult
+from tpuexp.typing import JsonObject
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """One run: a trial, one seed of it, or a run by itself on several hosts."""
+class TrainingJob:
+    """One run to train: a trial, one seed of a trial, or a single run on several hosts."""
 
     label: str
     trial: int = 0
     seed: int = 0
-    config: dict[str, Any]
-    params: dict[str, Any] = field(default_factory=dict)
-    overrides: dict[str, Any] = field(default_factory=dict)
-    """What turns the study's config into `config`: the params, the seed and the metric."""
+    config: JsonObject
+    params: JsonObject = field(default_factory=dict)
+    overrides: JsonObject = field(default_factory=dict)
+    """The changes from the study's config to `config`: the params, the seed and the metric."""
     data_key: str
     data_digest: str
     feature_settings: Settings
@@ -33,18 +33,18 @@ class Job:
     can_be_pruned: bool = False
     saves_model: bool = True
     value_to_save: float | None = None
-    """A model that does not reach it cannot be among the best few, and is not saved."""
+    """A model that scores worse than this is not among the best few, so it is not saved."""
     measures_latency: bool = False
 
 
 @dataclass(frozen=True)
 class Started:
-    """TensorFlow is loaded, and the job's own time begins."""
+    """TensorFlow has loaded, so the job's timeout starts now."""
 
 
 @dataclass(frozen=True)
 class EpochScored:
-    """If the job can be pruned, the worker waits for a bool: whether to stop."""
+    """An epoch's score. If the job can be pruned, the worker then waits to hear whether it is."""
 
     epoch: int
     value: float

@@ -12,19 +12,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.events import Notice, Progress, emit, notify
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.core.processes import spawn
-from tpuexp.search.workers.jobs import EpochScored, Job, Outcome, Started
+from tpuexp.search.workers.jobs import EpochScored, Outcome, Started, TrainingJob
 
-_TRIES = 2
+_ATTEMPTS = 2
 _START_UP_SECONDS = 300  # on top of a trial's timeout, for loading TensorFlow
-STOPPING = "Stopping. Running trials are saved; Ctrl-C again stops at once."
-SAVING_SECONDS = 25  # a preempted VM on Google Cloud has 30
+STOPPING_NOTICE = "Stopping. Running trials are saved; Ctrl-C again stops at once."
+SAVE_SECONDS = 25  # a preempted VM on Google Cloud has 30
 _POLL_SECONDS = 0.25
+
+Inbox = queue.SimpleQueue[tuple[object, object]]
+"""Pairs of a sender and its message."""
 
 
 class Died:
@@ -32,8 +35,10 @@ class Died:
 
 
 class WorkerProcess:
-    def __init__(self, environment: Mapping[str, str], log: Path, inbox: "queue.SimpleQueue[Any]"):
-        self.job: Job | None = None
+    """The handle on one worker process, whose messages are put in `inbox`."""
+
+    def __init__(self, environment: Mapping[str, str], log: Path, inbox: Inbox):
+        self.job: TrainingJob | None = None
         self.deadline: float | None = None
         self.timed_out = False
         self._log = log
@@ -53,10 +58,10 @@ class WorkerProcess:
     def ask_to_stop(self) -> None:
         self._process.terminate()
 
-    def end_for_hanging(self) -> None:
+    def kill_for_timeout(self) -> None:
         self.timed_out, self.deadline = True, None
         if hasattr(signal, "SIGUSR1"):
-            self._process.send_signal(signal.SIGUSR1)  # it logs where it hangs
+            self._process.send_signal(signal.SIGUSR1)  # the worker then logs its stack
             time.sleep(0.2)
         self._process.kill()
 
@@ -70,7 +75,8 @@ class WorkerProcess:
         if code >= 0:
             return f"its worker exited with code {code}"
         name = signal.Signals(-code).name
-        return f"its worker was killed by {name}" + ", perhaps for memory" * (name == "SIGKILL")
+        hint = ", perhaps for memory" if name == "SIGKILL" else ""
+        return f"its worker was killed by {name}{hint}"
 
     def log_tail(self) -> str:
         return self._child.log_tail()
@@ -80,7 +86,7 @@ class WorkerProcess:
         if not keep_log:
             self._log.unlink(missing_ok=True)
 
-    def _listen(self, inbox: "queue.SimpleQueue[Any]") -> None:
+    def _listen(self, inbox: Inbox) -> None:
         try:
             for message in self._child.messages():
                 inbox.put((self, message))
@@ -89,16 +95,16 @@ class WorkerProcess:
 
 
 class Worker(Protocol):
-    """A `WorkerProcess`, or one on each of several hosts."""
+    """What the pool needs of a worker: a `WorkerProcess`, or a `MultiHostWorker`."""
 
-    job: Job | None
+    job: TrainingJob | None
     deadline: float | None
 
     def send(self, message: object) -> None: ...
 
     def ask_to_stop(self) -> None: ...
 
-    def end_for_hanging(self) -> None: ...
+    def kill_for_timeout(self) -> None: ...
 
     def cause_of_death(self) -> str: ...
 
@@ -107,37 +113,43 @@ class Worker(Protocol):
     def close(self, *, keep_log: bool) -> None: ...
 
 
-StartWorker = Callable[[Mapping[str, str], Path, "queue.SimpleQueue[Any]"], Worker]
+StartWorker = Callable[[Mapping[str, str], Path, Inbox], Worker]
 
 
 class TrialScheduler(Protocol):
-    """Decides what there is to train, and hears how it went."""
+    """Supplies the jobs, and receives their results."""
 
-    def next_job(self) -> Job | None: ...
+    def next_job(self) -> TrainingJob | None: ...
 
     def is_waiting(self) -> bool:
-        """Whether more jobs may come although none of ours runs."""
+        """Return whether more jobs may come, even though this pool is idle."""
 
-    def scored(self, job: Job, epoch: int, value: float) -> bool:
-        """Returns whether to prune."""
+    def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
+        """Record an epoch's score, and return whether to prune the trial."""
 
-    def ended(self, job: Job, outcome: Outcome) -> None: ...
+    def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None: ...
 
-    def refused(self, job: Job, error: UserError) -> None:
-        """Raises the error again if it would stop every job."""
+    def on_user_error(self, job: TrainingJob, error: UserError) -> None:
+        """Mark the trial as infeasible, or raise the error if every trial would meet it."""
 
-    def lost(self, job: Job, reason: str, evidence: str, *, is_final: bool) -> None: ...
+    def on_worker_lost(self, job: TrainingJob, reason: str, tail: str, *, is_final: bool) -> None:
+        """Log why the job's worker died. Unless `is_final`, the pool tries the job again."""
 
 
 def with_shared_cores(environments: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Add thread limits that divide this machine's cores among several workers."""
+    if len(environments) == 1:
+        return [dict(environments[0])]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = str(max((cores or 1) // len(environments), 1))
     names = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
-    shared = {n: os.environ.get(n, threads) for n in names} if len(environments) > 1 else {}
-    return [{**shared, **environment} for environment in environments]
+    limits = {name: os.environ.get(name, threads) for name in names}
+    return [{**limits, **environment} for environment in environments]
 
 
 class WorkerPool:
+    """Runs one worker for each environment, starting each when it is first needed."""
+
     def __init__(
         self,
         environments: Sequence[Mapping[str, str]],
@@ -150,39 +162,40 @@ class WorkerPool:
         self._logs = (logs / f"{socket.gethostname()}-{os.getpid()}-{n}.log" for n in count())
         self._trial_timeout = trial_timeout
         self._workers: dict[int, Worker] = {}
-        self._inbox: queue.SimpleQueue[tuple[Worker, Any]] = queue.SimpleQueue()
-        self._retries: deque[Job] = deque()
+        self._inbox = Inbox()
+        self._retries: deque[TrainingJob] = deque()
         self._deaths: Counter[Path] = Counter()
         self._open_tasks: dict[Worker, dict[str, Progress]] = {}
 
-    def run(self, director: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
+    def run(self, scheduler: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
+        """Train the scheduler's jobs until none is left, or until a signal comes."""
         try:
             while not is_interrupted():
                 try:
-                    self._hand_out(director)
+                    self._assign_jobs(scheduler)
                 except Interrupted:
-                    self._let_workers_save(director)
+                    self._let_workers_save(scheduler)
                     raise
-                if not self._busy() and not director.is_waiting():
+                if not self._busy_workers() and not scheduler.is_waiting():
                     return
-                self._hear(director, is_interrupted)
-                for worker in self._busy():
+                self._receive(scheduler, is_interrupted)
+                for worker in self._busy_workers():
                     if worker.deadline is not None and time.monotonic() > worker.deadline:
-                        worker.end_for_hanging()
-            self._let_workers_save(director)
+                        worker.kill_for_timeout()
+            self._let_workers_save(scheduler)
         finally:
             for worker in list(self._workers.values()):
-                self._dismiss(worker, keep_log=False)
+                self._close_worker(worker, keep_log=False)
 
-    def _busy(self) -> list[Worker]:
+    def _busy_workers(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.job]
 
-    def _hand_out(self, director: TrialScheduler) -> None:
-        # Workers that are warm come first.
+    def _assign_jobs(self, scheduler: TrialScheduler) -> None:
+        # Prefer running workers, which have a compiled model already.
         for slot in sorted(range(len(self._environments)), key=lambda s: s not in self._workers):
             if slot in self._workers and self._workers[slot].job:
                 continue
-            job = self._retries.popleft() if self._retries else self._next_job(director)
+            job = self._retries.popleft() if self._retries else self._next_job(scheduler)
             if job is None:
                 return
             if slot not in self._workers:
@@ -193,55 +206,56 @@ class WorkerPool:
             worker.deadline = self._deadline(_START_UP_SECONDS)
             worker.send(job)
 
-    def _next_job(self, director: TrialScheduler) -> Job | None:
-        """Preparing a job's data keeps other workers waiting, which is not their hanging."""
+    def _next_job(self, scheduler: TrialScheduler) -> TrainingJob | None:
+        """Get a job, without counting the time that this takes against running trials."""
         began = time.monotonic()
-        job = director.next_job()
-        for worker in self._busy():
+        job = scheduler.next_job()
+        for worker in self._busy_workers():
             if worker.deadline is not None:
                 worker.deadline += time.monotonic() - began
         return job
 
-    def _hear(self, director: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
-        """Deal with messages until a worker is free, or for a moment."""
+    def _receive(self, scheduler: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
+        """Handle messages until a worker is free, or for `_POLL_SECONDS`."""
         until = time.monotonic() + _POLL_SECONDS
         while (left := until - time.monotonic()) > 0:
             try:
-                worker, message = self._inbox.get(timeout=left)
+                sender, message = self._inbox.get(timeout=left)
             except queue.Empty:
                 return
-            if worker not in self._workers.values():
+            worker = next((w for w in self._workers.values() if w is sender), None)
+            if worker is None:  # it has been replaced
                 continue
             if isinstance(message, JobError):
                 raise message
             if isinstance(message, Died):
-                self._bury(worker, director, is_expected=is_interrupted())
+                self._on_death(worker, scheduler, is_expected=is_interrupted())
                 return
-            self._handle(worker, message, director)
+            self._handle(worker, message, scheduler)
             if worker.job is None:
                 return
 
-    def _handle(self, worker: Worker, message: Any, director: TrialScheduler) -> None:
+    def _handle(self, worker: Worker, message: object, scheduler: TrialScheduler) -> None:
         job = worker.job
         assert job
         if isinstance(message, Started):
             worker.deadline = self._deadline()
         elif isinstance(message, EpochScored):
-            should_prune = director.scored(job, message.epoch, message.value)
+            should_prune = scheduler.on_epoch(job, message.epoch, message.value)
             if job.can_be_pruned:
                 worker.send(should_prune)
         elif isinstance(message, Outcome):
             worker.job = None
-            director.ended(job, message)
+            scheduler.on_outcome(job, message)
         elif isinstance(message, UserError):
             worker.job = None
-            director.refused(job, message)
+            scheduler.on_user_error(job, message)
         elif isinstance(message, Progress):
-            self._show(worker, job, message)
+            self._show_progress(worker, job, message)
         elif isinstance(message, Notice) and message.is_for_all_trials:
             emit(message)
 
-    def _show(self, worker: Worker, job: Job, progress: Progress) -> None:
+    def _show_progress(self, worker: Worker, job: TrainingJob, progress: Progress) -> None:
         if progress.label == "Training":
             progress = replace(progress, label=job.label)
         elif len(self._environments) > 1:
@@ -252,31 +266,31 @@ class WorkerPool:
             del tasks[progress.label]
         emit(progress)
 
-    def _bury(self, worker: Worker, director: TrialScheduler, *, is_expected: bool) -> None:
-        job, reason, evidence = worker.job, worker.cause_of_death(), worker.log_tail()
-        self._dismiss(worker, keep_log=not is_expected)
+    def _on_death(self, worker: Worker, scheduler: TrialScheduler, *, is_expected: bool) -> None:
+        job, reason, log_tail = worker.job, worker.cause_of_death(), worker.log_tail()
+        self._close_worker(worker, keep_log=not is_expected)
         if job is None or is_expected:
             return
         self._deaths[job.folder] += 1
-        is_final = self._deaths[job.folder] >= _TRIES
+        is_final = self._deaths[job.folder] >= _ATTEMPTS
         if not is_final:
             notify(f"{job.label}: {reason}. Trying it once more.", warning=True)
             self._retries.append(job)
-        director.lost(job, reason, evidence, is_final=is_final)
+        scheduler.on_worker_lost(job, reason, log_tail, is_final=is_final)
 
-    def _let_workers_save(self, director: TrialScheduler) -> None:
-        notify(STOPPING)
-        for worker in self._busy():
+    def _let_workers_save(self, scheduler: TrialScheduler) -> None:
+        notify(STOPPING_NOTICE)
+        for worker in self._busy_workers():
             worker.ask_to_stop()
-        until = time.monotonic() + SAVING_SECONDS
-        while self._busy() and time.monotonic() < until:
-            self._hear(director, lambda: True)
+        until = time.monotonic() + SAVE_SECONDS
+        while self._busy_workers() and time.monotonic() < until:
+            self._receive(scheduler, lambda: True)
 
-    def _dismiss(self, worker: Worker, *, keep_log: bool) -> None:
+    def _close_worker(self, worker: Worker, *, keep_log: bool) -> None:
         self._workers = {slot: w for slot, w in self._workers.items() if w is not worker}
         worker.close(keep_log=keep_log)
         for progress in self._open_tasks.pop(worker, {}).values():
             emit(replace(progress, ended=True))
 
     def _deadline(self, extra: float = 0) -> float | None:
-        return self._trial_timeout and time.monotonic() + self._trial_timeout + extra
+        return time.monotonic() + self._trial_timeout + extra if self._trial_timeout else None

@@ -15,14 +15,14 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.processes import parent
 from tpuexp.data.shards import load_prepared
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.search.workers.jobs import EpochScored, Job, Outcome, Started
+from tpuexp.search.workers.jobs import EpochScored, Outcome, Started, TrainingJob
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
     from tpuexp.training.session import Session
 
 
-class Worker:
+class _JobRunner:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._session: Session | None = None
@@ -32,11 +32,11 @@ class Worker:
         with events.listening(parent().send):
             while True:
                 job = self._inbox.get() if self._session else parent().receive()
-                if self._session:  # the first job bears this process's start
+                if self._session:  # the first job's time includes this process's start-up
                     timing.restart()
                 parent().send_result(partial(self._train, job))
 
-    def _train(self, job: Job) -> Outcome:
+    def _train(self, job: TrainingJob) -> Outcome:
         experiment = Experiment.from_config(job.config)
         self._session = self._session or self._open_session(experiment, job)
         from tpuexp.training.run import Run, train
@@ -74,7 +74,7 @@ class Worker:
         )
         return Outcome(*train(self._session, run))
 
-    def _open_session(self, experiment: Experiment, job: Job) -> "Session":
+    def _open_session(self, experiment: Experiment, job: TrainingJob) -> "Session":
         hardware = runtime.connect(experiment.trainer, job.hosts)
         import_module("tpuexp.training.run")
         from tpuexp.training.session import Session
@@ -97,6 +97,6 @@ def main(request: None) -> None:
     runtime.set_environment()
     try:
         with interrupts.raising():
-            Worker().serve()
+            _JobRunner().serve()
     except interrupts.Interrupted as interruption:
         os._exit(128 + interruption.signal_number)
