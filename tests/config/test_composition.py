@@ -4,8 +4,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tpuexp import UserError
+from tpuexp.config.composition import compose
+from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.keys import flatten
+from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import built_in_folder
+from tpuexp.data.sources import resolve_auto
 
 from commands import composed, in_a_process, planned, tpuexp, write
 
@@ -92,7 +97,7 @@ def test_a_copy_of_the_built_in_config_yaml_changes_nothing():
         "  - override /hparams: linear\n  - _self_\nmodel:\n  width: 7\ntrainer:\n",
     ],
 )
-def test_an_experiment_is_written_plainly_or_as_hydra_has_it(place, text):
+def test_an_experiment_may_be_plain_yaml_or_in_hydras_form(place, text):
     write(place, text)
     choice = "experiment=mine" if place.startswith("conf") else f"experiment={place}"
     experiment = composed(choice).experiment
@@ -115,6 +120,14 @@ def test_yaml_as_editors_save_it(encoding):
     Path("mine.yaml").write_bytes(text.encode(encoding))
     experiment = composed("experiment=mine.yaml").experiment
     assert (experiment.problem.path, experiment.hparams.learning_rate) == ("/données", 0.001)
+
+
+def test_composing_reads_no_data():
+    arguments = ["problem=table", "problem.path=absent.csv", "problem.target=y"]
+    composition = compose(create_hydra().config_loader, Overrides.parse(arguments))
+    assert composition.choices["model"] == "auto"
+    with pytest.raises(UserError, match=r"absent\.csv"):
+        resolve_auto(composition)
 
 
 def test_a_number_may_come_as_text_or_with_an_exponent(monkeypatch):
@@ -151,7 +164,7 @@ def test_cfg_shows_what_would_run_with_flags_anywhere():
 
 
 @pytest.mark.slow
-def test_hydras_own_answers_work():
+def test_hydras_own_flags_work():
     assert "tpuexp_sweeper.OptunaSweeper" in in_a_process("--cfg", "hydra").succeeded().out
     assert "hparams/from_scratch" in in_a_process("--info", "defaults").succeeded().out
     environment = {**os.environ, "COMP_LINE": "tpuexp model=eff"}

@@ -54,7 +54,7 @@ from commands import in_a_process, tpuexp, write
         ("hparams.class_weights={eleven:2}", "Unknown class 'eleven'"),
     ],
 )
-def test_a_mistake_gets_a_few_lines_that_mend_it(arguments, words):
+def test_a_mistake_gets_a_few_lines_that_say_how_to_fix_it(arguments, words):
     tpuexp(*arguments.split()).refused(words)
     assert not Path("outputs").exists()
 
@@ -102,7 +102,7 @@ def test_the_traceback_is_there_on_request(monkeypatch):
         pytest.param("model=linear hparams.epochs=1 search.trials=1 -m", 0, marks=pytest.mark.slow),
     ],
 )
-def test_tensorflow_is_not_loaded_for_answers_mistakes_or_a_sweeps_parent(arguments, code):
+def test_tensorflow_is_not_loaded_for_help_mistakes_or_a_sweeps_parent(arguments, code):
     ended = in_a_process(*arguments.split(), command=[sys.executable, "-Ximporttime", "-mtpuexp"])
     imported = {line.rpartition("|")[2].strip() for line in ended.err.splitlines()}
     assert ended.code == code

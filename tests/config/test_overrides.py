@@ -24,7 +24,7 @@ values = st.recursive(
 @example("007")
 @example("true")
 @example("a\\")
-def test_a_spelled_value_reads_back_the_same(value):
+def test_a_formatted_value_parses_back_unchanged(value):
     assert repr(parse_value("key", format_value(value)).value()) == repr(value)
 
 

@@ -58,7 +58,7 @@ def test_a_stage_has_its_own_keys_and_takes_the_rest_from_the_last():
     [
         (f"{PROBE}.epocs=1", f"Did you mean {PROBE}.epochs?"),
         (f"{PROBE}.epochs=0", f"{PROBE}.epochs cannot be 0"),
-        (f"{PROBE}=3", "is no stage"),
+        (f"{PROBE}=3", "is not a stage"),
         ("hparams.stages.last.epochs=1", "the set's own keys"),
         (f"{PROBE}.goal.acuracy=0.9", "Did you mean accuracy?"),
         (f"{PROBE}.image_size=9", "images of 8 pixels"),

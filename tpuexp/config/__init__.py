@@ -1,1 +1,1 @@
-"""From overrides and YAML to a validated experiment."""
+"""Composes overrides and YAML files into a validated experiment. It reads no data."""

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
@@ -25,26 +24,29 @@ from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
-from tpuexp.config.yaml_files import escape_interpolation
+from tpuexp.config.yaml_files import escape_interpolation, to_dict
 from tpuexp.core.errors import ConfigError, some, split_password
 from tpuexp.core.events import notify
+from tpuexp.typing import JsonObject
 
 
 @dataclass(frozen=True)
 class Composition:
+    """A composed config, which can be composed again with other choices or values."""
+
     loader: ConfigLoader | None
-    """None once it is detached."""
+    """It is None in a `detached` copy."""
     overrides: Overrides
     choices: Mapping[str, str | None]
     """The option in use for each group."""
-    unresolved: Mapping[str, Any]
+    unresolved: JsonObject
     """The values with their interpolations, which may refer to a key that a trial changes."""
     launcher: Launcher | None = None
     is_model_chosen: bool = False
     """Whether `model=auto` picked the model."""
 
     @cached_property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> JsonObject:
         return self._resolve({})
 
     @cached_property
@@ -67,6 +69,7 @@ class Composition:
         return _arguments(self.overrides, self.choices)
 
     def announce(self) -> None:
+        """Tell the user which experiment this is."""
         experiment = self.experiment
         chosen = " (chosen for these inputs)" if self.is_model_chosen else ""
         notify(
@@ -79,8 +82,8 @@ class Composition:
                 named = f"hparams={self.choices['hparams']}"
                 notify(f"The experiment file's {some(kept, 3)} win over {named}.", warning=True)
 
-    def variant(self, values: Mapping[str, Any]) -> Experiment:
-        """The experiment with some dotted keys changed."""
+    def variant(self, values: Mapping[str, object]) -> Experiment:
+        """Return the experiment with some dotted keys changed."""
         return Experiment.from_config(self._resolve(values))
 
     def with_choice(self, group: str, option: str) -> "Composition":
@@ -89,14 +92,14 @@ class Composition:
         return replace(again, is_model_chosen=self.is_model_chosen)
 
     def detached(self) -> "Composition":
-        """The same for another machine: it needs no YAML or variables, and holds no password."""
+        """Return a copy for another machine: it needs no YAML or variables, and has no password."""
         values = _with_resolvers_called(self.unresolved, self.config)
         storage = self.search.storage and split_password(self.search.storage)[0]
         assign(values, "search.storage", escape_interpolation(storage))
         return Composition(None, Overrides(), self.choices, values)
 
     def keys_in_files(self, prefix: str | tuple[str, ...] = "") -> dict[str, str]:
-        """The dotted keys set by the configs whose path starts with `prefix`, with their file."""
+        """Return the file that sets each dotted key, among the configs under `prefix`."""
         found: dict[str, str] = {}
         if self.loader is None:
             return found
@@ -107,22 +110,20 @@ class Composition:
             if path.startswith(prefix) and not path.startswith("hydra/"):
                 loaded = self.loader.repository.load_config(path)  # type: ignore[attr-defined]
                 file = loaded.provider if loaded.path.startswith("structured:") else loaded.path
-                values: Any = OmegaConf.to_container(loaded.config)
                 package = f"{default.package}." if default.package else ""
-                found |= {key: file for key in flatten(values, package) if file}
+                found |= {key: file for key in flatten(to_dict(loaded.config), package) if file}
         return found
 
-    def _resolve(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        values = copy.deepcopy(dict(self.unresolved))
+    def _resolve(self, changes: Mapping[str, object]) -> JsonObject:
+        values = copy.deepcopy(self.unresolved)
         for key, value in changes.items():
             assign(values, key, escape_interpolation(value))
         with config_errors():
-            resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-        return dict(resolved)
+            return to_dict(values, resolve=True)
 
     @contextmanager
     def annotating_errors(self, prefix: str = "") -> Iterator[None]:
-        """Add to an error the file that sets its key, which may stand under `prefix` there."""
+        """Add to a ConfigError the file that sets its key, perhaps under `prefix`."""
         try:
             yield
         except ConfigError as error:
@@ -150,6 +151,7 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
 
 
 def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
+    """Compose the config of one run on this machine, refusing a sweep or a launcher."""
     composition = compose_one(loader, overrides)
     if composition.launcher:
         raise ConfigError(
@@ -160,6 +162,7 @@ def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
 
 
 def compose_one(loader: ConfigLoader, overrides: Overrides) -> Composition:
+    """Compose one config, refusing overrides that ask for a sweep."""
     for key in overrides.swept_keys:
         raise ConfigError(
             f"{overrides.typed[key]} asks for several values. Add -m to sweep over them.",
@@ -176,26 +179,26 @@ def _load(
         config = loader.load_configuration(PRIMARY, _arguments(overrides, choices), RunMode.RUN)
         launcher = launcher_of(config.hydra)
     chosen = dict(config.hydra.runtime.choices)
-    values: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, _task_keys(config)))
+    values = to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
     return Composition(loader, overrides, chosen, values, launcher)
 
 
-def _with_resolvers_called(unresolved: Any, resolved: Any) -> Any:
-    """`${oc.env:X}` and the like become their values. `${KEY}` stays, as a trial may change KEY."""
-    if isinstance(unresolved, Mapping):
-        return {k: _with_resolvers_called(v, resolved[k]) for k, v in unresolved.items()}
-    calls_one = re.search(r"\$\{\s*[\w.]+\s*:", str(unresolved))
-    return escape_interpolation(resolved) if calls_one else unresolved
-
-
-def _task_keys(config: Any) -> list[str]:
-    return [key for key in config if key != "hydra"]
+def _with_resolvers_called(unresolved: JsonObject, resolved: JsonObject) -> JsonObject:
+    """Fill in `${oc.env:X}` and the like, but keep `${KEY}`, since a trial may change KEY."""
+    values = dict(unresolved)
+    for key, value in unresolved.items():
+        if isinstance(value, dict):
+            values[key] = _with_resolvers_called(value, resolved[key])
+        elif re.search(r"\$\{\s*[\w.]+\s*:", str(value)):
+            values[key] = escape_interpolation(resolved[key])
+    return values
 
 
 def _arguments(overrides: Overrides, choices: Mapping[str, str | None]) -> list[str]:
-    ours = {group: option for group, option in choices.items() if not group.startswith("hydra/")}
     chosen = [
-        f"{group}={format_value(option)}" for group, option in ours.items() if option is not None
+        f"{group}={format_value(option)}"
+        for group, option in choices.items()
+        if option is not None and not group.startswith("hydra/")
     ]
     return [*chosen, *overrides.fixed.values()]
 

@@ -13,10 +13,10 @@ from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import field_hints, leaf_hints
-from tpuexp.config.recipe_checks import check_initial_weights, check_recipe
-from tpuexp.config.stages import Stage, stage_hints, stages_of
+from tpuexp.config.stages import Stage, check_initial_weights, check_stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, unknown_key, validate
 from tpuexp.core.errors import ConfigError, some
+from tpuexp.typing import JsonObject
 
 ENTRY_KINDS = ("problem", "model", "trainer")
 GROUPS = ("problem", "model", "hparams", "trainer", "search")
@@ -25,6 +25,8 @@ OUT = Annotated[str, Location()] | None
 
 @dataclass(frozen=True)
 class Experiment:
+    """Everything that decides one training run."""
+
     problem: Problem
     model: Model
     hparams: HParams
@@ -32,24 +34,24 @@ class Experiment:
     seed: int
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "Experiment":
+    def from_config(cls, config: Mapping[str, object]) -> "Experiment":
         check_top_level(config)
         hparams = validate(HParams, config.get("hparams", {}), "hparams")
         experiment = cls(
             problem=entry_from_config("problem", config.get("problem")),
-            model=entry_from_config("model", _shaped(config.get("model"), hparams)),
+            model=entry_from_config("model", _with_model_shape(config.get("model"), hparams)),
             hparams=hparams,
             trainer=entry_from_config("trainer", config.get("trainer")),
             seed=check_value(Seed, config.get("seed", 0), "seed"),
         )
-        _ = experiment.stages
+        _ = experiment.stages  # building them validates them
         return experiment
 
     @cached_property
     def stages(self) -> list[Stage]:
         return stages_of(self.hparams)
 
-    def to_config(self) -> dict[str, Any]:
+    def to_config(self) -> JsonObject:
         return {
             "problem": self.problem.to_config(),
             "model": self.model.to_config(),
@@ -60,12 +62,12 @@ class Experiment:
 
     @property
     def data_name(self) -> str:
-        """The same for experiments that train on the same examples."""
+        """A name that experiments share if they train on the same examples."""
         return repr(self.problem.to_config() | {"metric": None})
 
-    def key_hints(self) -> dict[str, Any]:
-        """The type of each of its dotted keys."""
-        hints: dict[str, Any] = {"seed": Seed}
+    def key_hints(self) -> dict[str, object]:
+        """Return the type hint of each of its dotted keys."""
+        hints: dict[str, object] = {"seed": Seed}
         for section in ("problem", "model", "hparams", "trainer"):
             hints |= leaf_hints(type(getattr(self, section)), f"{section}.")
         for stage in self.stages[:-1]:
@@ -73,19 +75,19 @@ class Experiment:
         return hints
 
     def check_against(self, features: Features) -> None:
-        """The hparams that depend on the prepared data."""
+        """Check the hparams that depend on the prepared data."""
         check_initial_weights(self.hparams)
         for stage in self.stages:
             with stage.annotating_errors():
-                check_recipe(stage, features)
+                check_stage(stage, features)
 
     def adapted(self, source: Source) -> Source:
-        """The source with its inputs as the model needs them prepared."""
+        """Return the source with its inputs as the model needs them, such as tokenized."""
         inputs = self.model.adapt(source.features.inputs)
         return replace(source, features=replace(source.features, inputs=inputs))
 
     def goal(self, source: Source) -> tuple[str, Direction]:
-        """The validation metric that picks the best epoch."""
+        """Return the validation metric that picks the best epoch, and its direction."""
         directions = source.features.directions()
         default = next(iter(directions)) if len(source.features.outputs) == 1 else "loss"
         metric = self.problem.metric or source.metric or default
@@ -97,19 +99,21 @@ class Experiment:
         return metric, directions[metric]
 
 
-def _shaped(model: Any, hparams: HParams) -> Any:
+def _with_model_shape(model: object, hparams: HParams) -> object:
+    """Fill the model's null keys from `hparams.model_shape`."""
     if not isinstance(model, Mapping):
         return model
     return {k: hparams.model_shape.get(k) if v is None else v for k, v in model.items()}
 
 
 def check_batch_divides(experiment: Experiment, replicas: int) -> None:
-    pieces = experiment.trainer.accumulate
+    micro_batches = experiment.trainer.accumulate
     for stage in reversed(experiment.stages):
         size, key = stage.hparams.batch_size, stage.key("batch_size")
-        if size % (parts := replicas * pieces):
-            among = [f"{replicas} replicas"] * (replicas > 1)
-            among += [f"the {pieces} pieces of trainer.accumulate"] * (pieces > 1)
+        if size % (parts := replicas * micro_batches):
+            among = [f"{replicas} replicas"] if replicas > 1 else []
+            if micro_batches > 1:
+                among.append(f"the {micro_batches} micro-batches of trainer.accumulate")
             raise ConfigError(
                 f"{key}={size} does not divide among {' times '.join(among)}.",
                 f"Try {max(round(size / parts), 1) * parts}.",
@@ -117,7 +121,7 @@ def check_batch_divides(experiment: Experiment, replicas: int) -> None:
             )
 
 
-def check_top_level(config: Mapping[str, Any]) -> None:
+def check_top_level(config: Mapping[str, object]) -> None:
     known = [*GROUPS, "seed", "out"]
     for key in config:
         if key not in known:
@@ -125,7 +129,8 @@ def check_top_level(config: Mapping[str, Any]) -> None:
             raise unknown_key(str(key), [*known, "experiment", *leaf_hints(HParams, "hparams.")])
 
 
-def entry_from_config(kind: str, section: Any) -> Any:
+def entry_from_config(kind: str, section: object) -> Any:
+    """Build the problem, model or trainer that a config section names."""
     if not isinstance(section, Mapping) or "name" not in section:
         raise ConfigError(
             f"The {kind} config does not say which {kind} it configures.",
@@ -140,22 +145,21 @@ def entry_from_config(kind: str, section: Any) -> Any:
         name = (error.key or "").removeprefix(f"{kind}.")
         owners = [other for other, cls in entries(kind).items() if name in field_hints(cls)]
         if owners and name not in field_hints(entry):
-            error.args += (
-                f"{kind}={entry.name} lacks it; these have it: {some(sorted(owners), 8)}.",
-            )
+            listed = some(sorted(owners), 8)
+            error.args += (f"{kind}={entry.name} lacks it; these have it: {listed}.",)
         raise
 
 
 def check_model_accepts(model: Model, features: Features) -> None:
-    def takes(candidate: Any) -> bool:
+    def accepts(candidate: Model | type[Model]) -> bool:
         needs, accepts = candidate.needs, candidate.accepts
         has_needed = needs is None or any(feature.is_one_of(needs) for feature in inputs)
         return has_needed and (accepts is None or all(f.is_one_of(accepts) for f in inputs))
 
     inputs = features.inputs.values()
     types = {feature.name for feature in inputs}
-    if not takes(model):
-        able = sorted(name for name, candidate in entries("model").items() if takes(candidate))
+    if not accepts(model):
+        able = sorted(name for name, candidate in entries("model").items() if accepts(candidate))
         raise ConfigError(
             f"Model {model.name} does not take this problem's inputs ({', '.join(sorted(types))}).",
             f"These do: {', '.join(able)}.",

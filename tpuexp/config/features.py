@@ -1,4 +1,4 @@
-"""`problem.features`: the settings of each feature, checked against its type."""
+"""Applies `problem.features`, checking each feature's settings against its type."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -18,7 +18,7 @@ PREFIX = "problem.features."
 
 
 def declare_feature(
-    role: Literal["input", "output"], name: str, settings: Mapping[str, Any]
+    role: Literal["input", "output"], name: str, settings: Mapping[str, object]
 ) -> Any:
     """Create the feature `name` from settings as users write them: a `type`, and its keys.
 
@@ -33,7 +33,7 @@ def declare_feature(
     return with_loss_and_metrics(validate(feature_type, own, section), chosen, section)
 
 
-def feature_keys(features: Features) -> dict[str, tuple[Any, Any]]:
+def feature_keys(features: Features) -> dict[str, tuple[object, object]]:
     """Return the type and the value of each key that can be swept.
 
     Of an output, that is only what shapes the network: the rest would change what is scored.
@@ -44,8 +44,8 @@ def feature_keys(features: Features) -> dict[str, tuple[Any, Any]]:
         if name in features.outputs:
             own = {key: own[key] for key in feature.network_settings() if key in own}
             own = loss_keys(features.outputs[name]) | own
-        spellings = {escaped(name)} if "." in name else {escaped(name), name}
-        keys |= {f"{PREFIX}{part}.{key}": own[key] for part in spellings for key in own}
+        forms = {escaped(name)} if "." in name else {escaped(name), name}
+        keys |= {f"{PREFIX}{part}.{key}": own[key] for part in forms for key in own}
     return keys
 
 
@@ -71,7 +71,7 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
     return features.mapped(configure)
 
 
-def _settable(feature_type: type[Feature]) -> dict[str, Any]:
+def _settable(feature_type: type[Feature]) -> dict[str, object]:
     hidden = (*feature_type.fitted_keys, "loss_config", "metric_configs")
     return {key: hint for key, hint in field_hints(feature_type).items() if key not in hidden}
 

@@ -1,4 +1,4 @@
-"""Sets Hydra up: where it looks for configs, and how its errors are told."""
+"""Sets up Hydra: where it looks for configs, and how its errors are reported."""
 
 import re
 import warnings
@@ -31,11 +31,11 @@ SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"
 
 
 def conf_folders(config_dirs: Sequence[Path]) -> list[Path]:
-    """Where YAML is looked for. The first folder that has a file wins, and entries come last."""
+    """Return the folders to search for YAML. The first that has a file wins; entries come last."""
     own = [folder for folder in (*config_dirs, Path("conf")) if folder.is_dir()]
-    brought = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
-    _refuse_clashes(brought)
-    return [*(f for f in own if not any(map(f.samefile, brought))), *reversed(brought)]
+    installed = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
+    _refuse_clashes(installed)
+    return [*(f for f in own if not any(map(f.samefile, installed))), *reversed(installed)]
 
 
 def create_hydra(config_dirs: Sequence[Path] = ()) -> Hydra:
@@ -81,7 +81,7 @@ def config_errors() -> Iterator[None]:
 
 
 def _refuse_clashes(folders: Mapping[Path, str]) -> None:
-    """A user's file may hide another. A plugin's may not: installing it would change results."""
+    """Refuse a plugin's file that hides another config, since installing it changes results."""
     owners = {
         f"{kind}/{name}": origin_of(entry)
         for kind in ENTRY_KINDS
@@ -90,9 +90,8 @@ def _refuse_clashes(folders: Mapping[Path, str]) -> None:
     for folder, origin in folders.items():
         for file in (file for suffix in YAML_SUFFIXES for file in folder.rglob(f"*{suffix}")):
             name = file.relative_to(folder).with_suffix("").as_posix()
-            if (owner := owners.setdefault(name, origin)) != origin and not owner.startswith(
-                f"{origin}/"
-            ):
+            owner = owners.setdefault(name, origin)
+            if owner != origin and not owner.startswith(f"{origin}/"):
                 raise UserError(
                     f"Two configs are named {name}: one is {owner}, the other {origin}.",
                     "Rename one of them.",

@@ -1,4 +1,4 @@
-"""Dotted keys: in nested values, and in the dataclasses that describe them."""
+"""Works with dotted keys, in nested values and in the dataclasses that describe them."""
 
 import dataclasses
 import inspect
@@ -6,15 +6,17 @@ import types
 import typing
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Literal, TypeGuard, TypeVar, get_args, get_origin
 
 from tpuexp.catalog.fields import Location
+from tpuexp.typing import JsonObject
 
-Mark = TypeVar("Mark")
+Marker = TypeVar("Marker")
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flatten(values: Mapping[str, object], prefix: str = "") -> JsonObject:
+    """Return nested values by dotted key."""
+    flat: JsonObject = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{key}.")
@@ -23,7 +25,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def assign(values: dict[str, Any], key: str, value: Any) -> None:
+def assign(values: JsonObject, key: str, value: object) -> None:
+    """Set a dotted key in nested values, adding any section that is missing."""
     *sections, last = key.split(".")
     for section in sections:
         if values.get(section) is None:
@@ -32,7 +35,8 @@ def assign(values: dict[str, Any], key: str, value: Any) -> None:
     values[last] = value
 
 
-def merged(base: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+def merged(base: JsonObject, values: JsonObject) -> JsonObject:
+    """Return `base` with `values` laid over it, section by section."""
     result = dict(base)
     for key, value in values.items():
         both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -41,8 +45,9 @@ def merged(base: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]
 
 
 @cache
-def field_hints(schema: type) -> dict[str, Any]:
-    # Not get_type_hints on the class: that would also resolve its ClassVars.
+def field_hints(schema: type) -> dict[str, object]:
+    """Return the type hint of each field of a dataclass."""
+    # get_type_hints on the class itself would also resolve its ClassVars, which may fail.
     hints = {}
     for field in dataclasses.fields(schema):
         owner = next(c for c in schema.__mro__ if field.name in inspect.get_annotations(c))
@@ -53,18 +58,22 @@ def field_hints(schema: type) -> dict[str, Any]:
     return hints
 
 
-def leaf_hints(schema: type, prefix: str = "") -> dict[str, Any]:
-    """The type of every dotted key that holds a value and not a section."""
-    leaves: dict[str, Any] = {}
+def is_section(hint: object) -> TypeGuard[type]:
+    return isinstance(hint, type) and dataclasses.is_dataclass(hint)
+
+
+def leaf_hints(schema: type, prefix: str = "") -> dict[str, object]:
+    """Return the type hint of every dotted key that holds a value and not a section."""
+    leaves: dict[str, object] = {}
     for name, hint in field_hints(schema).items():
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if is_section(hint):
             leaves |= leaf_hints(hint, f"{prefix}{name}.")
         else:
             leaves[f"{prefix}{name}"] = hint
     return leaves
 
 
-def defaults_of(schema: type) -> dict[str, Any]:
+def defaults_of(schema: type) -> JsonObject:
     defaults = {}
     for field in dataclasses.fields(schema):
         value = field.default_factory() if callable(field.default_factory) else field.default
@@ -75,8 +84,8 @@ def defaults_of(schema: type) -> dict[str, Any]:
     return defaults
 
 
-def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """Each type that a hint allows, with its annotations."""
+def alternatives(hint: object) -> Iterator[tuple[object, tuple[object, ...]]]:
+    """Yield each type that a hint allows, with the metadata that `Annotated` gives it."""
     if get_origin(hint) in (typing.Union, types.UnionType):
         for member in get_args(hint):
             yield from alternatives(member)
@@ -88,15 +97,16 @@ def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         yield hint, ()
 
 
-def mark_of(hint: Any, kind: type[Mark]) -> Mark | None:
-    marks = (mark for _, annotations in alternatives(hint) for mark in annotations)
-    return next((mark for mark in marks if isinstance(mark, kind)), None)
+def marker_of(hint: object, kind: type[Marker]) -> Marker | None:
+    markers = (marker for _, annotations in alternatives(hint) for marker in annotations)
+    return next((marker for marker in markers if isinstance(marker, kind)), None)
 
 
-def location_of(hint: Any) -> Location | None:
-    return mark_of(hint, Location)
+def location_of(hint: object) -> Location | None:
+    """Return the hint's `Location` marker, if the key holds a path or URL."""
+    return marker_of(hint, Location)
 
 
-def literals_of(hint: Any) -> list[Any]:
+def literals_of(hint: object) -> list[object]:
     bases = (base for base, _ in alternatives(hint) if get_origin(base) is Literal)
     return [option for base in bases for option in get_args(base)]

@@ -1,16 +1,18 @@
-"""Hydra's launcher: on which cluster a sweep's workers run."""
+"""Reads Hydra's launcher config, which says on which cluster a sweep's workers run."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from tpuexp.config.yaml_files import to_dict
 from tpuexp.core.errors import ConfigError
+from tpuexp.typing import JsonObject
 
 Kind = Literal["ray", "slurm", "local"]
 
 _EXTRAS = {"ray": "ray", "submitit_slurm": "slurm", "submitit_local": "slurm"}
-# By class and not by name, so that a user's conf/hydra/launcher/NAME.yaml can build on one.
+# They are known by class, so that a user's conf/hydra/launcher/NAME.yaml can build on one.
 _KINDS: dict[str, Kind] = {"RayLauncher": "ray", "SlurmLauncher": "slurm", "LocalLauncher": "local"}
 
 
@@ -18,7 +20,7 @@ _KINDS: dict[str, Kind] = {"RayLauncher": "ray", "SlurmLauncher": "slurm", "Loca
 class Launcher:
     name: str
     kind: Kind
-    settings: dict[str, Any]
+    settings: JsonObject
     """The keys under `hydra.launcher`."""
 
     def __str__(self) -> str:
@@ -30,14 +32,15 @@ class Launcher:
 
 
 def launcher_of(hydra: DictConfig) -> Launcher | None:
+    """Return the launcher that the `hydra` config names, or None for this machine."""
     name = hydra.runtime.choices["hydra/launcher"]
-    settings: Any = OmegaConf.to_container(hydra.launcher, resolve=True)
+    settings = to_dict(hydra.launcher, resolve=True)
     target = str(settings.pop("_target_", "")).rpartition(".")[2]
     if target == "BasicLauncher":
         return None
     if target not in _KINDS:
         raise unknown_launcher(name)
-    if "submitit_folder" in settings and "${hydra.sweep.dir}" in _unresolved_folder(hydra):
+    if "${hydra.sweep.dir}" in str(to_dict(hydra.launcher).get("submitit_folder")):
         settings["submitit_folder"] = None  # that would be the working directory
     for key in ("nodes", "tasks_per_node"):
         if settings.get(key, 1) != 1:
@@ -55,8 +58,3 @@ def unknown_launcher(name: str) -> ConfigError:
         f"hydra/launcher={name} needs the {_EXTRAS[name]} extra.",
         f"In tpuexp's folder: pip install '.[{_EXTRAS[name]}]'",
     )
-
-
-def _unresolved_folder(hydra: DictConfig) -> str:
-    values: Any = OmegaConf.to_container(hydra.launcher)
-    return str(values["submitit_folder"])

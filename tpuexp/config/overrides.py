@@ -1,4 +1,4 @@
-"""KEY=VALUE arguments: made fit for Hydra's grammar, then sorted by what they do."""
+"""Parses KEY=VALUE arguments, quoting them for Hydra's grammar and sorting them by their role."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from tpuexp.catalog.names import escaped
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
 from tpuexp.config.features import PREFIX
 from tpuexp.config.hparams import HParams
-from tpuexp.config.keys import leaf_hints, mark_of
+from tpuexp.config.keys import leaf_hints, marker_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
 from tpuexp.config.yaml_files import escape_interpolation
@@ -38,8 +38,10 @@ _STORAGE = "search.storage"
 
 @dataclass
 class Overrides:
+    """A command's KEY=VALUE arguments."""
+
     typed: dict[str, str] = field(default_factory=dict)
-    """Every argument as the user typed it, by key, but for a password."""
+    """Every argument as the user typed it, by key, with any password removed."""
     choices: dict[str, list[str | None]] = field(default_factory=dict)
     """The options named for each group; more than one is a list of entries."""
     fixed: dict[str, str] = field(default_factory=dict)
@@ -60,12 +62,12 @@ class Overrides:
         return [*(group for group, names in self.choices.items() if len(names) > 1), *self.sweeps]
 
     def typed_choices(self, group: str) -> list[str]:
-        """A list of entries as the user named them, with an experiment file by its path."""
+        """Return a group's options as the user typed them, with experiment files as paths."""
         text = _quoted_if_needed(group, self.typed[group].partition("=")[2])
         return swept_values(parse_value(group, text))
 
     def for_hydra(self) -> list[str]:
-        """The same overrides in Hydra's own grammar. Parsing these gives the same again."""
+        """Return the overrides in Hydra's own grammar. Parsing those gives the same again."""
         choices = [
             f"{key}={','.join(map(format_value, names))}" for key, names in self.choices.items()
         ]
@@ -107,6 +109,7 @@ class Overrides:
 
 def parse_value(key: str, text: str) -> Override:
     try:
+        # A feature's name may hold characters that Hydra allows in no key.
         plain_key = re.sub(r"[^\w./-]", "_", key, flags=re.ASCII) if PREFIX in key else key
         return _parser().parse_overrides([f"{plain_key}={text}"])[0]
     except HydraException as error:
@@ -122,8 +125,8 @@ def swept_values(override: Override) -> list[Any]:
     return [Override._convert_value(value) for value in override.sweep_iterator()]
 
 
-def format_value(value: Any) -> str:
-    """A value as the right side of an override, which reads back as the same value."""
+def format_value(value: object) -> str:
+    """Format a value for the right side of an override, so that it parses back unchanged."""
     if isinstance(value, list):
         return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, dict):
@@ -136,15 +139,16 @@ def format_value(value: Any) -> str:
 
 
 def _quoted_if_needed(key: str, text: str) -> str:
+    """Quote paths, column names and other text that Hydra's grammar would reject or misread."""
     if re.fullmatch(r"""'.*'|".*"|null""", text) or _FUNCTION.match(text):
-        return text if not _exists(text) else _quote(text)
+        return _quote(text) if _exists(text) else text
     if key in {"out", "experiment", *_marked_keys(Location)}:
         if text.startswith("${") or (key == "out" and "${now:" in text):
             return QuotedString(text, Quote.single).with_quotes()
-        is_one = (
-            key in ("out", _STORAGE) or key.startswith("problem.") or "://" in text or _exists(text)
-        )
-        return ",".join(map(_quote, [text] if is_one else text.split(",")))
+        never_swept = key in ("out", _STORAGE) or key.startswith("problem.")
+        if never_swept or "://" in text or _exists(text):  # a comma is part of the path
+            return _quote(text)
+        return ",".join(map(_quote, text.split(",")))
     if key in _marked_keys(Names):
         is_list = text.startswith("[") and text.endswith("]")
         if is_list and not any(mark in text for mark in "'\""):
@@ -165,7 +169,7 @@ def _options(override: Override) -> list[str | None]:
     key = override.key_or_group
     if override.is_sweep_override() and not override.is_choice_sweep():
         raise ConfigError(f"{key} takes a name, or a list of names such as a,b.", key=key)
-    values: list[Any] = swept_values(override) if override.is_choice_sweep() else [override.value()]
+    values = swept_values(override) if override.is_choice_sweep() else [override.value()]
     if key == "experiment":
         return [None if value is None else _experiment_option(str(value)) for value in values]
     for value in values:
@@ -197,14 +201,15 @@ def _exists(text: str) -> bool:
     return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 - these never raise
 
 
-def _marked_keys(mark: type) -> set[str]:
+def _marked_keys(marker: type) -> set[str]:
+    """Return the keys, of any entry, whose type hint is annotated with such a marker."""
     schemas: list[tuple[str, type]] = [("search", Search), ("hparams", HParams)]
     schemas += [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
     return {
         key
         for section, schema in schemas
         for key, hint in leaf_hints(schema, f"{section}.").items()
-        if mark_of(hint, mark)
+        if marker_of(hint, marker)
     }
 
 

@@ -1,11 +1,12 @@
-"""The schema of a search."""
+"""The schema of the `search` section, which configures a sweep."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, MinLen
 
 from tpuexp.catalog.fields import Count, Location
+from tpuexp.typing import JsonObject
 
 Seconds = Annotated[float, Gt(0)]
 
@@ -37,4 +38,4 @@ class Search:
     keep: Count = 3
     storage: Annotated[str, Location()] | None = None
 
-    space: dict[str, Any] = field(default_factory=dict)
+    space: JsonObject = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Hands YAML files to Hydra in the shape that it needs, so that users can write them plainly.
+"""Loads YAML files for Hydra and adds its boilerplate, so that users can write them plainly.
 
 An experiment needs no `# @package _global_`, and may choose an entry as `model: cnn` or
 `model: {name: cnn}`. A file with the name of a built-in file or entry may build on it.
@@ -8,10 +8,10 @@ import hashlib
 import re
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
@@ -21,6 +21,7 @@ from tpuexp.config.keys import defaults_of, merged
 from tpuexp.config.stages import with_named_stages
 from tpuexp.config.yaml_files import read_yaml
 from tpuexp.core.errors import ConfigError
+from tpuexp.typing import JsonObject
 
 PRIMARY = "config"
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -31,6 +32,8 @@ def built_in_folder() -> Path:
 
 
 class ConfFolder(FileConfigSource):
+    """The Hydra config source for a `conf/` folder."""
+
     @staticmethod
     def scheme() -> str:
         return "tpuexp"
@@ -38,7 +41,7 @@ class ConfFolder(FileConfigSource):
     def is_config(self, config_path: str) -> bool:
         return self._file(config_path).is_file()
 
-    def list(self, config_path: str, results_filter: Any) -> list[str]:
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         names = super().list(config_path, results_filter)
         return sorted({name.removesuffix(".yml") for name in names if not name.startswith(".")})
 
@@ -47,11 +50,11 @@ class ConfFolder(FileConfigSource):
         group = config_path.partition("/")[0]
         values = _read(file)
         if config_path == PRIMARY:
-            values = _over_built_in_primary(values, file)
+            values = _extend_primary(values, file)
         elif group == "experiment":
-            values = _as_experiment(_over_namesake(values, config_path, file), file)
+            values = _as_experiment(_extend_shadowed(values, config_path, file), file)
         elif group in GROUPS:
-            values = _as_option(group, _over_namesake(values, config_path, file), file)
+            values = _as_option(group, _extend_shadowed(values, config_path, file), file)
         package = {"experiment": "_global_", **{name: name for name in GROUPS}}.get(group)
         if package is None:  # Hydra's own groups, such as hydra/launcher
             package = self._get_header_dict(file.read_text(errors="replace")[:512])["package"]
@@ -65,11 +68,11 @@ class ConfFolder(FileConfigSource):
     def _file(self, config_path: str) -> Path:
         if config_path.endswith(YAML_SUFFIXES):
             return Path(self.path, config_path)
-        spellings = [Path(self.path, config_path + suffix) for suffix in YAML_SUFFIXES]
-        return next((file for file in spellings if file.is_file()), spellings[0])
+        candidates = [Path(self.path, config_path + suffix) for suffix in YAML_SUFFIXES]
+        return next((file for file in candidates if file.is_file()), candidates[0])
 
 
-def entry_defaults(kind: str, name: str) -> dict[str, Any]:
+def entry_defaults(kind: str, name: str) -> JsonObject:
     return {"name": name, **defaults_of(find(kind, name))}
 
 
@@ -91,9 +94,9 @@ def store_experiment_file(file: Path, parents: tuple[Path, ...] = ()) -> str:
     return name
 
 
-def _read(file: Path) -> dict[str, Any]:
-    values: dict[str, Any] = with_named_stages(read_yaml(file))
-    if "hparams" in values:
+def _read(file: Path) -> JsonObject:
+    values = with_named_stages(read_yaml(file))
+    if isinstance(values.get("hparams"), dict):
         values["hparams"] = with_named_stages(values["hparams"])
     if not isinstance(values.setdefault("defaults", []), list):
         raise ConfigError(f"`defaults` in {file} must be a list, such as [linear_probe].")
@@ -105,7 +108,7 @@ def _read(file: Path) -> dict[str, Any]:
     return values
 
 
-def _over_namesake(values: dict[str, Any], config_path: str, file: Path) -> dict[str, Any]:
+def _extend_shadowed(values: JsonObject, config_path: str, file: Path) -> JsonObject:
     """Resolve `defaults: [NAME]` in NAME.yaml to the built-in file that it hides."""
     if file.stem not in values["defaults"]:
         return values
@@ -117,7 +120,8 @@ def _over_namesake(values: dict[str, Any], config_path: str, file: Path) -> dict
     return merged(base, values) | {"defaults": base["defaults"] + values["defaults"]}
 
 
-def _as_option(group: str, values: dict[str, Any], file: Path) -> dict[str, Any]:
+def _as_option(group: str, values: JsonObject, file: Path) -> JsonObject:
+    """Start a file that configures an entry from that entry's defaults."""
     if group in ENTRY_KINDS and not values["defaults"]:
         name = str(values.get("name", file.stem))
         if "name" in values or name in entries(group):
@@ -125,18 +129,18 @@ def _as_option(group: str, values: dict[str, Any], file: Path) -> dict[str, Any]
     return values | {"defaults": [*values["defaults"], "_self_"]}
 
 
-def _as_experiment(values: dict[str, Any], file: Path) -> dict[str, Any]:
+def _as_experiment(values: JsonObject, file: Path) -> JsonObject:
     if values == {"defaults": []}:
         raise ConfigError(f"{file} is empty. An experiment sets something, as in `model: cnn`.")
-    choices = _take_choices(values, file)
+    choices = _pop_choices(values, file)
     overrides = [{f"override /{group}": option} for group, option in choices.items()]
     return values | {"defaults": [*values["defaults"], "_self_", *overrides]}
 
 
-def _over_built_in_primary(values: dict[str, Any], file: Path) -> dict[str, Any]:
-    """A user's config.yaml holds only what it changes."""
+def _extend_primary(values: JsonObject, file: Path) -> JsonObject:
+    """Lay a user's config.yaml, which holds only what it changes, over the built-in one."""
     base = read_yaml(built_in_folder() / f"{PRIMARY}.yaml")
-    choices = _take_choices(values, file)
+    choices = _pop_choices(values, file)
     defaults = []
     for item in base["defaults"]:
         if isinstance(item, dict):
@@ -147,8 +151,8 @@ def _over_built_in_primary(values: dict[str, Any], file: Path) -> dict[str, Any]
     return merged(base, values) | {"defaults": defaults}
 
 
-def _take_choices(values: dict[str, Any], file: Path) -> dict[str, Any]:
-    """Remove from `values` every spelling of "use this option of that group"."""
+def _pop_choices(values: JsonObject, file: Path) -> JsonObject:
+    """Remove the file's choices of a group's option, in whatever form, and return them."""
     choices, others = {}, []
     for item in values["defaults"]:
         group = _group_of(next(iter(item))) if isinstance(item, dict) and len(item) == 1 else ""
@@ -161,8 +165,8 @@ def _take_choices(values: dict[str, Any], file: Path) -> dict[str, Any]:
         if key == "experiment":
             raise ConfigError(f"To build on another experiment, {file} needs `defaults: [NAME]`.")
         if "." in str(key):
-            example = "{}: {{{}: ...}}".format(*str(key).split(".", 1))
-            raise ConfigError(f"Write {key} in {file} as nested keys: {example}.")
+            outer, _, inner = str(key).partition(".")
+            raise ConfigError(f"Write {key} in {file} as nested keys: {outer}: {{{inner}: ...}}.")
     for group in GROUPS:
         section = values.get(group)
         if isinstance(section, dict):
@@ -177,5 +181,5 @@ def _take_choices(values: dict[str, Any], file: Path) -> dict[str, Any]:
     return choices
 
 
-def _group_of(key: Any) -> str:
+def _group_of(key: object) -> str:
     return str(key).removeprefix("override ").strip().lstrip("/")

@@ -1,21 +1,27 @@
-"""The stages of a recipe: those in `hparams.stages`, and then the set's own keys as the last."""
+"""Builds the stages of training, and checks each stage's hparams against the prepared data.
+
+The stages are those in `hparams.stages`, followed by a last one that has the set's own keys.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 from annotated_types import Ge
 
+from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.config.hparams import HParams, Pruning
 from tpuexp.config.keys import flatten, leaf_hints, merged
 from tpuexp.config.validation import check_value, unknown_key, validate
 from tpuexp.core.errors import ConfigError
+from tpuexp.typing import JsonObject
 
 LAST = "last"
 _IMAGE_SIZE = Annotated[int, Ge(4)] | None
-_OF_THE_WHOLE_SET = (
+_RUN_WIDE_KEYS = (
     *("stages", "default_search", "accelerator_search", "model_shape"),
     *("initial_weights", "prune", "conv_widths"),
 )
@@ -24,10 +30,12 @@ _EXAMPLE = "As in: stages: {probe: {unfreeze: 0, epochs: 5}}"
 
 @dataclass(frozen=True)
 class Stage:
+    """A stretch of training with its own hparams. Its weights carry over to the next."""
+
     name: str
-    """Empty if it is the only one."""
+    """Its name, which is empty if it is the only stage."""
     number: int
-    """Counted from 0."""
+    """Its position, counted from 0."""
     hparams: HParams
     image_size: int | None = None
     own_keys: frozenset[str] = frozenset()
@@ -38,12 +46,12 @@ class Stage:
         return self.name in ("", LAST)
 
     def key(self, name: str) -> str:
-        """The dotted key that gives this stage its value of `name`."""
+        """Return the dotted key that gives this stage its value of `name`."""
         return f"{_section(self.name)}.{name}" if name in self.own_keys else f"hparams.{name}"
 
     @contextmanager
     def annotating_errors(self) -> Iterator[None]:
-        """For checks that know nothing of stages."""
+        """Point a ConfigError about `hparams.KEY` to this stage, if the stage sets that key."""
         try:
             yield
         except ConfigError as error:
@@ -58,25 +66,25 @@ def stages_of(hparams: HParams) -> list[Stage]:
     earlier = {name: own for name, own in (hparams.stages or {}).items() if own is not None}
     last = replace(hparams, stages=None)
     unpruned = replace(last, prune=Pruning())
-    stages = [_stage(number, *pair, unpruned) for number, pair in enumerate(earlier.items())]
+    stages = [_build_stage(n, name, own, unpruned) for n, (name, own) in enumerate(earlier.items())]
     return [*stages, Stage(LAST if stages else "", len(stages), last)]
 
 
-def stage_hints(name: str) -> dict[str, Any]:
-    """The type of each dotted key of an earlier stage."""
+def stage_hints(name: str) -> dict[str, object]:
+    """Return the type hint of each dotted key of a stage other than the last."""
     hints = leaf_hints(HParams) | {"image_size": _IMAGE_SIZE}
     return {
         f"{_section(name)}.{key}": hint
         for key, hint in hints.items()
-        if key.partition(".")[0] not in _OF_THE_WHOLE_SET
+        if key.partition(".")[0] not in _RUN_WIDE_KEYS
     }
 
 
-def with_named_stages(hparams: Any) -> Any:
-    """A list of stages becomes a section, whose keys can be overridden and searched."""
-    if not (isinstance(hparams, dict) and isinstance(hparams.get("stages"), list)):
+def with_named_stages(hparams: JsonObject) -> JsonObject:
+    """Turn a list of stages into a section, whose keys can be overridden and searched."""
+    if not isinstance(hparams.get("stages"), list):
         return hparams
-    named: dict[str, Any] = {}
+    named: JsonObject = {}
     for number, stage in enumerate(hparams["stages"], 1):
         name = f"stage{number}"
         if isinstance(stage, dict):
@@ -88,7 +96,7 @@ def with_named_stages(hparams: Any) -> Any:
     return hparams | {"stages": named}
 
 
-def _stage(number: int, name: str, own: Any, last: HParams) -> Stage:
+def _build_stage(number: int, name: str, own: object, last: HParams) -> Stage:
     section = _section(name)
     if name == LAST:
         raise ConfigError(
@@ -97,7 +105,7 @@ def _stage(number: int, name: str, own: Any, last: HParams) -> Stage:
         )
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not isinstance(own, Mapping):
         raise ConfigError(
-            f"{section} is no stage: each has a name of letters, digits and _, and keys under it.",
+            f"{section} is not a stage, which needs keys and a name of letters, digits and _.",
             _EXAMPLE,
             key=section,
         )
@@ -106,8 +114,9 @@ def _stage(number: int, name: str, own: Any, last: HParams) -> Stage:
         if key != "augment" and f"{section}.{key}" not in known:
             raise unknown_key(f"{section}.{key}", [*known, f"{section}.augment"])
     values = merged(asdict(last), {k: v for k, v in own.items() if k != "image_size"})
-    values["augment"] = {} if values["augment"] is None else values["augment"]
-    for key in ("class_weights", "goal"):  # one value each, though it may be a mapping
+    if values["augment"] is None:  # `augment: null` turns it all off
+        values["augment"] = {}
+    for key in ("class_weights", "goal"):  # these are replaced whole, even if they are mappings
         values[key] = own.get(key, values[key])
     own_keys = {*flatten(own), *own.keys() - {"augment"}}
     if own.get("augment", {}) is None:
@@ -123,3 +132,74 @@ def _stage(number: int, name: str, own: Any, last: HParams) -> Stage:
 
 def _section(name: str) -> str:
     return f"hparams.stages.{name}"
+
+
+def check_stage(stage: Stage, features: Features) -> None:
+    _check_mixing(stage.hparams, features)
+    _check_class_weights(stage.hparams, features)
+    _check_images(stage, features)
+    _check_pruning(stage.hparams)
+    _check_known(stage.hparams.goal, "metric", features.directions(), "hparams.goal")
+
+
+def check_initial_weights(hparams: HParams) -> None:
+    file = Path(hparams.initial_weights or "")
+    if hparams.initial_weights and not (file.is_file() and file.suffix == ".keras"):
+        raise ConfigError(
+            f"hparams.initial_weights: {hparams.initial_weights} is not a .keras file here.",
+            "Give a run's model.keras.",
+            key="hparams.initial_weights",
+        )
+
+
+def _check_pruning(hparams: HParams) -> None:
+    prune = hparams.prune
+    if prune.pattern == "two_of_four" and prune.sparsity not in (0, 0.5):
+        raise ConfigError(
+            f"Two of every four weights are a sparsity of 0.5, not {prune.sparsity:g}.",
+            key="hparams.prune.sparsity",
+        )
+    if prune.start > prune.end:
+        raise ConfigError("hparams.prune.start lies after its end.", key="hparams.prune.start")
+
+
+def _check_mixing(hparams: HParams, features: Features) -> None:
+    if hparams.augment.mixes and len(features.inputs) > 1:
+        raise ConfigError("mixup and cutmix need a problem with one input.", key="hparams.augment")
+    if hparams.augment.mixes and any(f.dtype != "float32" for f in features.outputs.values()):
+        raise ConfigError("mixup and cutmix cannot blend tokens.", key="hparams.augment")
+
+
+def _check_class_weights(hparams: HParams, features: Features) -> None:
+    weights = hparams.class_weights
+    classes = [name for output in features.outputs.values() for name in output.class_names()]
+    if weights != "none" and not classes:
+        raise ConfigError("No output has classes to weigh.", key="hparams.class_weights")
+    _check_known(weights, "class", classes, "hparams.class_weights")
+
+
+def _check_known(value: object, what: str, known: Collection[str], key: str) -> None:
+    """If the value is a mapping, check that its names are all known."""
+    if isinstance(value, dict):
+        for name in value:
+            if name not in known:
+                raise ConfigError.unknown(what, name, known, key)
+
+
+def _check_images(stage: Stage, features: Features) -> None:
+    sides = [feature.shape[0] for feature in features.inputs.values() if feature.is_picture]
+    is_generating = any(isinstance(f, GeneratedFeature) for f in features.outputs.values())
+    if stage.hparams.test_flips != "none" and (is_generating or not sides):
+        why = "generated tokens cannot be averaged" if sides else "no input is an image"
+        raise ConfigError(
+            f"Test-time flips do not suit this problem: {why}.",
+            "Set hparams.test_flips=none.",
+            key="hparams.test_flips",
+        )
+    if stage.image_size and stage.image_size > max(sides, default=0):
+        have = f"images of {max(sides)} pixels" if sides else "no images"
+        raise ConfigError(
+            f"A stage cannot train at {stage.image_size} pixels: the problem has {have}.",
+            "The last stage has the problem's own size, and earlier ones may be smaller.",
+            key="hparams.image_size",
+        )

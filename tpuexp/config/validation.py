@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from tpuexp.config.keys import alternatives, field_hints, leaf_hints, literals_of
+from tpuexp.config.keys import alternatives, field_hints, is_section, leaf_hints, literals_of
 from tpuexp.core.errors import ConfigError, nearest, some
+from tpuexp.typing import JsonObject
 
 Schema = TypeVar("Schema")
 
-_TYPE_NAMES = {
+_TYPE_NAMES: dict[object, str] = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -23,7 +24,7 @@ _TYPE_NAMES = {
 _BOUND_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
-def validate(schema: type[Schema], values: Any, section: str) -> Schema:
+def validate(schema: type[Schema], values: object, section: str) -> Schema:
     """Build `schema` from the values under the key `section`."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{section} must be a section of keys, not {values!r}.", key=section)
@@ -32,54 +33,52 @@ def validate(schema: type[Schema], values: Any, section: str) -> Schema:
         if name not in hints:
             known = leaf_hints(schema, f"{section}.")
             raise unknown_key(f"{section}.{name}", [*known, *(f"{section}.{n}" for n in hints)])
-    required = [
-        field.name
-        for field in dataclasses.fields(schema)  # type: ignore[arg-type]
-        if field.default is field.default_factory is dataclasses.MISSING
-    ]
-    for name in required:
-        if values.get(name) is None:
-            key = f"{section}.{name}"
+    for field in dataclasses.fields(cast(type, schema)):
+        is_required = field.default is field.default_factory is dataclasses.MISSING
+        if is_required and values.get(field.name) is None:
+            key = f"{section}.{field.name}"
             raise ConfigError(f"{key} is required.", f"Add {key}=... to the command.", key=key)
     return schema(**{n: check_value(hints[n], v, f"{section}.{n}") for n, v in values.items()})
 
 
-def check_value(hint: Any, value: Any, key: str) -> Any:
-    if _is_section(hint):
+def check_value(hint: object, value: object, key: str) -> Any:
+    """Return the value of `key` as the type `hint`, or raise a ConfigError that says why not."""
+    if is_section(hint):
         return validate(hint, value, key)
+    origin, arguments = get_origin(hint), get_args(hint)
     if isinstance(value, Mapping):
-        value = {str(name): item for name, item in value.items()}  # {3: 2} on the command line
-        if get_origin(hint) is dict and _is_section(item_hint := get_args(hint)[1]):
-            return {name: validate(item_hint, v, f"{key}.{name}") for name, v in value.items()}
-        if get_origin(hint) is dict and get_origin(item_hint := get_args(hint)[1]) is dict:
-            return {name: _section(v, f"{key}.{name}") for name, v in value.items()}
-    if get_origin(hint) is list and isinstance(value, list) and _is_section(get_args(hint)[0]):
-        return [validate(get_args(hint)[0], v, f"{key}.{i}") for i, v in enumerate(value)]
-    for reading in _readings(value):
+        items = {str(name): item for name, item in value.items()}  # {3: 2} on the command line
+        if origin is dict and is_section(arguments[1]):
+            return {name: validate(arguments[1], v, f"{key}.{name}") for name, v in items.items()}
+        if origin is dict and get_origin(arguments[1]) is dict:
+            return {name: _check_mapping(v, f"{key}.{name}") for name, v in items.items()}
+        value = items
+    if origin is list and isinstance(value, list) and is_section(arguments[0]):
+        return [validate(arguments[0], v, f"{key}.{i}") for i, v in enumerate(value)]
+    for candidate in _coercions(value):
         with suppress(ValidationError):
-            return _adapter(hint).validate_python(reading)
+            return _adapter(hint).validate_python(candidate)
     words = [option for option in literals_of(hint) if isinstance(option, str)]
     match = nearest(value, words) if isinstance(value, str) else None
-    is_unquoted = isinstance(value, int | float) and any(t is str for t, _ in alternatives(hint))
-    raise ConfigError(
-        f"{key} cannot be {_shown(value)}." + (f" Did you mean {match}?" if match else ""),
-        f"It takes {describe(hint)}." + " Put it in quotes." * is_unquoted,
-        key=key,
-    )
+    guess = f" Did you mean {match}?" if match else ""
+    takes = f"It takes {describe(hint)}."
+    if isinstance(value, int | float) and any(base is str for base, _ in alternatives(hint)):
+        takes += " Put it in quotes."
+    raise ConfigError(f"{key} cannot be {_format(value)}.{guess}", takes, key=key)
 
 
-def _section(value: Any, key: str) -> dict[str, Any]:
+def _check_mapping(value: object, key: str) -> JsonObject:
     if not isinstance(value, Mapping):
         raise ConfigError(
-            f"{key} must be a section of keys, not {_shown(value)}.",
+            f"{key} must be a section of keys, not {_format(value)}.",
             f"For a type, write {key}.type={value}",
             key=key,
         )
     return dict(value)
 
 
-def _readings(value: Any) -> Iterator[Any]:
-    """The value, and then what it plainly means: "10" from the environment, or 1e3 epochs."""
+def _coercions(value: object) -> Iterator[object]:
+    """Yield the value, then the numbers it may stand for, as with "10" or 1e3 epochs."""
     yield value
     if isinstance(value, str):
         try:
@@ -92,7 +91,7 @@ def _readings(value: Any) -> Iterator[Any]:
 
 
 def unknown_key(key: str, known: list[str]) -> ConfigError:
-    """`known` are whole dotted keys; they are compared by their last part."""
+    """Return the error for an unknown key, with the `known` key whose last part is nearest."""
     section, _, name = key.rpartition(".")
     by_name = {option.rpartition(".")[2]: option for option in sorted(known, key=len, reverse=True)}
     match = nearest(name, by_name)
@@ -104,7 +103,8 @@ def unknown_key(key: str, known: list[str]) -> ConfigError:
     return ConfigError(f"Unknown key {key}.", listing, key=key)
 
 
-def describe(hint: Any) -> str:
+def describe(hint: object) -> str:
+    """Say in words which values a type hint allows."""
     options = []
     for base, annotations in alternatives(hint):
         if get_origin(base) is Literal:
@@ -125,14 +125,10 @@ def describe(hint: Any) -> str:
     return options[0] if len(options) == 1 else f"{', '.join(options[:-1])} or {options[-1]}"
 
 
-def _is_section(hint: Any) -> bool:
-    return isinstance(hint, type) and dataclasses.is_dataclass(hint)
-
-
-def _shown(value: Any) -> str:
+def _format(value: object) -> str:
     return ("null" if value is None else repr(value))[:120]
 
 
 @cache
-def _adapter(hint: Any) -> TypeAdapter[Any]:
+def _adapter(hint: object) -> TypeAdapter[object]:
     return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))

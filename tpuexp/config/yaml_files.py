@@ -1,14 +1,15 @@
-"""Reading and writing one YAML file."""
+"""Reads and writes YAML files, and converts configs to plain values."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 
 from tpuexp.core.errors import ConfigError, first_line
+from tpuexp.typing import JsonObject
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
@@ -18,14 +19,14 @@ _OTHER_ENCODINGS = ("utf-16", "utf-32", "cp1252")
 class _Loader(get_yaml_loader()):  # type: ignore[misc]
     """OmegaConf's safe loader, which reads 1e-3 as a number and refuses a repeated key."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        for key, _ in node.value:  # a class may be named 007 or no
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> object:
+        for key, _ in node.value:  # keys stay text, since a class may be named 007 or no
             if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
                 key.tag = yaml.resolver.BaseResolver.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> JsonObject:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -47,12 +48,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def to_yaml(config: Mapping[str, Any]) -> str:
+def to_dict(config: DictConfig | JsonObject, *, resolve: bool = False) -> JsonObject:
+    """Return a config as plain values. With `resolve`, its interpolations are filled in."""
+    node = config if isinstance(config, DictConfig) else OmegaConf.create(config)
+    return cast(JsonObject, OmegaConf.to_container(node, resolve=resolve))
+
+
+def to_yaml(config: Mapping[str, object]) -> str:
     return OmegaConf.to_yaml(escape_interpolation(config))
 
 
-def escape_interpolation(value: Any) -> Any:
-    """Keep `${` in a finished value from being resolved when it is read again."""
+def escape_interpolation(value: object) -> Any:
+    """Escape `${` in a final value, so that it stays text when it is read again."""
     if isinstance(value, Mapping):
         return {key: escape_interpolation(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -70,7 +77,7 @@ def _decode(content: bytes) -> str:
         return content.decode(detected["encoding"] or "utf-8")
 
 
-def _check_size(values: Any, path: Path) -> None:
+def _check_size(values: object, path: Path) -> None:
     # Aliases let a small file stand for a huge, or endless, config.
     pending, seen = [values], 0
     while pending:
