@@ -74,6 +74,26 @@ def forked_processes(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def reports_only_where_read(request, monkeypatch):
+    """A report takes 5 MB and a tenth of a second. `tpuexp report` writes one regardless."""
+    if not request.node.get_closest_marker("reports"):
+        monkeypatch.setattr("tpuexp.report.page.render.write_reports", lambda folder: None)
+
+
+@pytest.fixture(scope="session")
+def shared_quick_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quick") / "run"
+    commands.tpuexp(*commands.QUICK, f"out={folder}").succeeded()
+    return folder
+
+
+@pytest.fixture
+def quick_run(shared_quick_run, tmp_path):
+    """A copy, in ./run, of a linear model trained on the digits for two epochs."""
+    return shutil.copytree(shared_quick_run, tmp_path / "run")
+
+
 @pytest.fixture
 def online_environment():
     return dict(ORIGINAL_ENVIRONMENT)

@@ -149,14 +149,13 @@ def test_another_kind_of_network_is_refused_by_its_layer():
 
 
 @pytest.mark.slow
-def test_mistakes_are_named_and_leave_nothing(dense):
-    tpuexp(*QUICK, "out=linear").succeeded()
-    compress("linear", "morphnet").refused("(Dense)", "--method prune")
+def test_usage_errors_are_explained_and_leave_nothing(dense, quick_run):
+    compress(quick_run, "morphnet").refused("(Dense)", "--method prune")
     compress(dense, "morphnet", "--sparsity", "0.5").refused("--method prune")
     compress(dense, "prune", "--sparsity", "80").refused("0.999")
     compress(dense, "prune", "model.width=4").refused("model.width")
     compress(dense, "prune", "hparams.epochs=1,2").refused("hparams.epochs")
     compress(dense, "prune", "--pattern", "two_of_four", "--sparsity", "0.7").refused("0.5")
     assert not Path("small").exists()
-    compress(dense, "prune", to="linear").refused("another run")
+    compress(dense, "prune", to=quick_run).refused("another run")
     tpuexp(*QUICK, f"hparams.initial_weights={dense}/model.keras").refused("does not fit")

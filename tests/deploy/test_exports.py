@@ -7,7 +7,7 @@ import pytest
 
 from tpuexp.deploy.serving.service import InferenceService, model_loader
 
-from commands import QUICK, in_a_process, result_of, rows_of, tpuexp, write
+from commands import in_a_process, result_of, rows_of, tpuexp, write
 from made_tables import mixed_rows, save_table, table
 from servers import serving
 
@@ -21,7 +21,7 @@ def export(run, kind, *options, to="exported"):
     return tpuexp("export", run, "--format", kind, *options, "-o", to)
 
 
-def answers(model, instances):
+def served_predictions(model, instances):
     service = InferenceService(*model_loader(str(model))(), 32)
     return service.predict(service.parse(instances, map(str, range(len(instances)))))
 
@@ -49,10 +49,10 @@ def raw_columns(instances):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
-def test_each_float_export_gives_the_answers_of_predict(trained, kind):
+def test_each_float_export_matches_predict(trained, kind):
     printed = export(trained.run, kind).succeeded().out
     assert all(word in printed for word in ("validation", "size", "latency", "100.0%"))
-    trained.is_matched_by(answers("exported", trained.instances))
+    trained.is_matched_by(served_predictions("exported", trained.instances))
     if kind == "savedmodel":
         raw = through_signature("exported", raw_columns(trained.instances))
         trained.is_matched_by(raw, 2e-3)  # a resized pixel may round the other way
@@ -67,13 +67,16 @@ def test_the_file_beside_an_export_is_enough_to_use_it(text_run):
     import onnxruntime
 
     export(text_run.run, "onnx", to="m.onnx").succeeded()
-    told = json.loads(Path("m.onnx.json").read_text())
-    given, vocabulary = told["inputs"]["review"], told["features"]["inputs"]["review"]["vocabulary"]
+    metadata = json.loads(Path("m.onnx.json").read_text())
+    given, vocabulary = (
+        metadata["inputs"]["review"],
+        metadata["features"]["inputs"]["review"]["vocabulary"],
+    )
     assert "counted from 3" in given["preprocessing"]
     numbers = np.zeros((1, given["shape"][1]), given["dtype"])
     numbers[0, :6] = *(3 + vocabulary.index(word) for word in ("the", "plot", "was", "good")), 1, 2
     session = onnxruntime.InferenceSession("m.onnx")
-    (odds,) = session.run([told["outputs"]["liked"]["tensor"]], {given["tensor"]: numbers})
+    (odds,) = session.run([metadata["outputs"]["liked"]["tensor"]], {given["tensor"]: numbers})
     np.testing.assert_allclose(odds[0], text_run.probabilities[0], atol=1e-5)
     with serving("m.onnx") as server:
         text_run.is_matched_by(server.predict(text_run.instances))
@@ -103,7 +106,7 @@ def test_quantized_files_are_smaller_and_hold_built_in_ops_of_their_type():
 
 
 @pytest.mark.slow
-def test_a_savedmodel_reads_lists_and_spells_numbers_sets_and_tokens_as_predict_does():
+def test_a_savedmodel_reads_lists_and_formats_numbers_sets_and_tokens_as_predict_does():
     rows = [row | {"echo": row["tags"].replace("|", " ") + " end"} for row in mixed_rows(200)]
     outputs = "[price,labels,mirror,echo]"
     recipe = "problem.inputs=[point,history,tags,colour]", "problem.features.echo.type=sequence"
@@ -122,7 +125,9 @@ def test_a_savedmodel_reads_lists_and_spells_numbers_sets_and_tokens_as_predict_
         lists = [list(map(float, cell.split())) for cell in columns[name]]
         columns[name] = [[np.nan] * (size - len(own)) + own for own in lists]
     found = through_signature("exported", columns)
-    for written, raw, served in zip(rows_of("p.csv"), found, answers("run", rows[:6]), strict=True):
+    for written, raw, served in zip(
+        rows_of("p.csv"), found, served_predictions("run", rows[:6]), strict=True
+    ):
         for row in (raw, served):
             assert (row["labels"], row["echo"]) == (written["labels"], written["echo"])
             assert np.ravel(row["price"])[0] == pytest.approx(float(written["price"]), abs=0.2)
@@ -180,10 +185,9 @@ def test_only_an_earlier_export_is_replaced(table_run):
 
 
 @pytest.mark.slow
-def test_a_run_that_brings_code_is_refused_by_every_command():
+def test_a_run_that_contains_code_is_refused_by_every_command(quick_run):
     import keras
 
-    tpuexp(*QUICK, "out=run").succeeded()
     mark = Path("ran").absolute()
     namespace = {}
     exec(f"layer = lambda x: (open({str(mark)!r}, 'w').close(), x)[1]", namespace)

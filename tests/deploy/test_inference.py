@@ -12,15 +12,32 @@ from samples import class_folders, images, photo, save
 pytestmark = pytest.mark.forks
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inference")
+    photos = class_folders(folder / "photos")
+    tpuexp(*images(photos), "model=linear", f"out={folder}/run").succeeded()
+    return folder
+
+
 @pytest.fixture
-def run(photos):
-    tpuexp(*images(photos), "model=linear", "out=run").succeeded()
-    return "run"
+def run(shared):
+    """A copy of the shared run, which the test may change."""
+    return shutil.copytree(shared / "run", "run")
 
 
-def test_a_copied_run_predicts_new_photos_without_its_data_or_cache(run, photos, own_cache):
+@pytest.fixture
+def trained_photos(shared):
+    """The run's own data, which is restored after the test."""
+    backup = shutil.copytree(shared / "photos", Path("backup").absolute())
+    yield shared / "photos"
+    shutil.rmtree(shared / "photos", ignore_errors=True)
+    shutil.move(backup, shared / "photos")
+
+
+def test_a_copied_run_predicts_new_photos_without_its_data_or_cache(run, trained_photos, own_cache):
     shutil.move(run, "elsewhere")
-    shutil.rmtree(photos)
+    shutil.rmtree(trained_photos)
     expected = {"007.png": "red", "a, b/花.jpg": "green", "z.JPG": "blue"}
     for name, colour in expected.items():
         save(f"new/{name}", photo(colour, size=(50, 70)))
@@ -72,12 +89,12 @@ def test_a_cell_that_would_run_as_a_formula_is_escaped_unless_told_not_to(run):
     assert rows_of("p.csv")[0]["id"] == "=1+1.jpg"
 
 
-def test_changed_data_is_not_passed_off_as_the_validation_split(run, photos, own_cache):
-    save(photos / "red/new.jpg", photo("red"))
+def test_changed_data_is_not_passed_off_as_the_validation_split(run, trained_photos, own_cache):
+    save(trained_photos / "red/new.jpg", photo("red"))
     tpuexp("evaluate", run).refused("data has changed")
 
 
-def test_mistakes_are_named(run):
+def test_usage_errors_are_explained(run, photos):
     tpuexp("predict", run, "-o", "p.csv").refused("no test split", "--split validation")
     tpuexp("predict", run).refused("-o")
     tpuexp("predict", run, "validation", "-o", "photos").refused("not a plain file")

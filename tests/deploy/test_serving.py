@@ -27,7 +27,7 @@ def error_of(server, body, status=400):
     return answer["error"]
 
 
-def test_rows_columns_and_forms_get_the_answers_of_predict(server, table_run):
+def test_rows_columns_and_forms_all_match_predict(server, table_run):
     rows = table_run.instances
     table_run.is_matched_by(predictions := server.predict(rows))
     columns = {name: [row[name] for row in rows] for name in rows[0]}
@@ -50,7 +50,7 @@ def test_it_describes_itself(server):
     assert server.metric('tpuexp_requests_total{route="health",status="200"}') >= 1
 
 
-def test_a_bad_request_is_told_its_field(server, table_run):
+def test_the_error_for_a_bad_request_names_its_field(server, table_run):
     good = table_run.instances[3]
     for field, value in [
         ("Net size (cm)", "tall"),
@@ -116,9 +116,9 @@ def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(
         asked = (batcher.predict([example]) for example in (first, bad, second))
         return await asyncio.gather(*asked, return_exceptions=True)
 
-    (one,), refusal, (other,) = asyncio.run(together())
+    (one,), error, (other,) = asyncio.run(together())
     assert metrics.registry.get_sample_value("tpuexp_batch_examples_count") == 1
-    assert "bad, field day" in str(refusal)
+    assert "bad, field day" in str(error)
     for answer, wanted in zip((one, other), table_run.probabilities, strict=False):
         assert answer["probabilities"] == pytest.approx(wanted.tolist(), abs=1e-4)
     with batcher.reserve(2), pytest.raises(RequestError) as full, batcher.reserve(2):
@@ -181,7 +181,7 @@ def test_it_asks_for_its_token_and_drains_on_sigterm(text_run):
         assert "Stopped" in finish(server.process).succeeded().out
 
 
-def test_mistakes_are_named_before_anything_is_loaded(server, table_run, tmp_path):
+def test_usage_errors_come_before_anything_is_loaded(server, table_run, tmp_path):
     tpuexp("serve", table_run.run, "--port", server.port).refused("in use", "--port")
     tpuexp("serve", table_run.run, "--name", "a/b").refused("--name")
     tpuexp("serve", table_run.run, "--token", "").refused("token")

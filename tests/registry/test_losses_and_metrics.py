@@ -87,6 +87,7 @@ def test_the_loss_and_its_settings_can_be_swept_but_not_the_metrics(prices):
         planned(*prices, f"{key}.metrics=mae,r2")
 
 
+@pytest.mark.reports
 def test_an_added_metric_picks_the_best_epoch_and_is_reported(tmp_path):
     arguments = f"{LABEL}.metrics=micro_f1", "problem.metric=micro_f1", "out=run"
     tpuexp(*QUICK, *arguments).succeeded()

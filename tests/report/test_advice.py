@@ -16,15 +16,15 @@ from commands import QUICK, composed, planned, result_of, tpuexp
 from made_tables import save_table, table
 from samples import class_folders, images
 
-pytestmark = pytest.mark.forks
+pytestmark = [pytest.mark.forks, pytest.mark.reports]
 
 
-def advised(*arguments):
+def advice_after(*arguments):
     """The advice by topic. Each is also printed and in the page, and its overrides are valid."""
     shutil.rmtree("run", ignore_errors=True)
-    told, advice = tpuexp(*arguments, "out=run").succeeded().out, advice_for(Path("run"))
+    printed, advice = tpuexp(*arguments, "out=run").succeeded().out, advice_for(Path("run"))
     for piece in advice:
-        assert piece.topic in told and piece.topic in Path("run/report.html").read_text()
+        assert piece.topic in printed and piece.topic in Path("run/report.html").read_text()
         planned(*(word for word in (*arguments, *piece.overrides) if word != "-m"))
     return {piece.topic: piece.overrides for piece in advice}
 
@@ -38,45 +38,45 @@ def points(count, label):
 
 
 @pytest.mark.slow
-def test_a_healthy_run_gets_none():
-    assert advised() == {}
+def test_a_healthy_run_gets_no_advice():
+    assert advice_after() == {}
 
 
 @pytest.mark.slow
 def test_overfitting():
     noisy = points(200, lambda row, random: row["a"] + random.normal() > 0)
     long = "hparams.epochs=60", "hparams.learning_rate=0.02", "hparams.dropout=0"
-    overrides = advised(*noisy, *long, "model=mlp", "hparams.weight_decay=0")["Overfitting"]
+    overrides = advice_after(*noisy, *long, "model=mlp", "hparams.weight_decay=0")["Overfitting"]
     assert [word.partition("=")[0] for word in overrides[:2]] == [
         "hparams.dropout",
         "hparams.weight_decay",
     ]
-    assert "Overfitting" not in advised(*noisy, *long, "model=linear")
+    assert "Overfitting" not in advice_after(*noisy, *long, "model=linear")
 
 
 @pytest.mark.slow
 def test_underfitting():
     crossed = (*points(1000, lambda row, _: row["a"] * row["b"] > 0), "hparams.epochs=10")
-    assert "model=mlp" in advised(*crossed, "model=linear")["Underfitting"]
-    assert "Underfitting" not in advised(*crossed, "model=mlp")
+    assert "model=mlp" in advice_after(*crossed, "model=linear")["Underfitting"]
+    assert "Underfitting" not in advice_after(*crossed, "model=mlp")
 
 
 @pytest.mark.slow
 def test_still_improving():
-    assert advised(*QUICK, "hparams.learning_rate=0.003")["Still improving"] == (
+    assert advice_after(*QUICK, "hparams.learning_rate=0.003")["Still improving"] == (
         "hparams.epochs=4",
     )
-    assert "Still improving" not in advised("model=linear", "hparams.epochs=20")
+    assert "Still improving" not in advice_after("model=linear", "hparams.epochs=20")
 
 
 @pytest.mark.slow
 def test_rare_classes():
     hidden = (*points(2000, lambda row, random: row["a"] + random.normal() > 2.3), "model=linear")
-    assert "hparams.class_weights=balanced" in advised(*hidden)["Rare classes"]
+    assert "hparams.class_weights=balanced" in advice_after(*hidden)["Rare classes"]
     easy = class_folders("photos", 40)
     for file in sorted(easy.glob("red/*"))[5:]:
         file.unlink()
-    assert "Rare classes" not in advised(*images(easy), "model=linear")
+    assert "Rare classes" not in advice_after(*images(easy), "model=linear")
 
 
 @pytest.mark.slow
@@ -84,27 +84,29 @@ def test_duplicates_across_splits():
     class_folders("photos/train")
     class_folders("photos/val", 4, seed=50)
     arguments = *images("photos"), *QUICK
-    assert "Duplicates across splits" not in advised(*arguments)
+    assert "Duplicates across splits" not in advice_after(*arguments)
     for number in range(3):
         shutil.copy(f"photos/train/red/{number}.jpg", f"photos/val/red/copy{number}.jpg")
-    cure = advised(*arguments)["Duplicates across splits"]
+    overrides = advice_after(*arguments)["Duplicates across splits"]
     assert "3 of 15 validation examples" in Path("run/report.html").read_text()
-    assert "Duplicates across splits" not in advised(*arguments, *cure)
+    assert "Duplicates across splits" not in advice_after(*arguments, *overrides)
     assert result_of("run")["examples"] == {"train": 27, "validation": 15, "test": 0}
     assert RunView(Path("run")).error_analysis["label"]["trained_on"] == [10, 10, 7]
 
 
 @pytest.mark.slow
-def test_rows_that_repeat_by_nature_are_no_duplicates():
+def test_rows_that_repeat_naturally_are_not_duplicates():
     rows = [
         {"a": "xyz"[n % 3], "b": "pq"[n % 2], "y": "no" if n % 6 else "yes"} for n in range(300)
     ]
-    assert "Duplicates across splits" not in advised(*table(save_table("t.csv", rows), "y"), *QUICK)
+    assert "Duplicates across splits" not in advice_after(
+        *table(save_table("t.csv", rows), "y"), *QUICK
+    )
 
 
 @pytest.mark.slow
 def test_a_best_value_at_the_edge_of_a_grid():
-    advice = advised(*QUICK, "hparams.learning_rate=1e-5,1e-4,1e-3", "-m")
+    advice = advice_after(*QUICK, "hparams.learning_rate=1e-5,1e-4,1e-3", "-m")
     assert advice["At the edge"] == ("hparams.learning_rate=choice(0.0001, 0.001, 0.01)",)
 
 
@@ -147,7 +149,7 @@ WIDTHS = "model.width", Choices((8, 16, 32)), [8, 16, 32]
 def test_a_range_is_widened_only_where_the_best_lie_at_an_end_that_can_move(swept, score_of, wider):
     advice = advice_for_study(study_of(*swept, score_of))
     whole_space = f"{swept[0]}={wider}", "hparams.warmup=interval(0.1, 0.5)"
-    assert [piece.overrides for piece in advice] == [whole_space] * bool(wider)
+    assert [piece.overrides for piece in advice] == ([whole_space] if wider else [])
 
 
 def test_the_key_that_decides_the_score_is_the_important_one():

@@ -13,17 +13,17 @@ from PIL import Image
 from tpuexp.core import events
 
 from browser import cells, opened, traces
-from commands import QUICK, history_of, result_of, rows_of, tpuexp, trials_of, write
+from commands import history_of, result_of, rows_of, tpuexp, trials_of, write
 from made_tables import mixed_rows, save_table, table
 from samples import images, photo, save
 
-pytestmark = pytest.mark.forks
+pytestmark = [pytest.mark.forks, pytest.mark.reports]
 
 MARKUP = "<img src=x onerror=alert(1)>[bold red]"
 SCRIPT = "</script><a href='http://127.0.0.1:9/'>[/x]{{7*7}}</a>"
 
 
-def findings_of(folder):
+def error_analysis_of(folder):
     return json.loads(Path(folder, "findings.json").read_text())["outputs"]
 
 
@@ -47,12 +47,11 @@ def mislabelled():
 
 
 @pytest.mark.slow
-def test_findings_hold_the_mistakes_that_predict_makes_most_confident_first():
+def test_error_analysis_lists_the_mistakes_of_predict_most_confident_first(quick_run):
     from sklearn.datasets import load_digits
 
-    tpuexp(*QUICK, "out=run").succeeded()
     tpuexp("predict", "run", "validation", "--probabilities", "-o", "p.csv").succeeded()
-    truth, found = load_digits().target, findings_of("run")["label"]
+    truth, found = load_digits().target, error_analysis_of("run")["label"]
     wrong = [row for row in rows_of("p.csv") if int(row["label"]) != truth[int(row["id"])]]
     wrong.sort(key=lambda row: -float(row[f"probability_{row['label']}"]))
     expected = [(row["id"], str(truth[int(row["id"])]), row["label"]) for row in wrong[:24]]
@@ -64,17 +63,16 @@ def test_findings_hold_the_mistakes_that_predict_makes_most_confident_first():
 @pytest.mark.slow
 def test_a_photo_in_the_gallery_is_the_one_that_its_id_names(mislabelled, backbone):
     model = "model=resnet", f"model.weights={backbone}", "hparams=linear_probe"
-    told = tpuexp(*mislabelled, *model, "hparams.learning_rate=0.1", "out=run").succeeded().out
-    assert MARKUP[:24] in told
-    mistakes = findings_of("run")["label"]["mistakes"]
+    printed = tpuexp(*mislabelled, *model, "hparams.learning_rate=0.1", "out=run").succeeded().out
+    assert MARKUP[:24] in printed
+    mistakes = error_analysis_of("run")["label"]["mistakes"]
     assert {m["id"] for m in mistakes} == {f"val/{MARKUP}/wrong{n}.jpg" for n in range(2)}
     for mistake in mistakes:
         picture = Image.open(io.BytesIO(base64.b64decode(mistake["inputs"]["image"]["base64"])))
         assert np.array(picture).mean(axis=(0, 1)).argmax() == 2
 
 
-def test_report_is_written_again_anywhere_but_never_over_another_file():
-    tpuexp(*QUICK, "out=run").succeeded()
+def test_report_is_written_again_anywhere_but_never_over_another_file(quick_run):
     Path("run/report.html").unlink()
     shutil.move("run", "moved")
     assert "moved/report.html" in tpuexp("report", "moved").succeeded().out
@@ -114,9 +112,9 @@ def test_the_page_of_a_table_run_with_an_output_of_each_kind():
         row |= {MARKUP: SCRIPT if number % 2 else "plain", "noise": SCRIPT if number % 3 else "b"}
     outputs = "[noise,price,labels,history]"
     arguments = *table(save_table("t.csv", rows), outputs), "hparams.epochs=2", "out=run"
-    told = tpuexp(*arguments, "problem.features.history.type=timeseries").succeeded().out
-    assert MARKUP in told and SCRIPT[:24] in told
-    by_id, found = {row["order_id"]: row for row in rows}, findings_of("run")
+    printed = tpuexp(*arguments, "problem.features.history.type=timeseries").succeeded().out
+    assert MARKUP in printed and SCRIPT[:24] in printed
+    by_id, found = {row["order_id"]: row for row in rows}, error_analysis_of("run")
     assert [f["kind"] for f in found.values()] == ["classes", "numbers", "other", "series"]
     for name, truth, _ in found["price"]["points"]:
         assert truth == pytest.approx(by_id[name]["price"])
