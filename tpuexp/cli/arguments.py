@@ -28,6 +28,17 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
 
+    def add_flag(self, *names: str, help: str) -> None:
+        self.add_argument(*names, action="store_true", help=help)
+
+    def add_run(self) -> None:
+        self.add_argument("run", metavar="RUN", help="a run folder, or a sweep to use its best run")
+
+    def add_output(self, name: str, help: str) -> None:
+        """Add a required -o, which must be a path on this machine."""
+        add = self.add_argument
+        add("-o", "--output", required=True, type=_local_path, metavar=name, help=help)
+
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         options, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
@@ -51,21 +62,16 @@ def bounded(kind: type[_Number], low: float, high: float) -> Callable[[str], _Nu
     return number
 
 
-def local_path(text: str) -> str:
-    """An argparse `type` for an output that cannot be a URL."""
+def _local_path(text: str) -> str:
     if "://" in text:
         raise argparse.ArgumentTypeError("this command cannot write to a URL. Give -o a path.")
     return text
 
 
-def add_run_argument(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or a sweep to use its best run")
-
-
 def add_config_arguments(parser: Parser) -> None:
     """Add the arguments that choose an experiment. `parse_overrides` reads them."""
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides")
-    parser.add_argument("-m", "--multirun", action="store_true", help="run a sweep")
+    parser.add_flag("-m", "--multirun", help="run a sweep")
     parser.add_argument(
         "-cd",
         "--config-dir",
@@ -77,9 +83,7 @@ def add_config_arguments(parser: Parser) -> None:
         metavar="DIR",
         help="another config folder, which takes precedence over ./conf",
     )
-    parser.add_argument(
-        "-cn", "--config-name", metavar="NAME", help="an experiment file in that folder"
-    )
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="an experiment file in DIR")
     parser.add_argument(
         "--experiment-json",
         type=_experiment_file,

@@ -13,7 +13,7 @@ from tpuexp.report.formatting import format_size
 def main(arguments: list[str]) -> int:
     parser = Parser("cache", f"Show or clear the cache. Set {VARIABLE} to move it.")
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(inventory.KINDS))
-    parser.add_argument("--clear", action="store_true", help="delete it; run folders are kept")
+    parser.add_flag("--clear", help="delete it; run folders are kept")
     options = parser.parse(arguments)
     for kind in set(options.kinds) - set(inventory.KINDS):
         raise ConfigError.unknown("kind", kind, inventory.KINDS)
@@ -28,12 +28,9 @@ def main(arguments: list[str]) -> int:
             terminal.line(f"Removed {format_size(sizes.total())} from {cache_root()}", "bold")
             return 0
         if entries:
-            rows = [
-                [kind, about, format_size(total)] for (kind, about), total in sizes.most_common()
-            ]
+            rows = [[kind, about, format_size(size)] for (kind, about), size in sizes.most_common()]
             terminal.table(["kind", "content", "size"], rows, text=2)
             terminal.line()
-        terminal.line(
-            f"{format_size(sizes.total()) if entries else 'Nothing'} in {cache_root()}", "bold"
-        )
+        total = format_size(sizes.total()) if entries else "Nothing"
+        terminal.line(f"{total} in {cache_root()}", "bold")
     return 0

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from tpuexp import api
-from tpuexp.cli.arguments import Parser, add_run_argument, bounded, local_path
+from tpuexp.cli.arguments import Parser, bounded
 from tpuexp.cli.output import open_terminal, print_error
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task
@@ -62,23 +62,17 @@ def main(arguments: list[str]) -> int:
 
 def _parser() -> Parser:
     parser = Parser("compress", "Make a trained model smaller, fine-tune it, and compare the two.")
-    add_run_argument(parser)
+    parser.add_run()
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="e.g. hparams.epochs=5")
     parser.add_argument("--method", required=True, choices=_DEFAULTS)
-    parser.add_argument(
-        "-o", "--output", required=True, type=local_path, metavar="DIR", help="the new run folder"
-    )
+    parser.add_output("DIR", "the new run folder")
     prune, morphnet = (parser.add_argument_group(method) for method in _DEFAULTS)
     prune.add_argument(
-        "--sparsity",
-        type=bounded(float, 0.01, 0.999),
-        help="the fraction of weights to zero (default: 0.8)",
+        "--sparsity", type=bounded(float, 0.01, 0.999), help="fraction of zeros (default: 0.8)"
     )
     prune.add_argument("--pattern", choices=("magnitude", "two_of_four"), help="default: magnitude")
     morphnet.add_argument(
-        "--budget",
-        type=bounded(float, 0.001, 4),
-        help="the fraction of cost to keep (default: 0.5)",
+        "--budget", type=bounded(float, 0.001, 4), help="fraction of cost kept (default: 0.5)"
     )
     morphnet.add_argument("--cost", choices=("flops", "parameters"), help="default: flops")
     morphnet.add_argument(

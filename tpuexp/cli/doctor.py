@@ -100,10 +100,8 @@ def _advice(setup: Setup) -> list[str]:
             lines += ["For trainer=tpu instead:", f"  {setup.tensorflow_recipe}"]
     elif find("trainer", "gpu")().attached():
         if installed.unmet(installed.requirements("tpuexp", "gpu")) and not has_tpu_build:
-            lines += [
-                "If the CUDA libraries are missing, run this in tpuexp's folder:",
-                "  pip install '.[gpu]'",
-            ]
+            lines.append("If the CUDA libraries are missing, run this in tpuexp's folder:")
+            lines.append("  pip install '.[gpu]'")
     elif not installed.has_jax_for_tpu() and not has_tpu_build:
         lines += ["For the estimates of `check --tpu`, run this in tpuexp's folder:"]
         lines += ["  pip install '.[tpu-compiler]'"]

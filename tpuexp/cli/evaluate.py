@@ -14,7 +14,7 @@ from tpuexp.report.summaries import show_metrics
 def main(arguments: list[str]) -> int:
     parser = Parser("evaluate", "Score a trained run on labelled examples.")
     trained_run.add_arguments(parser, "validation")
-    parser.add_argument("--json", action="store_true", help="print only JSON on stdout")
+    parser.add_flag("--json", help="print only JSON on stdout")
     options = parser.parse(arguments)
     with open_terminal(sys.stderr if options.json else None) as terminal, in_use():
         members = trained_run.open_members(options, labelled=True)

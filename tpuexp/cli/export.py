@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tpuexp.cli.arguments import Parser, add_run_argument, local_path
+from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
@@ -18,17 +18,10 @@ _USUAL_AGREEMENT = 0.95
 
 def main(arguments: list[str]) -> int:
     parser = Parser("export", "Export a trained model, and compare its scores with the run's.")
-    add_run_argument(parser)
+    parser.add_run()
     parser.add_argument("--format", required=True, choices=TITLES)
     parser.add_argument("--quantize", choices=("dynamic", "float16", "int8"), help="litert only")
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        type=local_path,
-        metavar="PATH",
-        help="the file or SavedModel folder",
-    )
+    parser.add_output("PATH", "the file or SavedModel folder")
     options = parser.parse(arguments)
     if options.quantize and options.format != "litert":
         raise UserError("--quantize only works with --format litert.")
@@ -36,19 +29,16 @@ def main(arguments: list[str]) -> int:
     with open_terminal() as terminal, in_use():
         exported = export(run, options.format, options.quantize, path)
         old, new, features = exported.before, exported.after, run.features()
-        main_metrics = (
-            features.metric_name(n, next(iter(f.metrics))) for n, f in features.outputs.items()
-        )
-        metrics = dict.fromkeys([run.read("result.json")["metric"], *main_metrics])
+        outputs = features.outputs
+        metrics = [run.read("result.json")["metric"]]
+        metrics += [features.metric_name(n, next(iter(f.metrics))) for n, f in outputs.items()]
         changes = [
-            *(
-                Change(f"validation {name}", old.metrics[name], new.metrics[name])
-                for name in metrics
-                if name in old.metrics and name in new.metrics
-            ),
-            Change("size", old.size_bytes, new.size_bytes, format_size),
-            Change("latency", old.latency_ms, new.latency_ms, format_ms),
+            Change(f"validation {name}", old.metrics[name], new.metrics[name])
+            for name in dict.fromkeys(metrics)
+            if name in old.metrics and name in new.metrics
         ]
+        changes.append(Change("size", *exported.sizes, format_size))
+        changes.append(Change("latency", old.latency_ms, new.latency_ms, format_ms))
         terminal.line()
         title = f"{TITLES[options.format]} {options.quantize or ''}".strip()
         show_changes(terminal, ("run", title), changes)
@@ -58,7 +48,5 @@ def main(arguments: list[str]) -> int:
             milder = "dynamic" if options.quantize == "int8" else "float16"
             terminal.line(f"That is low. Try --quantize {milder}, which changes less.", "yellow")
         terminal.line(f"Saved in {display_path(path)}", "bold")
-        terminal.line(
-            f"Its inputs and outputs are described in {display_path(metadata_file(path))}"
-        )
+        terminal.line(f"Inputs and outputs are described in {display_path(metadata_file(path))}")
     return 0

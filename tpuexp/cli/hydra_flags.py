@@ -19,23 +19,14 @@ _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 
 
 def add_arguments(parser: Parser) -> None:
-    group = parser.add_argument_group("Hydra's options")
-    group.add_argument("-c", "--cfg", choices=("job", "hydra", "all"), help="show the config")
-    group.add_argument("-p", "--package", metavar="KEY", help="with --cfg: only this section")
-    group.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations")
-    group.add_argument(
-        "-i",
-        "--info",
-        nargs="?",
-        const="all",
-        choices=_TOPICS,
-        metavar="TOPIC",
-        help="|".join(_TOPICS),
-    )
-    group.add_argument(
-        "-sc", "--shell-completion", action="store_true", help='eval "$(tpuexp -sc install=bash)"'
-    )
-    group.add_argument("-r", "--run", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument_group("Hydra's options").add_argument
+    add("-c", "--cfg", choices=("job", "hydra", "all"), help="show the config")
+    add("-p", "--package", metavar="KEY", help="with --cfg: only this section")
+    add("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    topics = "|".join(_TOPICS)
+    add("-i", "--info", nargs="?", const="all", choices=_TOPICS, metavar="TOPIC", help=topics)
+    add("-sc", "--shell-completion", action="store_true", help='eval "$(tpuexp -sc install=bash)"')
+    add("-r", "--run", action="store_true", help=argparse.SUPPRESS)
 
 
 def handle(options: argparse.Namespace) -> bool:

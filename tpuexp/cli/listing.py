@@ -18,15 +18,8 @@ _KINDS = tuple(dict.fromkeys((*CHOICE_KEYS, *KINDS)))
 def main(arguments: list[str]) -> int:
     parser = Parser("list", "List the available problems, models, hparams sets and more.")
     parser.add_argument("kind", nargs="?", metavar="KIND", help=", ".join(_KINDS))
-    parser.add_argument(
-        "-cd",
-        "--config-dir",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="DIR",
-        help="also list its configs",
-    )
+    add = parser.add_argument
+    add("-cd", "--config-dir", action="append", default=[], type=Path, metavar="DIR")
     options = parser.parse(arguments)
     plurals = {plural(kind): kind for kind in _KINDS}
     wanted = plurals.get(options.kind, options.kind)

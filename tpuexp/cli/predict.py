@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tpuexp.cli import trained_run
-from tpuexp.cli.arguments import Parser, local_path
+from tpuexp.cli.arguments import Parser
 from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
@@ -15,13 +15,9 @@ from tpuexp.report.summaries import display_path
 def main(arguments: list[str]) -> int:
     parser = Parser("predict", "Write a trained run's predictions to a CSV file.")
     trained_run.add_arguments(parser, "test")
-    parser.add_argument(
-        "-o", "--output", required=True, type=local_path, metavar="FILE", help="the CSV file"
-    )
-    parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
-    parser.add_argument(
-        "--verbatim", action="store_true", help="do not escape cells that look like formulas"
-    )
+    parser.add_output("FILE", "the CSV file")
+    parser.add_flag("--probabilities", help="add a column for each class")
+    parser.add_flag("--verbatim", help="do not escape cells that look like formulas")
     options = parser.parse(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
     with open_terminal() as terminal, in_use():

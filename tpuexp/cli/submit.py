@@ -28,9 +28,7 @@ def main(arguments: list[str]) -> int:
     if first not in services:
         if first.isalpha():
             raise ConfigError.unknown("service", first, services)
-        parser = Parser(
-            "submit", "Run on Vertex AI or YARN. Each service has its own --help.", usage=_USAGE
-        )
+        parser = Parser("submit", "Run on Vertex AI or YARN. Each has its own --help.", _USAGE)
         parser.parse_known_args(arguments)
         parser.error("name the service first: vertex or tony")
     # Notices go to stderr, so that a request or a command can be piped.
@@ -76,12 +74,7 @@ def _vertex_parser() -> Parser:
     parser = _parser("vertex", "Send a run or a sweep to Vertex AI.")
     add = parser.add_argument
     project = os.environ.get("GOOGLE_CLOUD_PROJECT")
-    add(
-        "--project",
-        type=_matching(r"[\w.:-]+", "a project id"),
-        default=project,
-        help="the project id",
-    )
+    add("--project", type=_matching(r"[\w.:-]+", "a project id"), default=project, metavar="ID")
     region = _matching(r"[a-z]+(-[a-z]+\d*)+", "a region such as us-central1")
     add("--region", type=region, default="us-central1", help="default: %(default)s")
     add("--image", help="a container built from tpuexp's Dockerfile")
@@ -93,14 +86,8 @@ def _vertex_parser() -> Parser:
     add("--custom-job", action="store_true", help="run tpuexp's own sweep, not a tuning job")
     add("--spot", action="store_true", help="use spot (preemptible) machines")
     add("--service-account", metavar="EMAIL", help="the account that the job runs as")
-    add(
-        "--in-image",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="FOLDER",
-        help="a data folder that the image already contains",
-    )
+    in_image = "a data folder that the image already contains"
+    add("--in-image", type=Path, action="append", default=[], metavar="FOLDER", help=in_image)
     endpoint = _matching(r"https?://\S+", "an https:// URL")
     add("--endpoint", type=endpoint, metavar="URL", help="default: the region's public endpoint")
     return parser

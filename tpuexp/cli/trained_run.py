@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpuexp.catalog.problem import SPLITS
-from tpuexp.cli.arguments import Parser, add_run_argument, parse_problem_values
+from tpuexp.cli.arguments import Parser, parse_problem_values
 from tpuexp.config.overrides import parse_value
 from tpuexp.core.errors import UserError
 from tpuexp.deploy.inference import Member
@@ -15,20 +15,12 @@ from tpuexp.typing import JsonObject
 
 
 def add_arguments(parser: Parser, default_split: str) -> None:
-    add_run_argument(parser)
-    parser.add_argument("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
-    parser.add_argument(
-        "overrides",
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="the hardware (trainer=cpu), or how to read DATA (problem.KEY=VALUE)",
-    )
-    parser.add_argument(
-        "--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})"
-    )
-    parser.add_argument(
-        "--average", type=int, default=1, metavar="N", help="average a sweep's best N models"
-    )
+    parser.add_run()
+    add = parser.add_argument
+    add("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="e.g. trainer=cpu, or how to read DATA")
+    add("--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})")
+    add("--average", type=int, default=1, metavar="N", help="average a sweep's best N models")
     parser.set_defaults(default_split=default_split)
 
 
@@ -41,11 +33,8 @@ def open_members(options: argparse.Namespace, *, labelled: bool) -> list[Member]
         raise UserError("Give either DATA or --split, not both.")
     if data in (*SPLITS, "val") and not Path(data).exists():
         data, split = None, "validation" if data == "val" else data
-    how = {
-        "average": options.average,
-        "reading": parse_problem_values(others[1:]),
-        "trainer": trainer,
-    }
+    reading = parse_problem_values(others[1:])
+    how = {"average": options.average, "reading": reading, "trainer": trainer}
     return members_for(run, data, split or options.default_split, labelled=labelled, **how)
 
 

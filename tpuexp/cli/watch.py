@@ -27,8 +27,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("run", metavar="RUN", help="a run or sweep folder")
     parser.add_argument("--trial", type=int, metavar="N", help="which trial of a sweep to show")
     parser.add_argument("--probe", metavar="NAME", help="print this probe's values and exit")
-    parser.add_argument("--json", action="store_true", help="with --probe: print them as JSON")
-    parser.add_argument("--once", action="store_true", help="print one screen and exit")
+    parser.add_flag("--json", help="with --probe: print them as JSON")
+    parser.add_flag("--once", help="print one screen and exit")
     options = parser.parse(arguments)
     if "://" in options.run:
         raise UserError("watch needs a local folder. For a URL, use `tpuexp report`.")
@@ -66,14 +66,11 @@ def _print_probe(job: JobMonitor, name: str, *, as_json: bool) -> None:
 
 
 def _show_live(job: JobMonitor, console: Console) -> None:
-    with (
-        _keyboard() as wait_for_key,
-        Live(console=console, screen=True, auto_refresh=False) as live,
-    ):
+    with _keyboard() as read_key, Live(console=console, screen=True, auto_refresh=False) as live:
         while not job.is_over:
             job.ask(0.05)
             live.update(screen(job, *console.size, with_keys=True), refresh=True)
-            key = wait_for_key(_POLL_SECONDS)
+            key = read_key(_POLL_SECONDS)
             if key in ("q", "Q"):
                 break
             if key.isdigit() and int(key) <= len(job.probe_names):

@@ -28,10 +28,7 @@ class Runtime(ABC):
 
     def inputs(self, stored: Columns) -> Arrays:
         """Parse stored values into the model's inputs, by feature name."""
-        columns = [
-            tf.constant(stored[name], feature.stored_as)
-            for name, feature in self.features.inputs.items()
-        ]
+        columns = [tf.constant(stored[n], f.stored_as) for n, f in self.features.inputs.items()]
         return {name: values.numpy() for name, values in self._parse(*columns).items()}
 
     @abstractmethod

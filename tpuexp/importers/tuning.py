@@ -15,8 +15,8 @@ MARKER_KEYS = ("trainingInput", "studySpec", "training_input", "study_spec")
 SHAPE = "studySpec or trainingInput"
 
 # Google reads both maxTrials and max_trials, so fields are compared in lower case without `_`.
-_PLATFORM, _VERTEX = "traininginput.hyperparameters", "studyspec"
-_LISTS = (f"{_PLATFORM}.params", f"{_VERTEX}.parameters")
+_LEGACY, _VERTEX = "traininginput.hyperparameters", "studyspec"  # AI Platform's, and Vertex AI's
+_LISTS = (f"{_LEGACY}.params", f"{_VERTEX}.parameters")
 _SAMPLER = Rule(
     "sampler",
     same={"GRID_SEARCH": "grid", "RANDOM_SEARCH": "random"},
@@ -25,13 +25,13 @@ _SAMPLER = Rule(
 _RULES = in_section(
     ("search",),
     {
-        **dict.fromkeys((f"{_PLATFORM}.maxtrials", "maxtrialcount"), Rule("trials")),
-        **dict.fromkeys((f"{_PLATFORM}.maxparalleltrials", "paralleltrialcount"), Rule("workers")),
+        **dict.fromkeys((f"{_LEGACY}.maxtrials", "maxtrialcount"), Rule("trials")),
+        **dict.fromkeys((f"{_LEGACY}.maxparalleltrials", "paralleltrialcount"), Rule("workers")),
         **dict.fromkeys(
-            (f"{_PLATFORM}.maxfailedtrials", "maxfailedtrialcount"), Rule("max_failures")
+            (f"{_LEGACY}.maxfailedtrials", "maxfailedtrialcount"), Rule("max_failures")
         ),
-        **dict.fromkeys((f"{_PLATFORM}.algorithm", f"{_VERTEX}.algorithm"), _SAMPLER),
-        f"{_PLATFORM}.enabletrialearlystopping": Rule(
+        **dict.fromkeys((f"{_LEGACY}.algorithm", f"{_VERTEX}.algorithm"), _SAMPLER),
+        f"{_LEGACY}.enabletrialearlystopping": Rule(
             "pruner", same={False: "none"}, near={True: "median"}
         ),
     },
@@ -86,7 +86,7 @@ def _convert_goals(
     given: Mapping[str, Setting], names: Mapping[str, str], draft: Draft
 ) -> list[str]:
     """Set `search.metric`, and return the names that the config has for its metrics."""
-    pairs = [(given.get(f"{_PLATFORM}.hyperparametermetrictag"), given.get(f"{_PLATFORM}.goal"))]
+    pairs = [(given.get(f"{_LEGACY}.hyperparametermetrictag"), given.get(f"{_LEGACY}.goal"))]
     pairs += [
         (setting, given.get(field.removesuffix("metricid") + "goal"))
         for field, setting in given.items()
@@ -135,6 +135,6 @@ def _explain_the_rest(given: Mapping[str, Setting], draft: Draft) -> None:
                 if string_value(setting) != "BEST_MEASUREMENT":
                     raise Unsupported("a trial's score is that of its best epoch")
         elif field.startswith(("traininginput.", "trialjobspec.")) and not field.startswith(
-            _PLATFORM
+            _LEGACY
         ):
             draft.reasons[setting] = "`tpuexp submit vertex` sets up the job"

@@ -74,23 +74,17 @@ def _underfitting(run: RunView) -> Advice | None:
     hparams, model = run.hparams, run.config["model"]
     low, high = min(hparams.learning_rate / 10, 1e-4), max(hparams.learning_rate, 0.03)
     rates = f"hparams.learning_rate=tag(log, interval({low:.2g}, {high:.2g}))"
-    larger, remedy = [], "Search the learning rate"
+    larger, remedy = [], "Search"
     if hparams.unfreeze == 0:
-        larger, remedy = (
-            ["hparams.unfreeze=top"],
-            "Train the top blocks too, and search the learning rate",
-        )
+        larger, remedy = ["hparams.unfreeze=top"], "Train the top blocks too, and search"
     elif isinstance(model.get("width"), int):
-        larger, remedy = (
-            [f"model.width={2 * model['width']}"],
-            "Widen the model, and search the learning rate",
-        )
+        larger, remedy = [f"model.width={2 * model['width']}"], "Widen the model, and search"
     elif model["name"] == "linear":
-        larger, remedy = ["model=mlp"], "Add hidden layers, and search the learning rate"
+        larger, remedy = ["model=mlp"], "Add hidden layers, and search"
     return Advice(
         "Underfitting",
         "The model is little better than a constant prediction, even on its training data: its "
-        f"loss is only {max(explained, 0):.0%} lower. {remedy}:",
+        f"loss is only {max(explained, 0):.0%} lower. {remedy} the learning rate:",
         (*larger, rates, "-m"),
     )
 
@@ -143,9 +137,8 @@ def _rare_classes(run: RunView) -> Advice | None:
     for output, analysis in run.error_analysis.items():
         if analysis["kind"] != "classes" or run.hparams.class_weights != "none":
             continue
-        rows = sorted(
-            (r for r in class_scores(analysis) if r.trained_on), key=lambda r: r.trained_on
-        )
+        rows = [row for row in class_scores(analysis) if row.trained_on]
+        rows.sort(key=lambda row: row.trained_on)
         mean = sum(row.trained_on for row in rows) / len(rows)
         rare = [row for row in rows if row.trained_on < mean / 4]
         if any(row.examples for row in rare) and recall(rare) < recall(rows[len(rare) :]) - 0.15:
@@ -215,11 +208,8 @@ def _at_the_edge(study: StudyView) -> Iterator[Advice]:
         space = {k: d for k, d in study.space.items() if all(k in t.params for t in study.ranked)}
         space |= {key: wider for key, _, wider in edges}
         texts = " ".join(text for _, text, _ in edges)
-        yield Advice(
-            "At the edge",
-            f"{texts} Search a wider range:",
-            tuple(f"{k}={d}" for k, d in space.items()),
-        )
+        overrides = tuple(f"{key}={domain}" for key, domain in space.items())
+        yield Advice("At the edge", f"{texts} Search a wider range:", overrides)
 
 
 def _edges(study: StudyView) -> Iterator[tuple[str, str, Interval | Choices]]:

@@ -88,9 +88,9 @@ def _curves(run: RunView, width: int, rows: int) -> Table:
 
     metric = run.result.metric
     losses = {"loss": values("validation", "loss"), "training": values("train", "loss")}
-    charts = (
-        [losses] if metric in ("loss", "") else [{metric: values("validation", metric)}, losses]
-    )
+    charts = [losses]
+    if metric not in ("loss", ""):
+        charts.insert(0, {metric: values("validation", metric)})
     grid = Table.grid(padding=(0, 2))
     grid.add_row(*(_chart(chart, width // len(charts) - 2, rows) for chart in charts))
     return grid
@@ -142,9 +142,7 @@ def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
         is_best = trial in study.ranked[:1]
         state = "best" if is_best else trial.state.replace("interrupted", "running")
         cells = [*(study.name for _ in names), str(trial.number), state]
-        cells += [
-            format_number(trial.measures[goal]) if goal in trial.measures else "" for goal in goals
-        ]
+        cells += [format_number(trial.measures[g]) if g in trial.measures else "" for g in goals]
         cells.append(format_duration(trial.seconds))
         cells += [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
         rows.append((cells, "green" if is_best else STATE_STYLES.get(state, "")))

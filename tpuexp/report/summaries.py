@@ -94,8 +94,8 @@ def show_leaderboard(
     ranked: Sequence[tuple["Leaderboard", TrialRecord]],
 ) -> None:
     """Rank the studies of one problem. Each study's best trial is shown, wherever it ranks."""
-    goals = studies[0].goals
-    if len(goals.directions) > 1:
+    goals, metrics = studies[0].goals, list(studies[0].goals.directions)
+    if len(metrics) > 1:
         front = {id(trial) for trial in goals.pareto_front([trial for _, trial in ranked])}
         title, shown = "Pareto front", [pair for pair in ranked if id(pair[1]) in front]
     else:
@@ -107,15 +107,13 @@ def show_leaderboard(
     names = ["study"] if len(studies) > 1 else []
 
     def row(study: "Leaderboard", trial: TrialRecord) -> list[str]:
-        scores = [
-            _with_spread(trial.measures[m], trial.deviations.get(m)) for m in goals.directions
-        ]
+        scores = [_with_spread(trial.measures[m], trial.deviations.get(m)) for m in metrics]
         params = [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
         return [*(study.plan.name for _ in names), str(trial.number), *scores, *params]
 
     terminal.line()
     terminal.line(f"{title} for {studies[0].plan.composition.choices['problem']}", "bold")
-    header = [*names, "trial", *goals.directions, *keys.values()]
+    header = [*names, "trial", *metrics, *keys.values()]
     terminal.table(header, [row(*pair) for pair in shown], text=len(names))
     for study in studies:
         for spread in study.rerun_scores():
@@ -146,11 +144,7 @@ def failure_lines(studies: Sequence["Leaderboard"], folder: Path) -> list[str]:
 
 
 def _with_spread(mean: float, deviation: float | None) -> str:
-    return (
-        f"{format_number(mean)} ± {format_number(deviation)}"
-        if deviation is not None
-        else format_number(mean)
-    )
+    return format_number(mean) + ("" if deviation is None else f" ± {format_number(deviation)}")
 
 
 class Change(NamedTuple):

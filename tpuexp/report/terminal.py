@@ -95,19 +95,11 @@ class Terminal:
     def _trial(self, ended: TrialEnded) -> None:
         scores = "  ".join(f"{name} {format_number(value)}" for name, value in ended.values.items())
         names = short_keys(list(ended.params))
-        params = " ".join(
-            f"{names[key]}={format_param(value)}" for key, value in ended.params.items()
-        )
+        params = " ".join(f"{names[key]}={format_param(ended.params[key])}" for key in names)
         reason = f"({ended.reason})" if ended.reason and ended.state != "pruned" else ""
         state = f"{'new best' if ended.is_best else ended.state:<8}"
-        parts = (
-            f"Trial {ended.number:>2}",
-            state,
-            scores,
-            format_duration(ended.seconds),
-            reason,
-            params,
-        )
+        time = format_duration(ended.seconds)
+        parts = (f"Trial {ended.number:>2}", state, scores, time, reason, params)
         text = "  ".join(filter(None, parts))
         style = "green" if ended.is_best else STATE_STYLES.get(ended.state, "")
         if self._is_live and not reason:

@@ -138,9 +138,8 @@ def class_scores(analysis: JsonObject) -> list[ClassScores]:
         predicted[guess] += count
         if truth == guess:
             correct[truth] += count
-    classes = enumerate(
-        zip([*analysis["names"], UNSEEN], [*analysis["trained_on"], 0], strict=True)
-    )
+    names, counts = [*analysis["names"], UNSEEN], [*analysis["trained_on"], 0]
+    classes = enumerate(zip(names, counts, strict=True))
     return [ClassScores(name, n, examples[i], predicted[i], correct[i]) for i, (name, n) in classes]
 
 

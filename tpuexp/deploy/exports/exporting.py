@@ -22,6 +22,7 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
+    from tpuexp.deploy.exports.verification import Measurement
     from tpuexp.deploy.runtimes import Arrays, Runtime
 
 TITLES = {"savedmodel": "SavedModel", "litert": "LiteRT", "onnx": "ONNX"}
@@ -29,16 +30,11 @@ _MIN_AGREEMENT = 0.99
 
 
 @dataclass(frozen=True)
-class Summary:
-    metrics: dict[str, float]
-    size_bytes: int
-    latency_ms: float
-
-
-@dataclass(frozen=True)
 class ExportResult:
-    before: Summary
-    after: Summary
+    before: "Measurement"
+    after: "Measurement"
+    sizes: tuple[int, int]
+    """In bytes: the run's model, and the export."""
     agreement: float
 
 
@@ -56,11 +52,7 @@ def export(run: RunFolder, kind: Format, quantize: str | None, path: Path) -> Ex
         return verification.calibration_batches(source, prepared_data(run).splits["train"])
 
     with _scratch_path(path) as draft:
-        with (
-            _as_user_error(f"This model cannot be converted to {title}"),
-            Task("Converting"),
-            _silenced(),
-        ):
+        with _as_user_error(f"Cannot convert to {title}"), Task("Converting"), _silenced():
             _format_module(kind).write(source, metadata, draft, samples)
         with _as_user_error(f"The export does not run in {title}'s runtime"):
             with _silenced():
@@ -76,11 +68,7 @@ def export(run: RunFolder, kind: Format, quantize: str | None, path: Path) -> Ex
                 f"The export predicts differently from the run on {which}.",
                 "Nothing was written. Try another --format, or `tpuexp serve` the run.",
             )
-        exported = ExportResult(
-            Summary(before.metrics, _size(run.model_file), before.latency_ms),
-            Summary(after.metrics, _size(draft), after.latency_ms),
-            agreement,
-        )
+        exported = ExportResult(before, after, (_size(run.model_file), _size(draft)), agreement)
         metadata.validation = {"run": before.metrics, "export": after.metrics}
         metadata.write(draft)
         if draft.is_file():
@@ -115,9 +103,7 @@ def _check_destination(path: Path, kind: Format) -> None:
             ExportMetadata.read(path)
         except UserError as error:
             there = path if is_occupied else sidecar
-            raise UserError(
-                f"{there} exists, and is not an export.", "Choose another -o."
-            ) from error
+            raise UserError(f"{there} is not an export.", "Choose another -o.") from error
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import keras
@@ -22,14 +22,10 @@ from tpuexp.deploy.exports.metadata import ExportMetadata
 from tpuexp.deploy.runtimes import Arrays, RunRuntime
 
 RUNTIME = "ai_edge_litert.interpreter"
+_Samples = Callable[[], Iterator[Arrays]]
 
 
-def write(
-    source: RunRuntime,
-    metadata: ExportMetadata,
-    path: Path,
-    samples: Callable[[], Iterable[Arrays]],
-) -> None:
+def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: _Samples) -> None:
     """`samples` yields batches of parsed training examples, to calibrate int8 quantization."""
     import_extra(RUNTIME)
 
@@ -60,9 +56,7 @@ def write(
     path.write_bytes(content)
 
 
-def _converter(
-    folder: str, quantize: str | None, samples: Callable[[], Iterator[Arrays]]
-) -> tf.lite.TFLiteConverter:
+def _converter(folder: str, quantize: str | None, samples: _Samples) -> tf.lite.TFLiteConverter:
     converter = tf.lite.TFLiteConverter.from_saved_model(folder)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     if quantize:
@@ -84,9 +78,7 @@ class LoadedModel(ExportRuntime):
 
     def run(self, inputs: Arrays) -> Arrays:
         rows = [self._runner(**row) for row in _rows(self.by_tensor_name(inputs))]
-        return self.read_scores(
-            {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
-        )
+        return self.read_scores({key: np.concatenate([r[key] for r in rows]) for key in rows[0]})
 
 
 def _rows(batch: Arrays) -> Iterator[Arrays]:

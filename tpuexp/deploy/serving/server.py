@@ -23,9 +23,7 @@ def serve(
     with _bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not (settings.token or ipaddress.ip_address(address).is_loopback):
-            notify(
-                "Anyone who can reach this machine can use the model; see --token.", warning=True
-            )
+            notify("Anyone who can reach this port can use the model; see --token.", warning=True)
         service = load()
         with Task("Warming up"):
             app = create_app(service, settings)

@@ -86,10 +86,8 @@ def convert_columns(config: JsonObject, draft: Draft) -> list[Column]:
 def _parse_column(
     own: dict[str, Setting], place: str, is_output: bool, shared: list[Setting]
 ) -> Column:
-    feature, ludwig_type = (
-        _required_name(own, "name", place),
-        current_type(_required_name(own, "type", place)),
-    )
+    feature = _required_name(own, "name", place)
+    ludwig_type = current_type(_required_name(own, "type", place))
     kind = OUTPUT if is_output else INPUT
     if (type_name := _NEAR_TYPES.get(ludwig_type, ludwig_type)) not in entries(kind):
         raise Unsupported(f"there is no {kind} {ludwig_type}")

@@ -57,9 +57,8 @@ def convert_model(columns: list[Column], draft: Draft) -> dict[str, Rule]:
         draft.put(_NAME, "transformer")
     elif string_value(combiner) in (None, "concat"):
         layers = given.get("num_fc_layers")
-        is_swept = "combiner.num_fc_layers" in settings_under(
-            draft.settings, "hyperopt", "parameters"
-        )
+        swept = settings_under(draft.settings, "hyperopt", "parameters")
+        is_swept = "combiner.num_fc_layers" in swept
         is_linear = layers and layers.value == 0 and not is_swept and not _fc_layers(given)
         draft.put(_NAME, "linear" if is_linear else "mlp")
         if is_linear:
@@ -159,9 +158,8 @@ def convert_trainer(columns: list[Column], draft: Draft) -> dict[str, Rule]:
     metric, feature = given.get("validation_metric"), given.get("validation_field")
     if metric and metric.value:
         with draft.converting(metric, feature):
-            draft.put_validated(
-                ("problem", "metric"), translate_metric(metric, feature, columns, draft)[0]
-            )
+            name, _ = translate_metric(metric, feature, columns, draft)
+            draft.put_validated(("problem", "metric"), name)
     return _TRAINER_RULES
 
 

@@ -55,13 +55,8 @@ def importances(study: StudyView) -> Figure | None:
     from scipy.stats import rankdata
     from sklearn.ensemble import ExtraTreesRegressor
 
-    places = [
-        [
-            relative_position(t.params[k], domain) if k in t.params else -1
-            for k, domain in study.space.items()
-        ]
-        for t in trials
-    ]
+    # -1 stands for a conditional key that the trial did not have.
+    places = [[-1 if p is None else p for p in _positions(t.params, study.space)] for t in trials]
     forest = ExtraTreesRegressor(100, random_state=0).fit(places, rankdata(scores))
     found = zip(study.space, forest.feature_importances_, strict=True)
     shares = dict(sorted(found, key=lambda pair: -pair[1]))
@@ -90,9 +85,8 @@ def slices(study: StudyView) -> list[Figure]:
             own, value = study.space[key], trial.params[key]
             return ordered_values(own).index(value) if isinstance(own, Choices) else value
 
-        traces, layout = _scatter_by_state(
-            study, [t for t in study.trials if key in t.params], x_of
-        )
+        trials = [trial for trial in study.trials if key in trial.params]
+        traces, layout = _scatter_by_state(study, trials, x_of)
         figures.append(figure(traces, axis, study.metric, **layout))
     return figures
 
@@ -103,31 +97,24 @@ def parallel_coordinates(study: StudyView) -> Figure | None:
     if not study.space or len(ranked) < 2:
         return None
     scores = [trial.measures[study.metric] for trial in ranked]
-    span = (
-        Interval(min(scores), max(scores)) if min(scores) < max(scores) else Choices((scores[0],))
-    )
+    low, high = min(scores), max(scores)
+    span = Interval(low, high) if low < high else Choices((low,))
     axes, traces, notes = {**study.space, study.metric: span}, [], []
     for rank, trial in reversed(list(enumerate(ranked))):
         values = trial.params | {study.metric: scores[rank]}
-        places = [
-            relative_position(values[k], domain) if k in values else None
-            for k, domain in axes.items()
-        ]
+        places = _positions(values, axes)
         strength = 0.75 * (1 - rank / len(ranked)) ** 2 + 0.12
         colour = f"rgba(57,135,229,{strength:.2f})" if rank else GREEN
         trace = line(range(len(axes)), places, "", colour, width=1.4 if rank else 3)
         text = f"trial {trial.number}: {format_number(scores[rank])}"
-        traces.append(
-            trace | {"mode": "lines", "hoverinfo": "text", "text": text, "connectgaps": True}
-        )
+        trace |= {"mode": "lines", "hoverinfo": "text", "text": text, "connectgaps": True}
+        traces.append(trace)
     for position, domain in enumerate(axes.values()):
         ticks = ordered_values(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
         for tick in ticks[:: math.ceil(len(ticks) / 10)]:
             is_last = position == len(axes) - 1
-            text, y = (
-                format_number(tick) if is_last else _tick(tick),
-                relative_position(tick, domain),
-            )
+            text = format_number(tick) if is_last else _tick(tick)
+            y = relative_position(tick, domain)
             side = {"showarrow": False, "yshift": -10 if y == 0 else 10}
             notes.append({"text": text, "x": position, "y": y, **side})
     names = [*short_keys(list(study.space)).values(), study.metric]
@@ -157,6 +144,10 @@ def pareto_fronts(study: StudyView) -> list[Figure]:
             traces[1] |= {"mode": "lines+markers", "line": {"color": GREEN}}
         figures.append(figure(traces, other, first, showlegend=True))
     return figures
+
+
+def _positions(values: JsonObject, axes: dict[str, Interval | Choices]) -> list[float | None]:
+    return [relative_position(values[key], axes[key]) if key in values else None for key in axes]
 
 
 def _tick(value: object) -> str:
