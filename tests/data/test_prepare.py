@@ -1,16 +1,15 @@
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tpuexp.data.shards import shards_entry
 
-from commands import QUICK, in_a_process, prepared, result_of, tpuexp, wait_until
+from commands import QUICK, in_a_process, prepared, result_of, tpuexp
 from made_tables import mixed_rows, save_table, table
-from samples import free_port, ids_of, images, photo, save, snapshot
+from samples import ids_of, images, photo, save, snapshot
+from servers import gcs_emulator
 
 
 def test_shards_are_written_once(photos, own_cache):
@@ -104,33 +103,14 @@ def test_preparing_resumes_file_by_file_and_gives_the_same_shards(own_cache, not
 def test_data_is_read_from_and_shards_are_written_to_a_gcs_emulator(photos):
     import requests
 
-    port = free_port()
-    host = f"http://127.0.0.1:{port}"
-    serve = ["start", "--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=b"]
-    server = subprocess.Popen([sys.executable, "-m", "gcp_storage_emulator", *serve])
-    # Anonymous, so that gcsfs never asks a metadata server for credentials.
-    environment = os.environ | {
-        "STORAGE_EMULATOR_HOST": host,
-        "FSSPEC_GS": '{"token": "anon"}',
-        "FSSPEC_GCS": '{"token": "anon"}',
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "NO_GCE_CHECK": "true",
-        "TPUEXP_CACHE": "gs://b/cache",
-    }
     parts = [save_table(f"parts/{number}.csv", mixed_rows(50, number)) for number in range(2)]
     problems = [
         (images(photos), images("gs://b/photos")),
         (table("parts/*.csv", "liked"), table("gs://b/parts/*.csv", "liked")),
     ]
 
-    def is_up():
-        try:
-            return requests.get(host, timeout=1).ok
-        except requests.ConnectionError:
-            return False
-
-    try:
-        wait_until(is_up, server)
+    with gcs_emulator() as (host, variables):
+        environment = os.environ | variables | {"TPUEXP_CACHE": "gs://b/cache"}
         for file in (*Path("photos").rglob("*.jpg"), *parts):
             query = {"uploadType": "media", "name": str(file)}
             headers = {"Content-Type": "application/octet-stream"}
@@ -144,6 +124,3 @@ def test_data_is_read_from_and_shards_are_written_to_a_gcs_emulator(photos):
             name = f"{printed.split('gs://b/')[-1].strip()}/{shard.name}".replace("/", "%2F")
             uploaded = requests.get(f"{host}/download/storage/v1/b/b/o/{name}?alt=media")
             assert uploaded.content == shard.read_bytes()
-    finally:
-        server.kill()
-        server.wait()

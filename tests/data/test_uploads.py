@@ -1,10 +1,6 @@
 """What is cut off on its way to a URL never appears there."""
 
 import os
-import subprocess
-import sys
-import urllib.request
-from contextlib import suppress
 
 import fsspec
 import pytest
@@ -13,30 +9,17 @@ from tpuexp.data import writing
 from tpuexp.data.cache import CacheEntry
 from tpuexp.runs.remote.store import Store
 
-from commands import tpuexp, wait_until, write
-from samples import free_port
+from commands import tpuexp, write
+from servers import gcs_emulator
 
 
 @pytest.fixture
 def bucket(monkeypatch):
-    port = free_port()
-    host = f"http://127.0.0.1:{port}"
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", host)
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    monkeypatch.setenv("NO_GCE_CHECK", "true")
-    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon", "endpoint_url": host})
-
-    def is_up():
-        with suppress(OSError), urllib.request.urlopen(f"{host}/storage/v1/b/b/o"):
-            return True
-
-    serve = ["start", "--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=b"]
-    with subprocess.Popen([sys.executable, "-m", "gcp_storage_emulator", *serve]) as server:
-        try:
-            wait_until(is_up, server)
-            yield "gs://b/cache"
-        finally:
-            server.kill()
+    with gcs_emulator() as (host, variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon", "endpoint_url": host})
+        yield "gs://b/cache"
 
 
 @pytest.fixture(params=["file", pytest.param("gs", marks=pytest.mark.extras)])

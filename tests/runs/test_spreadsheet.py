@@ -26,7 +26,7 @@ def test_a_formula_is_escaped(cell):
     assert written(cell) == [f"'{cell}"]
 
 
-def test_a_number_is_not():
+def test_a_number_is_not_escaped():
     assert written("-1", "+1.5e-3", -2, "a=b") == ["-1", "+1.5e-3", "-2", "a=b"]
 
 

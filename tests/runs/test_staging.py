@@ -2,10 +2,9 @@ import json
 import os
 import signal
 import sqlite3
-import subprocess
 import sys
 import urllib.request
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -26,7 +25,7 @@ from commands import (
     wait_until,
     write,
 )
-from samples import free_port
+from servers import gcs_emulator, gcs_objects
 
 pytestmark = pytest.mark.forks
 
@@ -117,7 +116,7 @@ def test_results_go_last_and_removals_after_them(url, tmp_path):
     ]
 
 
-def test_a_study_is_stored_between_transactions_and_rules_its_trials(url):
+def test_a_study_is_stored_between_transactions_and_trials_it_lacks_are_dropped(url):
     with output_folder(url, "") as folder:
         for name in ("manifest.json", "trials/0/train.log", "trials/1/train.log"):
             write(folder / name, "")
@@ -133,29 +132,8 @@ def test_a_study_is_stored_between_transactions_and_rules_its_trials(url):
 
 @pytest.fixture
 def emulator():
-    """Its address, and an environment in which gcsfs uses it and seeks no credentials."""
-    port = free_port()
-    host = f"http://127.0.0.1:{port}"
-    serve = ["start", "--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=b"]
-    server = subprocess.Popen([sys.executable, "-m", "gcp_storage_emulator", *serve])
-    variables = {
-        "STORAGE_EMULATOR_HOST": host,
-        "FSSPEC_GS_TOKEN": "anon",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "NO_GCE_CHECK": "true",
-    }
-    try:
-        wait_until(lambda: objects(host) is not None, server)
+    with gcs_emulator() as (host, variables):
         yield host, os.environ | variables
-    finally:
-        server.kill()
-        server.wait()
-
-
-def objects(host):
-    with suppress(OSError), urllib.request.urlopen(f"{host}/storage/v1/b/b/o") as answer:
-        return [item["name"] for item in json.load(answer)["items"]]
-    return None
 
 
 @pytest.mark.extras
@@ -167,20 +145,22 @@ def test_a_killed_sweep_resumes_from_a_bucket_on_a_fresh_machine(emulator, tmp_p
         return environment | dict.fromkeys(("TPUEXP_CACHE", "TMPDIR"), str(tmp_path / name))
 
     # Stored more often than by default, so that the sweep can be short.
-    script = "from tpuexp.runs import staging; staging.PUSH_SECONDS = 0.1; import tpuexp.__main__"
+    script = "import tpuexp.runs.remote.staging as s; s.PUSH_SECONDS = 0.1; import tpuexp.__main__"
     sweep = ["model=linear", "hparams.epochs=60", "hparams.learning_rate=0.01,0.02", "-m"]
     sweep += ["trainer.checkpoint_seconds=0.3", "out=gs://b/sweep"]
     first = start(*sweep, command=[sys.executable, "-P", "-c", script], env=machine("first"))
     try:
-        wait_until(lambda: any("trials/1/checkpoints/" in name for name in objects(host)), first)
+        wait_until(
+            lambda: any("trials/1/checkpoints/" in name for name in gcs_objects(host)), first
+        )
     finally:
         os.killpg(first.pid, signal.SIGKILL)
         finish(first)
     printed = in_a_process(*sweep, env=machine("second")).succeeded().out
     assert "Resuming gs://b/sweep" in printed
     assert "Saved in gs://b/sweep" in printed
-    assert not [name for name in objects(host) if "checkpoints" in name or "/." in name]
-    for name in filter(lambda name: not name.endswith("/"), objects(host)):
+    assert not [name for name in gcs_objects(host) if "checkpoints" in name or "/." in name]
+    for name in filter(lambda name: not name.endswith("/"), gcs_objects(host)):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         address = f"{host}/download/storage/v1/b/b/o/{name.replace('/', '%2F')}?alt=media"
         urllib.request.urlretrieve(address, name)

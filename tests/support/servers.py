@@ -1,15 +1,18 @@
-"""A real `tpuexp serve` process, and plain HTTP to it."""
+"""Servers on loopback: a real `tpuexp serve` with plain HTTP to it, and a GCS emulator."""
 
 import base64
 import http.client
 import json
 import re
-from contextlib import closing, contextmanager
+import sys
+import urllib.request
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
 
-from commands import start
+from commands import start, wait_until
+from samples import free_port
 
 PREDICT = "/v1/models/default:predict"
 
@@ -69,3 +72,30 @@ def serving(model, *options):
 def b64(file):
     content = file if isinstance(file, bytes) else Path(file).read_bytes()
     return {"b64": base64.b64encode(content).decode()}
+
+
+@contextmanager
+def gcs_emulator():
+    """Yield its address, and the variables with which gcsfs uses it and seeks no credentials."""
+    port = free_port()
+    host = f"http://127.0.0.1:{port}"
+    variables = {
+        "STORAGE_EMULATOR_HOST": host,
+        "FSSPEC_GS": '{"token": "anon"}',
+        "FSSPEC_GCS": '{"token": "anon"}',
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "NO_GCE_CHECK": "true",
+    }
+    serve = ["start", "--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=b"]
+    with Popen([sys.executable, "-m", "gcp_storage_emulator", *serve]) as server:
+        try:
+            wait_until(lambda: gcs_objects(host) is not None, server)
+            yield host, variables
+        finally:
+            server.kill()
+
+
+def gcs_objects(host):
+    with suppress(OSError), urllib.request.urlopen(f"{host}/storage/v1/b/b/o") as answer:
+        return [item["name"] for item in json.load(answer)["items"]]
+    return None

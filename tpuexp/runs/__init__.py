@@ -1,1 +1,1 @@
-"""The run and sweep folders: their only reader and writer."""
+"""Reads and writes run and sweep folders. No other package knows their layout."""

@@ -1,7 +1,7 @@
-"""How another process of the same user asks a running job something.
+"""Lets another process of the same user, such as `tpuexp watch`, query a running job.
 
-It is a Unix socket in a folder that only that user can enter. A question is one line of JSON, and
-so is its answer. No thread listens: the job looks for questions between its steps.
+The channel is a Unix socket in a folder that only that user can enter. A question is one line of
+JSON, and so is its answer. No thread listens: the job polls for questions between its steps.
 """
 
 import hashlib
@@ -14,21 +14,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-_LONGEST_QUESTION = 1024
-_PATIENCE_SECONDS = 0.2
+_MAX_QUESTION_BYTES = 1024
+_TIMEOUT_SECONDS = 0.2
 
 _listeners: dict[Path, socket.socket] = {}
 
 
 @contextmanager
 def serving(folder: Path) -> Iterator[None]:
-    """While it lasts, `is_running(folder)`. Where there can be no socket, it does nothing."""
+    """Accept questions about `folder`. This does nothing if no socket can be made."""
     if folder in _listeners or is_running(folder):
         yield
         return
     with suppress(OSError):
         address = _address(folder)
-        address.unlink(missing_ok=True)  # a killed job's
+        address.unlink(missing_ok=True)  # left by a job that was killed
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(address))
         listener.listen(64)
@@ -42,25 +42,26 @@ def serving(folder: Path) -> Iterator[None]:
             _listeners.pop(folder).close()
 
 
-def answer_questions(folder: Path, answer: Callable[[str], Any]) -> None:
+def answer_questions(folder: Path, answer: Callable[[str], object]) -> None:
+    """Answer the questions that are waiting, without blocking for new ones."""
     while folder in _listeners:
         try:
             connection, _ = _listeners[folder].accept()
-        except OSError:  # nobody asks
+        except OSError:  # none is waiting
             return
         with connection, suppress(OSError, ValueError, RecursionError):
-            connection.settimeout(_PATIENCE_SECONDS)
-            question = json.loads(connection.recv(_LONGEST_QUESTION))
-            if isinstance(question, str) and _is_still_there(connection):
+            connection.settimeout(_TIMEOUT_SECONDS)
+            question = json.loads(connection.recv(_MAX_QUESTION_BYTES))
+            if isinstance(question, str) and _is_connected(connection):
                 reply = json.dumps(answer(question)).encode() + b"\n"
-                connection.settimeout(_PATIENCE_SECONDS)
+                connection.settimeout(_TIMEOUT_SECONDS)
                 connection.sendall(reply)
 
 
 def is_running(folder: Path) -> bool:
-    """On this machine, and as this user."""
+    """Return whether a job of this user, on this machine, is working in `folder`."""
     try:
-        _connected(folder).close()
+        _connect(folder).close()
     except BlockingIOError:  # it is too busy to accept
         return True
     except OSError:
@@ -69,9 +70,10 @@ def is_running(folder: Path) -> bool:
 
 
 class Question:
+    """A question sent to the job in `folder`. Its methods raise OSError if that job is gone."""
+
     def __init__(self, folder: Path, question: str) -> None:
-        """Raises OSError if no job listens."""
-        self._connection, self._received = _connected(folder), b""
+        self._connection, self._received = _connect(folder), b""
         try:
             self._connection.sendall(json.dumps(question).encode() + b"\n")
         except OSError:
@@ -79,7 +81,7 @@ class Question:
             raise
 
     def answer(self, seconds: float) -> Any:
-        """None if there is none yet. Raises OSError if the job has ended meanwhile."""
+        """Wait up to `seconds` for the answer, and return it, or None if it has not come."""
         self._connection.settimeout(seconds)
         with suppress(TimeoutError, BlockingIOError):
             while not self._received.endswith(b"\n"):
@@ -93,7 +95,7 @@ class Question:
         self._connection.close()
 
 
-def _connected(folder: Path) -> socket.socket:
+def _connect(folder: Path) -> socket.socket:
     address, connection = _address(folder), socket.socket(socket.AF_UNIX)
     connection.setblocking(False)
     try:
@@ -104,8 +106,8 @@ def _connected(folder: Path) -> socket.socket:
     return connection
 
 
-def _is_still_there(connection: socket.socket) -> bool:
-    """A watcher that gave up waiting gets no probe run for it."""
+def _is_connected(connection: socket.socket) -> bool:
+    """Return whether the asker still waits, so that no probe is run in vain."""
     connection.setblocking(False)
     with suppress(BlockingIOError):
         return bool(connection.recv(1))
@@ -121,5 +123,5 @@ def _address(folder: Path) -> Path:
     home.mkdir(mode=0o700, exist_ok=True)
     status = home.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077 or not stat.S_ISDIR(status.st_mode):
-        raise PermissionError(f"{home} is not this user's alone")
+        raise PermissionError(f"{home} is not private to this user")
     return home / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:24]

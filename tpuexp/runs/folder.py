@@ -1,4 +1,4 @@
-"""What run and sweep folders share: a config, a manifest, a result, and one owner."""
+"""Finds or creates an output folder, and holds what run and sweep folders have in common."""
 
 import json
 import os
@@ -9,17 +9,15 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache
 from importlib import metadata
-from itertools import count
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from omegaconf import OmegaConf
-
-from tpuexp.config.yaml_files import read_yaml, to_yaml
+from tpuexp.config.yaml_files import read_yaml, to_dict, to_yaml
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, some
-from tpuexp.runs.remote.staging import fetched, staged
+from tpuexp.runs.remote.staging import download_folder, staged_folder
 from tpuexp.runs.result import FORMAT
+from tpuexp.typing import JsonObject
 
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
 _OUR_NAMES = (
@@ -30,13 +28,15 @@ _OUR_NAMES = (
 
 
 class Folder:
+    """A folder of results. Its manifest marks it as tpuexp's, and says of which kind."""
+
     kind: ClassVar[str]
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> JsonObject:
         return read_json(self.path / "manifest.json")
 
     @property
@@ -47,24 +47,23 @@ class Folder:
     def is_started(self) -> bool:
         return (self.path / "manifest.json").is_file()
 
-    def start(self, config: Mapping[str, Any], **facts: Any) -> None:
+    def start(self, config: Mapping[str, object], **facts: object) -> None:
+        """Write the config, and a manifest with these facts."""
         self.path.mkdir(parents=True, exist_ok=True)
         manifest = {"format": FORMAT, "kind": self.kind, "versions": _versions(), **facts}
         # The manifest marks the folder as ours, so it comes first.
         atomic.write_json(self.path / "manifest.json", manifest)
         atomic.write_text(self.path / "config.yaml", to_yaml(config))
 
-    def read_config(self) -> dict[str, Any]:
-        config = OmegaConf.create(read_yaml(self.path / "config.yaml"))
-        resolved: Any = OmegaConf.to_container(config, resolve=True)
-        return dict(resolved)
+    def read_config(self) -> JsonObject:
+        return to_dict(read_yaml(self.path / "config.yaml"), resolve=True)
 
     @property
     def has_config(self) -> bool:
         return self.is_started and (self.path / "config.yaml").is_file()
 
-    def read(self, name: str) -> dict[str, Any]:
-        """One of its JSON files; nothing, if that is not written yet."""
+    def read(self, name: str) -> JsonObject:
+        """Return one of its JSON files, or an empty dict if that is not written yet."""
         return read_json(self.path / name) if (self.path / name).is_file() else {}
 
     def check_is_ours(self) -> None:
@@ -82,7 +81,8 @@ class Folder:
                 "Choose another out=.",
             )
 
-    def refuse_differences(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    def refuse_differences(self, stored: JsonObject, wanted: JsonObject) -> None:
+        """Refuse to resume with settings other than the stored ones, listing what differs."""
         absent = "(not set)"
         differences = [
             f"  {key}: {stored.get(key, absent)} there, {wanted.get(key, absent)} now"
@@ -101,27 +101,28 @@ class Folder:
 
 @contextmanager
 def output_folder(out: str | None, name: str) -> Iterator[Path]:
-    """The folder that `out` names, or a new dated one. If we made it in vain, it is removed.
+    """Yield the folder that `out` names, or a new dated one. A new folder left empty is removed.
 
-    For a URL it is a local stand-in, whose changes are sent there.
+    For a URL it is a local copy, whose changes are uploaded.
     """
     if out and "://" in out:
-        with staged(out, _OUR_NAMES) as stand_in:
-            yield stand_in
+        with staged_folder(out, _OUR_NAMES) as local_copy:
+            yield local_copy
         return
     path = Path(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}").absolute()
     missing = [folder for folder in path.parents if not os.path.lexists(folder)]
     is_new = not (out and os.path.lexists(path))
-    path = _writable(path, is_named=bool(out))
+    path = _make_writable(path, is_named=bool(out))
     try:
         yield path
     finally:
         with suppress(OSError):  # it is not empty
-            for folder in [path] * is_new + missing:
+            for folder in [path, *missing] if is_new else []:
                 folder.rmdir()
 
 
 def kind_of(path: Path) -> str:
+    """Return "run" or "sweep", or raise a UserError if the folder is neither."""
     if not (folder := Folder(path)).is_started:
         state = "is not a run or sweep folder" if path.exists() else "does not exist"
         raise UserError(f"{path} {state}.", "Give the folder that tpuexp named when it trained.")
@@ -129,20 +130,22 @@ def kind_of(path: Path) -> str:
 
 
 def readable_folder(location: str, *, with_trials: bool = False) -> Path:
-    """A run or sweep folder; for a URL, a copy of its models, results and studies."""
+    """Return a run or sweep folder. For a URL, download its models, results and studies."""
     if "://" not in location:
         return Path(location).expanduser().absolute()
-    left_out = ["checkpoints", "tensorboard", "workers", *["trials"] * (not with_trials)]
-    return fetched(location, _OUR_NAMES, left_out)
+    left_out = ["checkpoints", "tensorboard", "workers"]
+    if not with_trials:
+        left_out.append("trials")
+    return download_folder(location, _OUR_NAMES, left_out)
 
 
-def _writable(path: Path, *, is_named: bool) -> Path:
+def _make_writable(path: Path, *, is_named: bool) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if is_named:
             path.mkdir(exist_ok=True)
         else:
-            path = _new_folder(path)
+            path = _make_unique_folder(path)
         with tempfile.TemporaryFile(dir=path):
             return path
     except OSError as error:
@@ -153,7 +156,8 @@ def _writable(path: Path, *, is_named: bool) -> Path:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
+    """Read one of tpuexp's JSON files, refusing one that is damaged or of a newer format."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = int(content["format"])
@@ -166,15 +170,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
-def _new_folder(wanted: Path) -> Path:
-    for attempt in count(1):
-        path = wanted if attempt == 1 else wanted.with_name(f"{wanted.name}_{attempt}")
-        try:
+def _make_unique_folder(wanted: Path) -> Path:
+    path, number = wanted, 1
+    while True:
+        with suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return path
+            return path
+        number += 1
+        path = wanted.with_name(f"{wanted.name}_{number}")
 
 
 @cache

@@ -1,9 +1,8 @@
-"""What makes two experiments the same one, so that one may resume the other."""
+"""Decides whether two experiments are the same, so that one may resume the other."""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
@@ -11,12 +10,13 @@ from tpuexp.catalog.plugins import BUILT_IN, origin_of
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.keys import flatten, location_of
 from tpuexp.core.errors import UserError
+from tpuexp.typing import JsonObject
 
 _DEFAULT_SEARCHES = ("hparams.default_search", "hparams.accelerator_search")
 
 
 def content_digests(experiment: Experiment, data_digest: str) -> dict[str, str]:
-    """Digests of the data and of the model's files. They count, and not where they lie."""
+    """Return digests of the data and the model's files: their content counts, not their path."""
     digests = {"the data": f"digest {data_digest[:12]}"}
     for key, location in locations(experiment).items():
         if not key.startswith("problem.") and Path(location).is_file():
@@ -29,8 +29,11 @@ def describe_file(path: Path) -> str:
         return f"a file of digest {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
 
 
-def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, Any]:
-    """The trainer is left out: a preempted job may come back on other hardware."""
+def identity(experiment: Experiment, digests: Mapping[str, str]) -> JsonObject:
+    """Return the settings that must stay the same for a run to resume.
+
+    The trainer is left out, since a preempted job may come back on other hardware.
+    """
     data_paths = [key for key in locations(experiment) if key.startswith("problem.")]
     values = {
         key: value
@@ -43,6 +46,7 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> dict[str, An
 
 
 def plugins_of(experiment: Experiment, features: Features) -> list[dict[str, str]]:
+    """Return the entries that the experiment uses and that are not built in."""
     used = [(kind, type(getattr(experiment, kind))) for kind in ENTRY_KINDS]
     used += [(INPUT, type(feature)) for feature in features.inputs.values()]
     for output in features.outputs.values():
@@ -62,7 +66,7 @@ def check_plugins(plugins: list[dict[str, str]], folder: Path) -> None:
 
 
 def locations(experiment: Experiment) -> dict[str, str]:
-    """The keys that are set to a path or URL."""
+    """Return the keys that are set to a path or URL, with their values."""
     values = flatten(experiment.to_config())
     marks = {key: location_of(hint) for key, hint in experiment.key_hints().items()}
     return {

@@ -1,7 +1,9 @@
-"""What `result.json` holds."""
+"""The results of a run and of a sweep's trial."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Literal
+
+from tpuexp.typing import JsonObject
 
 FORMAT = 1
 UNFINISHED = "it has not finished"
@@ -11,18 +13,20 @@ Status = Literal["complete", "diverged", "failed", "interrupted"]
 
 @dataclass(frozen=True)
 class RunResult:
+    """What a run's `result.json` holds."""
+
     status: Status
     metric: str
     value: float | None = None
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    """By split, for the weights of the best epoch."""
+    """The scores of the best epoch's weights, by split."""
     examples: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     best_epoch: int | None = None
     epochs: int = 0
-    """How many ran to their end."""
-    stages: list[dict[str, Any]] = field(default_factory=list)
-    """If there are several: the name, steps, epochs, best epoch and value of each."""
+    """How many epochs ran to their end."""
+    stages: list[JsonObject] = field(default_factory=list)
+    """The name, steps, epochs, best epoch and value of each stage, if there are several."""
     time: dict[str, float] = field(default_factory=dict)
     """Seconds by phase, since the run was last started."""
     parameters: int | None = None
@@ -32,11 +36,11 @@ class RunResult:
     reason: str = ""
     """Why it is not complete."""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {"format": FORMAT, **asdict(self)}
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "RunResult":
+    def from_json(cls, content: JsonObject) -> "RunResult":
         return cls(**{f.name: content[f.name] for f in fields(cls) if f.name in content})
 
 
@@ -45,12 +49,12 @@ class TrialRecord:
     number: int
     state: str
     """A run's status, or `pruned` or `infeasible`."""
-    params: dict[str, Any]
+    params: JsonObject
     measures: dict[str, float] = field(default_factory=dict)
     """Validation metrics and costs; with several seeds, their means."""
     deviations: dict[str, float] = field(default_factory=dict)
-    """Over the seeds, if there are several."""
+    """The standard deviations over the seeds, if there are several."""
     seconds: float = 0.0
     reason: str = ""
     ended: float = 0.0
-    """How long the sweep had run by then."""
+    """How many seconds the sweep had run when this trial ended."""

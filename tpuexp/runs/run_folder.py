@@ -1,10 +1,9 @@
-"""The folder of one run."""
+"""Reads and writes the folder of one run."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +14,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.runs.folder import Folder, read_json
 from tpuexp.runs.identity import check_plugins, content_digests, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult
+from tpuexp.typing import JsonObject
 
 
 class RunFolder(Folder):
@@ -37,9 +37,9 @@ class RunFolder(Folder):
         return self.path / "tensorboard"
 
     def start_run(
-        self, experiment: Experiment, features: Features, key: str, digest: str, **facts: Any
+        self, experiment: Experiment, features: Features, key: str, digest: str, **facts: object
     ) -> None:
-        """`key` finds the run's shards in the cache; `digest` is of their content."""
+        """Write the config and the manifest. `key` and `digest` are those of the run's shards."""
         facts["described"] = {name: feature.describe() for name, feature in features.all.items()}
         self.start(
             experiment.to_config(),
@@ -57,6 +57,7 @@ class RunFolder(Folder):
         return features_from_config(self.manifest["data"]["features"])
 
     def check_same(self, experiment: Experiment, data_digest: str) -> None:
+        """Refuse to resume if the folder holds another experiment, or other data."""
         if self.has_config:
             self.refuse_differences(
                 identity(self.experiment(), self.manifest["contents"]),
@@ -70,7 +71,7 @@ class RunFolder(Folder):
     def write_result(self, result: RunResult) -> None:
         atomic.write_json(self.path / "result.json", result.to_json())
 
-    def read_history(self) -> list[dict[str, Any]]:
+    def read_history(self) -> list[JsonObject]:
         file = self.path / "metrics.jsonl"
         try:  # the last line may be half written
             return list(map(json.loads, file.read_text(encoding="utf-8").split("\n")[:-1]))
@@ -79,7 +80,7 @@ class RunFolder(Folder):
         except ValueError as error:
             raise UserError(f"{file} is damaged.") from error
 
-    def write_error_analysis(self, outputs: dict[str, Any]) -> None:
+    def write_error_analysis(self, outputs: JsonObject) -> None:
         content = json.dumps({"format": FORMAT, "outputs": outputs}, allow_nan=False)
         atomic.write_text(self.path / "findings.json", content)
 
@@ -91,17 +92,16 @@ class RunFolder(Folder):
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second process from training in this folder."""
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=0)
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise UserError(
                 f"Another tpuexp is training in {self.path}.",
                 "Wait for it, or choose another out=.",
             ) from None
         try:
-            yield
+            with lock:
+                yield
         finally:
-            lock.release()
             if not self.is_started:
                 atomic.remove(self.path / ".lock")

@@ -1,10 +1,9 @@
-"""CSV files that a spreadsheet opens without running any cell."""
+"""Writes CSV files in which a spreadsheet finds no formula to run."""
 
 import csv
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from tpuexp.core import atomic
 
@@ -13,7 +12,7 @@ _NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 _NUMBERS = re.compile(rf"{_NUMBER}(( |[,;] ?){_NUMBER})*")
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[Any]], *, verbatim: bool = False) -> int:
+def write_csv(path: Path, rows: Iterable[Sequence[object]], *, verbatim: bool = False) -> int:
     """Write the rows as they come, and return how many cells had to be escaped."""
     escaped = 0
     with (
@@ -31,5 +30,5 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]], *, verbatim: bool = Fal
     return escaped
 
 
-def _is_formula(cell: Any) -> bool:
+def _is_formula(cell: object) -> bool:
     return isinstance(cell, str) and bool(_FORMULA.match(cell)) and not _NUMBERS.fullmatch(cell)

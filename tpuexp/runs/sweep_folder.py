@@ -1,10 +1,9 @@
-"""The folder of a sweep."""
+"""Reads and writes the folder of a sweep, and finds the run that it stands for."""
 
 import contextlib
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
@@ -48,12 +47,12 @@ class SweepFolder(Folder):
         return SweepFolder(self.path / "studies" / name)
 
     def trial(self, number: int, seed: int | None = None) -> RunFolder:
-        """A trial's run, or with `seed` one of its further runs."""
+        """Return a trial's run folder, or with `seed` that of its rerun with this seed."""
         path = self.path / "trials" / str(number)
         return RunFolder(path if seed is None else path / "seeds" / str(seed))
 
     def started_runs(self) -> list[tuple[int, int | None]]:
-        """The arguments of `trial` for each run that has a folder."""
+        """Return the trial number and the seed of each run that has a folder."""
 
         def numbers(folder: Path) -> list[int]:
             return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
@@ -65,6 +64,7 @@ class SweepFolder(Folder):
         ]
 
     def set_best(self, run: RunFolder) -> None:
+        """Copy the run to `best/`, unless it is there already."""
         if self.best.model_file.is_file() and self.best.read_result() == run.read_result():
             return
         atomic.remove_partial(self.path)
@@ -80,35 +80,30 @@ class SweepFolder(Folder):
     def drop_best(self) -> None:
         atomic.remove(self.best.path)
 
-    def write_trials(self, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
-        def cell(value: Any) -> Any:
+    def write_trials(self, columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> None:
+        def cell(value: object) -> object:
             return format_value(value) if isinstance(value, list | dict | bool) else value
 
         cells = ([cell(row.get(column)) for column in columns] for row in rows)
         write_csv(self.path / "trials.csv", [columns, *cells])
 
-    def write_result(self, content: Mapping[str, Any]) -> None:
+    def write_result(self, content: Mapping[str, object]) -> None:
         atomic.write_json(self.path / "result.json", {"format": FORMAT, **content})
 
-    def write_leaderboard(self, content: Mapping[str, Any]) -> None:
-        """The trials in full, for readers that cannot open the study."""
+    def write_leaderboard(self, content: Mapping[str, object]) -> None:
+        """Write the trials in full, for readers that cannot open the study."""
         atomic.write_json(self.path / "standings.json", {"format": FORMAT, **content})
 
     def discard_if_untrained(self) -> None:
-        """Leave `out` free for the mended command, if a mistake came before any training."""
+        """Leave `out` free for the corrected command, if a mistake came before any training."""
         with contextlib.suppress(OSError):  # a study in it was trained
             for study in (self.path / "studies").iterdir():
                 study.rmdir()
             (self.path / "studies").rmdir()
         if not self.has_trials and not (self.path / "studies").exists():
             names = ["study.db", "trials.csv", "standings.json", "result.json"]
-            names += ["config.yaml", "manifest.json"]
-            for path in (
-                self.worker_logs,
-                self.locks,
-                self.shared_stages,
-                *(self.path / name for name in names),
-            ):
+            files = [self.path / name for name in (*names, "config.yaml", "manifest.json")]
+            for path in (self.worker_logs, self.locks, self.shared_stages, *files):
                 atomic.remove(path)
 
     def remove_empty_logs(self) -> None:
@@ -117,7 +112,7 @@ class SweepFolder(Folder):
 
 
 def open_run(path: Path) -> RunFolder:
-    """The trained run that a run or sweep folder stands for."""
+    """Return the trained run that a run or sweep folder stands for."""
     run = best_run(SweepFolder(path)) if kind_of(path) == "sweep" else RunFolder(path)
     result = run.read_result()
     if not (result and result.status == "complete"):
@@ -132,7 +127,7 @@ def open_run(path: Path) -> RunFolder:
 
 
 def open_best_runs(path: Path, count: int) -> list[RunFolder]:
-    """A sweep's best few trials, best first."""
+    """Return the runs of a sweep's best `count` trials, best first."""
     open_run(path)
     if kind_of(path) != "sweep":
         raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
@@ -151,8 +146,7 @@ def open_best_runs(path: Path, count: int) -> list[RunFolder]:
 def best_run(folder: SweepFolder) -> RunFolder:
     if folder.best.is_started:
         return folder.best
-    file = folder.path / "result.json"
-    result = read_json(file) if file.is_file() else {}
+    result = folder.read("result.json")
     if "best_trial" in result and "studies" not in result:  # killed while best/ was replaced
         return folder.trial(result["best_trial"])
     if studies := folder.manifest.get("studies"):

@@ -1,1 +1,1 @@
-"""Run and sweep folders at a URL such as `gs://bucket/run`."""
+"""Keeps run and sweep folders at a URL such as `gs://bucket/run`."""

@@ -1,4 +1,4 @@
-"""Keeps a store in step with a local folder, so that whatever moment it shows can be resumed."""
+"""Mirrors a local folder to a store, in an order that leaves the store resumable at any time."""
 
 import os
 import shutil
@@ -32,16 +32,20 @@ class Mirror:
                 _drop_unknown_trials(self._folder / name)
 
     def push(self) -> None:
-        """Results and studies vouch for the other files, so they are read first and sent last."""
+        """Upload what has changed, and then remove what is gone.
+
+        A result or a study says that other files are complete, so it is read first and sent last.
+        """
         before = self._stamps()
         with tempfile.TemporaryDirectory(prefix="tpuexp-") as scratch:
-            vouchers = {}
-            for position, name in enumerate(filter(_vouches, self._changed(before))):
+            markers = {}
+            for position, name in enumerate(filter(_is_commit_marker, self._changed(before))):
                 with suppress(FileNotFoundError):
-                    vouchers[name] = _copy(self._folder / name, Path(scratch, str(position)))
+                    markers[name] = _snapshot(self._folder / name, Path(scratch, str(position)))
             now = self._stamps()
-            files = {n: self._folder / n for n in self._changed(now) if not _vouches(n)} | vouchers
-            for name in sorted(files, key=self._turn):
+            others = [name for name in self._changed(now) if not _is_commit_marker(name)]
+            files = {name: self._folder / name for name in others} | markers
+            for name in sorted(files, key=self._upload_order):
                 self._withdraw_best_result(name)
                 try:
                     self._store.upload(files[name], name)
@@ -49,23 +53,24 @@ class Mirror:
                     if files[name].exists():
                         raise
                     return  # it gave way to a newer file, which the next push has
-                self._stored[name] = (before if name in vouchers else now)[name]
+                self._stored[name] = (before if name in markers else now)[name]
         for name in self._stored.keys() - before.keys() - now.keys():
             self._remove(name)
 
     def _changed(self, stamps: dict[str, Stamp]) -> list[str]:
         return [name for name, stamp in stamps.items() if self._stored.get(name) != stamp]
 
-    def _turn(self, name: str) -> tuple[int, int, bool]:
+    def _upload_order(self, name: str) -> tuple[int, int, bool]:
         path = PurePosixPath(name)
         # A manifest marks a folder as ours, and trials without any study cannot be resumed.
         is_first_study = path.name == _STUDY and name not in self._stored
         if path.name in ("manifest.json", "config.yaml") or is_first_study:
             return 0, len(path.parts), path.name != "manifest.json"
-        return 1 + _vouches(name), -len(path.parts), path.name == _RESULT
+        rank = 2 if _is_commit_marker(name) else 1
+        return rank, -len(path.parts), path.name == _RESULT
 
     def _withdraw_best_result(self, name: str) -> None:
-        """`best/` is replaced a file at a time, and must not pass for whole meanwhile."""
+        """Remove `best/result.json` while the files beside it are replaced one at a time."""
         path = PurePosixPath(name)
         result = str(path.with_name(_RESULT))
         if path.parent.name == "best" and name != result and result in self._stored:
@@ -78,8 +83,8 @@ class Mirror:
     def _stamps(self) -> dict[str, Stamp]:
         stamps = {}
         for folder, subfolders, files in os.walk(self._folder):
-            subfolders[:] = filter(is_kept, subfolders)
-            for file in (Path(folder, name) for name in filter(is_kept, files)):
+            subfolders[:] = filter(is_synced, subfolders)
+            for file in (Path(folder, name) for name in filter(is_synced, files)):
                 with suppress(FileNotFoundError):
                     status = file.stat()
                     name = file.relative_to(self._folder).as_posix()
@@ -87,16 +92,16 @@ class Mirror:
         return stamps
 
 
-def is_kept(part: str) -> bool:
-    """Locks, unfinished files and SQLite's journal mean nothing on another machine."""
+def is_synced(part: str) -> bool:
+    # Locks, unfinished files and SQLite's journal mean nothing on another machine.
     return not part.startswith((".", f"{_STUDY}-"))
 
 
-def _vouches(name: str) -> bool:
+def _is_commit_marker(name: str) -> bool:
     return PurePosixPath(name).name in (_STUDY, _RESULT)
 
 
-def _copy(file: Path, copy: Path) -> Path:
+def _snapshot(file: Path, copy: Path) -> Path:
     if file.name != _STUDY:
         return shutil.copyfile(file, copy)
     # A plain copy could catch a transaction halfway.
@@ -110,7 +115,7 @@ def _connect(study: Path) -> sqlite3.Connection:
 
 
 def _drop_unknown_trials(study: Path) -> None:
-    """A kill can leave a trial stored ahead of its study, whose number then goes to another."""
+    """Remove trials that were uploaded before the study knew them: their numbers get reused."""
     # A damaged study is reported by the sweep that opens it.
     with suppress(sqlite3.Error), closing(_connect(study)) as connection:
         known = {str(number) for (number,) in connection.execute("SELECT number FROM trials")}

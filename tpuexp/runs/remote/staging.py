@@ -1,4 +1,4 @@
-"""Local stand-ins for run and sweep folders at a URL, so that all other code sees a disk."""
+"""Makes local copies of run and sweep folders at a URL, so that all other code sees a disk."""
 
 import atexit
 import hashlib
@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.events import notify
-from tpuexp.runs.remote.mirror import Mirror, is_kept
+from tpuexp.runs.remote.mirror import Mirror, is_synced
 from tpuexp.runs.remote.store import Store
 
 PUSH_SECONDS = 5.0
@@ -25,18 +25,18 @@ _urls: dict[str, str] = {}
 
 
 def with_urls(text: str) -> str:
-    """The text with each stand-in named by its URL, which is all that the user knows."""
+    """Replace the path of each local copy by its URL, which is all that the user knows."""
     for folder, url in tuple(_urls.items()):
         text = text.replace(folder, url)
     return text
 
 
 @contextmanager
-def staged(url: str, ours: Collection[str]) -> Iterator[Path]:
-    """A folder with what `url` holds of the top-level names `ours`. Changes go back to it."""
+def staged_folder(url: str, ours: Collection[str]) -> Iterator[Path]:
+    """Yield a local copy of the top-level names `ours` at `url`, and upload its changes."""
     store = Store(url)
-    with _only_writer(store.url):
-        folder = _stand_in(store)
+    with _writer_lock(store.url):
+        folder = _new_local_copy(store)
         mirror = Mirror(store, folder)
         names = _stored_names(store, ours)
         if _MANIFEST in names:
@@ -50,11 +50,11 @@ def staged(url: str, ours: Collection[str]) -> Iterator[Path]:
             yield folder
 
 
-def fetched(url: str, ours: Collection[str], without: Collection[str]) -> Path:
-    """A copy to read from, less the folders named in `without`."""
+def download_folder(url: str, ours: Collection[str], without: Collection[str]) -> Path:
+    """Return a local copy to read from, which lacks the folders named in `without`."""
     store = Store(url)
     names = _stored_names(store, set(ours) - set(without))
-    folder = _stand_in(store)
+    folder = _new_local_copy(store)
     for name in names if _MANIFEST in names else ():
         if set(name.split("/")).isdisjoint(without):
             store.download(name, folder / name)
@@ -62,37 +62,33 @@ def fetched(url: str, ours: Collection[str], without: Collection[str]) -> Path:
 
 
 def _stored_names(store: Store, ours: Collection[str]) -> list[str]:
-    return [name for name in store.names({_MANIFEST, *ours}) if all(map(is_kept, name.split("/")))]
+    return [
+        name for name in store.names({_MANIFEST, *ours}) if all(map(is_synced, name.split("/")))
+    ]
 
 
-def _stand_in(store: Store) -> Path:
-    # Always a new one, so that the store is the only truth. Results are read from it until exit.
+def _new_local_copy(store: Store) -> Path:
+    # It is always new, so that only the store holds state. Results are read from it until exit.
     folder = Path(tempfile.mkdtemp(prefix="tpuexp-"))
     _urls[str(folder)] = store.url
     return folder
 
 
 @atexit.register
-def _remove_stand_ins() -> None:
+def _remove_local_copies() -> None:
     for folder in _urls:
         atomic.remove(Path(folder))
 
 
-@contextmanager
-def _only_writer(url: str) -> Iterator[None]:
-    """On this machine. A store has no lock that its holder's death would release."""
+def _writer_lock(url: str) -> AbstractContextManager[object]:
+    """Lock the URL on this machine only. A store has no lock that its holder's death releases."""
     digest = hashlib.sha256(f"{Path.home()} {url}".encode()).hexdigest()[:16]
-    lock = FileLock(Path(tempfile.gettempdir(), f"tpuexp-{digest}.lock"))
     try:
-        lock.acquire(timeout=0)
+        return FileLock(Path(tempfile.gettempdir(), f"tpuexp-{digest}.lock")).acquire(timeout=0)
     except Timeout:
         raise UserError(
             f"Another tpuexp is writing to {url}.", "Wait for it, or choose another out=."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _check_writable(store: Store, folder: Path) -> None:
@@ -112,7 +108,9 @@ def _pushing(mirror: Mirror, folder: Path) -> Iterator[None]:
             try:
                 mirror.push()
             except _FAILURES as error:
-                notify(f"{first_line(error)} (training goes on, and so do tries)", warning=True)
+                notify(
+                    f"{first_line(error)} (training continues; the upload is retried)", warning=True
+                )
 
     thread = threading.Thread(target=push_until_ended, daemon=True)
     thread.start()

@@ -1,4 +1,4 @@
-"""A folder at a URL such as `gs://bucket/run`: its files, by their relative names."""
+"""Lists and transfers the files under a URL such as `gs://bucket/run`, by relative name."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ class Store:
         self._root = root.rstrip("/")
 
     def names(self, among: Collection[str]) -> list[str]:
-        """The files at or under those top-level names."""
+        """Return the files at or under those top-level names."""
         with self._errors("read"):
             self._files.invalidate_cache()
             try:
@@ -44,7 +44,7 @@ class Store:
                     is_folder = item["type"] == "directory"
                     paths += self._files.find(item["name"]) if is_folder else [item["name"]]
         names = map(self._relative, paths)
-        # An object's name may hold what would lead out of a folder on a disk.
+        # An object's name may hold "..", which would lead out of the local folder.
         return sorted({name for name in names if not {"", ".", ".."} & set(name.split("/"))})
 
     def download(self, name: str, file: Path) -> None:
@@ -57,6 +57,7 @@ class Store:
             atomic.upload(file, self._files, f"{self._root}/{name}")
 
     def remove(self, name: str) -> None:
+        """Remove a file, and any folders that this leaves empty."""
         with self._errors("write to"):
             if self._files.exists(path := f"{self._root}/{name}"):
                 self._files.rm_file(path)
