@@ -150,7 +150,9 @@ def _become(request, streams):
     sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", 1, closefd=False)
     sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
-    import_module("tpuexp.core.timing").restart()
+    from tpuexp.core import context, timing
+
+    context.current_context().timer = timing.Timer()
     sys.argv[1:] = arguments
     if flag == "-c":
         return exec(target, {})

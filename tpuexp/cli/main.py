@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NamedTuple
 
-from tpuexp.core import interrupts, timing
+from tpuexp.core import interrupts
+from tpuexp.core.context import current_context
 from tpuexp.core.errors import ConfigError, JobError, UserError, disk_full, nearest
+from tpuexp.core.timing import Timer
 from tpuexp.training.runtime import set_environment
 
 
@@ -43,7 +45,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    timing.restart()
+    current_context().timer = Timer()
     set_environment()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -1,10 +1,12 @@
-"""What the working parts tell whoever listens. They know nothing of terminals or pages."""
+"""Events that a run sends to its listeners, so that training knows nothing of terminals."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from tpuexp.core.context import current_context
+from tpuexp.typing import JsonObject
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class TrialEnded:
     number: int
     state: str
     values: dict[str, float]
-    params: dict[str, Any]
+    params: JsonObject
     seconds: float
     reason: str
     is_best: bool
@@ -62,30 +64,37 @@ class FolderClosing:
 Event = Notice | Progress | EpochEnded | TrialEnded | FolderClosing
 Listener = Callable[[Event], None]
 
-_listeners: list[Listener] = []
-
 
 def emit(event: Event) -> None:
-    for listener in tuple(_listeners):
+    for listener in tuple(current_context().listeners):
         listener(event)
 
 
 def notify(text: str, *, warning: bool = False) -> None:
-    """Tell the user something: on the terminal, and in the run's log."""
+    """Show the user a message on the terminal, and write it to the run's log.
+
+    To call it from a thread of your own, run that thread in `contextvars.copy_context()`.
+    """
     emit(Notice(text, warning))
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _listeners.append(listener)
+    """Send the current run's events to `listener` for as long as the block lasts."""
+    listeners = current_context().listeners
+    listeners.append(listener)
     try:
         yield
     finally:
-        _listeners.remove(listener)
+        listeners.remove(listener)
 
 
 class Task:
-    """Reports the progress of a piece of work, for as long as its `with` block lasts."""
+    """Shows a progress bar for as long as its `with` block lasts.
+
+    `total` is the amount of work, if it is known, and `unit` names it, as in "examples".
+    Set `detail` to show a few words beside the bar.
+    """
 
     def __init__(self, label: str, total: float | None = None, unit: str = "", done: float = 0):
         self.label, self.total, self.unit, self.done = label, total, unit, done
@@ -99,5 +108,6 @@ class Task:
         emit(Progress(self.label, self.done, self.total, self.unit, self.detail, ended=True))
 
     def advance(self, amount: float) -> None:
+        """Add `amount` to the work that is done."""
         self.done += amount
         emit(Progress(self.label, self.done, self.total, self.unit, self.detail))

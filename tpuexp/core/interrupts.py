@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+from tpuexp.core.context import current_context
+
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -35,6 +37,8 @@ def _handled_by(
 
 @contextmanager
 def raising() -> Iterator[None]:
+    """Turn Ctrl-C and SIGTERM into `Interrupted`."""
+
     def handler(number: int, frame: FrameType | None) -> None:
         raise Interrupted(number)
 
@@ -44,26 +48,33 @@ def raising() -> Iterator[None]:
 
 @contextmanager
 def ending_at_once() -> Iterator[None]:
-    """For a wait in native code, which would never get to run a handler."""
+    """Let a signal kill the process, since a wait in native code would never run a handler."""
     with _handled_by(signal.SIG_DFL):
         yield
 
 
 @contextmanager
 def deferred() -> Iterator[Callable[[], bool]]:
-    """Yield a test for whether a signal came, and raise it when the block ends.
+    """Hold a signal back until the block ends, so that the block can save its work first.
 
+    The signal sets the run's `stop_requested`, and the yielded function tells whether it has.
     A second Ctrl-C is raised at once. A second SIGTERM is not, since a scheduler that signals a
-    whole job and a supervisor that signals its worker send one each.
+    whole job and a worker pool that signals its worker send one each.
     """
+    context = current_context()
     received: list[int] = []
 
     def handler(number: int, frame: FrameType | None) -> None:
         if received and number == signal.SIGINT:
             raise Interrupted(number)
         received.append(number)
+        context.stop_requested = True
 
-    with _handled_by(handler):
-        yield lambda: bool(received)
+    try:
+        with _handled_by(handler):
+            yield lambda: context.stop_requested
+    finally:
+        if received:  # from here on, the exception carries the request
+            context.stop_requested = False
     if received:
         raise Interrupted(received[0])

@@ -7,7 +7,7 @@ from functools import partial
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.experiment import Experiment
-from tpuexp.core import timing
+from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
 from tpuexp.data.cache import CacheEntry, build_lock, digest_of
@@ -47,7 +47,7 @@ def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepa
     if key not in context.prepared:
         notify(f"Data: {source.description}")
         remote = partial(context.cluster_writer, experiment) if context.cluster_writer else None
-        with timing.spending("preparing"):
+        with timed("preparing"):
             prepared = cached_shards(experiment.problem, source, remote)
         _check_has_labels(prepared, source)
         counts = ", ".join(f"{n:,} {name}" for name, n in prepared.examples.items() if n)

@@ -9,12 +9,12 @@ from tpuexp.config.composition import Composition
 from tpuexp.config.experiment import check_model_accepts, entry_from_config
 from tpuexp.config.features import apply_feature_settings
 from tpuexp.config.hydra_app import AUTO
-from tpuexp.core import timing
+from tpuexp.core.context import timed
 
 
 def open_source(problem: Problem) -> Source:
     """Open the problem's data, with `problem.features` applied to its features."""
-    with timing.spending("preparing"):
+    with timed("preparing"):
         source = problem.open()
     return replace(source, features=apply_feature_settings(problem, source.features))
 

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, wait
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Part, Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
+from tpuexp.core.context import thread_pool
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
@@ -252,7 +253,7 @@ def _write_in_parallel(writers: list[_PartWriter]) -> None:
     total = None if None in sizes else sum(size or 0 for size in sizes)
     cancelled = threading.Event()
     # Threads are enough: Pillow, pyarrow, hashing and writing all release the GIL.
-    with Task("Preparing", total, "examples") as task, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with Task("Preparing", total, "examples") as task, thread_pool(os.cpu_count()) as pool:
         try:
             pending = {pool.submit(writer.write, cancelled) for writer in writers}
             while pending:

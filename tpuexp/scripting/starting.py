@@ -12,7 +12,8 @@ from tpuexp.config.composition import compose_run
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, format_value
-from tpuexp.core import interrupts, timing
+from tpuexp.core import interrupts
+from tpuexp.core.context import new_context
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import listening
 from tpuexp.data.sources import declared_features, resolve_auto
@@ -101,9 +102,8 @@ def _to_text(value: object) -> str:
 
 @contextmanager
 def _in_foreground() -> Iterator[None]:
-    timing.restart()
     set_environment()
-    with closing(Terminal()) as terminal, listening(terminal), interrupts.raising():
+    with new_context(), closing(Terminal()) as terminal, listening(terminal), interrupts.raising():
         yield
 
 

@@ -9,7 +9,7 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.hparams import FLIPS
 from tpuexp.config.stages import Stage
-from tpuexp.core import timing
+from tpuexp.core.context import timed
 from tpuexp.core.events import notify
 from tpuexp.data.batches import EvaluationBatches, FlippedBatches, TrainingBatches
 from tpuexp.data.shards import Prepared, Split
@@ -30,7 +30,7 @@ class Pipelines:
 
     def get(self, kind: Callable[..., Kept], split: Split, *settings: Any) -> Kept:
         key = repr((kind, split.files, split.image_size, settings))
-        with timing.spending("tracing"):
+        with timed("tracing"):
             kept: Kept = self._kept.pop(key, None) or kind(split, *settings)
         self._kept[key] = kept
         if len(self._kept) > _PIPELINES_KEPT:

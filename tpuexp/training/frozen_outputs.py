@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import InputFeature, Stored
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.core import timing
+from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data import inventory
@@ -110,7 +110,7 @@ class FrozenOutputs:
         """The same examples in the same files and order, each with its frozen output as input."""
         entry = self._entry(split, view)
         if self._hosts.any(entry.read() is None):
-            with timing.spending("preparing"):
+            with timed("preparing"):
                 self._make(entry, split, view, label)
         return replace(
             split,

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
-from tpuexp.core import timing
+from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import EpochEnded, Notice, Task, emit
 from tpuexp.evaluation.scoring import compute_metrics, predict_batches
@@ -76,7 +76,7 @@ class Loop:
     def run(self, hooks: Hooks) -> None:
         """Train to the end, and leave the network with the weights of its best epoch."""
         standing, epochs = self.standing, self._hparams.epochs
-        with timing.spending("tracing"):
+        with timed("tracing"):
             stream = self._engine.stream(self._batches, self._experiment.seed, standing.step)
         total, why = epochs * self._batches.steps_per_epoch, ""
         name = "" if self._stage.is_last else f"{self._stage.name}, "
@@ -84,9 +84,9 @@ class Loop:
             while standing.epochs < epochs and not why:
                 task.detail = f"{name}epoch {standing.epochs + 1}/{epochs}"
                 started = time.monotonic()
-                with timing.spending("computing"):
+                with timed("computing"):
                     self._train_epoch(stream, task, hooks)
-                with timing.spending("evaluating"):
+                with timed("evaluating"):
                     metrics = self._validate(started)
                 why, value = self._reason_to_end(metrics), metrics[self._metric]
                 may_prune = self._stage.is_last and standing.epochs < epochs and not why
@@ -240,7 +240,7 @@ class Loop:
         is_due = time.monotonic() - self._saved_at >= self._experiment.trainer.checkpoint_seconds
         if self._hosts.is_first and self.standing.step and (is_interrupted or is_due):
             self.seconds()
-            with timing.spending("saving"):
+            with timed("saving"):
                 state = self._engine.get_weights(), self._engine.get_slots(), self._best_weights
                 save_checkpoint(self._checkpoints, Checkpoint(self.standing, *state, self._carried))
             self._saved_at = time.monotonic()

@@ -15,7 +15,8 @@ from tpuexp.catalog.feature import Direction
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import flatten
 from tpuexp.config.stages import Stage
-from tpuexp.core import atomic, interrupts, timing
+from tpuexp.core import atomic, interrupts
+from tpuexp.core.context import current_context, timed
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Notice, emit, listening, notify
 from tpuexp.data.shards import Prepared
@@ -122,7 +123,7 @@ class _Attempt:
         self._open_folder(loop.standing.history)
         is_profiled = experiment.trainer.profile and stage.is_last and self._hosts.is_first
         profile = Profile(run.folder.tensorboard if is_profiled else None, self._session.hardware)
-        with interrupts.deferred() as is_interrupted, timing.spending("saving"):
+        with interrupts.deferred() as is_interrupted, timed("saving"):
             try:
                 with closing(profile):
                     answering = partial(answer_questions, run.folder.path)
@@ -145,16 +146,16 @@ class _Attempt:
                 bench.network.save(run.folder.model_file, flips)
             self._write_findings(bench)
             if "test" in run.prepared.splits and run.prepared.splits["test"].labelled:
-                with timing.spending("evaluating"):
+                with timed("evaluating"):
                     scored = predict_batches(bench.engine.score, bench.feed.evaluation("test"))
                     metrics["test"] = compute_metrics(scored, run.prepared.features)
-        with timing.spending("evaluating"):
+        with timed("evaluating"):
             latency_ms = bench.latency_ms(flips) if run.measures_latency else None
         return self._end("complete", metrics=metrics, latency_ms=latency_ms)
 
     def _write_findings(self, bench: CompiledModel) -> None:
         try:
-            with timing.spending("evaluating"):
+            with timed("evaluating"):
                 scored = predict_batches(bench.engine.score, bench.feed.evaluation("validation"))
                 found = analyze_errors(scored, self._run.prepared.splits["validation"])
             self._run.folder.write_error_analysis(found)
@@ -196,7 +197,7 @@ class _Attempt:
             metric=run.goal[0],
             examples=examples,
             seconds=round(self._earlier_seconds + time.monotonic() - self._started, 3),
-            time=timing.spent(),
+            time=current_context().timer.totals(),
             device=self._session.hardware.description,
             trained_on_validation=run.experiment.problem.train_on_validation,
             **self._facts,

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -112,7 +113,7 @@ def _pushing(mirror: Mirror, folder: Path) -> Iterator[None]:
                     f"{first_line(error)} (training continues; the upload is retried)", warning=True
                 )
 
-    thread = threading.Thread(target=push_until_ended, daemon=True)
+    thread = threading.Thread(target=copy_context().run, args=[push_until_ended], daemon=True)
     thread.start()
     try:
         yield

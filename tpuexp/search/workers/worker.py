@@ -10,9 +10,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tpuexp.config.experiment import Experiment
-from tpuexp.core import events, interrupts, timing
+from tpuexp.core import events, interrupts
+from tpuexp.core.context import current_context
 from tpuexp.core.errors import UserError
 from tpuexp.core.processes import parent
+from tpuexp.core.timing import Timer
 from tpuexp.data.shards import load_prepared
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.workers.jobs import EpochScored, Outcome, Started, TrainingJob
@@ -33,7 +35,7 @@ class _JobRunner:
             while True:
                 job = self._inbox.get() if self._session else parent().receive()
                 if self._session:  # the first job's time includes this process's start-up
-                    timing.restart()
+                    current_context().timer = Timer()
                 parent().send_result(partial(self._train, job))
 
     def _train(self, job: TrainingJob) -> Outcome:

@@ -1,10 +1,13 @@
 """What the loop asks of whatever runs the network."""
 
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from tpuexp.config.hparams import HParams
+from tpuexp.core.context import timed
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.evaluation.scoring import BatchScores
 
@@ -42,3 +45,13 @@ class Engine(Protocol):
 
     def set_slots(self, slots: Arrays | None) -> None:
         """None gives a fresh optimizer."""
+
+
+class FirstCalls:
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+
+    def as_tracing(self, *signature: Hashable) -> AbstractContextManager[None]:
+        is_new = signature not in self._seen
+        self._seen.add(signature)
+        return timed("tracing") if is_new else nullcontext()

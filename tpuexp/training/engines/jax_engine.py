@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
-from tpuexp.core import timing
+from tpuexp.core.context import current_context, timed
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.data.shards import rows_of
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training import optimizers
-from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays
+from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays, FirstCalls
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.jax_convolutions import suited_to
 from tpuexp.training.engines.runners import runner
@@ -87,7 +87,7 @@ class JaxEngine:
     def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
         self._objective, self._pieces, self._model = objective, pieces, objective.parts.train_model
         self._is_scaled = hardware.precision == "float16"
-        self._first_calls = timing.FirstCalls()
+        self._first_calls = FirstCalls()
         self._scorer = runner(objective.score, hardware, objective.variables)
         self._everywhere, self._by_example = shardings(hardware.jax_devices)
         self._weights = self._model.trainable_variables
@@ -109,7 +109,7 @@ class JaxEngine:
         state, losses = (weights, others, self._slots), list[Tensor]()
         loss = _placed(np.float32(0), self._everywhere)
         for row in optimizers.settings_table(hparams, first_step, learning_rates):
-            with timing.spending("input"):
+            with timed("input"):
                 batch = next(stream)
             if len(losses) >= self._steps_queued:
                 losses[-self._steps_queued].block_until_ready()
@@ -121,7 +121,7 @@ class JaxEngine:
             asked = time.perf_counter()
             stream.fill()
             if loss.is_ready():  # or the devices were busy all along
-                timing.credit("input", time.perf_counter() - asked)
+                current_context().timer.reassign(time.perf_counter() - asked, "input")
         for variable, value in zip(
             [*self._weights, *self._others], state[0] + state[1], strict=True
         ):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
-from tpuexp.core import timing
+from tpuexp.core.context import timed
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.training.engines.tf_engine import TensorFlowEngine
 from tpuexp.training.objective import Objective
@@ -36,7 +36,7 @@ class ServerEngine(TensorFlowEngine):
     ) -> NDArray[Any]:
         losses = []
         for row in settings_table(hparams, first_step, learning_rates):
-            with timing.spending("input"):
+            with timed("input"):
                 arguments = next(stream), tf.constant(row), hparams.optimizer
             with self._first_calls.as_tracing(hparams.optimizer, hparams.batch_size):
                 losses.append(self._coordinator.schedule(self._remote_step, arguments))

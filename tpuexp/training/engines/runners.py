@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.core.timing import FirstCalls
+from tpuexp.training.engines.base import FirstCalls
 
 Function = Callable[[Any], Any]
 

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import HParams
-from tpuexp.core import timing
+from tpuexp.core.context import current_context
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training import optimizers
-from tpuexp.training.engines.base import Arrays
+from tpuexp.training.engines.base import Arrays, FirstCalls
 from tpuexp.training.engines.replicas import keep_replicas_in_step
 from tpuexp.training.engines.runners import compiled, needs_jit, runner
 from tpuexp.training.engines.tf_streams import stream_for
@@ -56,7 +56,7 @@ class TensorFlowEngine:
         elif needs_jit(hardware) and not is_synchronized:
             self._gradients = compiled(self._own_gradients, True)
         self._steps = tf.function(self._many_steps, autograph=False)
-        self._first_calls = timing.FirstCalls()
+        self._first_calls = FirstCalls()
 
     def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
         return stream_for(self._hardware, batches, seed, first_step)
@@ -81,7 +81,7 @@ class TensorFlowEngine:
         # A wait for a batch costs nothing while the device has steps queued. It works off the
         # queue after the last is sent, so a long end means that it was never idle.
         idle = ended - began - len(rows) * (ended - sent)
-        timing.credit("input", max(min(waited, idle), 0.0))
+        current_context().timer.reassign(max(min(waited, idle), 0.0), "input")
         return losses
 
     def score(self, batch: Batch) -> BatchScores:

@@ -1,0 +1,54 @@
+"""The state that belongs to one run, so that two runs in one process never mix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tpuexp.core.timing import Phase, Timer
+
+if TYPE_CHECKING:
+    from tpuexp.core.events import Listener
+
+
+@dataclass
+class RunContext:
+    listeners: list[Listener] = field(default_factory=list)
+    timer: Timer = field(default_factory=Timer)
+    stop_requested: bool = False
+    """Whether Ctrl-C or SIGTERM has arrived, and waits for the run to save its work."""
+    is_primary: bool = True
+    """Whether this process writes the results. Of several hosts, only the first does."""
+
+
+# A command is one run, so it uses the default. Threads that a plugin starts reach that one too.
+_current = ContextVar("tpuexp_run", default=RunContext())  # noqa: B039
+
+
+def current_context() -> RunContext:
+    return _current.get()
+
+
+@contextmanager
+def new_context() -> Iterator[RunContext]:
+    """Give a run its own context. Whoever listens to the caller hears this run as well."""
+    context = RunContext(listeners=list(current_context().listeners))
+    token = _current.set(context)
+    try:
+        yield context
+    finally:
+        _current.reset(token)
+
+
+def timed(phase: Phase) -> AbstractContextManager[None]:
+    """Count the time of a `with` block for one phase of the current run."""
+    return current_context().timer.measure(phase)
+
+
+def thread_pool(threads: int | None) -> ThreadPoolExecutor:
+    """A pool whose threads belong to the current run. A new thread inherits no context."""
+    return ThreadPoolExecutor(threads, initializer=_current.set, initargs=(current_context(),))
