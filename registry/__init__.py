@@ -8,7 +8,7 @@ from importlib import import_module
 _MODULES = {
     "features.audio": "audio",
     "features.image": "image",
-    "features.scalar": "binary category date number vector",
+    "features.scalar": "category date number vector",
     "features.sequence": "label_set text timeseries",
     "models": "auto cnn dense hub keras_backbones transformers",
     "problems": "digits flowers forecast images recordings table tfds tfrecord",

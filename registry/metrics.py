@@ -10,10 +10,10 @@ from tpuexp import Metric, Scorer, register
 from tpuexp.typing import Array
 
 from .features.sequence.tokens import END, FIRST, PADDING
-from .features.statistics import merged_moments, moments_of
+from .features.statistics import merge_moments, moments_of
 
 if TYPE_CHECKING:
-    from .features.scalar.regression import Regression
+    from .features.scalar.number import Regression
     from .features.sequence.label_set import Set
 
 _CLASSES = ("category", "binary")
@@ -258,7 +258,7 @@ class R2(_RegressionMetric):
         return np.array([*moments_of(truth), np.square(errors).sum(axis=0)])
 
     def merge(self, totals: Array, statistics: Array) -> Array:
-        moments = merged_moments(totals[:3].tolist(), statistics[:3].tolist())
+        moments = merge_moments(totals[:3].tolist(), statistics[:3].tolist())
         return np.array([*moments, totals[3] + statistics[3]])
 
     def value(self, totals: Array) -> float | None:

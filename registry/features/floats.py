@@ -1,37 +1,56 @@
-"""Numbers in a shard: as bytes of float64, since a TFRecord's own floats lose digits."""
+"""Stores numbers as the bytes of float64, since a TFRecord's own floats lose digits."""
+
+from __future__ import annotations
 
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tpuexp import UnusableValue
+from tpuexp.typing import Array
 
-_BLANKS = {"", "nan", "na", "null", "none", "?", "n/a"}
-_LARGEST = 1e150  # its square is still finite
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
+    from numpy.typing import ArrayLike
+
+_MISSING = {"", "nan", "na", "null", "none", "?", "n/a"}
+_LARGEST = 1e150  # Its square is still finite.
 
 
-def as_floats(values: Any) -> Any:
-    """A column as a NumPy array with NaN for a blank."""
+def as_floats(values: object) -> Array:
+    """Convert a column to a NumPy array, with NaN for a missing value."""
     if hasattr(values, "to_numpy"):
         values = values.to_numpy(zero_copy_only=False)
     floats = np.asarray(values, np.float64)
     return np.where(np.isfinite(floats), np.clip(floats, -_LARGEST, _LARGEST), np.nan)
 
 
-def as_float_list(value: Any) -> Any:
-    """From numbers, or from text such as `1 2.5`, `[1, 2.5]` or `1;2,5`."""
+def as_float_list(value: object) -> Array:
+    """Convert a list of numbers, or text such as `1 2.5`, `[1, 2.5]` or `1;2,5`, to an array."""
     try:
         if isinstance(value, bytes | str):
-            value = _numbers_in(value.decode() if isinstance(value, bytes) else value)
+            value = _parse_numbers(value.decode() if isinstance(value, bytes) else value)
         return as_floats([] if value is None else value).ravel()
     except ValueError as error:
         raise UnusableValue(f"it is not a list of numbers ({str(error)[:80]})") from error
 
 
-def packed(rows: Any) -> Any:
-    """A matrix as a pyarrow array with the bytes of each row."""
+def _parse_numbers(text: str) -> list[float]:
+    text = text.strip()
+    inner = re.sub(r"[\[\]()]", " ", text).strip()
+    # If semicolons or spaces separate the numbers, a comma can only be a decimal mark.
+    if ";" in inner or (inner == text and re.search(r"\d\s+[-+\d]", inner)):
+        cells = re.split(r"\s*;\s*|\s+", inner.replace(",", "."))
+    else:
+        cells = re.split(r"\s*[,|]\s*|\s+", inner) if inner else []
+    return [math.nan if cell.lower() in _MISSING else float(cell) for cell in cells]
+
+
+def pack_rows(rows: Array) -> pa.Array:
+    """Return the bytes of each row of a matrix."""
     import pyarrow as pa
 
     rows = np.ascontiguousarray(rows, "<f8")
@@ -39,8 +58,8 @@ def packed(rows: Any) -> Any:
     return pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(rows)]).cast(pa.binary())
 
 
-def unpacked(stored: Any) -> Any:
-    """The matrix again, with NaN to fill its short rows."""
+def unpack_rows(stored: pa.Array) -> Array:
+    """Invert `pack_rows`, padding short rows with NaN."""
     offsets = np.frombuffer(stored.buffers()[1], np.int32)[stored.offset :][: len(stored) + 1]
     lengths = np.diff(offsets) // 8
     rows = np.full((len(stored), max(lengths.max(), 1)), np.nan)
@@ -49,16 +68,17 @@ def unpacked(stored: Any) -> Any:
     return rows
 
 
-def standardized(stored: Any, length: int, means: Any, deviations: Any) -> Any:
-    """A batch of stored lists, cut or filled to `length`. Each value is paired with 1 if known."""
+def parse_rows(stored: tf.Tensor, length: int) -> tf.Tensor:
+    """Decode a batch of stored lists, truncated or padded with NaN to `length`."""
     import tensorflow as tf
 
     values = tf.io.decode_raw(stored, tf.float64, fixed_length=8 * length)
     is_given = tf.sequence_mask(tf.strings.length(stored) // 8, length)
-    return standardized_rows(tf.where(is_given, values, np.float64(np.nan)), means, deviations)
+    return tf.where(is_given, values, np.float64(np.nan))
 
 
-def standardized_rows(values: Any, means: Any, deviations: Any) -> Any:
+def standardize(values: tf.Tensor, means: ArrayLike, deviations: ArrayLike) -> tf.Tensor:
+    """Return the pair (standardized value, 1) for each known value, and (0, 0) for the others."""
     import tensorflow as tf
 
     is_known = tf.math.is_finite(values)
@@ -67,23 +87,12 @@ def standardized_rows(values: Any, means: Any, deviations: Any) -> Any:
     return tf.stack([scaled, tf.cast(is_known, tf.float32)], axis=-1)
 
 
-def spelled(numbers: Any, most: int = 24) -> str:
-    """For a report. A blank is a dash."""
-    shown = ["-" if math.isnan(number) else f"{number:.6g}" for number in numbers[:most]]
-    return " ".join(shown + ["..."] * (len(numbers) > most))
+def format_numbers(numbers: Array, limit: int = 24) -> str:
+    """Format numbers for a report, with a dash for a missing one."""
+    text = " ".join("-" if math.isnan(number) else f"{number:.6g}" for number in numbers[:limit])
+    return f"{text} ..." if len(numbers) > limit else text
 
 
-def rounded(values: Any, deviation: float) -> Any:
-    """Without the digits that are only float32's noise."""
+def round_to_float32(values: Array, deviation: float) -> Array:
+    """Round predictions, dropping the digits that are only the noise of float32."""
     return np.round(values, 5 - math.floor(math.log10(deviation)))
-
-
-def _numbers_in(text: str) -> list[float]:
-    text = text.strip()
-    inner = re.sub(r"[\[\]()]", " ", text).strip()
-    # Between numbers that something else parts, a comma can only be a decimal mark.
-    if ";" in inner or (inner == text and re.search(r"\d\s+[-+\d]", inner)):
-        cells = re.split(r"\s*;\s*|\s+", inner.replace(",", "."))
-    else:
-        cells = re.split(r"\s*[,|]\s*|\s+", inner) if inner else []
-    return [math.nan if cell.lower() in _BLANKS else float(cell) for cell in cells]

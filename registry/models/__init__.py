@@ -1,1 +1,1 @@
-"""Models."""
+"""The built-in models."""

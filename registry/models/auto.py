@@ -1,25 +1,26 @@
-from typing import Any
+"""`model=auto`, which only chooses another model."""
 
 from tpuexp import Features, Graph, Model, register
+from tpuexp.typing import Tensor
 
-from ..features.sequence.steps import Steps
-from .recipes import is_generating
+from ..features.sequence.base import SequentialInput
+from .inputs import has_generated_output
 
-_SMALLEST_PHOTO = 96  # below this, ImageNet's features help little
+_MIN_PHOTO_SIDE = 96  # Below this, ImageNet's features help little.
 
 
 @register("auto")
 class Auto(Model):
-    """Chosen from the data: efficientnet or cnn for images, transformer to write, else mlp."""
+    """Chosen from the data: efficientnet or cnn for images, transformer to generate, else mlp."""
 
     @classmethod
     def delegate(cls, features: Features) -> str:
         inputs = features.inputs.values()
-        sides = [feature.shape[0] for feature in inputs if feature.name == "image"]
+        sides = [feature.shape[0] for feature in inputs if feature.base_type == "image"]
         if sides:
-            return "efficientnet" if len(sides) == 1 and sides[0] >= _SMALLEST_PHOTO else "cnn"
-        has_steps = any(isinstance(feature, Steps) for feature in inputs)
-        return "transformer" if has_steps and is_generating(features) else "mlp"
+            return "efficientnet" if len(sides) == 1 and sides[0] >= _MIN_PHOTO_SIDE else "cnn"
+        has_steps = any(isinstance(feature, SequentialInput) for feature in inputs)
+        return "transformer" if has_steps and has_generated_output(features) else "mlp"
 
-    def build(self, graph: Graph) -> Any:
+    def build(self, graph: Graph) -> Tensor:
         raise AssertionError("composition replaces model=auto with the model that it names")

@@ -1,16 +1,21 @@
-"""What the Keras backbones share: their weights, their pixel scaling and their input."""
+"""The base class of the Keras backbones: their weights, their pixel scaling and their input."""
+
+from __future__ import annotations
 
 import os
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import tpuexp
 from tpuexp import ConfigError, Features, Graph, Location, Model, UserError, notify
+from tpuexp.typing import Tensor
 
-from .mixed_inputs import inputs_of_type, with_other_inputs
-from .recipes import is_generating
+from .inputs import has_generated_output, inputs_of_type, with_other_inputs
+
+if TYPE_CHECKING:
+    import keras
 
 Scaling = Literal["none", "unit", "symmetric", "torch", "caffe"]
 
@@ -25,7 +30,7 @@ class Application:
 
     name: str
     scaling: Scaling
-    """What it expects to have been done to the pixels; `none` if it scales them itself."""
+    """How it expects the pixels to be scaled. It is `none` if it scales them itself."""
     weights_path: str
     """Where on Google's storage Keras looks for its ImageNet weights."""
 
@@ -36,8 +41,10 @@ class Application:
 
 @dataclass(kw_only=True)
 class Backbone(Model):
+    """An ImageNet network from Keras, with downloaded, given or random weights."""
+
     needs = ("image",)
-    smallest_side: ClassVar[int] = 32
+    min_side: ClassVar[int] = 32
 
     weights: Annotated[str, Location(keywords=("imagenet", "none"))] = "imagenet"
     scaling: Literal["auto"] | Scaling = "auto"
@@ -48,11 +55,11 @@ class Backbone(Model):
     def default_hparams(self, features: Features) -> str:
         if self.weights == "none":
             return "from_scratch"
-        return "linear_probe" if is_generating(features) else "transfer"
+        return "linear_probe" if has_generated_output(features) else "transfer"
 
     def fetch(self) -> None:
         if self.weights == "imagenet":
-            # Into Keras's own folder, where it finds the file and checks its hash.
+            # It goes into Keras's own folder, where it finds the file and checks its hash.
             folder = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models"
             url = self.application().url
             hints = [
@@ -64,17 +71,19 @@ class Backbone(Model):
         elif self.weights != "none":
             self._check_file()
 
-    def build(self, graph: Graph) -> Any:
-        name, *others = inputs_of_type(graph, "image")
+    def build(self, graph: Graph) -> Tensor:
+        name, *others = inputs_of_type(graph.features, "image")
         if others:
             raise ConfigError(f"Model {self.name} takes one image, not {1 + len(others)}.")
-        network = self._saved_backbone() if self._is_saved_backbone else self._from_keras()
-        pixels = _scaled(self._fitted(graph.inputs[name], network), self._scaling(network))
+        network = self._load_saved() if self._is_saved_backbone else self._from_keras()
+        pixels = _scale_pixels(
+            self._fit_to_backbone(graph.inputs[name], network), self._scaling(network)
+        )
         pooled = graph.backbone(network, pixels, pretrained=self.weights != "none")
         return with_other_inputs(graph, {name: pooled})
 
-    def adjust_loaded(self, network: Any) -> None:
-        """Called when a weights file, and not Keras's own download, has been loaded."""
+    def fix_loaded_weights(self, network: keras.Model) -> None:
+        """Correct the network after a weights file, and not Keras's own download, is loaded."""
 
     @property
     def _is_saved_backbone(self) -> bool:
@@ -92,7 +101,7 @@ class Backbone(Model):
                 key="model.weights",
             )
 
-    def _from_keras(self) -> Any:
+    def _from_keras(self) -> keras.Model:
         import keras
 
         name = self.application().name
@@ -109,10 +118,10 @@ class Backbone(Model):
                     "Check model.variant, or give the whole backbone as a .keras file.",
                     key="model.weights",
                 ) from error
-            self.adjust_loaded(network)
+            self.fix_loaded_weights(network)
         return network
 
-    def _saved_backbone(self) -> Any:
+    def _load_saved(self) -> keras.Model:
         import keras
 
         try:
@@ -120,7 +129,7 @@ class Backbone(Model):
             (given,), (result,) = network.inputs, network.outputs
             if len(given.shape) != 4 or len(result.shape) not in (2, 4):
                 raise ValueError(f"it maps {given.shape} to {result.shape}")
-        except Exception as error:  # Keras, zipfile and h5py each have their own
+        except Exception as error:  # Keras, zipfile and h5py each raise their own types.
             raise ConfigError(
                 f"{self.weights} is not a backbone from one image to a feature map or vector.",
                 f"Cause: {str(error).strip().splitlines()[0][:200]}",
@@ -129,12 +138,12 @@ class Backbone(Model):
         notify(f"Backbone: {network.name}, as saved in {self.weights}")
         return network
 
-    def _scaling(self, network: Any) -> Scaling:
+    def _scaling(self, network: keras.Model) -> Scaling:
         if self.scaling != "auto":
             return self.scaling
         if not self._is_saved_backbone:
             return self.application().scaling
-        if not _scales_pixels(network):
+        if not _has_own_scaling(network):
             notify(
                 f"{self.weights} has no layer that scales pixels, and gets them as 0 to 255. "
                 "If it expects otherwise, set model.scaling to unit, symmetric, torch or caffe.",
@@ -142,13 +151,13 @@ class Backbone(Model):
             )
         return "none"
 
-    def _fitted(self, image: Any, network: Any) -> Any:
+    def _fit_to_backbone(self, image: Tensor, network: keras.Model) -> Tensor:
         from keras import layers
 
         _, height, width, channels = network.inputs[0].shape
         side = image.shape[1]
         if not self._is_saved_backbone:
-            height = width = max(side, self.smallest_side)
+            height = width = max(side, self.min_side)
         if (height or side, width or side) != (side, side):
             notify(f"Images are resized from {side} to {height}×{width} pixels for the backbone.")
             image = layers.Resizing(height, width, name="to_backbone_size")(image)
@@ -161,29 +170,33 @@ class Backbone(Model):
         return image
 
 
-def _scales_pixels(network: Any) -> bool:
-    """Whether anything but padding comes before the first convolution."""
+def _has_own_scaling(network: keras.Model) -> bool:
+    """Return whether anything but padding comes before the first convolution."""
     first = next(
         operation
         for operation in getattr(network, "operations", network.layers)
         if type(operation).__name__ not in ("InputLayer", "ZeroPadding2D", "Resizing")
     )
-    return _scales_pixels(first) if hasattr(first, "layers") else "Conv" not in type(first).__name__
+    return (
+        _has_own_scaling(first) if hasattr(first, "layers") else "Conv" not in type(first).__name__
+    )
 
 
-def _scaled(pixels: Any, scaling: Scaling) -> Any:
+def _scale_pixels(pixels: Tensor, scaling: Scaling) -> Tensor:
     from keras import layers, ops
 
-    def rescaled(values: Any, scale: Any, offset: Any = 0.0) -> Any:
+    def rescale(
+        values: Tensor, scale: float | list[float], offset: float | list[float] = 0.0
+    ) -> Tensor:
         return layers.Rescaling(scale, offset, name="pixel_scaling")(values)
 
     if scaling == "unit":
-        return rescaled(pixels, 1 / 255)
+        return rescale(pixels, 1 / 255)
     if scaling == "symmetric":
-        return rescaled(pixels, 1 / 127.5, -1.0)
+        return rescale(pixels, 1 / 127.5, -1.0)
     if scaling == "torch":
         offset = [-m / d for m, d in zip(_TORCH_MEAN, _TORCH_DEVIATION, strict=True)]
-        return rescaled(pixels, [1 / (255 * d) for d in _TORCH_DEVIATION], offset)
+        return rescale(pixels, [1 / (255 * d) for d in _TORCH_DEVIATION], offset)
     if scaling == "caffe":
-        return rescaled(ops.flip(pixels, axis=-1), [1.0] * 3, [-m for m in _CAFFE_BGR_MEAN])
+        return rescale(ops.flip(pixels, axis=-1), [1.0] * 3, [-m for m in _CAFFE_BGR_MEAN])
     return pixels

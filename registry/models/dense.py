@@ -1,14 +1,17 @@
+"""The models that are made of dense layers: `linear`, `mlp` and `wide_deep`."""
+
 import itertools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Interval
 
 from tpuexp import ConfigError, Features, Graph, Model, Names, register
+from tpuexp.typing import Tensor
 
 from ..features.scalar.category import CategoryInput
-from .recipes import recipe_for
+from .inputs import hparams_for
 
-_MOST_CROSSES = 28  # every pair of eight columns
+_MAX_CROSSES = 28  # Every pair of eight columns.
 _CROSS_WIDTH = 4
 
 
@@ -16,12 +19,12 @@ _CROSS_WIDTH = 4
 class Linear(Model):
     """No hidden layer: the head on the encoded inputs. The baseline to beat."""
 
-    def build(self, graph: Graph) -> Any:
+    def build(self, graph: Graph) -> Tensor:
         return graph.encoded()
 
     def default_hparams(self, features: Features) -> str:
-        recipe = recipe_for(features)
-        return "linear" if recipe in ("default", "tabular") else recipe
+        name = hparams_for(features)
+        return "linear" if name in ("default", "tabular") else name
 
 
 @register("mlp")
@@ -32,13 +35,13 @@ class Mlp(Model):
     depth: Annotated[int, Ge(1)] = 2
     activation: Literal["relu", "gelu", "silu", "tanh"] = "relu"
 
-    def build(self, graph: Graph) -> Any:
-        return self.deep(graph.encoded(), graph)
+    def build(self, graph: Graph) -> Tensor:
+        return self._hidden_layers(graph.encoded(), graph)
 
     def default_hparams(self, features: Features) -> str:
-        return recipe_for(features)
+        return hparams_for(features)
 
-    def deep(self, hidden: Any, graph: Graph) -> Any:
+    def _hidden_layers(self, hidden: Tensor, graph: Graph) -> Tensor:
         from keras import layers
 
         for position in range(self.depth):
@@ -53,39 +56,42 @@ class WideDeep(Mlp):
     """An mlp, and beside it the encoded inputs and crossed categories straight to the head."""
 
     crosses: Literal["auto"] | Annotated[list[list[str]], Names()] = "auto"
-    buckets: Annotated[int, Interval(ge=2, le=100_000)] = 10_000  # the most places of a cross
+    buckets: Annotated[int, Interval(ge=2, le=100_000)] = 10_000
+    """The largest number of ids that a cross is hashed into."""
 
-    def build(self, graph: Graph) -> Any:
+    def build(self, graph: Graph) -> Tensor:
         from keras import layers
 
         encoded = graph.encoded()
-        crosses = [self._crossed(names, graph) for names in self._crosses(graph)]
-        return layers.Concatenate()([self.deep(encoded, graph), encoded, *crosses])
+        crosses = [self._embed_cross(names, graph) for names in self._crosses(graph)]
+        return layers.Concatenate()([self._hidden_layers(encoded, graph), encoded, *crosses])
 
     def _crosses(self, graph: Graph) -> list[list[str]]:
-        """By default the pairs with the fewest combinations, which have most examples of each."""
-        places = _category_places(graph)
+        """By default, cross the pairs with the fewest combinations, since each is seen most."""
+        sizes = _category_sizes(graph)
         if self.crosses == "auto":
-            pairs = itertools.combinations(sorted(places, key=places.__getitem__)[:32], 2)
-            fewest = sorted(pairs, key=lambda pair: places[pair[0]] * places[pair[1]])
-            return [list(pair) for pair in fewest[:_MOST_CROSSES]]
+            pairs = itertools.combinations(sorted(sizes, key=sizes.__getitem__)[:32], 2)
+            fewest = sorted(pairs, key=lambda pair: sizes[pair[0]] * sizes[pair[1]])
+            return [list(pair) for pair in fewest[:_MAX_CROSSES]]
         for name in itertools.chain(*self.crosses):
-            if name not in places:
-                raise ConfigError.unknown("category input", name, places, "model.crosses")
+            if name not in sizes:
+                raise ConfigError.unknown("category input", name, sizes, "model.crosses")
         return [names for names in self.crosses if names]
 
-    def _crossed(self, names: list[str], graph: Graph) -> Any:
+    def _embed_cross(self, names: list[str], graph: Graph) -> Tensor:
         from keras import layers, ops
 
-        places = _category_places(graph)
+        sizes = _category_sizes(graph)
         combined, count = 0, 1
         for name in names:
             combined = ops.mod(graph.inputs[name] * count + combined, self.buckets)
-            count = min(count * places[name], self.buckets - 1)
-        # From zero, so that a combination that training never saw adds nothing.
+            count = min(count * sizes[name], self.buckets - 1)
+        # It starts at zero, so that a combination that training never saw adds nothing.
         return layers.Embedding(count + 1, _CROSS_WIDTH, embeddings_initializer="zeros")(combined)
 
 
-def _category_places(graph: Graph) -> dict[str, int]:
+def _category_sizes(graph: Graph) -> dict[str, int]:
     inputs = graph.features.inputs.items()
-    return {name: feature.places for name, feature in inputs if isinstance(feature, CategoryInput)}
+    return {
+        name: feature.id_count for name, feature in inputs if isinstance(feature, CategoryInput)
+    }

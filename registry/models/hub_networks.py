@@ -1,32 +1,31 @@
-"""A keras-hub backbone as a network from one input to one vector, with its blocks in a row."""
+"""Rebuilds a keras-hub backbone as a chain of blocks, from one input to one vector."""
 
 import inspect
-from typing import Any
 
 import keras
 from keras import layers, ops
 
 from tpuexp import ConfigError, notify
+from tpuexp.typing import Tensor
 
-from .hub_extra import imported
-from .hub_presets import Preset
+from .hub_presets import Preset, import_extra
 
 
-def load_backbone(preset: Preset) -> Any:
-    backbones = imported("keras_hub").models.Backbone
+def load_backbone(preset: Preset) -> keras.Model:
+    backbones = import_extra("keras_hub").models.Backbone
     # DINOv2 is saved for a larger size than it is meant to be used at.
     side = preset.crop_side if preset.family == "dinov2" else None
     options = {"image_shape": (side, side, 3)} if side else {}
     try:
         return backbones.from_preset(str(preset.folder), **options)
-    except Exception as error:  # each converter, and safetensors, has its own
+    except Exception as error:  # Each converter, and safetensors, raises its own types.
         cause = str(error).strip().partition("\n")[0][:200]
         raise ConfigError(
             f"keras-hub cannot load {preset.name}.", f"Cause: {cause}", key="model.preset"
         ) from error
 
 
-def text_network(preset: Preset, backbone: Any, length: int) -> Any:
+def text_network(preset: Preset, backbone: keras.Model, length: int) -> keras.Model:
     ids = keras.Input((length,), dtype="int32")
     mask = ops.cast(ids >= 0, "int32")
     embedded = backbone.embeddings_dropout.output
@@ -47,32 +46,32 @@ def text_network(preset: Preset, backbone: Any, length: int) -> Any:
     return keras.Model(ids, layers.LayerNormalization(center=False, scale=False)(pooled))
 
 
-def image_network(preset: Preset, backbone: Any) -> Any:
-    """keras-hub holds all the blocks of a vision Transformer in one layer."""
+def image_network(preset: Preset, backbone: keras.Model) -> keras.Model:
+    """keras-hub holds all blocks of a vision Transformer in one layer, so this unpacks them."""
     if preset.family == "timm":
         return backbone
     if preset.family == "vit":
         encoder = backbone.get_layer("vit_encoder")
         embedding = backbone.get_layer("vit_patching_and_embedding")
-        row = [embedding, encoder.dropout, *encoder.encoder_layers, encoder.layer_norm]
+        chain = [embedding, encoder.dropout, *encoder.encoder_layers, encoder.layer_norm]
         for layer in (embedding, *encoder.encoder_layers):
-            _mend_config(layer)
+            _fix_config(layer)
     else:
-        row = [backbone.embeddings, *backbone.encoder.layers, backbone.layernorm]
+        chain = [backbone.embeddings, *backbone.encoder.layers, backbone.layernorm]
     states = pixels = keras.Input(backbone.inputs[0].shape[1:])
-    for layer in row:
+    for layer in chain:
         states = layer(states)
     return keras.Model(pixels, states[:, 0])
 
 
-def _mend_config(layer: Any) -> None:
+def _fix_config(layer: keras.Layer) -> None:
     """ViT's layers save keys that their own constructors refuse, and so could not be loaded."""
-    taken = {"name", "trainable", "dtype", *inspect.signature(type(layer).__init__).parameters}
+    accepted = {"name", "trainable", "dtype", *inspect.signature(type(layer).__init__).parameters}
     get_config = layer.get_config
-    layer.get_config = lambda: {key: v for key, v in get_config().items() if key in taken}
+    layer.get_config = lambda: {key: v for key, v in get_config().items() if key in accepted}
 
 
-def scaled_pixels(preset: Preset, backbone: Any, image: Any) -> Any:
+def scale_pixels(preset: Preset, backbone: keras.Model, image: Tensor) -> Tensor:
     side = backbone.inputs[0].shape[1]
     if side not in (None, image.shape[1]):
         notify(f"Images are resized from {image.shape[1]} to {side} pixels for the backbone.")

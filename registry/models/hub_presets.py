@@ -1,17 +1,20 @@
-"""A pretrained model's files: getting them, and what they say of its input."""
+"""Finds or downloads a pretrained model's files, and imports the libraries that read them."""
 
 import json
 import os
 import re
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from tpuexp import ConfigError, Task, UserError
-
-from .hub_extra import check_installed, imported
+from tpuexp.typing import JsonObject
 
 _KEY = "model.preset"
+_EXTRA_MODULES = ("huggingface_hub", "keras_hub", "safetensors", "tokenizers")
+_INSTALL = "In tpuexp's folder: pip install '.[hub]'"
 _WEIGHTS, _TOKENIZER, _PIXELS = "model.safetensors", "tokenizer.json", "preprocessor_config.json"
 _POOLING, _SENTENCES = "1_Pooling/config.json", "sentence_bert_config.json"
 _NAME = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?", re.ASCII)
@@ -24,8 +27,25 @@ EXAMPLES = {
 }
 
 
+def _check_installed() -> None:
+    """It imports none of the modules, since keras-hub loads TensorFlow."""
+    if not all(map(find_spec, _EXTRA_MODULES)):
+        raise UserError("model=hub needs the hub extra.", _INSTALL)
+
+
+def import_extra(module: str) -> ModuleType:
+    """Import a module of the hub extra, or tell the user how to install it."""
+    _check_installed()
+    try:
+        return import_module(module)
+    except ImportError as error:  # For example, Keras may be newer than keras-hub allows.
+        raise UserError(f"{module} does not load: {str(error)[:200]}", _INSTALL) from error
+
+
 @dataclass(frozen=True)
 class Preset:
+    """A folder with a pretrained model's files, and what they say about its input."""
+
     name: str
     folder: Path
 
@@ -57,9 +77,10 @@ class Preset:
 
     @property
     def positions(self) -> int:
-        """RoBERTa keeps two of its positions for padding."""
-        most = self._read("config.json")["max_position_embeddings"] - 2 * ("roberta" in self.family)
-        return int(min(most, self._read(_SENTENCES).get("max_seq_length") or most))
+        limit = self._read("config.json")["max_position_embeddings"]
+        if "roberta" in self.family:  # It reserves two positions for padding.
+            limit -= 2
+        return int(min(limit, self._read(_SENTENCES).get("max_seq_length") or limit))
 
     @property
     def pools_first_token(self) -> bool:
@@ -69,10 +90,8 @@ class Preset:
     def pixel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and deviation of each colour, for pixels from 0 to 1."""
         timm, own = self._read("config.json").get("pretrained_cfg", {}), self._read(_PIXELS)
-        mean, deviation = (
-            timm.get("mean") or own.get("image_mean"),
-            timm.get("std") or own.get("image_std"),
-        )
+        mean = timm.get("mean") or own.get("image_mean")
+        deviation = timm.get("std") or own.get("image_std")
         if not mean or not deviation:
             raise ConfigError(f"{self.name} does not say how its pixels are scaled.", key=_KEY)
         return (mean, deviation) if own.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
@@ -92,7 +111,7 @@ class Preset:
         if self.input_type == "text":
             self.require(_TOKENIZER)
 
-    def _read(self, file: str) -> dict[str, Any]:
+    def _read(self, file: str) -> JsonObject:
         path = self.folder / file
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
@@ -101,10 +120,10 @@ class Preset:
 
 
 def open_preset(name: str) -> Preset:
-    """From Hugging Face's cache if it is there, with no request."""
-    check_installed()
+    """Find or download a preset. If Hugging Face's cache has it, no request is made."""
+    _check_installed()
     if match := _NAME.fullmatch(name):
-        folder = _downloaded(name, match[1], match[2])
+        folder = _download(name, match[1], match[2])
     elif "://" in name or not (folder := Path(name)).is_dir():
         raise ConfigError(
             f"model.preset takes hf://OWNER/NAME or a folder, and {name} is neither.",
@@ -117,13 +136,13 @@ def open_preset(name: str) -> Preset:
     return preset
 
 
-def _downloaded(name: str, repository: str, revision: str | None) -> Path:
+def _download(name: str, repository: str, revision: str | None) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    hub = imported("huggingface_hub")
+    hub = import_extra("huggingface_hub")
     try:
-        # The weights come last, so where they are, all is.
+        # The weights are downloaded last, so if they are there, everything is.
         weights = hub.try_to_load_from_cache(repository, _WEIGHTS, revision=revision)
         if isinstance(weights, str) and Path(weights).with_name("config.json").is_file():
             return Path(weights).parent
@@ -137,11 +156,11 @@ def _downloaded(name: str, repository: str, revision: str | None) -> Path:
         return folder
     except UserError:
         raise
-    except Exception as error:  # the client's own, and those of its HTTP library
-        raise _not_downloaded(name, error) from error
+    except Exception as error:  # The client and its HTTP library raise their own types.
+        raise _download_error(name, error) from error
 
 
-def _not_downloaded(name: str, error: Exception) -> UserError:
+def _download_error(name: str, error: Exception) -> UserError:
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if getattr(response, "status_code", None) in (401, 403, 404):
         return ConfigError(

@@ -1,8 +1,15 @@
-from typing import Any, Literal
+"""The ImageNet backbones of `keras.applications`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 from tpuexp import register
 
 from .backbone import Application, Backbone, Scaling
+
+if TYPE_CHECKING:
+    import keras
 
 _FOLDER = "tensorflow/keras-applications"
 _NO_TOP = "weights_tf_dim_ordering_tf_kernels_notop.h5"
@@ -24,7 +31,7 @@ class EfficientNet(Backbone):
             path = f"{_FOLDER}/efficientnet_v2/efficientnetv2-{self.variant[2:]}_notop.h5"
         return Application(f"EfficientNet{self.variant.upper()}", "none", path)
 
-    def adjust_loaded(self, network: Any) -> None:
+    def fix_loaded_weights(self, network: keras.Model) -> None:
         # The published file holds deviations where variances belong. Keras makes up for that with
         # an extra layer, but only when it downloads the file itself.
         import numpy as np
@@ -83,7 +90,7 @@ class DenseNet(Backbone):
 class Xception(Backbone):
     """Xception."""
 
-    smallest_side = 71
+    min_side = 71
 
     def application(self) -> Application:
         return Application("Xception", "symmetric", f"{_FOLDER}/xception/xception_{_NO_TOP}")

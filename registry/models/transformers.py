@@ -1,15 +1,18 @@
-from typing import Annotated, Any
+"""The models `ft_transformer`, for tables, and `transformer`, for sequences."""
+
+from typing import Annotated
 
 from annotated_types import Ge, Interval
 
 from tpuexp import ConfigError, Features, Graph, Memory, Model, register
+from tpuexp.typing import Tensor
 
-from ..features.sequence.steps import Steps
-from .recipes import is_generating
+from ..features.sequence.base import SequentialInput
+from .inputs import has_generated_output
 
 Size = Annotated[int, Ge(1)]
 
-_MOST_COLUMNS = 512  # attention grows with their square
+_MAX_COLUMNS = 512  # The cost of attention grows with the square of this.
 
 
 @register("ft_transformer")
@@ -26,14 +29,14 @@ class FtTransformer(Model):
     def default_hparams(self, features: Features) -> str:
         return "ft_transformer"
 
-    def build(self, graph: Graph) -> Any:
+    def build(self, graph: Graph) -> Tensor:
         from keras import layers, ops
 
         from ..features.sequence.encoders import attention_blocks
 
-        if len(graph.inputs) > _MOST_COLUMNS:
+        if len(graph.inputs) > _MAX_COLUMNS:
             raise ConfigError(
-                f"ft_transformer takes up to {_MOST_COLUMNS} inputs, not {len(graph.inputs):,}.",
+                f"ft_transformer takes up to {_MAX_COLUMNS} inputs, not {len(graph.inputs):,}.",
                 "Use model=mlp, or choose some with problem.inputs.",
                 key="model",
             )
@@ -47,26 +50,26 @@ class FtTransformer(Model):
 class Transformer(Model):
     """An encoder-decoder for sequence to sequence; for other outputs, its encoder alone."""
 
-    # Left null, these three come from the hparams set, as transformer_base has them.
+    # If they are null, these three come from the hparams set, such as transformer_base.
     width: Size | None = None
     depth: Size | None = None
     heads: Size | None = None
-    beam_size: Annotated[int, Interval(ge=1, le=64)] = 4  # 1 is greedy
+    beam_size: Annotated[int, Interval(ge=1, le=64)] = 4  # 1 is greedy decoding.
 
     def __post_init__(self) -> None:
         if self.width and self.heads:
             _check_heads(self.width, self.heads)
 
     def default_hparams(self, features: Features) -> str:
-        return "transformer_tiny" if is_generating(features) else "transformer_encoder"
+        return "transformer_tiny" if has_generated_output(features) else "transformer_encoder"
 
     def default_search(self) -> str:
         return "transformer"
 
-    def build(self, graph: Graph) -> Any:
+    def build(self, graph: Graph) -> Tensor:
         from keras import ops
 
-        from ..features.sequence.encoders import attention_blocks, pooled
+        from ..features.sequence.encoders import attention_blocks, pool_steps
 
         width, depth, heads = self.width or 128, self.depth or 2, self.heads or 4
         steps, masks = zip(*(_as_steps(name, width, graph) for name in graph.inputs), strict=True)
@@ -74,19 +77,19 @@ class Transformer(Model):
         states = attention_blocks(graph.dropout(states), mask, depth, heads, graph.dropout)
         decoder = {"width": width, "depth": depth, "heads": heads, "beam_size": self.beam_size}
         graph.memory = Memory(states, mask, decoder)
-        return pooled(states, mask)
+        return pool_steps(states, mask)
 
 
-def _as_steps(name: str, width: int, graph: Graph) -> tuple[Any, Any]:
-    """An input that has no steps of its own is one step."""
+def _as_steps(name: str, width: int, graph: Graph) -> tuple[Tensor, Tensor]:
+    """Return an input's steps and their mask. An input that is not sequential is one step."""
     from keras import layers, ops
 
-    from ..features.sequence.encoders import positioned
+    from ..features.sequence.encoders import add_positions
 
     feature = graph.features.inputs[name]
-    if isinstance(feature, Steps):
-        steps, mask = feature.embedded(graph.inputs[name], width)
-        return positioned(steps, mask), mask
+    if isinstance(feature, SequentialInput):
+        steps, mask = feature.embed(graph.inputs[name], width)
+        return add_positions(steps, mask), mask
     step = ops.expand_dims(layers.Dense(width)(graph.encoded([name])), 1)
     return step, ops.ones_like(step[:, :, 0])
 

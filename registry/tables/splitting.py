@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tpuexp import ConfigError, UserError
 
-from ..features.vocabulary import plain
+from ..features.vocabulary import canonical
 from ..problems.row_splits import Fractions, draw_splits, hash_name, split_boundaries, splits_by_key
 from .blocks import Block, as_array
 from .parse.values import Converter
@@ -50,7 +50,7 @@ def by_time(
 def by_group(survey: Survey, column: str, fractions: Fractions, seed: int) -> Splitter:
     def lots(block: Block) -> Any:
         return _for_each_cell(
-            block, column, lambda cell: hash_name(plain(cell), seed) if cell else np.nan
+            block, column, lambda cell: hash_name(canonical(cell), seed) if cell else np.nan
         )
 
     return _by_key(survey, column, lots, fractions)
@@ -74,7 +74,7 @@ def by_column(column: str, otherwise: Splitter) -> Splitter:
 
 
 def split_named(cell: str) -> str | None:
-    return SPLIT_WORDS.get(plain(cell).lower())
+    return SPLIT_WORDS.get(canonical(cell).lower())
 
 
 def _by_key(

@@ -118,7 +118,7 @@ def test_set_metrics_equal_scikit_learns(seed):
     )
 
 
-def test_a_cut_target_an_unknown_token_and_a_token_too_many_are_all_wrong():
+def test_a_truncated_target_an_unknown_token_and_a_token_too_many_are_all_wrong():
     feature = fitted("output", ["a b c"], type="sequence", length=2)
     targets = parsed(feature, ["a b", "a b c", "a z", "a"])
     written = parsed(feature, ["a b", "a b c", "a b", "a b"])
@@ -133,13 +133,13 @@ def test_a_cut_target_an_unknown_token_and_a_token_too_many_are_all_wrong():
     st.text(st.characters(exclude_categories=("Cs", "Cc"))),
     st.sampled_from(["words", "characters"]),
 )
-def test_text_comes_back_as_it_was_written_but_for_runs_of_space(text, tokens):
+def test_text_comes_back_as_it_was_written_except_for_runs_of_space(text, tokens):
     feature = declare_feature("output", "x", {"type": "text", "tokens": tokens})
     *pieces, _ = feature.store(text).decode().split("\x1f")
-    assert feature.written(pieces) == " ".join(text.split())
+    assert feature.detokenize(pieces) == " ".join(text.split())
 
 
-def test_text_is_cut_into_words_in_any_script():
+def test_text_is_split_into_words_in_any_script():
     feature = fitted("input", ["Café, cafe\u0301! 東京 नमस्ते 0791234567"], type="text", min_count=1)
     expected = {"cafe\u0301", ",", "!", "東", "京", "नमस्ते", "00000"}
     assert set(feature.vocabulary) == expected
@@ -159,7 +159,7 @@ def test_a_column_that_is_mostly_zero_keeps_its_bins_for_the_rest():
     assert len(feature.edges) > 120 and feature.median == 0 and 100 < feature.scale < 400
 
 
-def test_large_numbers_keep_their_small_differences_and_a_blank_is_marked():
+def test_large_numbers_keep_their_small_differences_and_a_missing_one_is_marked():
     feature = fitted("input", [1.7e12 + n for n in range(5)], type="number")
     values = parsed(feature, [1.7e12 + 2, 1.7e12 + 3, None])
     np.testing.assert_allclose(values, [[0, 1], [0.5, 1], [0, 0]], atol=1e-3)
@@ -177,7 +177,7 @@ def test_large_numbers_keep_their_small_differences_and_a_blank_is_marked():
         [1, 2.5, -3],
     ],
 )
-def test_a_list_of_numbers_in_any_spelling(cell):
+def test_a_list_of_numbers_in_any_format(cell):
     assert as_float_list(cell).tolist() == [1, 2.5, -3]
 
 
@@ -195,10 +195,10 @@ def test_a_long_series_loses_its_oldest_values():
     assert values[..., 1].tolist() == [[1, 0, 1], [1, 0, 0], [0, 0, 0]]
 
 
-def test_dates_a_week_apart_share_their_weekday_and_a_blank_is_zeros():
+def test_dates_a_week_apart_share_their_weekday_and_a_missing_one_is_zeros():
     feature = fitted("input", ["2024-01-01", "2024-01-20"], type="date")
-    monday, next_monday, tuesday, blank = parsed(
+    monday, next_monday, tuesday, missing = parsed(
         feature, ["2024-01-01", "2024-01-08", "2024-01-02", None]
     )
     np.testing.assert_allclose(monday[1:], next_monday[1:], atol=1e-5)
-    assert np.abs(monday[1:] - tuesday[1:]).max() > 0.5 and not blank.any()
+    assert np.abs(monday[1:] - tuesday[1:]).max() > 0.5 and not missing.any()

@@ -24,7 +24,7 @@ ITEMS = st.lists(st.text("ab é,;[", min_size=1, max_size=4), max_size=4)
 
 
 @given(TEXTS, st.sampled_from(["words", "characters"]), st.booleans())
-def test_text_is_cut_into_the_same_tokens(text, by, lowercase):
+def test_text_is_split_into_the_same_tokens(text, by, lowercase):
     from tpuexp.registry.features.sequence import token_ops
 
     wanted = tokens.split_text([text], by, reversible=False, lowercase=lowercase)[0].as_py()
@@ -35,7 +35,7 @@ def test_text_is_cut_into_the_same_tokens(text, by, lowercase):
 def test_items_are_the_same(items, separator, as_list):
     from tpuexp.registry.features.sequence import token_ops
 
-    text = repr(items) if as_list else tokens.joined(items, separator)
+    text = repr(items) if as_list else tokens.join_items(items, separator)
     wanted = tokens.split_items([text], separator)[0].as_py()
     assert token_ops.split_items([text], separator).numpy()[0].decode() == wanted
 

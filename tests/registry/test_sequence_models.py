@@ -48,14 +48,14 @@ def decoder_and_memory(beam_size):
     return decoder, memory, real
 
 
-def log_odds(decoder, memory, real, targets):
-    return keras.ops.log_softmax(decoder.taught(memory, real, targets, same)).numpy()
+def log_probabilities(decoder, memory, real, targets):
+    return keras.ops.log_softmax(decoder.teacher_forced(memory, real, targets, same)).numpy()
 
 
-def test_greedy_decoding_with_its_cache_agrees_with_the_taught_decoder():
+def test_greedy_decoding_with_its_cache_agrees_with_teacher_forcing():
     decoder, memory, real = decoder_and_memory(1)
     written = decoder(memory, real).numpy()
-    best = log_odds(decoder, memory, real, written)[..., END:].argmax(axis=-1) + END
+    best = log_probabilities(decoder, memory, real, written)[..., END:].argmax(axis=-1) + END
     assert (best == written)[written > 0].all() and len(np.unique(written, axis=0)) > 1
 
 
@@ -65,7 +65,9 @@ def test_a_wide_beam_finds_what_trying_every_sequence_finds():
     every = np.array([[*body, END, 0, 0][:STEPS] for body in bodies], "int32")
     ranks = []
     for tokens in every:
-        logs = log_odds(decoder, memory, real, np.tile(tokens, (12, 1)))[:, range(STEPS), tokens]
+        logs = log_probabilities(decoder, memory, real, np.tile(tokens, (12, 1)))[
+            :, range(STEPS), tokens
+        ]
         ranks.append(logs[:, tokens > 0].sum(axis=1) / ((5 + np.sum(tokens > 0)) / 6) ** 0.6)
     written = decoder(memory, real).numpy()
     assert (written == every[np.argmax(ranks, axis=0)]).all()
@@ -86,7 +88,7 @@ def test_the_hparams_set_shapes_the_transformer_unless_a_key_does():
 
 
 @pytest.mark.slow
-def test_a_transformer_learns_to_reverse_and_its_saved_model_writes_the_datas_symbols():
+def test_a_transformer_learns_to_reverse_and_its_saved_model_generates_the_datas_symbols():
     arguments = table(save_table("t.csv", reversals(1500, 0)), "back")
     small = ("model.width=32", "model.depth=1", "model.beam_size=2", "hparams.dropout=0")
     quick = ("hparams.epochs=12", "hparams.batch_size=32", "hparams.learning_rate=0.01")

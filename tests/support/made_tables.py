@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tpuexp.registry.features.floats import unpacked
+from tpuexp.registry.features.floats import unpack_rows
 
 from samples import records_of
 
@@ -79,4 +79,4 @@ def stored(split, name):
 def stored_numbers(split, name):
     import pyarrow as pa
 
-    return unpacked(pa.array(stored(split, name), pa.binary()))
+    return unpack_rows(pa.array(stored(split, name), pa.binary()))

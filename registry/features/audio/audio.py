@@ -1,31 +1,46 @@
+"""The input type `audio`."""
+
+from __future__ import annotations
+
+import math
 from collections.abc import Sequence
 from dataclasses import field, replace
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
 
 from tpuexp import Graph, register
+from tpuexp.typing import Array, Tensor
 
-from ..sequence.steps import (
-    Encoder,
-    Steps,
+from ..sequence.base import Encoder, SequentialInput
+from ..statistics import (
+    Lengths,
+    Moments,
     count_lengths,
-    covering,
-    cut_note,
-    merged_lengths,
-    share_cut,
+    length_quantile,
+    merge_lengths,
+    merge_moments,
+    moments_of,
+    standard_deviations,
+    truncated_share,
+    truncation_note,
 )
-from ..statistics import deviations, merged_moments, moments_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
 
 _DEFAULT_RATE = 16_000
-_FRAMES_A_SECOND = 100
-_LONGEST_DEFAULT = 30.0
-_MOST_STEPS = 256
+_FRAME_RATE = 100
+_MAX_DEFAULT_SECONDS = 30.0
+_MAX_STEPS = 256
+
+_Summary = tuple[Moments, Lengths]
 
 
 @register("audio")
-class Audio(Steps):
+class Audio(SequentialInput):
     """A recording, as a log-mel spectrogram of 100 frames a second."""
 
     raw_type = "file"
@@ -44,19 +59,19 @@ class Audio(Steps):
     @property
     def shape(self) -> tuple[int, ...]:
         """The last of each frame's values is 1, and 0 for padding."""
-        return (round((self.seconds or _LONGEST_DEFAULT) * _FRAMES_A_SECOND), self.bands + 1)
+        return (round((self.seconds or _MAX_DEFAULT_SECONDS) * _FRAME_RATE), self.bands + 1)
 
     def describe(self) -> str:
-        return f"up to {self.seconds:g} s at {self.sample_rate:,} Hz{cut_note(self.cut)}"
+        return f"up to {self.seconds:g} s at {self.sample_rate:,} Hz{truncation_note(self.cut)}"
 
-    def store(self, value: Any) -> bytes:
+    def store(self, value: object) -> bytes:
         from .spectrogram import spectrogram
 
         if value is None:
             return b""
-        # More than is kept, so that the peak is the same before and after `seconds` is fitted.
-        seconds = max(self.seconds or 0, _LONGEST_DEFAULT) + 1
-        frames = spectrogram(value, self.sample_rate, self.bands, seconds, _FRAMES_A_SECOND)
+        # Read more than is kept, so that the peak does not change once `seconds` is fitted.
+        seconds = max(self.seconds or 0, _MAX_DEFAULT_SECONDS) + 1
+        frames = spectrogram(value, self.sample_rate, self.bands, seconds, _FRAME_RATE)
         return bytes(frames.astype("<f2").tobytes())
 
     def explain(self) -> str:
@@ -69,30 +84,30 @@ class Audio(Steps):
             "Cut the frames to fit, or add frames of zeros."
         )
 
-    def shown(self, stored: Any) -> Any:
-        """The spectrogram, with low pitches at the bottom."""
+    def shown(self, stored: bytes) -> str | Array:
+        """Return the spectrogram as pixels, with low pitches at the bottom."""
         frames = np.frombuffer(stored, "<f2").reshape(-1, self.bands)[: self.shape[0]]
         if not len(frames):
             return ""
         levels = frames.T[::-1].astype(np.float32) - frames.min()
         return (255 * levels / (levels.max() or 1)).astype(np.uint8)
 
-    def summarize(self, stored: Any) -> list[Any]:
+    def summarize(self, stored: pa.Array) -> _Summary:
         clips = [np.frombuffer(clip, "<f2").reshape(-1, self.bands) for clip in stored.to_pylist()]
         frames = np.concatenate(clips).astype(np.float64)
-        return [moments_of(frames), count_lengths([len(clip) for clip in clips])]
+        return moments_of(frames), count_lengths([len(clip) for clip in clips])
 
-    def merge(self, summary: list[Any], other: list[Any]) -> list[Any]:
-        return [merged_moments(summary[0], other[0]), merged_lengths(summary[1], other[1])]
+    def merge(self, summary: _Summary, other: _Summary) -> _Summary:
+        return merge_moments(summary[0], other[0]), merge_lengths(summary[1], other[1])
 
-    def fit(self, summary: list[Any]) -> Self:
+    def fit(self, summary: _Summary) -> Self:
         moments, lengths = summary
-        usual = min(max(covering(lengths, 0.99) / _FRAMES_A_SECOND, 0.05), _LONGEST_DEFAULT)
+        usual = min(max(length_quantile(lengths, 0.99) / _FRAME_RATE, 0.05), _MAX_DEFAULT_SECONDS)
         fitted = replace(self, seconds=self.seconds or usual, means=moments[1])
-        cut = share_cut(lengths, fitted.shape[0])
-        return replace(fitted, deviations=deviations(moments), cut=cut)
+        cut = truncated_share(lengths, fitted.shape[0])
+        return replace(fitted, deviations=standard_deviations(moments), cut=cut)
 
-    def parse(self, stored: Any) -> Any:
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
         count, size = self.shape[0], 2 * self.bands
@@ -102,22 +117,22 @@ class Audio(Steps):
         real = tf.sequence_mask(tf.strings.length(stored) // size, count, tf.float32)[..., None]
         return tf.concat([(frames - self.means) / self.deviations * real, real], axis=-1)
 
-    def embedded(self, value: Any, width: int) -> tuple[Any, Any]:
+    def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """A step spans several frames, and more of them in a long recording."""
         from keras import layers, ops
 
-        stride = max(2, -(-value.shape[1] // _MOST_STEPS))
+        stride = max(2, math.ceil(value.shape[1] / _MAX_STEPS))
         steps = layers.Conv1D(width, 2 * stride + 1, stride, "same", activation="relu")(value)
         real = value[:, ::stride, -1]
-        is_first = ops.cumsum(ops.ones_like(real), axis=1) < 2  # a blank keeps one step
+        is_first = ops.cumsum(ops.ones_like(real), axis=1) < 2  # A missing value keeps one step.
         return steps, ops.maximum(real, ops.cast(is_first, "float32"))
 
-    def encode(self, value: Any, graph: Graph) -> Any:
-        return self.encoded_by(self.encoder, value, graph)
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+        return self.encode_with(self.encoder, value, graph)
 
 
-def rate_for(recordings: Sequence[Any]) -> int:
-    """The default rate, or less if a sample of these has nothing above that."""
+def rate_for(recordings: Sequence[object]) -> int:
+    """Return the default sample rate, or the highest of a few recordings if that is lower."""
     from .spectrogram import sample_rate_of
 
     rates = filter(None, map(sample_rate_of, recordings[:: len(recordings) // 32 + 1]))

@@ -1,21 +1,25 @@
-"""Draws how each square image of a batch is to be varied. It is a few numbers, and no pixels."""
+"""Draws random augmentations of square images, and applies them in the input pipeline."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-Tensor = Any
-Drawn = dict[str, Tensor]
+from .in_step import LUMA, Drawn, blend_images, per_image
 
-LUMA = (0.299, 0.587, 0.114)
-_MOST_STRETCH = math.log(4 / 3)
+if TYPE_CHECKING:
+    from tpuexp.config.hparams import Augmentation
+
+_MAX_LOG_STRETCH = math.log(4 / 3)
 
 
-def draw(settings: Any, side: int, uniform: Callable[[int], Tensor]) -> Drawn:
-    """`uniform(n)` gives n rows of random numbers, with a column for each image.
+def draw(settings: Augmentation, side: int, uniform: Callable[[int], tf.Tensor]) -> Drawn:
+    """Draw how each image of a batch is varied. That takes a few numbers, and no pixels.
 
+    `uniform(n)` gives n rows of random numbers, with a column for each image. In the result,
     `flips` says whether rows and columns are reversed. `crop`, or `turn` if it also rotates, is the
     affine map from a pixel of the result to the source. `color` has the factors of brightness,
     contrast and saturation.
@@ -28,14 +32,15 @@ def draw(settings: Any, side: int, uniform: Callable[[int], Tensor]) -> Drawn:
         to_source = _to_source(side, settings.crop, settings.rotation, draws[2:7])
         drawn["turn" if settings.rotation else "crop"] = to_source
     if settings.color:
-        drawn["color"] = 1 + settings.color * _either_way(tf.stack(draws[7:], axis=1))
+        drawn["color"] = 1 + settings.color * _signed(tf.stack(draws[7:], axis=1))
     return drawn
 
 
-def draw_mixing(settings: Any, side: int, seed: Tensor, count: int) -> Drawn:
-    """Mixup or cutmix. With both on, each gets half of the images.
+def draw_mixing(settings: Augmentation, side: int, seed: tf.Tensor, count: int) -> Drawn:
+    """Draw the parameters of mixup or cutmix. With both on, each gets half of the images.
 
-    An image keeps `blend` of each pixel, but none where `rows` and `columns` cross: `share` in all.
+    An image keeps `blend` of each pixel, but nothing where `rows` and `columns` cross. `share` is
+    how much of it is left in all.
     """
     seeds = tf.unstack(tf.random.split(seed, 4))
     blend, rows, columns = tf.ones([count]), tf.zeros([count, side]), tf.zeros([count, side])
@@ -50,73 +55,63 @@ def draw_mixing(settings: Any, side: int, seed: Tensor, count: int) -> Drawn:
     return {"blend": blend, "rows": rows, "columns": columns, "share": blend * (1 - patched)}
 
 
-def mixed(images: Tensor, others: Tensor, drawn: Drawn) -> Tensor:
-    """In plain arithmetic, so for the tensors of any backend."""
-    patch = drawn["rows"][:, :, None, None] * drawn["columns"][:, None, :, None]
-    kept = each(drawn["blend"]) * (1 - patch)
-    return kept * images + (1 - kept) * others
-
-
-def each(values: Tensor) -> Tensor:
-    """One value for each image, shaped to meet its pixels."""
-    return values[:, None, None, None]
-
-
-def _to_source(side: int, crop: float, degrees: float, draws: list[Tensor]) -> Tensor:
-    """One resampling crops and rotates, which is faster and blurs less than two."""
+def _to_source(side: int, crop: float, degrees: float, draws: list[tf.Tensor]) -> tf.Tensor:
+    """Return one affine map for the crop and the rotation: resampling twice would blur more."""
     area_draw, stretch_draw, across, down, turn = draws
     area = 1 - crop * area_draw
-    # No more stretched than still fits inside the image.
-    stretch = tf.exp(_either_way(stretch_draw) * tf.minimum(_MOST_STRETCH, -tf.math.log(area)))
+    # The crop is stretched only as far as it still fits inside the image.
+    stretch = tf.exp(_signed(stretch_draw) * tf.minimum(_MAX_LOG_STRETCH, -tf.math.log(area)))
     width, height = tf.sqrt(area * stretch), tf.sqrt(area / stretch)
-    angle = _either_way(turn) * math.radians(degrees)
+    angle = _signed(turn) * math.radians(degrees)
     middle = (side - 1) / 2
-    x = middle + _either_way(across) * (1 - width) * side / 2
-    y = middle + _either_way(down) * (1 - height) * side / 2
+    x = middle + _signed(across) * (1 - width) * side / 2
+    y = middle + _signed(down) * (1 - height) * side / 2
 
     xx, xy = tf.cos(angle) * width, -tf.sin(angle) * height
     yx, yy = tf.sin(angle) * width, tf.cos(angle) * height
     return tf.stack([xx, xy, x - (xx + xy) * middle, yx, yy, y - (yx + yy) * middle], axis=1)
 
 
-def _patch(area: Tensor, side: int, seed: Tensor) -> list[Tensor]:
-    """The rows and the columns of one square for each image, cut off where it crosses the edge."""
+def _patch(area: tf.Tensor, side: int, seed: tf.Tensor) -> list[tf.Tensor]:
+    """Return the rows and the columns of one square for each image, clipped at the edges."""
     centres = tf.random.stateless_uniform([2, area.shape[0], 1], seed) * side
     pixels = tf.range(side, dtype=tf.float32) + 0.5
     is_inside = tf.abs(pixels - centres) < tf.sqrt(area)[:, None] * side / 2
     return list(tf.unstack(tf.cast(is_inside, tf.float32)))
 
 
-def _beta(alpha: float, count: int, seed: Tensor) -> Tensor:
+def _beta(alpha: float, count: int, seed: tf.Tensor) -> tf.Tensor:
     first, second = tf.unstack(tf.random.stateless_gamma([2, count], seed, alpha, dtype=tf.float64))
     return tf.cast(first / (first + second), tf.float32)
 
 
-def _either_way(draw: Tensor) -> Tensor:
+def _signed(draw: tf.Tensor) -> tf.Tensor:
     return 2 * draw - 1
 
 
-def augment(images: Tensor, settings: Any, seed: Tensor) -> Tensor:
+def augment(images: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Tensor:
     count, side = images.shape[:2]
     drawn = draw(settings, side, lambda rows: tf.random.stateless_uniform([rows, count], seed))
     for axis, name in ((2, "horizontal"), (1, "vertical")):
         if settings.flip in (name, "both"):
-            is_flipped = each(drawn["flips"][:, axis - 1])
+            is_flipped = per_image(drawn["flips"][:, axis - 1])
             images = tf.where(is_flipped, tf.reverse(images, [axis]), images)
     if (to_source := drawn.get("turn", drawn.get("crop"))) is not None:
-        images = _resampled(images, to_source)
+        images = _resample(images, to_source)
     if "color" in drawn:
-        images = _recolored(images, *map(each, tf.unstack(drawn["color"], axis=1)))
+        images = _recolor(images, *map(per_image, tf.unstack(drawn["color"], axis=1)))
     return images
 
 
-def mix(images: Tensor, others: Tensor, settings: Any, seed: Tensor) -> tuple[Tensor, Tensor]:
-    """Mixup or cutmix, and each image's share in the result."""
+def mix(
+    images: tf.Tensor, others: tf.Tensor, settings: Augmentation, seed: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Apply mixup or cutmix, and also return each image's share in the result."""
     drawn = draw_mixing(settings, images.shape[1], seed, images.shape[0])
-    return mixed(images, others, drawn), drawn["share"]
+    return blend_images(images, others, drawn), drawn["share"]
 
 
-def _resampled(images: Tensor, to_source: Tensor) -> Tensor:
+def _resample(images: tf.Tensor, to_source: tf.Tensor) -> tf.Tensor:
     moved = tf.raw_ops.ImageProjectiveTransformV3(
         images=images,
         transforms=tf.pad(to_source, [[0, 0], [0, 2]]),
@@ -128,7 +123,9 @@ def _resampled(images: Tensor, to_source: Tensor) -> Tensor:
     return tf.ensure_shape(moved, images.shape)
 
 
-def _recolored(images: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+def _recolor(
+    images: tf.Tensor, brightness: tf.Tensor, contrast: tf.Tensor, saturation: tf.Tensor
+) -> tf.Tensor:
     if images.shape[-1] == 3:
         grey = tf.reduce_sum(images * LUMA, axis=-1, keepdims=True)
         images = grey + saturation * (images - grey)

@@ -4,22 +4,23 @@ import contextlib
 import errno
 import io
 import warnings
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tpuexp import UnusableValue, UserError
+from tpuexp.typing import Array
 
-MAX_PIXELS = 250_000_000  # above a 200-megapixel phone camera
+MAX_PIXELS = 250_000_000  # More than a 200-megapixel phone camera makes.
 
-# Not every format that Pillow knows: some of the others start outside programs.
+# Pillow knows more formats, but it starts outside programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 _FILTER = Image.Resampling.BICUBIC
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata that we do not use
+warnings.filterwarnings("ignore", module=r"PIL\.")  # They are about metadata that we do not use.
 with contextlib.suppress(ImportError):
     import pi_heif
 
@@ -27,44 +28,44 @@ with contextlib.suppress(ImportError):
 Image.init()
 
 
-def stored_photo(
-    value: Any, size: int, channels: int, resize: str, *, as_pixels: bool = False
+def store_photo(
+    value: bytes | Path | Array, size: int, channels: int, resize: str, *, as_pixels: bool = False
 ) -> bytes:
-    """The pixels at `size`, or the file itself if it is a shorter JPEG that needs no change."""
+    """Return the pixels at `size`, or the file itself if it is a smaller JPEG of that size."""
     mode = "RGB" if channels == 3 else "L"
     if isinstance(value, np.ndarray):
-        return _fitted(_converted(Image.fromarray(value), mode), size, resize).tobytes()
-    content = _content(value)
+        return _resize(_convert_mode(Image.fromarray(value), mode), size, resize).tobytes()
+    content = _read_bytes(value)
     try:
-        with _opened(content) as image:
+        with _open(content) as image:
             is_ready = (image.format, image.mode, image.size) == ("JPEG", mode, (size, size))
             is_ready &= not as_pixels
-            image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster when reduced
+            image.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster when reduced.
             image.load()
             is_upright = _orientation(image) == 1
             if is_ready and is_upright and _is_whole_jpeg(content, size * size * channels):
                 return content
             if not is_upright:
                 ImageOps.exif_transpose(image, in_place=True)
-            return _fitted(_converted(image, mode), size, resize).tobytes()
+            return _resize(_convert_mode(image, mode), size, resize).tobytes()
     except Image.DecompressionBombError as error:
         raise UnusableValue(f"it has over {MAX_PIXELS:,} pixels") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UnusableValue(f"it is damaged ({error})") from error
 
 
-def as_png(pixels: Any) -> bytes:
+def as_png(pixels: Array) -> bytes:
     file = io.BytesIO()
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     image.save(file, "PNG", compress_level=0)
     return file.getvalue()
 
 
-def _content(value: Any) -> bytes:
+def _read_bytes(value: bytes | Path) -> bytes:
     try:
-        content: bytes = value if isinstance(value, bytes) else value.read_bytes()
+        content = value if isinstance(value, bytes) else value.read_bytes()
     except OSError as error:
-        # Any other error may pass, and must not be cached as a skipped photo.
+        # Any other error may be temporary, and must not be cached as a skipped photo.
         if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
             raise UserError(f"Cannot read {value}: {error.strerror or error}.") from error
         raise UnusableValue(f"it cannot be read ({error.strerror})") from error
@@ -73,7 +74,7 @@ def _content(value: Any) -> bytes:
     return content
 
 
-def _opened(content: bytes) -> Image.Image:
+def _open(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
@@ -85,10 +86,10 @@ def _opened(content: bytes) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> Any:
+def _orientation(image: Image.Image) -> object:
     try:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (OSError, ValueError, SyntaxError):  # broken metadata does not spoil the pixels
+    except (OSError, ValueError, SyntaxError):  # Broken metadata does not spoil the pixels.
         return 1
 
 
@@ -97,9 +98,9 @@ def _is_whole_jpeg(content: bytes, pixel_bytes: int) -> bool:
     return len(content) < pixel_bytes and content.endswith(b"\xff\xd9")
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
+def _convert_mode(image: Image.Image, mode: str) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _eight_bit(image)  # Pillow's own conversion clips, to an all-white image
+        image = _to_eight_bit(image)  # Pillow's conversion would clip it to all white.
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -108,7 +109,7 @@ def _converted(image: Image.Image, mode: str) -> Image.Image:
     return image.convert(mode)
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _to_eight_bit(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     if image.mode.startswith("I;16") or image.format in ("PNG", "PPM"):
         white = 65535
@@ -119,7 +120,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
 
 
-def _fitted(image: Image.Image, size: int, resize: str) -> Image.Image:
+def _resize(image: Image.Image, size: int, resize: str) -> Image.Image:
     if resize == "crop":
         return ImageOps.fit(image, (size, size), _FILTER)
     if resize == "stretch":

@@ -1,35 +1,37 @@
-"""What `photos` does with Pillow, in TensorFlow's ops for a SavedModel."""
+"""Decodes photos with TensorFlow's ops, for a SavedModel, as `decoding` does with Pillow."""
 
 from functools import partial
-from typing import Any
 
 import tensorflow as tf
+
+from .in_step import LUMA
 
 _REDUCTIONS = (1, 2, 4, 8)
 _EXIF_BYTES = 70_000
 # The EXIF entry of the orientation, in each byte order, up to the byte that holds its value.
 _ORIENTATION_ENTRIES = (b"\x01\x12\0\x03\0\0\0\x01\0", b"\x12\x01\x03\0\x01\0\0\0")
-_LUMA = (0.299, 0.587, 0.114)
 
 
-def pixels_of(files: Any, size: int, channels: int, resize: str) -> Any:
-    def one(content: Any) -> Any:
-        def fitted() -> Any:
+def decode_photos(files: tf.Tensor, size: int, channels: int, resize: str) -> tf.Tensor:
+    def decode_one(content: tf.Tensor) -> tf.Tensor:
+        def decode() -> tf.Tensor:
             is_jpeg = tf.io.is_jpeg(content)
-            image = tf.cond(is_jpeg, lambda: _jpeg(content, size), lambda: _on_white(content))
+            image = tf.cond(
+                is_jpeg, lambda: _decode_jpeg(content, size), lambda: _decode_on_white(content)
+            )
             if channels == 1:
-                image = tf.round(tf.reduce_sum(image * _LUMA, axis=-1, keepdims=True))
-            return _fitted(image, size, resize)
+                image = tf.round(tf.reduce_sum(image * LUMA, axis=-1, keepdims=True))
+            return _resize(image, size, resize)
 
         grey = tf.fill([size, size, channels], 128.0)
-        return tf.ensure_shape(tf.cond(content == "", lambda: grey, fitted), grey.shape)
+        return tf.ensure_shape(tf.cond(content == "", lambda: grey, decode), grey.shape)
 
-    plain = tf.autograph.experimental.do_not_convert(one)
-    return tf.map_fn(plain, files, fn_output_signature=tf.float32)
+    unconverted = tf.autograph.experimental.do_not_convert(decode_one)
+    return tf.map_fn(unconverted, files, fn_output_signature=tf.float32)
 
 
-def _jpeg(content: Any, size: int) -> Any:
-    """A large one is decoded at a fraction of its size, which changes its pixels a little."""
+def _decode_jpeg(content: tf.Tensor, size: int) -> tf.Tensor:
+    """A large JPEG is decoded at a fraction of its size, which changes its pixels a little."""
     side = tf.reduce_min(tf.io.extract_jpeg_shape(content)[:2])
     halvings = tf.reduce_sum(tf.cast(side // (2 * size) >= _REDUCTIONS[1:], tf.int32))
     decode = partial(tf.io.decode_jpeg, content, 3, dct_method="INTEGER_ACCURATE")
@@ -37,7 +39,7 @@ def _jpeg(content: Any, size: int) -> Any:
     return tf.cast(_upright(image, _orientation(content)), tf.float32)
 
 
-def _orientation(content: Any) -> Any:
+def _orientation(content: tf.Tensor) -> tf.Tensor:
     start = tf.strings.substr(content, 0, _EXIF_BYTES)
     octets = tf.io.decode_raw(start, tf.uint8, fixed_length=_EXIF_BYTES + 16)
     found = []
@@ -48,8 +50,8 @@ def _orientation(content: Any) -> Any:
     return tf.where((first >= 1) & (first <= 8), first, 1)
 
 
-def _upright(image: Any, orientation: Any) -> Any:
-    def is_among(*numbers: int) -> Any:
+def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    def is_among(*numbers: int) -> tf.Tensor:
         return tf.reduce_any(orientation == numbers)
 
     turned = tf.cond(orientation >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
@@ -57,9 +59,9 @@ def _upright(image: Any, orientation: Any) -> Any:
     return tf.reverse(turned, axes)
 
 
-def _on_white(content: Any) -> Any:
+def _decode_on_white(content: tf.Tensor) -> tf.Tensor:
     image = tf.io.decode_image(content, 0, expand_animations=False)
-    # As red, green, blue and alpha. The channel after the last is an opaque one.
+    # Which channels are red, green, blue and alpha. An opaque channel is appended to the image.
     order = tf.gather(
         [[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]], tf.shape(image)[2] - 1
     )
@@ -68,29 +70,31 @@ def _on_white(content: Any) -> Any:
     return tf.round(255 + (colour - 255) * alpha / 255)
 
 
-def _fitted(image: Any, size: int, resize: str) -> Any:
+def _resize(image: tf.Tensor, size: int, resize: str) -> tf.Tensor:
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     if resize == "crop":
         kept = tf.fill([2], tf.reduce_min(sides))
-        return _resampled(image, (sides - kept) / 2, kept, tf.constant([size, size]))
+        return _resample(image, (sides - kept) / 2, kept, tf.constant([size, size]))
     wanted = tf.constant([size, size])
     if resize == "pad":
         wanted = tf.maximum(tf.cast(tf.round(sides * size / tf.reduce_max(sides)), tf.int32), 1)
     before = (size - wanted) // 2
     margins = tf.stack([before, size - wanted - before], axis=1)
-    resized = _resampled(image, tf.zeros(2), sides, wanted)
+    resized = _resample(image, tf.zeros(2), sides, wanted)
     return tf.pad(resized, tf.concat([margins, [[0, 0]]], axis=0))
 
 
-def _resampled(image: Any, start: Any, length: Any, wanted: Any) -> Any:
-    """The box's columns and then its rows, rounded after each, with the same cubic filter."""
+def _resample(
+    image: tf.Tensor, start: tf.Tensor, length: tf.Tensor, wanted: tf.Tensor
+) -> tf.Tensor:
+    """Resample a box as Pillow does: the columns and then the rows, rounding after each."""
     scale, images = tf.cast(wanted, tf.float32) / length, image[None]
-    for is_now in ([False, True], [True, False]):
+    for is_resized in ([False, True], [True, False]):
         images = tf.raw_ops.ScaleAndTranslate(
             images=images,
-            size=tf.where(is_now, wanted, tf.shape(images)[1:3]),
-            scale=tf.where(is_now, scale, 1.0),
-            translation=tf.where(is_now, -start * scale, 0.0),
+            size=tf.where(is_resized, wanted, tf.shape(images)[1:3]),
+            scale=tf.where(is_resized, scale, 1.0),
+            translation=tf.where(is_resized, -start * scale, 0.0),
             kernel_type="keyscubic",
         )
         images = tf.clip_by_value(tf.floor(images + 0.5), 0, 255)

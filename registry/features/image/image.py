@@ -1,21 +1,34 @@
+"""The input type `image`."""
+
+from __future__ import annotations
+
 import math
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from annotated_types import Interval
 
 from tpuexp import Graph, InputFeature, register
+from tpuexp.typing import Array, Tensor
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from tpuexp.config.hparams import Augmentation
+
+    from .in_step import ImagesInStep
 
 Resize = Literal["crop", "pad", "stretch"]
 ImageSize = Annotated[int, Interval(ge=4, le=2048)]
 
 DEFAULT_SIZE = 224
-_ENCODED_SIDE = 32
+_MAX_ENCODED_SIDE = 32
 
 
 @register("image")
 class Image(InputFeature):
-    """A square image of values from 0 to 255. A blank is an even grey."""
+    """A square image of values from 0 to 255. A missing one is plain grey."""
 
     stored_as = "string"
     is_picture = True
@@ -32,30 +45,30 @@ class Image(InputFeature):
     def describe(self) -> str:
         return f"{self.size}×{self.size} {'colour' if self.channels == 3 else 'grey'} images"
 
-    def store(self, value: Any) -> bytes:
-        """From a path, a file's bytes or an array. Either pixels or a shorter JPEG are kept."""
-        from .decoding import stored_photo
+    def store(self, value: bytes | Path | Array | None) -> bytes:
+        """It takes a path, a file's bytes or an array, and keeps the pixels or a smaller JPEG."""
+        from .decoding import store_photo
 
         if value is None:
             return b"\x80" * math.prod(self.shape)
-        return stored_photo(value, self.size, self.channels, self.resize)
+        return store_photo(value, self.size, self.channels, self.resize)
 
-    def parse(self, stored: Any) -> Any:
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
-        return tf.cast(self._decoded(stored), tf.float32)
+        return tf.cast(self._decode(stored), tf.float32)
 
-    def _decoded(self, stored: Any) -> Any:
+    def _decode(self, stored: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
-        def from_pixels(pixels: Any) -> Any:
+        def from_pixels(pixels: tf.Tensor) -> tf.Tensor:
             return tf.reshape(tf.io.decode_raw(pixels, tf.uint8), [-1, *self.shape])
 
-        def from_either(one: Any) -> Any:
+        def from_either(one: tf.Tensor) -> tf.Tensor:
             image = tf.cond(
                 tf.strings.length(one) == length,
                 lambda: from_pixels(one)[0],
-                # Pillow's method, so that a photo gives the same pixels on either path.
+                # This is Pillow's method, so that a photo gives the same pixels on either path.
                 lambda: tf.io.decode_jpeg(one, self.channels, dct_method="INTEGER_ACCURATE"),
             )
             return tf.ensure_shape(image, self.shape)
@@ -67,12 +80,12 @@ class Image(InputFeature):
             lambda: tf.map_fn(from_either, stored, fn_output_signature=tf.uint8),
         )
 
-    def parse_raw(self, raw: Any) -> Any:
-        from .decoding_ops import pixels_of
+    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
+        from .decoding_ops import decode_photos
 
-        return pixels_of(raw, self.size, self.channels, self.resize)
+        return decode_photos(raw, self.size, self.channels, self.resize)
 
-    def raw_of(self, stored: Any) -> Any:
+    def raw_of(self, stored: bytes) -> bytes:
         from .decoding import as_png
 
         return as_png(self.shown(stored)) if len(stored) == math.prod(self.shape) else stored
@@ -90,41 +103,40 @@ class Image(InputFeature):
             "columns and channels, from 0 to 255: the model scales them itself."
         )
 
-    def shown(self, stored: Any) -> Any:
+    def shown(self, stored: bytes) -> Array:
         import numpy as np
 
-        from .decoding import stored_photo
+        from .decoding import store_photo
 
         if len(stored) != math.prod(self.shape):
-            stored = stored_photo(stored, self.size, self.channels, self.resize, as_pixels=True)
+            stored = store_photo(stored, self.size, self.channels, self.resize, as_pixels=True)
         return np.frombuffer(stored, np.uint8).reshape(self.shape)
 
-    def encode(self, value: Any, graph: Graph) -> Any:
-        """The pixels, averaged down to at most 32 a side."""
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+        """Flatten the pixels, after averaging them down to at most 32 a side."""
         from keras import layers
 
-        if self.size > _ENCODED_SIDE:
-            window = math.ceil(self.size / _ENCODED_SIDE)
+        if self.size > _MAX_ENCODED_SIDE:
+            window = math.ceil(self.size / _MAX_ENCODED_SIDE)
             value = layers.AveragePooling2D(window, padding="same")(value)
         return layers.Flatten()(layers.Rescaling(1 / 127.5, offset=-1)(value))
 
     def resized(self, side: int) -> Self:
         return replace(self, size=side)
 
-    def augment(self, values: Any, settings: Any, seed: Any) -> Any:
+    def augment(self, values: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Tensor:
         from .augmentation import augment
 
         return augment(values, settings, seed)
 
-    def mix(self, values: Any, others: Any, settings: Any, seed: Any) -> Any:
+    def mix(
+        self, values: tf.Tensor, others: tf.Tensor, settings: Augmentation, seed: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         from .augmentation import mix
 
         return mix(values, others, settings, seed)
 
-    def step_transform(self) -> Any:
+    def step_transform(self) -> ImagesInStep:
         from .in_step import ImagesInStep
 
-        replaced = ("parse", "augment", "mix")
-        if any(getattr(type(self), name) is not getattr(Image, name) for name in replaced):
-            return None  # a subclass has its own
-        return ImagesInStep(self.size, self._decoded)
+        return ImagesInStep(self.size, self._decode)

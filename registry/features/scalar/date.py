@@ -1,17 +1,26 @@
+"""The input type `date`."""
+
+from __future__ import annotations
+
 import math
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
+from tpuexp.typing import Array, Tensor
 
-from ..floats import as_floats, packed, unpacked
+from ..floats import as_floats, pack_rows, unpack_rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
 
 _DAY = 86_400
 _MONTH = _DAY * 365.2425 / 12
-# Each cycle's period, and its harmonics. Three tell all the days of a week apart.
+# Each cycle's period, and its harmonics. Three harmonics tell all the days of a week apart.
 _CYCLES = ((_DAY, 3), (7 * _DAY, 3), (_MONTH, 1), (12 * _MONTH, 2))
 
 
@@ -35,58 +44,59 @@ class Date(InputFeature):
     def describe(self) -> str:
         return " to ".join(str(np.datetime64(int(s // _DAY), "D")) for s in (self.first, self.last))
 
-    def store(self, value: Any) -> bytes:
-        """From seconds since 1970, a date, or ISO 8601 text."""
+    def store(self, value: object) -> bytes:
+        """It takes seconds since 1970, a date, or ISO 8601 text."""
         try:
             value = value.decode() if isinstance(value, bytes) else value
             if isinstance(value, str | date):
                 moment = datetime.fromisoformat(str(value))
                 value = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-            return bytes(_stored(as_floats([value]))[0].as_py())
+            return bytes(_pack_dates(as_floats([value]))[0].as_py())
         except (TypeError, ValueError) as error:
             raise UnusableValue(f"{str(value)[:40]!r} is not a date") from error
 
-    def store_all(self, values: Any) -> Any:
-        return None if isinstance(values, list) else _stored(as_floats(values))
+    def store_all(self, values: pa.Array) -> pa.Array | None:
+        return None if isinstance(values, list) else _pack_dates(as_floats(values))
 
-    def shown(self, stored: Any) -> str:
+    def shown(self, stored: bytes) -> str:
         seconds, _, is_known = np.frombuffer(stored, "<f8")
         moment = str(np.datetime64(int(seconds), "s")).removesuffix("T00:00:00")
         return moment.replace("T", " ") if is_known else ""
 
-    def summarize(self, stored: Any) -> list[float]:
-        seconds, _, is_known = unpacked(stored).T
+    def summarize(self, stored: pa.Array) -> list[float]:
+        seconds, _, is_known = unpack_rows(stored).T
         return self.merge(seconds[is_known > 0].tolist(), [])
 
     def merge(self, summary: list[float], other: list[float]) -> list[float]:
-        return [min(both), max(both)] if (both := summary + other) else []
+        both = summary + other
+        return [min(both), max(both)] if both else []
 
     def fit(self, summary: list[float]) -> Self:
         return replace(self, first=summary[0], last=summary[1]) if summary else self
 
-    def parse(self, stored: Any) -> Any:
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
-        return self._encoded(tf.io.decode_raw(stored, tf.float64))
+        return self._encode_parts(tf.io.decode_raw(stored, tf.float64))
 
-    def parse_raw(self, raw: Any) -> Any:
+    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         from .date_ops import date_parts
 
-        return self._encoded(date_parts(raw))
+        return self._encode_parts(date_parts(raw))
 
-    def raw_of(self, stored: Any) -> str:
+    def raw_of(self, stored: bytes) -> str:
         seconds, _, is_known = np.frombuffer(stored, "<f8")
         return str(np.datetime64(round(seconds * 1000), "ms")) if is_known else ""
 
     def explain(self) -> str:
         return (
             "Let p be [seconds since 1970 in UTC, (day of the month - 1) / days in that month, 1], "
-            "or zeros for a blank. First comes (2 * seconds - `first` - `last`) / (`last` - "
-            "`first`), clipped to -1 and 1, and 0 for a blank. Then comes the sine of p's dot "
-            f"product with each of {self._waves().T.tolist()}."
+            "or zeros for a missing value. First comes (2 * seconds - `first` - `last`) / (`last` "
+            "- `first`), clipped to -1 and 1, and 0 for a missing value. Then comes the sine of "
+            f"p's dot product with each of {self._waves().T.tolist()}."
         )
 
-    def _encoded(self, parts: Any) -> Any:
+    def _encode_parts(self, parts: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
         half = (self.last - self.first) / 2 or 1.0
@@ -94,26 +104,28 @@ class Date(InputFeature):
         columns = [tf.clip_by_value(elapsed, -1, 1), tf.sin(parts @ self._waves())]
         return tf.cast(tf.concat(columns, axis=1), tf.float32)
 
-    def encode(self, value: Any, graph: Graph) -> Any:
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
         from keras import layers
 
         return layers.Rescaling([float(self.trend)] + [1.0] * (value.shape[1] - 1))(value)
 
-    def _waves(self) -> Any:
-        """From what is stored to angles. A cycle that training never saw repeat is left out."""
+    def _waves(self) -> Array:
+        """Return the matrix from stored values to angles, for the cycles that training spans."""
         columns = []
         for period, harmonics in _CYCLES:
-            for harmonic in range(1, harmonics + 1) if self.last - self.first > period else ():
+            if self.last - self.first <= period:
+                continue
+            for harmonic in range(1, harmonics + 1):
                 turns = 2 * math.pi * harmonic
                 rates = (0, turns) if period == _MONTH else (turns / period, 0)
                 columns += [(*rates, 0), (*rates, math.pi / 2)]
         return np.array(columns or [(0, 0, 1)], float).T
 
 
-def _stored(seconds: Any) -> Any:
-    """The seconds, how far through its month they are, and 1. A blank is all zeros."""
+def _pack_dates(seconds: Array) -> pa.Array:
+    """Pack the seconds, how far through its month each date is, and 1; or zeros if missing."""
     is_known = np.abs(seconds) < timedelta.max.total_seconds()
     seconds = np.where(is_known, seconds, 0.0)
     days = (seconds // _DAY).astype("int64").astype("M8[D]")
     start, end = ((days.astype("M8[M]") + months).astype("M8[D]") for months in (0, 1))
-    return packed(np.column_stack([seconds, (days - start) / (end - start), is_known]))
+    return pack_rows(np.column_stack([seconds, (days - start) / (end - start), is_known]))

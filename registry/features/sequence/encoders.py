@@ -1,41 +1,44 @@
-"""Layers over a batch of steps. All are stock Keras, and none lets padding reach a real step."""
+"""Encoders of a batch of steps. All are stock Keras, and none lets padding affect a real step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from keras import layers, ops
 
-Dropout = Callable[[Any], Any]
+from tpuexp.typing import Array, Tensor
 
-_WIDTH_A_HEAD = 32
+Dropout = Callable[[Tensor], Tensor]
+
+_HEAD_WIDTH = 32
 
 
-def pooled(states: Any, mask: Any) -> Any:
-    """The mean and the maximum over the real steps."""
+def pool_steps(states: Tensor, mask: Tensor) -> Tensor:
+    """Return the mean and the maximum over the steps that are not padding."""
     mask = ops.expand_dims(mask, -1)
     mean = ops.sum(states * mask, axis=1) / ops.maximum(ops.sum(mask, axis=1), 1)
-    # Subtracted, since in a batch of one Keras would add the mask as if it were a bias.
+    # The mask is subtracted, since in a batch of one Keras would add it as if it were a bias.
     return layers.Concatenate()([mean, ops.max(states * mask - (1 - mask) * 1e4, axis=1)])
 
 
-def positioned(steps: Any, mask: Any) -> Any:
+def add_positions(steps: Tensor, mask: Tensor) -> Tensor:
     positions = ops.cumsum(ops.ones_like(mask, dtype="int32"), axis=1) - 1
     return steps + position_embedding(*steps.shape[1:])(positions)
 
 
-def position_embedding(steps: int, width: int) -> Any:
-    """Learned, but from sinusoids, in which neighbours are alike from the start."""
+def position_embedding(steps: int, width: int) -> layers.Embedding:
+    """Return a learned embedding that starts from sinusoids, in which neighbours are alike."""
     return layers.Embedding(steps, width, weights=_sinusoids(steps, width))
 
 
-def _sinusoids(steps: int, width: int) -> Any:
+def _sinusoids(steps: int, width: int) -> Array:
     rates = (4.0 * steps) ** (-(np.arange(width) // 2) * 2 / width) * np.pi / 2
     return np.sin(np.arange(steps)[:, None] * rates + np.arange(width) % 2 * np.pi / 2) * 0.5
 
 
-def attention_blocks(states: Any, mask: Any, depth: int, heads: int, dropout: Dropout) -> Any:
-    """Transformer blocks that normalise first, and so train without a long warm-up."""
+def attention_blocks(
+    states: Tensor, mask: Tensor, depth: int, heads: int, dropout: Dropout
+) -> Tensor:
+    """Apply pre-norm Transformer blocks, which train without a long warm-up."""
     width = states.shape[-1]
     visible = None if mask is None else ops.expand_dims(mask > 0, 1)
     for _ in range(depth):
@@ -47,11 +50,11 @@ def attention_blocks(states: Any, mask: Any, depth: int, heads: int, dropout: Dr
     return layers.LayerNormalization(epsilon=1e-5)(states)
 
 
-def _bag(steps: Any, mask: Any, depth: int, dropout: Dropout) -> Any:
+def _bag(steps: Tensor, mask: Tensor, depth: int, dropout: Dropout) -> Tensor:
     return dropout(steps)
 
 
-def _cnn(steps: Any, mask: Any, depth: int, dropout: Dropout) -> Any:
+def _cnn(steps: Tensor, mask: Tensor, depth: int, dropout: Dropout) -> Tensor:
     """Each layer is dilated twice as far as the one before."""
     for layer in range(depth):
         convolution = layers.Conv1D(
@@ -61,7 +64,7 @@ def _cnn(steps: Any, mask: Any, depth: int, dropout: Dropout) -> Any:
     return steps
 
 
-def _rnn(steps: Any, mask: Any, depth: int, dropout: Dropout) -> Any:
+def _rnn(steps: Tensor, mask: Tensor, depth: int, dropout: Dropout) -> Tensor:
     width = steps.shape[-1]
     for _ in range(depth):
         # XLA does not compile the cuDNN op that Keras would take on a GPU.
@@ -70,9 +73,9 @@ def _rnn(steps: Any, mask: Any, depth: int, dropout: Dropout) -> Any:
     return steps
 
 
-def _transformer(steps: Any, mask: Any, depth: int, dropout: Dropout) -> Any:
-    heads = max(steps.shape[-1] // _WIDTH_A_HEAD, 2)
-    return attention_blocks(dropout(positioned(steps, mask)), mask, depth, heads, dropout)
+def _transformer(steps: Tensor, mask: Tensor, depth: int, dropout: Dropout) -> Tensor:
+    heads = max(steps.shape[-1] // _HEAD_WIDTH, 2)
+    return attention_blocks(dropout(add_positions(steps, mask)), mask, depth, heads, dropout)
 
 
 ENCODERS = {"bag": _bag, "cnn": _cnn, "rnn": _rnn, "transformer": _transformer}

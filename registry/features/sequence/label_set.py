@@ -1,20 +1,28 @@
-from collections.abc import Mapping, Sequence
+"""The type `set`, as an input and as the output of multi-label classification."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
 
 from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
+from tpuexp.typing import Array, Tensor
 
-from ..scalar.category import Metrics
-from ..vocabulary import listed, natural_order
-from .tokens import FIRST, UNKNOWN, Tokenized, joined, split_items, token_numbers
+from ..vocabulary import describe_values, natural_order
+from .tokens import FIRST, UNKNOWN, Tokenized, TokenSummary, join_items, split_items
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
 
 
 @dataclass(kw_only=True)
 class _Set(Tokenized):
-    """Parsed to a 1 for each member, and last the number of members that training never saw."""
+    """Parses to a multi-hot vector, followed by the number of members that training never saw."""
 
     stored_as: ClassVar[Literal["string", "int64", "float32"]] = "string"
     fitted_keys: ClassVar[tuple[str, ...]] = ("vocabulary",)
@@ -27,27 +35,27 @@ class _Set(Tokenized):
         return (len(self.vocabulary) + 1,)
 
     def describe(self) -> str:
-        return listed(self.vocabulary, "member")
+        return describe_values(self.vocabulary, "member")
 
-    def store_all(self, values: Any) -> Any:
+    def tokenize(self, values: Iterable[object]) -> pa.Array:
         return split_items(values, self.separator)
 
-    def written(self, tokens: list[str]) -> str:
-        return joined(sorted(set(tokens), key=natural_order), self.separator)
+    def detokenize(self, tokens: list[str]) -> str:
+        return join_items(sorted(set(tokens), key=natural_order), self.separator)
 
-    def parse(self, stored: Any) -> Any:
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
-        numbers = token_numbers(stored, self.vocabulary)
-        places = tf.stack([tf.cast(numbers.value_rowids(), tf.int32), numbers.values], axis=1)
+        ids = self.token_ids(stored)
+        indices = tf.stack([tf.cast(ids.value_rowids(), tf.int32), ids.values], axis=1)
         shape = [tf.shape(stored)[0], FIRST + len(self.vocabulary)]
-        counts = tf.scatter_nd(places, tf.ones_like(numbers.values, tf.float32), shape)
+        counts = tf.scatter_nd(indices, tf.ones_like(ids.values, tf.float32), shape)
         return tf.concat([tf.minimum(counts[:, FIRST:], 1), counts[:, UNKNOWN, None]], axis=1)
 
 
 @register("set")
 class SetInput(_Set, InputFeature):
-    """Any number of members, in no order. Those that training never saw are passed over."""
+    """Any number of members, in no order. Those that training never saw are ignored."""
 
     raw_type = "items"
     network_keys = ("encoder", "width")
@@ -55,7 +63,7 @@ class SetInput(_Set, InputFeature):
     encoder: Literal["multi_hot", "embedding"] = "multi_hot"
     width: Annotated[int, Ge(1)] = 32
 
-    def parse_raw(self, raw: Any) -> Any:
+    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         from . import token_ops
 
         return self.parse(token_ops.split_items(raw, self.separator))
@@ -63,7 +71,7 @@ class SetInput(_Set, InputFeature):
     def explain(self) -> str:
         return "For each of `vocabulary`, 1 if it is a member and else 0; and then one more 0."
 
-    def encode(self, value: Any, graph: Graph) -> Any:
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
         from keras import layers
 
         members = value[:, :-1] if self.vocabulary else value * 0
@@ -74,41 +82,40 @@ class SetInput(_Set, InputFeature):
 
 @register("set")
 class Set(_Set, OutputFeature):
-    """Any number of labels at once. A blank cell is the empty set."""
+    """Any number of labels at once. An empty cell is the empty set."""
 
-    metrics: ClassVar[Metrics] = dict.fromkeys(
-        ("micro_f1", "macro_f1", "jaccard", "accuracy"), "maximize"
-    )
+    metrics = dict.fromkeys(("micro_f1", "macro_f1", "jaccard", "accuracy"), "maximize")
     network_keys = ("threshold",)
 
     threshold: Annotated[float, Interval(gt=0, lt=1)] = 0.5
 
-    def fit(self, summary: list[Any]) -> Self:
-        if not (labels := super().fit(summary).vocabulary):
+    def fit(self, summary: TokenSummary) -> Self:
+        labels = super().fit(summary).vocabulary
+        if not labels:
             raise UserError("the training split has no labels in it.")
         return replace(self, vocabulary=sorted(labels, key=natural_order))
 
-    def head(self, representation: Any, graph: Graph) -> Any:
+    def head(self, representation: Tensor, graph: Graph) -> Tensor:
         from keras import layers
 
         return layers.Dense(len(self.vocabulary), dtype="float32")(representation)
 
-    def activate(self, scores: Any) -> Any:
+    def activate(self, scores: Tensor) -> Tensor:
         from keras import layers
 
         return layers.Activation("sigmoid", dtype="float32")(scores)
 
-    def scores_of(self, activated: Any) -> Any:
-        shares = np.clip(activated.astype(np.float64), 1e-38, 1 - 1e-8)
-        return np.log(shares / (1 - shares)).astype(np.float32)
+    def scores_of(self, activated: Array) -> Array:
+        probabilities = np.clip(activated.astype(np.float64), 1e-38, 1 - 1e-8)
+        return np.asarray(np.log(probabilities / (1 - probabilities)), np.float32)
 
-    def decode_in_graph(self, scores: Any) -> Any:
+    def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
         from . import token_ops
 
         positions = tf.broadcast_to(tf.range(len(self.vocabulary)), tf.shape(scores))
-        return token_ops.joined(
+        return token_ops.join_tokens(
             self.vocabulary, positions, scores > self.logit_threshold, self.separator
         )
 
@@ -118,14 +125,14 @@ class Set(_Set, OutputFeature):
     def default_loss(self) -> str:
         return "binary_cross_entropy"
 
-    def decode(self, scores: Any) -> Sequence[Any]:
+    def decode(self, scores: Array) -> Sequence[str]:
         chosen = (
             [self.vocabulary[at] for at in np.flatnonzero(row)]
             for row in scores > self.logit_threshold
         )
-        return [joined(labels, self.separator) for labels in chosen]
+        return [join_items(labels, self.separator) for labels in chosen]
 
-    def probabilities(self, scores: Any) -> Mapping[str, Sequence[float]]:
+    def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
         columns = np.exp(-np.logaddexp(0, -scores.astype(np.float64))).T.tolist()
         return {f"probability_{n}": p for n, p in zip(self.vocabulary, columns, strict=True)}
 

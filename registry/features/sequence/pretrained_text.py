@@ -1,25 +1,43 @@
+"""The input type that `model=hub` turns a text input into."""
+
+from __future__ import annotations
+
 import base64
 import zlib
+from collections.abc import Iterable
 from dataclasses import field, replace
 from functools import lru_cache
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 from annotated_types import Ge
 
 from tpuexp import ConfigError, Graph, InputFeature, register
+from tpuexp.typing import Tensor
 
-from ...models.hub_extra import imported
+from ...models.hub_presets import import_extra
+from ..statistics import (
+    Lengths,
+    count_lengths,
+    length_quantile,
+    merge_lengths,
+    truncated_share,
+    truncation_note,
+)
 from ..vocabulary import as_texts
-from .steps import Lengths, count_lengths, covering, cut_note, merged_lengths, share_cut
 
-_MARKS = 2  # one at the start of a text, and one at its end
-_CHARACTERS_A_TOKEN = 64  # at most, in anything like text; a longer one is not tokenized in full
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
+    import tokenizers
+
+_SPECIAL_TOKENS = 2  # One starts a text, and one ends it.
+_MAX_TOKEN_CHARACTERS = 64  # It bounds how much of a long text has to be tokenized.
 
 
 @register("pretrained_text")
 class PretrainedText(InputFeature):
-    """What model=hub makes of a text: its own token ids, with -1 for padding."""
+    """A text as the token ids of model=hub's tokenizer, with -1 for padding."""
 
     stored_as = "string"
     dtype = "int32"
@@ -27,64 +45,73 @@ class PretrainedText(InputFeature):
     fitted_keys = ("tokenizer", "longest", "cut")
 
     length: Annotated[int, Ge(1)] | None = None
-    """The most tokens that are kept, besides the two marks."""
+    """The largest number of tokens that is kept, besides the two special ones."""
     longest: int = 510
     cut: float = 0.0
     tokenizer: str = field(default="", repr=False)
-    """All of it, so that a run needs no download to read new text."""
+    """The whole tokenizer, compressed, so that a run needs no download to read new text."""
 
     @classmethod
-    def of(cls, tokenizer_json: bytes, positions: int, length: int | None) -> Self:
-        packed, longest = base64.b64encode(zlib.compress(tokenizer_json)), positions - _MARKS
+    def for_tokenizer(cls, tokenizer_json: bytes, positions: int, length: int | None) -> Self:
+        packed, longest = (
+            base64.b64encode(zlib.compress(tokenizer_json)),
+            positions - _SPECIAL_TOKENS,
+        )
         if length and length > longest:
             raise ConfigError(f"This backbone reads at most {longest} tokens, not {length}.")
         return cls(length=length, longest=longest, tokenizer=packed.decode())
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return ((self.length or self.longest) + _MARKS,)
+        return ((self.length or self.longest) + _SPECIAL_TOKENS,)
 
     def describe(self) -> str:
-        return f"up to {self.length} of the backbone's tokens{cut_note(self.cut)}"
+        return f"up to {self.length} of the backbone's tokens{truncation_note(self.cut)}"
 
-    def store(self, value: Any) -> bytes:
-        return bytes(self.store_all([value])[0].as_py())
+    def store(self, value: object) -> bytes:
+        return self._tokenize([value])[0]
 
-    def store_all(self, values: Any) -> Any:
+    def store_all(self, values: pa.Array) -> pa.Array | None:
         import pyarrow as pa
 
+        return pa.array(self._tokenize(values), pa.binary())
+
+    def _tokenize(self, values: Iterable[object]) -> list[bytes]:
         if not self.tokenizer:
             raise self._declared_by_hand()
-        texts = [t[: self.longest * _CHARACTERS_A_TOKEN] for t in as_texts(values).to_pylist()]
-        # A text that spells out a mark, such as [SEP], gets no mark for it.
-        rows = _compiled(self.tokenizer).encode_batch(texts, encode_special_tokens=True)
-        # One more than is ever used, to tell what was cut; and ids from 1, as padding is zeros.
-        kept = (row.ids[:-1][: self.longest + _MARKS] + row.ids[-1:] for row in rows)
-        return pa.array(((np.array(ids, "<i4") + 1).tobytes() for ids in kept), pa.binary())
+        texts = [t[: self.longest * _MAX_TOKEN_CHARACTERS] for t in as_texts(values).to_pylist()]
+        # A text that spells out a special token, such as [SEP], does not get that token.
+        rows = _load_tokenizer(self.tokenizer).encode_batch(texts, encode_special_tokens=True)
+        # Keep one token too many, to tell what was truncated. Ids start at 1, as padding is 0.
+        kept = (row.ids[:-1][: self.longest + _SPECIAL_TOKENS] + row.ids[-1:] for row in rows)
+        return [(np.array(ids, "<i4") + 1).tobytes() for ids in kept]
 
     def explain(self) -> str:
         return (
-            "The token ids, marks included, by `tokenizer`: a Hugging Face tokenizer.json, in zlib "
-            "and base64. Cut a long text before its last mark, and fill a short one with -1."
+            "The token ids, special tokens included, by `tokenizer`: a Hugging Face "
+            "tokenizer.json, in zlib and base64. Truncate a long text before its end token, and "
+            "pad a short one with -1."
         )
 
-    def shown(self, stored: Any) -> str:
-        return str(_compiled(self.tokenizer).decode((np.frombuffer(stored, "<i4") - 1).tolist()))
+    def shown(self, stored: bytes) -> str:
+        return str(
+            _load_tokenizer(self.tokenizer).decode((np.frombuffer(stored, "<i4") - 1).tolist())
+        )
 
-    def summarize(self, stored: Any) -> Lengths:
+    def summarize(self, stored: pa.Array) -> Lengths:
         import pyarrow.compute as pc
 
-        return count_lengths(pc.binary_length(stored).to_numpy() // 4 - _MARKS)
+        return count_lengths(pc.binary_length(stored).to_numpy() // 4 - _SPECIAL_TOKENS)
 
     def merge(self, summary: Lengths, other: Lengths) -> Lengths:
-        return merged_lengths(summary, other)
+        return merge_lengths(summary, other)
 
     def fit(self, summary: Lengths) -> Self:
-        length = self.length or min(covering(summary, 0.99), self.longest)
-        return replace(self, length=length, cut=share_cut(summary, length))
+        length = self.length or min(length_quantile(summary, 0.99), self.longest)
+        return replace(self, length=length, cut=truncated_share(summary, length))
 
-    def parse(self, stored: Any) -> Any:
-        """A text that is cut keeps its end mark."""
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
+        """A truncated text keeps its end token."""
         import tensorflow as tf
 
         size, last = 4 * self.shape[0], tf.strings.length(stored) - 4
@@ -92,7 +119,7 @@ class PretrainedText(InputFeature):
         kept = start + tf.strings.substr(stored, -4, 4)
         return tf.io.decode_raw(kept, tf.int32, fixed_length=size) - 1
 
-    def encode(self, value: Any, graph: Graph) -> Any:
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
         raise self._declared_by_hand()
 
     def _declared_by_hand(self) -> ConfigError:
@@ -100,8 +127,8 @@ class PretrainedText(InputFeature):
 
 
 @lru_cache(maxsize=2)
-def _compiled(packed: str) -> Any:
+def _load_tokenizer(packed: str) -> tokenizers.Tokenizer:
     content = zlib.decompress(base64.b64decode(packed)).decode()
-    tokenizer = imported("tokenizers").Tokenizer.from_str(content)
+    tokenizer = import_extra("tokenizers").Tokenizer.from_str(content)
     tokenizer.padding = tokenizer.truncation = None
     return tokenizer.compile()

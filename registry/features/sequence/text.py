@@ -1,18 +1,34 @@
-"""`sequence` and `text`, as inputs and as outputs."""
+"""The types `sequence` and `text`, as inputs and as outputs."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
 
 from tpuexp import GeneratedFeature, Graph, register
+from tpuexp.typing import Array, Tensor
 
-from ..scalar.category import Metrics
-from .steps import Encoder, Steps
-from .tokens import FIRST, LONG_NUMBER, PADDING, WORD, InOrder, joined, split_items, split_text
+from .base import Encoder, SequentialInput
+from .tokens import (
+    FIRST,
+    LONG_NUMBER,
+    PADDING,
+    WORD,
+    TokenSequence,
+    TokenSummary,
+    join_items,
+    split_items,
+    split_text,
+)
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 
@@ -21,30 +37,30 @@ _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 class _Separated:
     separator: str = "space"
 
-    def store_all(self, values: Any) -> Any:
+    def tokenize(self, values: Iterable[object]) -> pa.Array:
         return split_items(values, self.separator)
 
-    def written(self, tokens: list[str]) -> str:
-        return joined(tokens, self.separator)
+    def detokenize(self, tokens: list[str]) -> str:
+        return join_items(tokens, self.separator)
 
 
 @dataclass(kw_only=True)
-class _TokensInput(InOrder, Steps):
+class _TokensInput(TokenSequence, SequentialInput):
     dtype = "int32"
     fitted_keys = ("vocabulary", "cut")
 
     encoder: Encoder = "cnn"
-    min_count: Annotated[int, Ge(1)] = 2  # so that the unknown token is trained too
+    min_count: Annotated[int, Ge(1)] = 2  # So the unknown token is trained too.
 
-    def embedded(self, value: Any, width: int) -> tuple[Any, Any]:
+    def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
         from keras import layers, ops
 
-        # Scaled, or the first layers' output would drown it.
-        vectors = layers.Embedding(self.places, width)(value) * width**0.5
+        # Without the scaling, the first layers' output would drown the embedding.
+        vectors = layers.Embedding(self.id_count, width)(value) * width**0.5
         return vectors, ops.cast(value > PADDING, "float32")
 
-    def encode(self, value: Any, graph: Graph) -> Any:
-        return self.encoded_by(self.encoder, value, graph)
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+        return self.encode_with(self.encoder, value, graph)
 
 
 @register("sequence")
@@ -53,18 +69,18 @@ class SequenceInput(_Separated, _TokensInput):
 
     raw_type = "items"
 
-    def parse_raw(self, raw: Any) -> Any:
+    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         from . import token_ops
 
         return self.parse(token_ops.split_items(raw, self.separator))
 
     def explain(self) -> str:
-        return f"Split it into tokens by `separator`. {self.numbering} Cut the numbers to fit."
+        return f"Split it into tokens by `separator`. {self.id_explanation} Cut the numbers to fit."
 
 
 @register("text")
 class TextInput(_TokensInput):
-    """Free text, cut into words or characters."""
+    """Free text, split into words or characters."""
 
     covered_share = 0.99
     raw_type = "text"
@@ -72,13 +88,13 @@ class TextInput(_TokensInput):
     tokens: Literal["words", "characters"] = "words"
     lowercase: bool = True
 
-    def store_all(self, values: Any) -> Any:
+    def tokenize(self, values: Iterable[object]) -> pa.Array:
         return split_text(values, self.tokens, reversible=False, lowercase=self.lowercase)
 
-    def written(self, tokens: list[str]) -> str:
+    def detokenize(self, tokens: list[str]) -> str:
         return (" " if self.tokens == "words" else "").join(tokens)
 
-    def parse_raw(self, raw: Any) -> Any:
+    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         from . import token_ops
 
         return self.parse(token_ops.split_text(raw, self.tokens, lowercase=self.lowercase))
@@ -87,19 +103,19 @@ class TextInput(_TokensInput):
         words = f"Replace {LONG_NUMBER} with 00000. The tokens are the RE2 matches of {WORD} ."
         return (
             "Make each run of white space one space, normalise to NFKD"
-            f"{', make it lower case' * self.lowercase} and trim it. "
+            f"{', make it lower case' if self.lowercase else ''} and trim it. "
             f"{words if self.tokens == 'words' else 'Each character is a token.'} "
-            f"{self.numbering} Cut the numbers to fit."
+            f"{self.id_explanation} Cut the numbers to fit."
         )
 
 
 @dataclass(kw_only=True)
-class TokensOutput(InOrder, GeneratedFeature):
-    """Its scores are the numbers of the tokens that the decoder wrote."""
+class TokensOutput(TokenSequence, GeneratedFeature):
+    """An output whose scores are the ids of the tokens that a decoder generated."""
 
     stored_as = "string"
     dtype = "int32"
-    metrics: ClassVar[Metrics] = dict.fromkeys(("sequence_accuracy", "token_accuracy"), "maximize")
+    metrics = dict.fromkeys(("sequence_accuracy", "token_accuracy"), "maximize")
     fitted_keys = ("vocabulary", "cut", "mean_length")
     network_keys = tuple(_DECODER)
 
@@ -114,12 +130,12 @@ class TokensOutput(InOrder, GeneratedFeature):
 
         return [TokenDecoder]
 
-    def fit(self, summary: list[Any]) -> Self:
+    def fit(self, summary: TokenSummary) -> Self:
         fitted, lengths = super().fit(summary), summary[1]
         kept = [min(int(length) + 1, fitted.shape[0]) for length in lengths]
         return replace(fitted, mean_length=float(np.average(kept, weights=list(lengths.values()))))
 
-    def head(self, representation: Any, graph: Graph) -> Any:
+    def head(self, representation: Tensor, graph: Graph) -> Tensor:
         from keras import ops
 
         from .decoder import TokenDecoder
@@ -130,52 +146,56 @@ class TokensOutput(InOrder, GeneratedFeature):
             states = ops.expand_dims(representation, 1)
             mask, chosen = ops.ones_like(states[:, :, 0]), {}
         shape = {key: getattr(self, key) or chosen.get(key, size) for key, size in _DECODER.items()}
-        return TokenDecoder(self.places, self.shape[0], **shape)(states, mask)
+        return TokenDecoder(self.id_count, self.shape[0], **shape)(states, mask)
 
-    def taught(self, generated: Any, targets: Any, dropout: Callable[[Any], Any]) -> Any:
-        decoder = generated._keras_history.operation  # Keras has no public way back to a layer
-        return decoder.taught(*decoder.input, targets, dropout)
+    def taught(
+        self, generated: Tensor, targets: Tensor, dropout: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        decoder = generated._keras_history.operation  # Keras has no public way back to a layer.
+        return decoder.teacher_forced(*decoder.input, targets, dropout)
 
     def default_loss(self) -> str:
         return "token_cross_entropy"
 
-    def decode(self, scores: Any) -> Sequence[Any]:
+    def decode(self, scores: Array) -> Sequence[str]:
         rows = (takewhile(lambda number: number >= FIRST, row) for row in scores.tolist())
-        return [self.written([self.vocabulary[number - FIRST] for number in row]) for row in rows]
+        return [
+            self.detokenize([self.vocabulary[number - FIRST] for number in row]) for row in rows
+        ]
 
     def explain(self) -> str:
-        return f"The tokens that were written. {self.numbering}"
+        return f"The tokens that were written. {self.id_explanation}"
 
-    def joined_in_graph(self, scores: Any, separator: str) -> Any:
+    def _join_in_graph(self, scores: tf.Tensor, separator: str) -> tf.Tensor:
         import tensorflow as tf
 
         from . import token_ops
 
         is_kept = tf.cumsum(tf.cast(scores < FIRST, tf.int32), axis=1) == 0
-        return token_ops.joined(self.vocabulary, scores - FIRST, is_kept, separator)
+        return token_ops.join_tokens(self.vocabulary, scores - FIRST, is_kept, separator)
 
 
 @register("sequence")
 class SequenceOutput(_Separated, TokensOutput):
-    """Symbols in order, written one by one by a Transformer decoder."""
+    """Symbols in order, generated one by one by a Transformer decoder."""
 
-    def decode_in_graph(self, scores: Any) -> Any:
-        return self.joined_in_graph(scores, self.separator)
+    def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
+        return self._join_in_graph(scores, self.separator)
 
 
 @register("text")
 class TextOutput(TokensOutput):
-    """Free text, written by a Transformer decoder a word or a character at a time."""
+    """Free text, generated by a Transformer decoder a word or a character at a time."""
 
     tokens: Literal["words", "characters"] = "words"
 
-    def store_all(self, values: Any) -> Any:
+    def tokenize(self, values: Iterable[object]) -> pa.Array:
         return split_text(values, self.tokens, reversible=True)
 
-    def written(self, tokens: list[str]) -> str:
+    def detokenize(self, tokens: list[str]) -> str:
         return "".join(tokens).strip()
 
-    def decode_in_graph(self, scores: Any) -> Any:
+    def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
-        return tf.strings.strip(self.joined_in_graph(scores, "none"))
+        return tf.strings.strip(self._join_in_graph(scores, "none"))

@@ -1,28 +1,52 @@
+"""The type `timeseries`, as an input and as the output of a forecast."""
+
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
 
 from tpuexp import ConfigError, Graph, Names, register
+from tpuexp.typing import Array, Tensor
 
 from ..floats import (
     as_float_list,
     as_floats,
-    packed,
-    rounded,
-    spelled,
-    standardized,
-    standardized_rows,
-    unpacked,
+    format_numbers,
+    pack_rows,
+    parse_rows,
+    round_to_float32,
+    standardize,
+    unpack_rows,
 )
-from ..scalar.regression import Regression
-from ..statistics import deviations, merged_moments, moments_of
-from .steps import Encoder, Steps, count_lengths, covering, cut_note, merged_lengths, share_cut
+from ..scalar.number import Regression
+from ..statistics import (
+    Lengths,
+    Moments,
+    count_lengths,
+    length_quantile,
+    merge_lengths,
+    merge_moments,
+    moments_of,
+    standard_deviations,
+    truncated_share,
+    truncation_note,
+)
+from .base import Encoder, SequentialInput
 
-_LONGEST_DEFAULT = 2048
-_LONGEST_DENSE = 512
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
+
+_MAX_DEFAULT_LENGTH = 2048
+_MAX_DENSE_LENGTH = 512
+
+# The moments of the values and of their distances from each series' mean, the lengths, and the
+# numerator and denominator of `persistence`.
+_Summary = tuple[Moments, Lengths, list[float]]
 
 
 @dataclass(kw_only=True)
@@ -31,55 +55,51 @@ class _Series:
     cut: float = 0.0
 
     def describe(self) -> str:
-        return f"{self.length} step{'s' * (self.length != 1)}{cut_note(self.cut)}"
+        steps = "1 step" if self.length == 1 else f"{self.length} steps"
+        return steps + truncation_note(self.cut)
 
-    def ordered(self, numbers: Any) -> Any:
+    def _in_stored_order(self, numbers: Array) -> Array:
         return numbers
 
-    def store(self, value: Any) -> bytes:
-        return bytes(self.ordered(as_float_list(value)).astype("<f8").tobytes())
+    def store(self, value: object) -> bytes:
+        return bytes(self._in_stored_order(as_float_list(value)).astype("<f8").tobytes())
 
-    def store_all(self, values: Any) -> Any:
+    def store_all(self, values: pa.Array) -> pa.Array | None:
         size = getattr(getattr(values, "type", None), "list_size", None)
         if not size or values.null_count:
             return None
-        return packed(self.ordered(as_floats(values.flatten()).reshape(-1, size)))
+        return pack_rows(self._in_stored_order(as_floats(values.flatten()).reshape(-1, size)))
 
-    def summarize(self, stored: Any) -> list[Any]:
-        """Moments of the values and their swings, the lengths, and the sums for `persistence`."""
+    def summarize(self, stored: pa.Array) -> _Summary:
         import pyarrow.compute as pc
 
-        rows = unpacked(stored)
-        swings = rows - np.array(moments_of(rows.T)[1])[:, None]
+        rows = unpack_rows(stored)
+        centred = rows - np.array(moments_of(rows.T)[1])[:, None]
         lengths = count_lengths(pc.binary_length(stored).to_numpy() // 8)
         products = np.zeros(2)
         if rows.shape[1] > 2:
             latest = rows[:, :2] - np.array(moments_of(rows[:, 1:].T)[1])[:, None]
             latest = latest[~np.isnan(latest).any(axis=1)]
             products = latest[:, 1] @ latest
-        moments = moments_of(np.column_stack([rows.ravel(), swings.ravel()]))
-        return [moments, lengths, products.tolist()]
+        moments = moments_of(np.column_stack([rows.ravel(), centred.ravel()]))
+        return moments, lengths, products.tolist()
 
-    def merge(self, summary: list[Any], other: list[Any]) -> list[Any]:
-        products = np.add(summary[2], other[2]).tolist()
-        return [
-            merged_moments(summary[0], other[0]),
-            merged_lengths(summary[1], other[1]),
-            products,
-        ]
+    def merge(self, summary: _Summary, other: _Summary) -> _Summary:
+        moments, lengths = merge_moments(summary[0], other[0]), merge_lengths(summary[1], other[1])
+        return moments, lengths, np.add(summary[2], other[2]).tolist()
 
-    def with_length(self, lengths: dict[str, int]) -> Self:
-        length = self.length or min(covering(lengths, 0.999), _LONGEST_DEFAULT)
-        return replace(self, length=length, cut=share_cut(lengths, length))
+    def _with_length(self, lengths: Lengths) -> Self:
+        length = self.length or min(length_quantile(lengths, 0.999), _MAX_DEFAULT_LENGTH)
+        return replace(self, length=length, cut=truncated_share(lengths, length))
 
 
 @register("timeseries")
-class TimeseriesInput(_Series, Steps):
-    """Numbers in order of time, with blanks allowed. A long one loses its oldest."""
+class TimeseriesInput(_Series, SequentialInput):
+    """Numbers in order of time, of which some may be missing. A long series loses its oldest."""
 
     raw_type = "numbers"
     fitted_keys = ("mean", "deviation", "swing", "persistence", "cut", "is_even")
-    network_keys = (*Steps.network_keys, "relative")
+    network_keys = (*SequentialInput.network_keys, "relative")
 
     encoder: Literal["auto", "dense"] | Encoder = "auto"
     relative: bool = False
@@ -91,46 +111,49 @@ class TimeseriesInput(_Series, Steps):
     persistence: float = 0.0
     """How much of a series' last distance from its mean is left a step later."""
     is_even: bool = True
+    """Whether all training series have the same length."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.length or 1, 2)
 
-    def ordered(self, numbers: Any) -> Any:
-        """The latest first, so that it has the same place in a series of any length."""
+    def _in_stored_order(self, numbers: Array) -> Array:
+        """The latest value comes first, so that it has the same position at any length."""
         return numbers[..., ::-1]
 
-    def shown(self, stored: Any) -> str:
+    def shown(self, stored: bytes) -> str:
         latest_first = np.frombuffer(stored, "<f8")
-        return "... " * (len(latest_first) > 24) + spelled(latest_first[:24][::-1])
+        text = format_numbers(latest_first[:24][::-1])
+        return f"... {text}" if len(latest_first) > 24 else text
 
-    def fit(self, summary: list[Any]) -> Self:
-        moments, lengths, (shared, own) = summary
-        overall, within = deviations(moments)
+    def fit(self, summary: _Summary) -> Self:
+        moments, lengths, (covariance, variance) = summary
+        overall, within = standard_deviations(moments)
         fitted = replace(self, mean=moments[1][0], deviation=overall, is_even=len(lengths) == 1)
-        fitted = replace(fitted, persistence=min(max(shared / own, 0.0), 1.5) if own else 0.0)
-        return replace(fitted.with_length(lengths), swing=min(within / overall, 1.0))
+        persistence = min(max(covariance / variance, 0.0), 1.5) if variance else 0.0
+        fitted = replace(fitted, persistence=persistence)
+        return replace(fitted._with_length(lengths), swing=min(within / overall, 1.0))
 
-    def parse(self, stored: Any) -> Any:
-        return standardized(stored, self.shape[0], self.mean, self.deviation)
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
+        return standardize(parse_rows(stored, self.shape[0]), self.mean, self.deviation)
 
-    def parse_raw(self, raw: Any) -> Any:
+    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         import tensorflow as tf
 
         filled = tf.pad(raw[:, ::-1], [[0, 0], [0, self.shape[0]]], constant_values=np.nan)
-        return standardized_rows(filled[:, : self.shape[0]], self.mean, self.deviation)
+        return standardize(filled[:, : self.shape[0]], self.mean, self.deviation)
 
-    def raw_of(self, stored: Any) -> Any:
+    def raw_of(self, stored: bytes) -> Array:
         return np.frombuffer(stored, "<f8")[::-1]
 
     def explain(self) -> str:
         return (
             "For each of the last `length` steps, the latest first: [(number - `mean`) / "
-            "`deviation`, 1]. A blank, and each step that a short series lacks, is [0, 0]."
+            "`deviation`, 1]. A missing value, or a step that a short series lacks, is [0, 0]."
         )
 
-    def level_and_moves(self, value: Any) -> tuple[Any, Any]:
-        """A series' mean, and its distances from it in units of `swing`."""
+    def level_and_residuals(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each series' mean, and its distances from it in units of `swing`."""
         from keras import ops
 
         numbers, known = value[:, :, 0], value[:, :, 1]
@@ -138,27 +161,27 @@ class TimeseriesInput(_Series, Steps):
         level = ops.sum(numbers, axis=1, keepdims=True) / count
         return level, (numbers - level) * known / self.swing
 
-    def embedded(self, value: Any, width: int) -> tuple[Any, Any]:
+    def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
         from keras import layers, ops
 
         known = value[:, :, 1]
-        places = ops.cumsum(ops.ones_like(known), axis=1)
+        ages = ops.cumsum(ops.ones_like(known), axis=1)
         # Without its age, pooling could not tell the latest steps from the others.
-        steps = ops.stack([self._numbers(value), known, 1 / places], axis=-1)
-        last = ops.maximum(ops.max(places * known, axis=1, keepdims=True), 1)
-        return layers.Dense(width, "gelu")(steps), ops.cast(places <= last, "float32")
+        steps = ops.stack([self._numbers(value), known, 1 / ages], axis=-1)
+        last = ops.maximum(ops.max(ages * known, axis=1, keepdims=True), 1)
+        return layers.Dense(width, "gelu")(steps), ops.cast(ages <= last, "float32")
 
-    def encode(self, value: Any, graph: Graph) -> Any:
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
         if self.encoder not in ("auto", "dense"):
-            return self.encoded_by(self.encoder, value, graph)
-        if self.encoder == "dense" or (self.is_even and self.shape[0] <= _LONGEST_DENSE):
+            return self.encode_with(self.encoder, value, graph)
+        if self.encoder == "dense" or (self.is_even and self.shape[0] <= _MAX_DENSE_LENGTH):
             return self._numbers(value)
-        return self.encoded_by("cnn", value, graph)
+        return self.encode_with("cnn", value, graph)
 
-    def _numbers(self, value: Any) -> Any:
-        from ..scalar.number_encoders import soft_clipped
+    def _numbers(self, value: Tensor) -> Tensor:
+        from ..scalar.number_encoders import soft_clip
 
-        return soft_clipped(self.level_and_moves(value)[1] if self.relative else value[:, :, 0])
+        return soft_clip(self.level_and_residuals(value)[1] if self.relative else value[:, :, 0])
 
 
 @register("timeseries")
@@ -170,36 +193,38 @@ class Timeseries(_Series, Regression):
     network_keys = (*Regression.network_keys, "continues")
 
     continues: Annotated[str, Names()] | None = None
-    """A timeseries input, from whose level it starts. It can then follow a trend anywhere."""
+    """A timeseries input whose level the forecast starts from, so that it can follow any trend."""
 
-    def fit(self, summary: list[Any]) -> Self:
+    def fit(self, summary: _Summary) -> Self:
         moments, lengths, _ = summary
-        fitted = self.with_length(lengths)
+        fitted = self._with_length(lengths)
         steps = fitted.length or 1
         return replace(
-            fitted, means=moments[1][:1] * steps, deviations=deviations(moments)[:1] * steps
+            fitted,
+            means=moments[1][:1] * steps,
+            deviations=standard_deviations(moments)[:1] * steps,
         )
 
-    def head(self, representation: Any, graph: Graph) -> Any:
+    def head(self, representation: Tensor, graph: Graph) -> Tensor:
         from keras import layers
 
         if self.continues is None:
             return super().head(representation, graph)
         past = graph.features.inputs.get(self.continues)
         if not isinstance(past, TimeseriesInput):
-            series = (n for n, f in graph.features.inputs.items() if f.name == "timeseries")
+            series = (n for n, f in graph.features.inputs.items() if f.base_type == "timeseries")
             raise ConfigError.unknown("timeseries input", self.continues, series)
-        level, moves = past.level_and_moves(graph.inputs[self.continues])
-        # The moves reach the head directly, so that a linear forecast is the least it can learn.
-        both = layers.Concatenate()([representation, moves])
+        level, residuals = past.level_and_residuals(graph.inputs[self.continues])
+        # The residuals reach the head directly, so that it can always learn a linear forecast.
+        both = layers.Concatenate()([representation, residuals])
         change = layers.Dense(len(self.means), kernel_initializer="zeros", dtype="float32")(both)
         scale, offset = past.deviation, past.mean - self.means[0]
-        in_own = layers.Rescaling(
+        to_output_scale = layers.Rescaling(
             scale / self.deviations[0], offset / self.deviations[0], dtype="float32"
         )
-        # Untrained, it is a fair forecast already: on a random walk, the last value.
-        return in_own(level + (moves[:, :1] * past.persistence + change) * past.swing)
+        # Even untrained, this is a fair forecast: for a random walk, it is the last value.
+        return to_output_scale(level + (residuals[:, :1] * past.persistence + change) * past.swing)
 
-    def decode(self, scores: Any) -> Sequence[Any]:
-        rows = rounded(self.in_own_units(scores), self.deviations[0]).tolist()
+    def decode(self, scores: Array) -> Sequence[object]:
+        rows = round_to_float32(self.in_data_units(scores), self.deviations[0]).tolist()
         return [row[0] if len(row) == 1 else " ".join(map(str, row)) for row in rows]

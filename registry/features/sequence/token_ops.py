@@ -1,10 +1,9 @@
-"""What `tokens` does with Arrow and Python, in TensorFlow's ops for a SavedModel."""
+"""Tokenizes with TensorFlow's ops, for a SavedModel, as `tokens` does with Arrow and Python."""
 
 import json
 import re
 import sys
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +11,16 @@ import pyarrow.compute as pc
 import tensorflow as tf
 from tensorflow import strings
 
+from tpuexp.typing import Array
+
 from .tokens import END_MARK, LONG_NUMBER, MARK, SEPARATORS, SPACES, WORD
 
 _ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|([-\d.]+))\s*"""
 _SPACE = r"[\s\pZ\x0b\x85]"
 
 
-def split_text(texts: Any, by: str, *, lowercase: bool) -> Any:
-    texts = _normalized(strings.regex_replace(texts, SPACES, " "), lowercase)
+def split_text(texts: tf.Tensor, by: str, *, lowercase: bool) -> tf.Tensor:
+    texts = _normalize(strings.regex_replace(texts, SPACES, " "), lowercase)
     texts = strings.regex_replace(texts, "^ +| +$", "")
     if by == "characters":
         return strings.regex_replace(texts, "(.)", rf"\1{MARK}") + END_MARK
@@ -27,7 +28,7 @@ def split_text(texts: Any, by: str, *, lowercase: bool) -> Any:
     return strings.regex_replace(texts, f" ?({WORD})", rf"\1{MARK}") + END_MARK
 
 
-def split_items(texts: Any, separator: str) -> Any:
+def split_items(texts: tf.Tensor, separator: str) -> tf.Tensor:
     texts = strings.regex_replace(texts, f"[{MARK}{END_MARK}]", " ")
     texts = strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", "")
     between = " " if separator == "list" else SEPARATORS.get(separator, separator)
@@ -42,18 +43,18 @@ def split_items(texts: Any, separator: str) -> Any:
     return strings.regex_replace(marked, f"^{MARK}+|({MARK}){MARK}+", r"\1") + END_MARK
 
 
-def joined(words: list[str], numbers: Any, is_kept: Any, separator: str) -> Any:
-    """In each row, the `words` with those `numbers` that are kept."""
+def join_tokens(words: list[str], ids: tf.Tensor, is_kept: tf.Tensor, separator: str) -> tf.Tensor:
+    """Join, in each row, the `words` with the ids that are kept."""
     if separator == "list":
         quoted = [json.dumps(word, ensure_ascii=False) for word in words]
-        return "[" + joined(quoted, numbers, is_kept, ", ") + "]"
-    rows = tf.gather(tf.constant(words, tf.string), tf.ragged.boolean_mask(numbers, is_kept))
+        return "[" + join_tokens(quoted, ids, is_kept, ", ") + "]"
+    rows = tf.gather(tf.constant(words, tf.string), tf.ragged.boolean_mask(ids, is_kept))
     return strings.reduce_join(rows, axis=1, separator=SEPARATORS.get(separator, separator))
 
 
-def _normalized(texts: Any, lowercase: bool) -> Any:
+def _normalize(texts: tf.Tensor, lowercase: bool) -> tf.Tensor:
     """TensorFlow has no Unicode normalisation, so it gets a table of the characters that change."""
-    points, replacements = _changing(lowercase)
+    points, replacements = _normalization_table(lowercase)
     given = strings.unicode_decode(texts, "UTF-8")
     found = tf.minimum(tf.searchsorted(points, given.values), len(points) - 1)
     same = strings.unicode_encode(given.values[:, None], "UTF-8")
@@ -64,10 +65,10 @@ def _normalized(texts: Any, lowercase: bool) -> Any:
 
 
 @cache
-def _changing(lowercase: bool) -> tuple[Any, list[str]]:
+def _normalization_table(lowercase: bool) -> tuple[Array, list[str]]:
     points = np.r_[1:0xD800, 0xE000 : sys.maxunicode + 1].astype(np.int32)
     characters = pa.array(points.view("U1").tolist())
-    plain = pc.utf8_normalize(characters, "NFKD")
-    plain = pc.utf8_lower(plain) if lowercase else plain
-    differs = pc.not_equal(plain, characters)
-    return points[differs.to_numpy(zero_copy_only=False)], plain.filter(differs).to_pylist()
+    normalized = pc.utf8_normalize(characters, "NFKD")
+    normalized = pc.utf8_lower(normalized) if lowercase else normalized
+    differs = pc.not_equal(normalized, characters)
+    return points[differs.to_numpy(zero_copy_only=False)], normalized.filter(differs).to_pylist()

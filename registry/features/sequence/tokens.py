@@ -1,55 +1,167 @@
-"""Cuts text into tokens, which a shard holds with a mark after each and an end token last."""
+"""Tokenizes text and lists, and holds the base classes of the types that are made of tokens.
+
+A shard holds an example's tokens as one string, with `MARK` after each and `END_MARK` last.
+"""
+
+from __future__ import annotations
 
 import ast
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from annotated_types import Ge
 
-from ..vocabulary import as_text, as_texts, commonest, counted, looked_up, merged
-from .steps import count_lengths, covering, cut_note, merged_lengths, share_cut
+from ..statistics import (
+    Lengths,
+    count_lengths,
+    length_quantile,
+    merge_lengths,
+    truncated_share,
+    truncation_note,
+)
+from ..vocabulary import Counts, as_text, as_texts, count_values, look_up, merge_counts, most_common
 
-PADDING, UNKNOWN, END, FIRST = range(4)
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
+
+PADDING, UNKNOWN, END, FIRST = range(4)  # Token ids. Those of the vocabulary start at FIRST.
 
 MARK, END_MARK = "\x1f", "\x1e"
 SPACES = r"[\s\pZ\x1e\x1f]+"
 LONG_NUMBER = r"\d{5,}"
-# Scripts that are written without spaces go by the character.
+# In scripts that are written without spaces, each character is a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = rf"[^\PL{_UNSPACED}](?:[^\PL{_UNSPACED}]|\pM)*|\pN+|[^ ]\pM*"
 SEPARATORS = {"space": " ", "none": "", "comma": ",", "semicolon": ";", "pipe": "|", "tab": "\t"}
+_MAX_DEFAULT_LENGTH = 512
+
+TokenSummary = tuple[Counts, Lengths]
 
 
-def split_text(values: Any, by: str, *, reversible: bool, lowercase: bool = False) -> Any:
+@dataclass(kw_only=True)
+class Tokenized(ABC):
+    """The storing and the vocabulary of `set`, `sequence` and `text`."""
+
+    min_count: Annotated[int, Ge(1)] = 1
+    max_tokens: Annotated[int, Ge(1)] = 20_000
+    vocabulary: list[str] = field(default_factory=list)
+
+    @abstractmethod
+    def tokenize(self, values: Iterable[object]) -> pa.Array:
+        """Return the stored string of each value."""
+
+    @abstractmethod
+    def detokenize(self, tokens: list[str]) -> str: ...
+
+    def store(self, value: object) -> bytes:
+        return str(self.tokenize([value])[0].as_py()).encode()
+
+    def store_all(self, values: pa.Array) -> pa.Array | None:
+        return self.tokenize(values)
+
+    def shown(self, stored: bytes) -> str:
+        return self.detokenize(as_text(stored).split(MARK)[:-1])
+
+    def raw_of(self, stored: bytes) -> str:
+        return self.shown(stored)
+
+    def summarize(self, stored: pa.Array) -> TokenSummary:
+        import pyarrow.compute as pc
+
+        rows = pc.split_pattern(as_texts(stored), MARK)
+        counts = count_values(rows.flatten())
+        del counts[END_MARK]
+        return counts, count_lengths(rows.value_lengths().to_numpy() - 1)
+
+    def merge(self, summary: TokenSummary, other: TokenSummary) -> TokenSummary:
+        return merge_counts(summary[0], other[0]), merge_lengths(summary[1], other[1])
+
+    def fit(self, summary: TokenSummary) -> Self:
+        return replace(self, vocabulary=most_common(summary[0], self.min_count, self.max_tokens))
+
+    def token_ids(self, stored: tf.Tensor) -> tf.RaggedTensor:
+        import tensorflow as tf
+
+        ids = {token: position for position, token in enumerate(self.vocabulary, FIRST)}
+        tokens = tf.strings.split(stored, MARK)
+        return tokens.with_values(look_up(tokens.values, ids | {END_MARK: END}, UNKNOWN))
+
+
+@dataclass(kw_only=True)
+class TokenSequence(Tokenized):
+    """Parses to token ids: those of the tokens, END if there is room for it, and then PADDING."""
+
+    covered_share: ClassVar[float] = 0.999
+    """The share of the training examples that the default `length` holds in full."""
+    id_explanation: ClassVar[str] = (
+        "A token's number is its position in `vocabulary`, counted from 3, or 1 if it is not "
+        "there. After the last comes 2, and then 0."
+    )
+
+    length: Annotated[int, Ge(1)] | None = None
+    """The largest number of tokens that is kept."""
+    cut: float = 0.0
+    """The share of the training examples that are truncated."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ((self.length or 0) + 1,)
+
+    @property
+    def id_count(self) -> int:
+        return FIRST + len(self.vocabulary)
+
+    def describe(self) -> str:
+        return f"up to {self.length} of {len(self.vocabulary):,} tokens{truncation_note(self.cut)}"
+
+    def fit(self, summary: TokenSummary) -> Self:
+        default = min(length_quantile(summary[1], self.covered_share), _MAX_DEFAULT_LENGTH)
+        length = self.length or default
+        return replace(super().fit(summary), length=length, cut=truncated_share(summary[1], length))
+
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
+        return self.token_ids(stored).to_tensor(shape=[None, *self.shape])
+
+
+def split_text(
+    values: Iterable[object], by: str, *, reversible: bool, lowercase: bool = False
+) -> pa.Array:
     """If `reversible`, a word keeps the space before it, so that joining gives the text again."""
     import pyarrow.compute as pc
 
     texts = pc.replace_substring_regex(as_texts(values), SPACES, " ")
-    if not reversible:  # one spelling for an accent, a ligature or a full-width letter
+    if not reversible:  # This gives one spelling to an accent, a ligature or a full-width letter.
         texts = pc.utf8_normalize(texts, "NFKD")
     texts = pc.utf8_trim(pc.utf8_lower(texts) if lowercase else texts, " ")
     if by == "characters":
-        return _ended(pc.replace_substring_regex(texts, "(.)", rf"\1{MARK}"))
-    if reversible:
-        return _ended(pc.replace_substring_regex(texts, f"( ?(?:{WORD}))", rf"\1{MARK}"))
-    # Phone and serial numbers never repeat, but that there is one says something.
-    texts = pc.replace_substring_regex(texts, LONG_NUMBER, "00000")
-    return _ended(pc.replace_substring_regex(texts, f" ?({WORD})", rf"\1{MARK}"))
+        token = "(.)"
+    elif reversible:
+        token = f"( ?(?:{WORD}))"
+    else:
+        # Phone and serial numbers never repeat, but the fact that there is one says something.
+        texts = pc.replace_substring_regex(texts, LONG_NUMBER, "00000")
+        token = f" ?({WORD})"
+    marked = pc.replace_substring_regex(texts, token, rf"\1{MARK}")
+    return pc.binary_join_element_wise(marked, END_MARK, "")
 
 
-def split_items(values: Any, separator: str) -> Any:
-    """From lists, or from text that has a list in brackets or items with a separator."""
+def split_items(values: Iterable[object], separator: str) -> pa.Array:
+    """Tokenize lists, or text that holds a list in brackets or items with a separator."""
     import pyarrow as pa
 
+    def mark(items: list[str]) -> str:
+        cleaned = (item.replace(MARK, " ").replace(END_MARK, " ") for item in items if item)
+        return "".join(item + MARK for item in cleaned) + END_MARK
+
     cells = values.to_pylist() if isinstance(values, pa.Array) else values
-    rows = (items_of(cell, separator) for cell in cells)
-    return _ended(pa.array(("".join(_marked(items)) for items in rows), pa.string()))
+    return pa.array((mark(items_of(cell, separator)) for cell in cells), pa.string())
 
 
-def items_of(value: Any, separator: str) -> list[str]:
+def items_of(value: object, separator: str) -> list[str]:
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [as_text(item) for item in value]
     text = as_text(value).strip()
@@ -59,11 +171,11 @@ def items_of(value: Any, separator: str) -> list[str]:
     if not between:
         return list(text)
     pieces = text.split(None if separator == "list" else between.strip(" ") or None)
-    return [item for piece in pieces if (item := piece.strip())]
+    return [piece.strip() for piece in pieces if piece.strip()]
 
 
 def bracketed_items(text: str) -> list[str] | None:
-    """Of a list as JSON or Python writes it."""
+    """Return the items of a list as JSON or Python writes it, or None if it is no such list."""
     if text[:1] + text[-1:] != "[]":
         return None
     for read in (json.loads, ast.literal_eval):
@@ -75,114 +187,7 @@ def bracketed_items(text: str) -> list[str] | None:
     return None
 
 
-def joined(items: list[str], separator: str) -> str:
+def join_items(items: list[str], separator: str) -> str:
     if separator == "list":
         return json.dumps(items, ensure_ascii=False)
     return SEPARATORS.get(separator, separator).join(items)
-
-
-def tokens_in(stored: bytes) -> list[str]:
-    return as_text(stored).split(MARK)[:-1]
-
-
-def summarize_tokens(stored: Any) -> list[Any]:
-    """How often each token occurs, and each length."""
-    import pyarrow.compute as pc
-
-    rows = pc.split_pattern(as_texts(stored), MARK)
-    counts = counted(rows.flatten())
-    del counts[END_MARK]
-    return [counts, count_lengths(rows.value_lengths().to_numpy() - 1)]
-
-
-def merged_tokens(summary: list[Any], other: list[Any]) -> list[Any]:
-    return [merged(summary[0], other[0]), merged_lengths(summary[1], other[1])]
-
-
-def token_numbers(stored: Any, vocabulary: list[str]) -> Any:
-    """A ragged batch, in which the vocabulary starts at FIRST."""
-    import tensorflow as tf
-
-    positions = {token: position for position, token in enumerate(vocabulary, FIRST)}
-    tokens = tf.strings.split(stored, MARK)
-    return tokens.with_values(looked_up(tokens.values, positions | {END_MARK: END}, UNKNOWN))
-
-
-def _marked(items: list[str]) -> Iterable[str]:
-    return (item.replace(MARK, " ").replace(END_MARK, " ") + MARK for item in items if item)
-
-
-def _ended(marked: Any) -> Any:
-    import pyarrow.compute as pc
-
-    return pc.binary_join_element_wise(marked, END_MARK, "")
-
-
-_LONGEST_DEFAULT = 512
-
-
-@dataclass(kw_only=True)
-class Tokenized(ABC):
-    min_count: Annotated[int, Ge(1)] = 1
-    max_tokens: Annotated[int, Ge(1)] = 20_000
-    vocabulary: list[str] = field(default_factory=list)
-
-    @abstractmethod
-    def store_all(self, values: Any) -> Any: ...
-
-    @abstractmethod
-    def written(self, tokens: list[str]) -> str: ...
-
-    def store(self, value: Any) -> bytes:
-        return str(self.store_all([value])[0].as_py()).encode()
-
-    def shown(self, stored: Any) -> str:
-        return self.written(tokens_in(stored))
-
-    def raw_of(self, stored: Any) -> str:
-        return self.shown(stored)
-
-    def summarize(self, stored: Any) -> list[Any]:
-        return summarize_tokens(stored)
-
-    def merge(self, summary: list[Any], other: list[Any]) -> list[Any]:
-        return merged_tokens(summary, other)
-
-    def fit(self, summary: list[Any]) -> Self:
-        return replace(self, vocabulary=commonest(summary[0], self.min_count, self.max_tokens))
-
-
-@dataclass(kw_only=True)
-class InOrder(Tokenized):
-    """Parsed to token numbers: the tokens, END if there is room for it, and then PADDING."""
-
-    covered_share: ClassVar[float] = 0.999
-
-    length: Annotated[int, Ge(1)] | None = None
-    """The most tokens that are kept."""
-    cut: float = 0.0
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return ((self.length or 0) + 1,)
-
-    @property
-    def places(self) -> int:
-        return FIRST + len(self.vocabulary)
-
-    def describe(self) -> str:
-        return f"up to {self.length} of {len(self.vocabulary):,} tokens{cut_note(self.cut)}"
-
-    def fit(self, summary: list[Any]) -> Self:
-        length = self.length or min(covering(summary[1], self.covered_share), _LONGEST_DEFAULT)
-        return replace(super().fit(summary), length=length, cut=share_cut(summary[1], length))
-
-    @property
-    def numbering(self) -> str:
-        return (
-            "A token's number is its position in `vocabulary`, counted from 3, or 1 if it is not "
-            "there. After the last comes 2, and then 0."
-        )
-
-    def parse(self, stored: Any) -> Any:
-        return token_numbers(stored, self.vocabulary).to_tensor(shape=[None, *self.shape])

@@ -15,7 +15,7 @@ from tpuexp import ConfigError, UnusableValue
 
 from ...features.floats import as_float_list
 from ...features.sequence.tokens import bracketed_items, items_of
-from ...features.vocabulary import plain, truth
+from ...features.vocabulary import as_boolean, canonical
 from ...problems.media import MEDIA
 from ..options import Reading
 from ..parse.columns import blanked, is_date, is_number
@@ -79,10 +79,10 @@ class Column:
             return _typed(medium)
         if self._cells.type != pa.string():
             return Verdict(unused_because="binary data")
-        values = {plain(value) for value in self._few.to_pylist()} if self._few else None
+        values = {canonical(value) for value in self._few.to_pylist()} if self._few else None
         if values and len(values) == 1 and len(self._cells) == len(self._survey.sample):
             return Verdict(unused_because="always the same")
-        if values and {truth(value) for value in values} == {False, True}:
+        if values and {as_boolean(value) for value in values} == {False, True}:
             return _typed("binary")
         if self._survey.odd[self.name] == [] and len(self._measures):
             return self._numeric(is_output)
@@ -135,7 +135,7 @@ class Column:
         return None
 
     def _numeric(self, is_output: bool) -> Verdict:
-        different = len({plain(cell) for cell in pc.unique(self._measures).to_pylist()})
+        different = len({canonical(cell) for cell in pc.unique(self._measures).to_pylist()})
         is_whole = pc.match_substring_regex(self._measures, r"^-?\d+([.,]0+)?$").false_count == 0
         repeats = 2 * different <= len(self._measures)
         if is_whole and repeats and (self.has_id_name or self._share(_CODE) > 0.01):
