@@ -1,3 +1,5 @@
+"""The forecast problem's config. `forecast_source` is imported late, since it loads Arrow."""
+
 from dataclasses import field
 from typing import Annotated
 
@@ -5,18 +7,18 @@ from annotated_types import Interval
 
 from tpuexp import Features, Location, Names, Problem, Source, register
 
-from ..tables.options import Reading
-from .table import READING_KEYS, Columns
+from ..tables.options import READ_KEYS, ReadOptions
+from .table import Columns
 
 Steps = Annotated[int, Interval(ge=1, le=10_000)]
 
 
 @register("forecast")
-class Forecast(Reading, Problem):
+class Forecast(ReadOptions, Problem):
     """The next steps of one or more series, from a window of their past. Split by time."""
 
     sweepable_keys = ("window", "inputs")
-    reading_keys = READING_KEYS
+    reading_keys = READ_KEYS
 
     path: Annotated[str, Location()]
     target: Columns
@@ -27,9 +29,9 @@ class Forecast(Reading, Problem):
     horizon: Steps = 1
 
     def declared(self) -> Features:
-        from .forecast_source import plan_forecast
+        from .forecast_source import infer_features
 
-        return plan_forecast(self)[1]
+        return infer_features(self)
 
     def open(self) -> Source:
         from .forecast_source import open_windows

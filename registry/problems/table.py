@@ -1,29 +1,30 @@
+"""The table problem's config. `table_source` is imported late, since it loads Arrow."""
+
 from collections.abc import Mapping, Sequence
-from dataclasses import field, fields
-from typing import Annotated, Any, Literal
+from dataclasses import field
+from typing import Annotated, Literal
 
 from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
+from tpuexp.typing import JsonObject, Tensor
 
-from ..tables.options import Reading
+from ..tables.options import READ_KEYS, ReadOptions
 
 Columns = Annotated[str | list[str], Names()]
 
-READING_KEYS = tuple(key.name for key in fields(Reading))
-
 
 @register("table")
-class Table(Reading, Problem):
+class Table(ReadOptions, Problem):
     """Columns of any types, in CSV, TSV, Parquet, JSON Lines or xlsx files."""
 
     sweepable_keys = ("inputs", "ignore")
-    reading_keys = (*READING_KEYS, "media_root")
+    reading_keys = (*READ_KEYS, "media_root")
     infers_last = True
 
     path: Annotated[str, Location()]
     target: Columns
     validation_path: Annotated[str, Location()] | None = None
     test_path: Annotated[str, Location()] | None = None
-    id: Columns | None = None  # by default, recognised
+    id: Columns | None = None  # by default, detected
     inputs: Columns | None = None  # by default, all other columns
     ignore: Columns = field(default_factory=list)
     split: Literal["auto", "random", "stratified", "time", "group", "column"] = "auto"
@@ -44,40 +45,40 @@ class Table(Reading, Problem):
                 key="problem.split_column",
             )
 
-    def settings_by_feature(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """A column may keep its settings while it is left out."""
-        from .table_source import surveyed
+    def settings_by_feature(self, names: Sequence[str]) -> dict[str, JsonObject]:
+        """Accept settings for any column of the table, even one that is not used."""
+        from .table_source import profile_of
 
-        by_column = super().settings_by_feature(surveyed(self).columns)
+        by_column = super().settings_by_feature(profile_of(self).columns)
         return {name: by_column[name] for name in names if name in by_column}
 
     def declared(self) -> Features:
-        from .table_source import opened
+        from .table_source import open_table
 
-        return opened(self).features
+        return open_table(self).features
 
     def open(self) -> Source:
-        from .table_source import opened
+        from .table_source import open_table
 
-        return opened(self).source
+        return open_table(self).source
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .table_source import open_new_rows
 
         return open_new_rows(self, location, features, labelled=labelled)
 
-    def cleaned(self, features: Features, name: str, value: Any) -> Any:
-        from ..tables.parse.requests import cleaned
+    def cleaned(self, features: Features, name: str, value: object) -> object:
+        from ..tables.parse.values import clean_value
 
-        return cleaned(self, features, name, value)
+        return clean_value(self, features, name, value)
 
-    def cleaned_in_graph(self, features: Features, name: str, raw: Any) -> Any:
-        from ..tables.parse.requests import cleaned_in_graph
+    def cleaned_in_graph(self, features: Features, name: str, raw: Tensor) -> Tensor:
+        from ..tables.parse.values import clean_in_graph
 
-        return cleaned_in_graph(self, features, name, raw)
+        return clean_in_graph(self, features, name, raw)
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
-        from .table_source import spelled_out
+    def infer(cls, values: Mapping[str, object]) -> JsonObject | None:
+        from .table_source import infer_config
 
-        return spelled_out(values)
+        return infer_config(cls, dict(values))

@@ -1,131 +1,137 @@
-"""The table problem at work: from its keys and its files to features and a source."""
+"""Opens the table problem: infers features from its files, and builds the source of examples."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from tpuexp import ConfigError, Features, Source, UserError, declare_feature, notify
+from tpuexp import ConfigError, Features, Part, Source, UserError, declare_feature, notify
+from tpuexp.typing import JsonObject
 
 from ..features.audio.audio import rate_for
 from ..tables import splitting
-from ..tables.examples import Examples, converter_for, root_of
-from ..tables.options import Reading
+from ..tables.examples import TableExamples, media_folder
+from ..tables.names import abridge, resolve_columns
+from ..tables.options import READ_KEYS, ReadOptions
 from ..tables.parse.columns import Conventions
-from ..tables.parse.values import MEDIA_TYPES, Converter, conventions_shown
-from ..tables.read.locations import find_files
-from ..tables.schema.inference import Column
-from ..tables.schema.leaks import leak_warnings
-from ..tables.schema.profile import Survey, survey
-from ..tables.schema.roles import Schema, Wishes, columns_named, infer_schema
+from ..tables.parse.values import CLASS_TYPES, MEDIA_TYPES, NUMERIC_TYPES, ColumnParser
+from ..tables.schema.inference import ColumnSample
+from ..tables.schema.profile import TableProfile, profile_table
+from ..tables.schema.roles import SchemaOverrides, infer_schema, leak_warnings
 from .row_splits import fractions_of, unused_fractions
-from .table import Table
 
-_CLASSES = ("binary", "category")
-_PATHS_TRIED = 20
+if TYPE_CHECKING:
+    from .forecast import Forecast
+    from .table import Table
+
+_PATHS_CHECKED = 20
 
 
-def surveyed(problem: Table) -> Survey:
+def profile_of(problem: Table | Forecast) -> TableProfile:
     targets = [problem.target] if isinstance(problem.target, str) else problem.target
-    return survey(find_files(problem.path), problem, targets)
+    return profile_table(problem.path, problem, expected=targets)
 
 
-def opened(problem: Table) -> "_Opened":
-    """A command asks several times, and inferring a wide table takes seconds."""
-    found = surveyed(problem)
-    kept = _kept(found.fingerprint, json.dumps(problem.to_config()))
-    if not kept:
-        kept.append(_Opened(problem, found))
-    return kept[0]
+def open_table(problem: Table) -> OpenTable:
+    """Open it only once: a command asks several times, and a wide table takes seconds."""
+    profile = profile_of(problem)
+    slot = _cache_slot(profile.fingerprint, json.dumps(problem.to_config()))
+    if not slot:
+        slot.append(OpenTable(problem, profile))
+    return slot[0]
 
 
 @lru_cache(maxsize=2)
-def _kept(fingerprint: str, config: str) -> list["_Opened"]:
+def _cache_slot(fingerprint: str, config: str) -> list[OpenTable]:
     return []
 
 
-class _Opened:
-    def __init__(self, problem: Table, found: Survey) -> None:
-        self._problem, self._survey = problem, found
-        self._remarks = list(found.notices)
-        self._split, self._split_column = self._chosen_split()
-        self.schema = infer_schema(found, problem, self._wishes())
+class OpenTable:
+    """A table problem with its schema inferred."""
+
+    def __init__(self, problem: Table, profile: TableProfile) -> None:
+        self._problem, self._profile = problem, profile
+        self._split, self._split_column = self._choose_split()
+        self.schema = infer_schema(profile, problem, self._overrides())
         self._check_media()
-        self.features = self._declared(self.schema)
-        self._converter = converter_for(found, self.features, problem, problem.media_root)
+        self.features = self._declare_features()
+        self._train = TableExamples(profile, self.features, problem, problem.media_root)
 
     @property
     def source(self) -> Source:
         problem, features = self._problem, self.features
         paths = {"validation": problem.validation_path, "test": problem.test_path}
-        own = {
-            name: Examples.at(path, features, problem, problem.media_root)
-            for name, path in paths.items()
-            if path
-        }
-        for name, examples in own.items():
+        held_out = {n: _examples(problem, path, features) for n, path in paths.items() if path}
+        tables = [self._train, *held_out.values()]
+        for name, examples in held_out.items():
             _check_held_out(examples, name, features)
-        train = Examples(self._survey, features, self._converter)
         splitter, how = self._splitter(paths)
 
-        def parts() -> dict[str, Any]:
-            return {"train": train.parts(splitter)} | {n: rows.parts() for n, rows in own.items()}
+        def parts() -> dict[str, list[Part]]:
+            others = {name: examples.parts() for name, examples in held_out.items()}
+            return {"train": self._train.parts(splitter), **others}
 
-        others = [notice for examples in own.values() for notice in examples.survey.notices]
+        remarks = [notice for examples in tables for notice in examples.profile.notices]
+        if self.schema.ids:
+            remarks.append(f"Id, carried to predictions: {', '.join(self.schema.ids)}")
+        if unused := [f"{name} ({reason})" for name, reason in self.schema.unused.items()]:
+            remarks.append(f"Left out: {abridge(unused, 8)}")
+        description = _describe(problem.path, self._profile)
         return Source(
-            description=", ".join([_described(problem.path, self._survey), *how]),
-            fingerprint=" ".join(examples.fingerprint() for examples in (train, *own.values())),
+            description=f"{description}, {how}" if how else description,
+            fingerprint=" ".join(examples.fingerprint() for examples in tables),
             features=features,
             parts=parts,
-            remarks=[*self._remarks, *others, *self._schema_remarks()],
-            warnings=[*unused_fractions(problem, own), *self.leaks],
+            remarks=remarks,
+            warnings=[*unused_fractions(problem, held_out), *self.leaks],
         )
 
     @cached_property
     def leaks(self) -> list[str]:
-        roles = (self.features.inputs, self.features.outputs)
-        types = ({name: feature.name for name, feature in role.items()} for role in roles)
-        return list(leak_warnings(self._survey.sample_block, self._converter, *types))
+        return list(leak_warnings(self._profile.sample, self._train.parser, self.features))
 
-    def _named(self, names: Any, key: str) -> list[str]:
-        return columns_named(names, self._survey.columns, f"problem.{key}")
+    def _columns(self, names: str | Sequence[str], key: str) -> list[str]:
+        return resolve_columns(names, self._profile.columns, f"problem.{key}")
 
-    def _wishes(self) -> Wishes:
+    def _overrides(self) -> SchemaOverrides:
         problem = self._problem
-        settings = problem.settings_by_feature(self._survey.columns)
-        left_out = self._named(problem.ignore, "ignore")
-        outputs = self._named(problem.target, "target")
-        # A group's name never comes again in validation, unless the user knows better.
+        settings = problem.settings_by_feature(self._profile.columns)
+        ignored = self._columns(problem.ignore, "ignore")
+        outputs = self._columns(problem.target, "target")
+        inputs = None
+        if problem.inputs is not None:
+            inputs = [n for n in self._columns(problem.inputs, "inputs") if n not in ignored]
+        # No group of the training split comes again in validation, so it is no input by default.
         if self._split in ("group", "column") and self._split_column not in (*settings, *outputs):
-            left_out.append(str(self._split_column))
-        inputs = None if problem.inputs is None else self._named(problem.inputs, "inputs")
-        if inputs is not None:
-            inputs = [name for name in inputs if name not in self._named(problem.ignore, "ignore")]
-        ids = None if problem.id is None else self._named(problem.id, "id")
-        return Wishes(outputs, ids, inputs, left_out, settings)
+            ignored.append(self._split_column)
+        ids = None if problem.id is None else self._columns(problem.id, "id")
+        return SchemaOverrides(outputs, ids=ids, inputs=inputs, ignored=ignored, settings=settings)
 
-    def _chosen_split(self) -> tuple[str, str | None]:
+    def _choose_split(self) -> tuple[str, str]:
+        """Return the method and its column, if any. `auto` looks for a column that names splits."""
         problem = self._problem
         if problem.split_column is not None:
-            return problem.split, self._named([problem.split_column], "split_column")[0]
-        for name in self._survey.columns if problem.split == "auto" else ():
-            cells = self._survey.distinct[name] or []
-            is_words = all(splitting.split_named(cell) and not cell[0].isdigit() for cell in cells)
-            is_split = is_words and "train" in map(splitting.split_named, cells) and len(cells) > 1
-            if is_split and name not in self._named(problem.target, "target"):
-                return "column", name
-        return problem.split, None
+            return problem.split, self._columns([problem.split_column], "split_column")[0]
+        if problem.split == "auto":
+            for name in self._profile.columns:
+                is_split = _names_splits(self._profile.distinct[name] or [])
+                if is_split and name not in self._columns(problem.target, "target"):
+                    return "column", name
+        return problem.split, ""
 
     def _check_media(self) -> None:
-        root = root_of(self._survey, self._problem.media_root)
-        converter = Converter(self._problem, Conventions(), root)
+        """Check that the files that a column names exist, and take the sample rate of audio."""
+        folder = media_folder(self._profile, self._problem.media_root)
+        parser = ColumnParser(self._problem, Conventions(), folder)
         for name, settings in self.schema.inputs.items():
-            cells = self._survey.sample[name]
+            cells = self._profile.sample.text(name)
             if settings["type"] in MEDIA_TYPES and cells.type == pa.string():
-                paths = list(map(converter.path, cells.drop_null()[:_PATHS_TRIED].to_pylist()))
+                paths = list(map(parser.path, cells.drop_null()[:_PATHS_CHECKED].to_pylist()))
                 if paths and not any(path.exists() for path in paths):
                     raise UserError(
                         f"The column {name} names files that are not there, such as {paths[0]}.",
@@ -135,99 +141,87 @@ class _Opened:
                 if settings["type"] == "audio":
                     settings.setdefault("sample_rate", rate_for(paths))
 
-    def _declared(self, schema: Schema) -> Features:
+    def _declare_features(self) -> Features:
+        schema, profile = self.schema, self._profile
         types = {name: s["type"] for name, s in (schema.inputs | schema.outputs).items()}
-        numeric = [n for n in types if types[n] in _CLASSES and self._survey.odd[n] == []]
+        numeric = [n for n in types if types[n] in CLASS_TYPES and profile.non_numbers[n] == {}]
+        conventions = Conventions.detect(profile.sample, types)
         return Features(
-            {name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
-            {name: declare_feature("output", name, s) for name, s in schema.outputs.items()},
-            tuple(schema.ids),
-            {"conventions": conventions_shown(self._survey, types), "numeric_classes": numeric},
+            inputs={name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
+            outputs={n: declare_feature("output", n, s) for n, s in schema.outputs.items()},
+            id_columns=tuple(schema.ids),
+            notes={"conventions": vars(conventions), "numeric_classes": numeric},
         )
 
-    def _schema_remarks(self) -> list[str]:
-        unused = [f"{name} ({reason})" for name, reason in self.schema.unused.items()]
-        more = f" and {len(unused) - 8:,} more" * (len(unused) > 8)
-        return [
-            *[f"Id, carried to predictions: {', '.join(self.schema.ids)}"] * bool(self.schema.ids),
-            *[f"Left out: {', '.join(unused[:8])}{more}"] * bool(unused),
-        ]
-
-    def _splitter(self, own_splits: Mapping[str, Any]) -> tuple[splitting.Splitter, list[str]]:
-        """With the words for it, if it is used."""
+    def _splitter(self, given_splits: Mapping[str, object]) -> tuple[splitting.Splitter, str]:
+        """Return the splitter, and its description if it holds any rows out."""
         split, column, seed = self._split, self._split_column, self._problem.split_seed
+        profile, parser = self._profile, self._train.parser
         if split == "column":
-            cells = self._survey.distinct[str(column)] or ()
-            own_splits = {**own_splits, **{str(splitting.split_named(c)): True for c in cells}}
-        fractions = fractions_of(self._problem, own_splits)
+            named = map(splitting.parse_split, profile.distinct[column] or ())
+            given_splits = {**given_splits, **dict.fromkeys(named, True)}
+        fractions = fractions_of(self._problem, given_splits)
         target, output = next(iter(self.features.outputs.items()))
         if split == "time":
             column = column or self._only_date()
-            kind = self._type_of(column, ("date", "number"))
-            splitter = splitting.by_time(self._survey, column, kind, self._converter, fractions)
+            if (kind := self._type_of(column)) not in NUMERIC_TYPES:
+                message = f"The column {column} holds neither dates nor numbers."
+                raise ConfigError(message, key="problem.split_column")
+            splitter = splitting.by_time(profile, column, kind, parser, fractions)
             how = f"split by the time in {column}"
         elif split == "group":
-            splitter = splitting.by_group(self._survey, str(column), fractions, seed)
+            splitter = splitting.by_group(profile, column, fractions, seed)
             how = f"split by the groups in {column}"
-        elif split == "stratified" or (split != "random" and output.name in _CLASSES):
+        elif split == "stratified" or (split != "random" and output.name in CLASS_TYPES):
             by = column if split == "stratified" and column else target
-            kind = output.name if by == target else self._type_of(by, None)
-            splitter = splitting.stratified(by, kind, self._converter, fractions, seed)
+            kind = output.name if by == target else self._type_of(by)
+            splitter = splitting.stratified(by, kind, parser, fractions, seed)
             how = f"stratified by {by}"
         else:
             splitter, how = splitting.at_random(fractions, seed), "split at random"
         if split == "column":
-            return splitting.by_column(str(column), splitter), [
-                f"split as the column {column} says"
-            ]
-        return splitter, [how] * any(fractions.values())
+            return splitting.by_column(column, splitter), f"split as the column {column} says"
+        return splitter, how if any(fractions.values()) else ""
 
     def _only_date(self) -> str:
         dates = [name for name, feature in self.features.inputs.items() if feature.name == "date"]
         if len(dates) != 1:
-            raise ConfigError(
-                "problem.split=time needs problem.split_column: the table has "
-                + (f"the dates {', '.join(dates)}." if dates else "no dates."),
-                key="problem.split",
-            )
+            found = f"the dates {', '.join(dates)}" if dates else "no dates"
+            message = f"problem.split=time needs problem.split_column: the table has {found}."
+            raise ConfigError(message, key="problem.split")
         return dates[0]
 
-    def _type_of(self, name: str, allowed: tuple[str, ...] | None) -> str:
-        settings = self.schema.inputs.get(name)
-        column = Column(self._survey, name, self._problem)
-        kind = (settings or column.verdict(is_output=False, is_alone=False).settings).get("type")
-        if allowed and kind not in allowed:
-            raise ConfigError(
-                f"The column {name} holds neither dates nor numbers.", key="problem.split_column"
-            )
-        return str(kind)
+    def _type_of(self, name: str) -> str:
+        column = ColumnSample(self._profile, name, self._problem)
+        return str((self.schema.inputs.get(name) or column.infer().settings).get("type"))
 
 
 def open_new_rows(problem: Table, location: str, features: Features, *, labelled: bool) -> Source:
-    examples = Examples.at(location, features, problem, problem.media_root)
+    examples, warnings = _examples(problem, location, features), []
     if not labelled:
-        examples.without_labels()
-    elif lacking := [name for name in features.outputs if name not in examples.labels]:
-        raise UserError(f"{location} has no {lacking[0]} to score against. Use `tpuexp predict`.")
-    lacks_ids = examples.ids != features.id_columns and not labelled
-    no_ids = f"There is no {' and '.join(features.id_columns)}, so the predictions have no ids."
+        examples.drop_labels()
+        if examples.ids != features.id_columns:
+            ids = " and ".join(features.id_columns)
+            warnings.append(f"There is no {ids}, so the predictions have no ids.")
+    elif missing := [name for name in features.outputs if name not in examples.labels]:
+        raise UserError(f"{location} has no {missing[0]} to score against. Use `tpuexp predict`.")
     return Source(
-        _described(location, examples.survey),
-        examples.fingerprint(),
-        replace(features, id_columns=examples.ids),
-        lambda: {"test": examples.parts()},
-        remarks=examples.survey.notices,
-        warnings=[no_ids] * lacks_ids,
+        description=_describe(location, examples.profile),
+        fingerprint=examples.fingerprint(),
+        features=replace(features, id_columns=examples.ids),
+        parts=lambda: {"test": examples.parts()},
+        remarks=examples.profile.notices,
+        warnings=warnings,
     )
 
 
-def spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
-    values = dict(values)
+def infer_config(problem_class: type[Table], values: JsonObject) -> JsonObject:
+    """Return the config that `tpuexp init` prints, with every inferred value written out."""
     if "target" not in values:
-        reading = Reading(**{f.name: values[f.name] for f in fields(Reading) if f.name in values})
-        values["target"] = survey(find_files(values["path"]), reading).columns[-1]
+        options = ReadOptions(**{key: values[key] for key in READ_KEYS if key in values})
+        values["target"] = profile_table(values["path"], options).columns[-1]
         notify(f"The last column, {values['target']}, is the target. --target names another.")
-    table = opened(Table(**values))
+    table = open_table(problem_class(**values))
     for warning in table.leaks:
         notify(warning, warning=True)
     schema, ignored = table.schema, values.get("ignore", [])
@@ -241,19 +235,30 @@ def spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check_held_out(examples: Examples, split: str, features: Features) -> None:
-    name = examples.survey.files[0].name
+def _examples(problem: Table, location: str, features: Features) -> TableExamples:
+    profile = profile_table(location, problem, expected=list(features.inputs))
+    return TableExamples(profile, features, problem, problem.media_root)
+
+
+def _names_splits(cells: list[str]) -> bool:
+    """Tell whether the cells are words such as train and test. Digits could mean anything."""
+    are_words = all(splitting.parse_split(cell) and not cell[0].isdigit() for cell in cells)
+    return are_words and len(cells) > 1 and "train" in map(splitting.parse_split, cells)
+
+
+def _check_held_out(examples: TableExamples, split: str, features: Features) -> None:
+    name = examples.profile.files[0].name
     if split == "test" and examples.ids != features.id_columns:
         raise UserError(
             f"{name} lacks the id column {' and '.join(features.id_columns)}.",
             'Add it, or do without ids: "problem.id=[]"',
         )
-    for output in features.outputs if split == "validation" else ():
-        if output not in examples.labels:
+    for output in features.outputs:
+        if split == "validation" and output not in examples.labels:
             raise UserError(f"{name} has no {output}, and so cannot be problem.validation_path.")
 
 
-def _described(location: str, found: Survey) -> str:
-    files = f" in {len(found.files):,} files" * (len(found.files) > 1)
-    shown = location.partition("?")[0] if location.startswith("http") else location
-    return f"{shown}, {found.rows:,} rows{files}"
+def _describe(location: str, profile: TableProfile) -> str:
+    files = f" in {len(profile.files):,} files" if len(profile.files) > 1 else ""
+    unsigned = location.partition("?")[0] if location.startswith("http") else location
+    return f"{unsigned}, {profile.rows:,} rows{files}"

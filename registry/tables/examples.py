@@ -1,108 +1,98 @@
-"""A surveyed table as a source's parts, one for each file."""
+"""Turns a profiled table into a source's parts, one for each file."""
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 import tpuexp
 from tpuexp import Features, Part, Rows, UserError
 
 from .blocks import Block
-from .names import match_columns
-from .options import Reading
-from .parse.columns import Conventions
-from .parse.values import MEDIA_TYPES, Converter, ids_of
+from .names import abridge, match_columns
+from .options import ReadOptions
+from .parse.values import MEDIA_TYPES, ColumnParser
 from .read.formats import TableFile
-from .read.locations import find_files
-from .schema.inference import Column
-from .schema.profile import Survey, survey
+from .schema.inference import ColumnSample
+from .schema.profile import TableProfile
 from .splitting import Splitter
 
 
-class Examples:
-    """The rows of some files, read as these features. Their columns may be spelt differently."""
+class TableExamples:
+    """A table's rows, read as the given features. Its column names may differ in case."""
 
-    def __init__(self, found: Survey, features: Features, converter: Converter) -> None:
-        self.survey, self._converter = found, converter
-        self._sources = match_columns([*features.id_columns, *features.all], found.columns)
+    def __init__(
+        self, profile: TableProfile, features: Features, options: ReadOptions, root: str | None
+    ) -> None:
+        self.profile = profile
+        self.parser = ColumnParser.of(features, options, media_folder(profile, root))
+        self._sources = match_columns([*features.id_columns, *features.all], profile.columns)
         if missing := [name for name in features.inputs if name not in self._sources]:
-            more = f" and {len(missing) - 5:,} more" * (len(missing) > 5)
             raise UserError(
-                f"{found.files[0].name} lacks the column {', '.join(missing[:5])}{more}.",
-                f"It has {', '.join(found.columns[:24])}{', ...' * (len(found.columns) > 24)}.",
+                f"{profile.files[0].name} lacks the column {abridge(missing)}.",
+                f"It has {abridge(profile.columns, 24)}.",
             )
         has_ids = all(name in self._sources for name in features.id_columns)
         self.ids = features.id_columns if has_ids else ()
         self.labels = [name for name in features.outputs if self._has_values(name)]
         self._types = {name: features.all[name].name for name in (*features.inputs, *self.labels)}
 
-    @classmethod
-    def at(
-        cls, location: str, features: Features, reading: Reading, media_root: str | None
-    ) -> "Examples":
-        found = survey(find_files(location), reading, list(features.inputs))
-        return cls(found, features, converter_for(found, features, reading, media_root))
-
-    def without_labels(self) -> None:
+    def drop_labels(self) -> None:
         self._types = {name: kind for name, kind in self._types.items() if name not in self.labels}
         self.labels = []
 
     def fingerprint(self) -> str:
-        """The files that a sample of the rows names count too."""
-        stamps = hashlib.sha256()
+        """Fingerprint the table, and the media files that its sampled rows name."""
+        media = hashlib.sha256()
         for name, kind in self._types.items():
-            cells = self.survey.sample[self._sources[name]]
+            cells = self.profile.sample.text(self._sources[name])
             if kind in MEDIA_TYPES and cells.type == pa.string():
-                paths = map(self._converter.path, cells.drop_null().to_pylist())
-                stamps.update(ascii([_stamp(path) for path in paths]).encode())
-        return f"{self.survey.fingerprint} {self.labels} {stamps.hexdigest()}"
+                paths = map(self.parser.path, cells.drop_null().to_pylist())
+                media.update(ascii([_file_stamp(path) for path in paths]).encode())
+        return f"{self.profile.fingerprint} {self.labels} {media.hexdigest()}"
 
     def parts(self, splitter: Splitter | None = None) -> list[Part]:
         parts, start = [], 0
-        for file in self.survey.files:
-            read = partial(self._rows, file, start, splitter)
-            parts.append(Part(read, file.rows))
+        for file in self.profile.files:
+            parts.append(Part(partial(self._read, file, start, splitter), file.rows))
             start += file.rows
         return parts
 
     def _has_values(self, name: str) -> bool:
         source = self._sources.get(name)
-        return bool(source and not Column(self.survey, source, self._converter.reading).is_blank)
+        return bool(source and not ColumnSample(self.profile, source, self.parser.options).is_empty)
 
-    def _rows(self, file: TableFile, start: int, splitter: Splitter | None) -> Iterator[Rows]:
-        for own in file.blocks():
-            block, first = self._renamed(own), start + own.first
-            values = {n: self._converter.values(block, n, kind) for n, kind in self._types.items()}
-            yield Rows(ids_of(block, self.ids, first), values, splitter and splitter(block, first))
-
-    def _renamed(self, block: Block) -> Block:
+    def _read(self, file: TableFile, file_start: int, splitter: Splitter | None) -> Iterator[Rows]:
         names = {source: name for name, source in self._sources.items()}
-        columns = [names.get(column, column) for column in block.table.column_names]
-        return replace(block, table=block.table.rename_columns(columns))
+        for block in file.blocks():
+            columns = [names.get(column, column) for column in block.table.column_names]
+            block = replace(block, table=block.table.rename_columns(columns))
+            start = file_start + block.start
+            values = {n: self.parser.values(block, n, kind) for n, kind in self._types.items()}
+            splits = splitter(block, start) if splitter else None
+            yield Rows(self._ids(block, start), values, splits)
+
+    def _ids(self, block: Block, start: int) -> pa.Array:
+        if not self.ids:  # the number serves only to name a row that is skipped
+            rows = pa.array(np.arange(start + 1, start + 1 + len(block.table))).cast(pa.string())
+            return pc.binary_join_element_wise("row", rows, " ")
+        cells = (block.text(name).cast(pa.string()).fill_null("") for name in self.ids)
+        return pc.binary_join_element_wise(*cells, Features.id_separator)
 
 
-def converter_for(
-    found: Survey, features: Features, reading: Reading, media_root: str | None
-) -> Converter:
-    return Converter(
-        reading,
-        Conventions(**features.notes["conventions"]),
-        root_of(found, media_root),
-        features.notes.get("numeric_classes", ()),
-    )
+def media_folder(profile: TableProfile, media_root: str | None) -> Path:
+    return tpuexp.open_location(media_root) if media_root else profile.files[0].path.parent
 
 
-def root_of(found: Survey, media_root: str | None) -> Path:
-    return tpuexp.open_location(media_root) if media_root else found.files[0].path.parent
-
-
-def _stamp(path: Path) -> tuple[str, int, float]:
-    try:
-        status = None if "://" in str(path) else path.stat()
-    except (OSError, ValueError):
-        status = None
-    return (str(path), status.st_size, status.st_mtime) if status else (str(path), 0, 0.0)
+def _file_stamp(path: Path) -> tuple[str, int, float]:
+    if "://" not in str(path):
+        with suppress(OSError, ValueError):
+            status = path.stat()
+            return str(path), status.st_size, status.st_mtime
+    return str(path), 0, 0.0

@@ -1,21 +1,20 @@
-"""Writes typed values as text that can be read in one way only."""
+"""Formats typed values as text that can be parsed in only one way."""
 
 import json
 import math
 import re
 from datetime import date, datetime, time, timedelta
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# As text, 1.234 might be a thousand and more. 1.2340 cannot.
+# As text, the point in 1.234 might separate thousands. So it is written as 1.2340.
 _LIKE_THOUSANDS = r"^(-?[1-9]\d{0,2}\.\d{3})$"
 _LARGEST_WHOLE = 2.0**63
 
 
-def spelled(value: Any) -> str:
-    """A blank is the empty string."""
+def format_value(value: object) -> str:
+    """Format a Python value. A missing value becomes the empty string."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -23,35 +22,36 @@ def spelled(value: Any) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float):
-        return _float(value)
+        return _format_float(value)
     if isinstance(value, list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=spelled)
+        return json.dumps(value, ensure_ascii=False, default=format_value)
     if isinstance(value, datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, date | time):
         return value.isoformat()
-    return _float(value.total_seconds()) if isinstance(value, timedelta) else str(value)
+    return _format_float(value.total_seconds()) if isinstance(value, timedelta) else str(value)
 
 
-def spelled_array(values: pa.Array) -> pa.Array:
+def format_array(values: pa.Array) -> pa.Array:
+    """Format an Arrow column. A missing value becomes null."""
     kind = values.type
     if pa.types.is_floating(kind):
-        return _floats(values.cast(pa.float32()) if kind == pa.float16() else values)
+        return _format_floats(values.cast(pa.float32()) if kind == pa.float16() else values)
     if pa.types.is_decimal(kind):
-        return _unlike_thousands(pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$", ""))
+        return _pad_ambiguous(pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$", ""))
     if pa.types.is_timestamp(kind):
-        return _timestamps(values)
+        return _format_timestamps(values)
     if pa.types.is_duration(kind):
         per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[kind.unit]
-        return _floats(
+        return _format_floats(
             pc.divide(values.cast(pa.int64()).cast(pa.float64(), safe=False), per_second)
         )
     if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
-        return pa.array([spelled(value) for value in values.to_pylist()], pa.string())
+        return pa.array([format_value(value) for value in values.to_pylist()], pa.string())
     return values.cast(pa.string())
 
 
-def _float(value: float) -> str:
+def _format_float(value: float) -> str:
     if math.isnan(value):
         return ""
     if value.is_integer() and abs(value) < _LARGEST_WHOLE:
@@ -60,20 +60,20 @@ def _float(value: float) -> str:
     return f"{text}0" if text[-4:-3] == "." and re.match(_LIKE_THOUSANDS, text) else text
 
 
-def _floats(values: pa.Array) -> pa.Array:
+def _format_floats(values: pa.Array) -> pa.Array:
     whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), _LARGEST_WHOLE))
     text = values.cast(pa.int64(), safe=False).cast(pa.string())
     if not pc.all(whole).as_py():
-        text = pc.if_else(whole, text, _unlike_thousands(values.cast(pa.string())))
+        text = pc.if_else(whole, text, _pad_ambiguous(values.cast(pa.string())))
     return pc.if_else(pc.is_nan(values), pa.scalar(None, pa.string()), text)
 
 
-def _unlike_thousands(text: pa.Array) -> pa.Array:
+def _pad_ambiguous(text: pa.Array) -> pa.Array:
     alike = pc.match_substring_regex(text, _LIKE_THOUSANDS)
     return pc.if_else(alike, pc.binary_join_element_wise(text, "0", ""), text)
 
 
-def _timestamps(values: pa.Array) -> pa.Array:
+def _format_timestamps(values: pa.Array) -> pa.Array:
     text = values.cast(pa.timestamp(values.type.unit)).cast(pa.string())  # in UTC, if it has a zone
     if values.type.tz:
         return pc.binary_join_element_wise(pc.replace_substring_regex(text, r"\.0+$", ""), "Z", "")

@@ -1,6 +1,6 @@
-"""The keys that say how a table's files are read. Each settles what detection cannot."""
+"""The config keys that say how a table's files are read, where detection is not enough."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 from annotated_types import Ge
@@ -9,7 +9,7 @@ from tpuexp import Names
 
 
 @dataclass(kw_only=True)
-class Reading:
+class ReadOptions:
     """A mixin of the problems that take a table."""
 
     separator: str = "auto"
@@ -17,13 +17,16 @@ class Reading:
     encoding: str = "auto"
     quoting: Literal["auto", "standard", "none"] = "auto"
     header_row: Annotated[int, Ge(0)] | None = None
-    """The line that names the columns. With 0 none does, and they are column_1, column_2..."""
+    """The line of the header. With 0 there is none, and the columns are column_1, column_2..."""
     sheet: str | int | None = None
     """A workbook's sheet, by name or counted from 1."""
     ragged_rows: Literal["refuse", "pad", "skip"] = "refuse"
     decimal: Literal["auto", "point", "comma"] = "auto"
     date_order: Literal["auto", "day_first", "month_first"] = "auto"
     blanks: Annotated[list[str], Names()] = field(default_factory=list)
-    """More spellings of a blank, such as -999."""
+    """More markers of a missing value, such as -999."""
     not_blanks: Annotated[list[str], Names()] = field(default_factory=list)
-    """Usual spellings of a blank that are values here, such as NA for North America."""
+    """Usual markers of a missing value that are real values here, such as NA for North America."""
+
+
+READ_KEYS = tuple(key.name for key in fields(ReadOptions))

@@ -21,7 +21,7 @@ def forecast(rows, *overrides):
     return "problem=forecast", f"problem.path={path}", "problem.target=y", *overrides
 
 
-def test_windows_hold_only_the_past_with_gaps_as_blanks_and_no_split_sees_a_later_one():
+def test_windows_hold_only_the_past_with_gaps_as_missing_and_no_split_sees_a_later_one():
     rows = [{"when": day(n), "y": n + 0.5} for n in reversed(range(101)) if n != 5]
     data = prepared(
         *forecast(rows, "problem.window=3", "problem.horizon=2", "problem.test_fraction=0.2")

@@ -74,7 +74,7 @@ def test_a_columns_type(cells, as_input, as_target):
     assert as_target is None or type_of(cells, is_target=True) == as_target
 
 
-def test_a_stray_word_among_numbers_is_refused_with_its_place_and_the_keys_that_settle_it():
+def test_a_stray_word_among_numbers_is_refused_with_its_place_and_the_keys_that_fix_it():
     rows = [{"x": number / 3, "y": number % 2} for number in range(100)]
     rows[40]["x"] = "oops"
     arguments = table(save_table("t.csv", rows), "y")
@@ -102,7 +102,7 @@ def test_a_stray_word_among_numbers_is_refused_with_its_place_and_the_keys_that_
         ("model=cnn", "These do: auto, ft_transformer"),
     ],
 )
-def test_a_mistake_is_refused_with_what_mends_it(overrides, words):
+def test_a_mistake_is_refused_with_the_fix(overrides, words):
     save_table("t.csv", mixed_rows(60))
     tpuexp(*table("t.csv", "price"), *overrides.split()).refused(words)
 
@@ -227,7 +227,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-def test_several_outputs_are_learned_and_predicted_in_the_datas_own_units_and_spelling(run):
+def test_several_outputs_are_learned_and_predicted_in_the_datas_own_units_and_format(run):
     scores = result_of(run)["metrics"]["validation"]
     assert min(scores[m] for m in ("price/r2", "liked/auc", "labels/micro_f1", "mirror/r2")) > 0.8
     evaluated = json.loads(tpuexp("evaluate", run, "--json").succeeded().out)["metrics"]
@@ -242,17 +242,17 @@ def test_several_outputs_are_learned_and_predicted_in_the_datas_own_units_and_sp
     for column in ("order_id", "liked", "labels"):
         assert np.mean([ours[column] == true[column] for ours, true in pairs]) > 0.85
 
-    # Another order, letter case, separator, decimal mark and spelling of values.
-    respelled = [
+    # Another order, letter case, separator, decimal mark and format of values.
+    restyled = [
         {name.upper(): cell for name, cell in reversed(row.items())}
         | {"SIZE": str(row["size"]).replace(".", ",") or "N/A", "COLOUR": row["colour"].upper()}
         | {"MEMBER": str(row["member"] == "Yes"), "DAY": row["day"].strftime("%d.%m.%Y")}
         for row in new
     ]
-    tpuexp("predict", run, save_table("r.csv", respelled, delimiter=";"), "-o", "q.csv").succeeded()
+    tpuexp("predict", run, save_table("r.csv", restyled, delimiter=";"), "-o", "q.csv").succeeded()
     assert rows_of("q.csv") == rows
 
-    # What training never saw, and blanks everywhere.
+    # What training never saw, and missing values everywhere.
     strange = [dict.fromkeys(new[0], "") | {"order_id": "007"}, new[1] | {"order_id": "1e5"}]
     strange[1] |= {
         "colour": "mauve",

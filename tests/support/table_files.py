@@ -14,50 +14,50 @@ import pytest
 
 from tpuexp import UserError
 from tpuexp.registry.tables.blocks import Block
-from tpuexp.registry.tables.options import Reading
-from tpuexp.registry.tables.parse import columns
-from tpuexp.registry.tables.read.locations import find_files
-from tpuexp.registry.tables.schema.profile import Survey, survey
+from tpuexp.registry.tables.options import ReadOptions
+from tpuexp.registry.tables.parse.columns import Conventions, parse_dates, parse_numbers
+from tpuexp.registry.tables.parse.missing import mask_missing
+from tpuexp.registry.tables.schema.profile import TableProfile, profile_table
 
 
 @dataclass
 class Table:
-    found: Survey
-    reading: Reading
+    profile: TableProfile
+    options: ReadOptions
 
     @property
     def notices(self):
-        return "\n".join(self.found.notices)
+        return "\n".join(self.profile.notices)
 
     def blocks(self):
-        return [block for file in self.found.files for block in file.blocks()]
+        return [block for file in self.profile.files for block in file.blocks()]
 
     def columns(self):
-        return pa.concat_tables(block.table for block in self.blocks()).to_pydict()
+        blocks = self.blocks()
+        return {
+            name: [cell for block in blocks for cell in block.text(name).to_pylist()]
+            for name in self.profile.columns
+        }
 
     def texts(self, column):
-        return columns.blanked(
-            pa.array(self.columns()[column], pa.string()), self.reading, wide=False
-        ).to_pylist()
+        cells = pa.array(self.columns()[column], pa.string())
+        return mask_missing(cells, self.options, numeric=False).to_pylist()
 
     def numbers(self, column):
-        return self._typed(
-            columns.numbers, column, columns.conventions_of(self.found.sample, [column], [])
-        )
+        return self._parsed(parse_numbers, column, "number")
 
     def dates(self, column):
-        return self._typed(
-            columns.dates, column, columns.conventions_of(self.found.sample, [], [column])
-        )
+        return self._parsed(parse_dates, column, "date")
 
-    def _typed(self, parse, column, conventions):
-        parts = [parse(block, column, self.reading, conventions) for block in self.blocks()]
+    def _parsed(self, parse, column, type_name):
+        conventions = Conventions.detect(self.profile.sample, {column: type_name})
+        parts = [parse(block, column, self.options, conventions) for block in self.blocks()]
         return listed(np.concatenate(parts))
 
 
 def opened(location, expected=(), **keys):
-    reading = Reading(**keys)
-    return Table(survey(find_files(str(location)), reading, expected), reading)
+    options = ReadOptions(**keys)
+    return Table(profile_table(str(location), options, expected), options)
 
 
 def read(content, expected=(), **keys):

@@ -1,4 +1,4 @@
-"""Dates as people write them: 2024-01-31T09:30Z, 31/01/24, Jan 31, 2024 9:30 PM."""
+"""Parses dates as people write them: 2024-01-31T09:30Z, 31/01/24, Jan 31, 2024 9:30 PM."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..blocks import Floats, Mask, as_array, as_mask
+from ..blocks import Floats, Mask, as_array, as_floats, as_mask
 
 _MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())  # noqa: SIM905
 _NAME = (
@@ -28,8 +28,8 @@ _CLOCK = rf"(?P<hour>[01]?\d|2[0-4])(?:[:.](?P<minute>[0-5]\d)(?:[:.]{_SECOND})?
 _TIME = rf"(?:(?:t|_|,? +(?:at )?){_CLOCK}(?:[ \x{{a0}}\x{{202f}}]?(?P<half>[ap])\.?m\.?)?{_ZONE})?"
 _COMPACT = rf"{_YEAR}(?P<month>0[1-9]|1[0-2])(?P<day>[0-3]\d)"
 _COMPACT_TIME = rf"(?P<hour>[0-2]\d)(?P<minute>[0-5]\d){_SECOND}?"
-# `first` and `other` are a day and a month, in an order that is still to be settled.
-_SHAPES = (
+# `first` and `other` are a day and a month, in an order that is decided later.
+_PATTERNS = (
     rf"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}{_TIME}",
     rf"{_WEEKDAY}(?P<first>{_TO_31})[-/](?P<other>{_TO_31})[-/]{_ANY_YEAR}{_TIME}",
     rf"{_WEEKDAY}(?P<first>{_TO_31})(?P<dot>\.) ?(?P<other>{_TO_31})\. ?{_YEAR}{_TIME}",
@@ -47,54 +47,53 @@ _SHAPES = (
     rf"{_COMPACT}[t ]{_COMPACT_TIME}{_ZONE}",
 )
 _LIKE_NUMBERS = (rf"{_COMPACT}(?:{_COMPACT_TIME})?", _YEAR)
-_ANY_SHAPE = re.sub(r"\?P<\w+>", "?:", f"(?i)^(?:{'|'.join(_SHAPES)})$")
-_FIELDS = sorted(set(re.findall(r"\?P<(\w+)>", "".join(_SHAPES))))
+_ANY_PATTERN = re.sub(r"\?P<\w+>", "?:", f"(?i)^(?:{'|'.join(_PATTERNS)})$")
+_FIELDS = sorted(set(re.findall(r"\?P<(\w+)>", "".join(_PATTERNS))))
 
 
 def is_date(cells: pa.Array) -> pa.Array:
-    """By shape, in either order. A bare number is not one, nor is a null."""
+    """Tell which cells look like a date. A bare number does not, nor does a null."""
     cells = as_array(cells)
     if cells.type != pa.string():
         return pa.array(np.zeros(len(cells), bool))
-    return pc.match_substring_regex(cells, _ANY_SHAPE).fill_null(False)
+    return pc.match_substring_regex(cells, _ANY_PATTERN).fill_null(False)
 
 
-def iso_seconds(cells: pa.Array) -> Floats | None:
-    """The values, if every cell is in ISO 8601, with NaN for a null."""
+def cast_dates(cells: pa.Array) -> Floats | None:
+    """Return seconds since 1970 if every cell is in ISO 8601, and otherwise None."""
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
             cells[:64].cast(kind)  # a cast is slow to fail: it goes on to the last cell
-            ticks = cells.cast(kind).cast(pa.int64()).cast(pa.float64(), safe=False)
+            return as_floats(cells.cast(kind).cast(pa.int64())) / 1e6
         except pa.ArrowInvalid:
             continue
-        return np.asarray(ticks.to_numpy(zero_copy_only=False) / 1e6)
     return None
 
 
 @dataclass(frozen=True)
 class DateParts:
-    """Each field of each cell as a number, or NaN where the cell has none."""
+    """The year, month, hour and so on of each cell, with NaN where a cell lacks one."""
 
     fields: dict[str, Floats]
 
     @classmethod
-    def of(cls, cells: pa.Array) -> "DateParts":
+    def parse(cls, cells: pa.Array) -> "DateParts":
         fields = {name: np.full(len(cells), np.nan) for name in _FIELDS}
-        left = np.flatnonzero(as_mask(cells.is_valid()))
-        for shape in (*_SHAPES, *_LIKE_NUMBERS):
-            if not len(left):
+        unmatched = np.flatnonzero(as_mask(cells.is_valid()))
+        for shape in (*_PATTERNS, *_LIKE_NUMBERS):
+            if not len(unmatched):
                 break
             pattern = f"(?i)^(?:{shape})$"
-            fits = as_mask(pc.match_substring_regex(cells.take(left), pattern))
+            fits = as_mask(pc.match_substring_regex(cells.take(unmatched), pattern))
             if fits.any():
-                found = pc.extract_regex(cells.take(left[fits]), pattern)
+                found = pc.extract_regex(cells.take(unmatched[fits]), pattern)
                 for field, texts in zip(found.type, found.flatten(), strict=True):
-                    fields[field.name][left[fits]] = _values(field.name, texts)
-            left = left[~fits]
+                    fields[field.name][unmatched[fits]] = _field_values(field.name, texts)
+            unmatched = unmatched[~fits]
         return cls(fields)
 
     def orders(self) -> tuple[Mask, Mask]:
-        """Which cells can only have the day first, and which only the month."""
+        """Tell which cells can only have the day first, and which only the month."""
         first, other = self.fields["first"], self.fields["other"]
         return (first > 12) & (other <= 12), (other > 12) & (first <= 12)
 
@@ -107,12 +106,12 @@ class DateParts:
         return np.isfinite(self.fields["dot"])
 
     def seconds(self, day_first: Mask) -> Floats:
-        """NaN for a cell that is no date, or a day that the calendar lacks."""
+        """Return seconds since 1970, with NaN for what is not a date or not in the calendar."""
         part = self.fields
-        day = _first_of(part["day"], np.where(day_first, part["first"], part["other"]), default=1)
+        day = _coalesce(part["day"], np.where(day_first, part["first"], part["other"]), default=1)
         either = np.where(day_first, part["other"], part["first"])
-        month = _first_of(part["month"], part["name"], either, 3 * part["quarter"] - 2, default=1)
-        months = (12 * (_first_of(part["year"], default=1970) - 1970) + month - 1).astype(np.int64)
+        month = _coalesce(part["month"], part["name"], either, 3 * part["quarter"] - 2, default=1)
+        months = (12 * (_coalesce(part["year"], default=1970) - 1970) + month - 1).astype(np.int64)
         start, end = (
             m.astype("M8[M]").astype("M8[D]").astype(np.int64) for m in (months, months + 1)
         )
@@ -128,7 +127,7 @@ class DateParts:
         return np.asarray(3600 * hour + 60 * (part["minute"] - offset) + part["second"])
 
 
-def _values(field: str, texts: pa.Array) -> Floats:
+def _field_values(field: str, texts: pa.Array) -> Floats:
     texts = pc.if_else(pc.equal(texts, ""), pa.scalar(None, pa.string()), pc.ascii_lower(texts))
     if field == "name":
         values = pc.add(pc.index_in(pc.utf8_slice_codeunits(texts, 0, 3), _MONTHS), 1)
@@ -138,12 +137,12 @@ def _values(field: str, texts: pa.Array) -> Floats:
         values = pc.if_else(pc.equal(texts, "-"), -1, 1)
     else:
         values = pc.replace_substring(texts, ",", ".")
-    numbers: Floats = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    numbers = as_floats(values)
     if field == "year":  # two digits are 1969 to 2068, as in POSIX
         short = as_mask(pc.equal(pc.binary_length(texts), 2))
         return np.where(short, numbers + np.where(numbers < 69, 2000, 1900), numbers)
     return numbers
 
 
-def _first_of(*choices: Floats, default: float) -> Floats:
+def _coalesce(*choices: Floats, default: float) -> Floats:
     return np.select([np.isfinite(choice) for choice in choices], choices, default)

@@ -1,4 +1,4 @@
-"""The ways in which people spell that a value is missing."""
+"""Recognises the markers with which people write that a value is missing."""
 
 import re
 from functools import lru_cache
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..blocks import as_array
-from ..options import Reading
+from ..options import ReadOptions
 
 _ANYWHERE = {"", "na", "n/a", "#n/a", "#n/a n/a", "#na", "<na>", "nan", "-nan", "nat", "?", "\\n"}
 _ANYWHERE |= {"null", "(null)", "<null>", "[null]", "n.a.", "(blank)"}
@@ -24,37 +24,38 @@ _NO_FRACTIONS = ("", ",0", ",00", *("." + "0" * count for count in range(1, 7)))
 _WORDS = ("Na", "Nan", "Nat")  # sodium, and two first names
 
 
-def blanked(cells: pa.Array, reading: Reading, *, wide: bool) -> pa.Array:
-    """The cells with null for each blank. `wide` is for numbers, dates and booleans."""
+def mask_missing(cells: pa.Array, options: ReadOptions, *, numeric: bool) -> pa.Array:
+    """Replace each marker with null. Among `numeric` cells (or dates), more words are markers."""
     cells = as_array(cells)
     if cells.type != pa.string():
         return cells
-    spellings, words = (pa.array(own, pa.string()) for own in blank_spellings(reading, wide=wide))
-    is_blank = pc.is_in(pc.ascii_lower(cells), spellings)
-    if not is_blank.true_count:
+    markers, exceptions = missing_markers(options, numeric=numeric)
+    is_missing = pc.is_in(pc.ascii_lower(cells), pa.array(markers, pa.string()))
+    if not is_missing.true_count:
         return cells
-    is_blank = pc.and_not(is_blank, pc.is_in(cells, words))
-    return pc.if_else(is_blank, pa.scalar(None, pa.string()), cells)
+    is_missing = pc.and_not(is_missing, pc.is_in(cells, pa.array(exceptions, pa.string())))
+    return pc.if_else(is_missing, pa.scalar(None, pa.string()), cells)
 
 
-def blank_spellings(reading: Reading, *, wide: bool) -> tuple[list[str], list[str]]:
-    """Those in lower case, and the words that only look like one of them."""
-    return _spellings(tuple(reading.blanks), tuple(reading.not_blanks), wide)
+def missing_markers(options: ReadOptions, *, numeric: bool) -> tuple[list[str], list[str]]:
+    """Return the markers in lower case, and the words that differ from one only by their case."""
+    return _markers(tuple(options.blanks), tuple(options.not_blanks), numeric)
+
+
+def ascii_lower(cell: str) -> str:
+    """Lower the case of ASCII letters only, as Arrow and TensorFlow do."""
+    return cell.encode().lower().decode()
 
 
 @lru_cache(maxsize=16)
-def _spellings(
-    more: tuple[str, ...], fewer: tuple[str, ...], wide: bool
+def _markers(
+    more: tuple[str, ...], fewer: tuple[str, ...], numeric: bool
 ) -> tuple[list[str], list[str]]:
-    added, removed = ({_lower(cell) for cell in cells} for cells in (more, fewer))
+    added = {ascii_lower(cell.strip()) for cell in more}
+    removed = {ascii_lower(cell.strip()) for cell in fewer}
     # A program that writes -999 in one column writes -999.0 in the next.
     whole = {match[1] for cell in added if (match := re.fullmatch(r"(-?\d+)(\.0+)?", cell))}
     added |= {number + end for number in whole for end in _NO_FRACTIONS}
-    spellings = (_ANYWHERE | added | (_AMONG_NUMBERS if wide else set())) - removed
-    words = [word for word in _WORDS if not wide and word.lower() not in added]
-    return sorted(spellings), words
-
-
-def _lower(cell: str) -> str:
-    """As `ascii_lower` does it."""
-    return cell.strip().encode().lower().decode()
+    if numeric:
+        return sorted((_ANYWHERE | _AMONG_NUMBERS | added) - removed), []
+    return sorted((_ANYWHERE | added) - removed), [w for w in _WORDS if w.lower() not in added]

@@ -1,50 +1,64 @@
-"""Turns a block's cells into the values that each feature type takes."""
+"""Turns cells into the values that each feature type takes, for files and for serving requests."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 import tpuexp
-from tpuexp import Features
+from tpuexp import Features, UnusableValue, UserError
+from tpuexp.typing import Tensor
 
-from ..blocks import Block, as_array
-from ..options import Reading
-from ..schema.profile import Survey
-from .columns import Conventions, blanked, conventions_of, dates, numbers
+from ..blocks import SPACE, Block, Floats
+from ..formatting import format_value
+from ..options import ReadOptions
+from .columns import Conventions, parse_dates, parse_numbers
+from .missing import ascii_lower, mask_missing, missing_markers
 
+NUMERIC_TYPES = ("number", "date")
+CLASS_TYPES = ("binary", "category")
 MEDIA_TYPES = ("image", "audio")
-PROSE_TYPES = ("text", "pretrained_text")  # a message may well be "?" or "NA"
+_PROSE_TYPES = ("text", "pretrained_text")  # a message may well be "?" or "NA"
 
 
 @dataclass(frozen=True)
-class Converter:
-    reading: Reading
+class ColumnParser:
+    """Parses the columns of any file in the way that the training data was parsed."""
+
+    options: ReadOptions
     conventions: Conventions
-    """Those of the training data, for cells that their own file leaves in doubt."""
+    """Those of the training data, for cells that their own file leaves ambiguous."""
     media_root: Path | None = None
     numeric_classes: Sequence[str] = ()
-    """Columns whose classes are numbers. Among those, a dash or `missing` is a blank."""
+    """Columns whose classes are numbers. Among those, a dash or `missing` is a missing value."""
 
-    def values(self, block: Block, column: str, type_name: str) -> Any:
-        if type_name in ("number", "date"):
-            return pa.array(self.measures(block, column, type_name), from_pandas=True)
-        cells = as_array(block.table[column])
-        if type_name not in PROSE_TYPES:
-            cells = blanked(cells, self.reading, wide=False)
+    @classmethod
+    def of(
+        cls, features: Features, options: ReadOptions, media_root: Path | None = None
+    ) -> "ColumnParser":
+        """Return the parser for the notes that were saved with the features."""
+        conventions = Conventions(**features.notes["conventions"])
+        return cls(options, conventions, media_root, features.notes.get("numeric_classes", ()))
+
+    def values(self, block: Block, column: str, type_name: str) -> pa.Array:
+        """Return a column for a feature of this type. Paths of media come as a list."""
+        if type_name in NUMERIC_TYPES:
+            return pa.array(self.floats(block, column, type_name), from_pandas=True)
+        cells = block.text(column)
+        if type_name not in _PROSE_TYPES:
+            cells = mask_missing(cells, self.options, numeric=False)
         if column in self.numeric_classes:
-            cells = blanked(cells, self.reading, wide=True)
+            cells = mask_missing(cells, self.options, numeric=True)
         if type_name in MEDIA_TYPES and cells.type == pa.string():
-            return [cell and self.path(cell) for cell in cells.to_pylist()]
+            return [self.path(cell) if cell else None for cell in cells.to_pylist()]
         return cells.fill_null("") if type_name == "set" else cells
 
-    def measures(self, block: Block, column: str, type_name: str) -> Any:
-        read = dates if type_name == "date" else numbers
-        return read(block, column, self.reading, self.conventions)
+    def floats(self, block: Block, column: str, type_name: str) -> Floats:
+        parse = parse_dates if type_name == "date" else parse_numbers
+        return parse(block, column, self.options, self.conventions)
 
     def path(self, cell: str) -> Path:
         assert self.media_root is not None
@@ -53,15 +67,57 @@ class Converter:
         return self.media_root / cell.replace("\\", "/")
 
 
-def conventions_shown(survey: Survey, types: Mapping[str, str]) -> dict[str, Any]:
-    of_type = ([n for n, kind in types.items() if kind == wanted] for wanted in ("number", "date"))
-    return asdict(conventions_of(survey.sample, *of_type))
+def clean_value(options: ReadOptions, features: Features, name: str, value: object) -> object:
+    """Parse one value of a request. It is parsed alone, so that no request can affect another."""
+    if isinstance(value, float) and options.blanks:
+        markers, _ = missing_markers(options, numeric=True)
+        return None if format_value(value) in markers else value
+    if not isinstance(value, str):
+        return value
+    cell = value.strip(SPACE)
+    if features.inputs[name].name in NUMERIC_TYPES:
+        return _parse_float(options, features, name, cell)
+    markers, exceptions = _markers_of(options, features, name)
+    return None if ascii_lower(cell) in markers and cell not in exceptions else cell
 
 
-def ids_of(block: Block, columns: Sequence[str], start: int) -> Any:
-    """Without id columns, a row's number. It only names the row if it is skipped."""
-    if not columns:
-        rows = pa.array(np.arange(start + 1, start + 1 + len(block.table))).cast(pa.string())
-        return pc.binary_join_element_wise("row", rows, " ")
-    cells = (as_array(block.table[name]).cast(pa.string()).fill_null("") for name in columns)
-    return pc.binary_join_element_wise(*cells, Features.id_separator)
+def clean_in_graph(options: ReadOptions, features: Features, name: str, raw: Tensor) -> Tensor:
+    """Strip spaces and mask missing values with TensorFlow ops, for a SavedModel's batch."""
+    import tensorflow as tf
+
+    def is_in(values: tf.Tensor, choices: Sequence[object]) -> tf.Tensor:
+        return tf.reduce_any(values[:, None] == tf.constant(choices, values.dtype), axis=1)
+
+    raw_type = features.inputs[name].raw_type
+    if raw_type == "number" and (numbers := _numeric_markers(options)):
+        return tf.where(is_in(raw, numbers), tf.constant(math.nan, raw.dtype), raw)
+    if raw_type not in ("text", "items"):
+        return raw
+    cells = tf.strings.regex_replace(raw, f"^[{SPACE}]+|[{SPACE}]+$", "")
+    markers, exceptions = _markers_of(options, features, name)
+    return tf.where(is_in(tf.strings.lower(cells), markers) & ~is_in(cells, exceptions), "", cells)
+
+
+def _markers_of(options: ReadOptions, features: Features, name: str) -> tuple[list[str], list[str]]:
+    kind = features.inputs[name].name
+    numeric = kind == "date" or name in features.notes.get("numeric_classes", ())
+    return ([""], []) if kind in _PROSE_TYPES else missing_markers(options, numeric=numeric)
+
+
+def _numeric_markers(options: ReadOptions) -> list[float]:
+    numbers = []
+    for cell in options.blanks:
+        with suppress(ValueError):
+            numbers.append(float(cell))
+    return numbers
+
+
+def _parse_float(options: ReadOptions, features: Features, name: str, cell: str) -> float | None:
+    block = Block(pa.table({name: pa.array([cell or None], pa.string())}))
+    kind = features.inputs[name].name
+    try:
+        (value,) = ColumnParser.of(features, options).floats(block, name, kind)
+    except UserError as error:
+        example = "a JSON number" if kind == "number" else "a date such as 2025-12-31"
+        raise UnusableValue(f"{cell[:40]!r} is not clearly a {kind}; send {example}") from error
+    return None if math.isnan(value) else float(value)

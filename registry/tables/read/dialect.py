@@ -1,77 +1,139 @@
-"""Finds a text file's separator and header from its first lines, and how it may be quoted."""
+"""Splits delimited text into cells, and detects its separator, header and quoting."""
 
 import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import NamedTuple
 
 from tpuexp import ConfigError
 
 from ..blocks import SPACE
-from ..options import Reading
-from .header import Head, Record, find_header
-from .layout import Layout
-from .quotes import NO_SEPARATOR, Malformed, Splitter, Unclosed
-from .streams import Visit
+from ..options import ReadOptions
+from .header import HEAD_ROWS, Head, Record, find_header
+from .scan import FileScan, Layout
 from .text import text_chunks
 
-HEAD_ROWS = 300
+NO_SEPARATOR = "\x1f"
+"""Stands in for the separator of a file with one column."""
 _HEAD_BYTES = 1 << 20
 _WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 # On a tie the earlier wins: commas are common inside cells, and tabs are not.
-_SEPARATORS = ("\t", ";", ",", "|")
-_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_SEPARATORS = ("\t", ";", ",", "|", NO_SEPARATOR)
+_EXCEL_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
-def delimited_layouts(
-    visit: Visit, encoding: str, reading: Reading, expected: Sequence[str]
+class UnclosedQuote(Exception):
+    """A quote is still open at the end of the text."""
+
+
+class MisplacedQuote(Exception):
+    """Something other than a separator follows a closing quote."""
+
+
+class Tokenizer:
+    """Splits text into records of cells.
+
+    Python's csv module cannot do this: it refuses a space after a closing quote, does not tell a
+    quoted cell from a bare one, and keeps its limit on a cell's length in a global.
+    """
+
+    def __init__(self, separator: str, quoting: str) -> None:
+        self.separator, self.quoting = separator, quoting
+        mark = re.escape(separator)
+        pad = "[" + " \xa0\t\ufeff".replace(separator, "") + "]*+"
+        bare = rf'[^{mark}\n"]*+' if quoting == "strict" else rf"[^{mark}\n]*+"
+        quoted = r'"((?:[^"]++|"")*+)'
+        # Columns that are lined up with spaces have runs of them.
+        lead, end = (" *+", r"( *\n| )") if separator == " " else ("", rf"([{mark}\n])")
+        self._cell = re.compile(rf'{lead}(?:{pad}{quoted}"{pad}|(?!{pad}")({bare})){end}')
+        self._open = re.compile(rf"{lead}{pad}{quoted}\Z")
+
+    def read_record(self, text: str, start: int) -> tuple[list[str], int]:
+        """Return the cells of the record at `start`, and where the next record starts."""
+        end = text.index("\n", start)
+        line = text[start:end]
+        if self.quoting == "none" or '"' not in line:
+            return self.split_unquoted(line), end + 1
+        cells = []
+        while match := self._cell.match(text, start):
+            quoted, bare, ending = match.groups()
+            cells.append(bare if quoted is None else quoted.replace('""', '"'))
+            start = match.end()
+            if ending[-1] == "\n":
+                return cells, start
+        raise UnclosedQuote if self._open.match(text, start) else MisplacedQuote
+
+    def split_unquoted(self, line: str) -> list[str]:
+        return (line.split() or [""]) if self.separator == " " else line.split(self.separator)
+
+
+class _Score(NamedTuple):
+    """How well a separator explains the first lines. Scores compare field by field."""
+
+    is_table: bool = False
+    has_expected_names: bool = False
+    fitting_share: float = 0
+
+
+def detect_dialects(
+    scan: FileScan, encoding: str, options: ReadOptions, expected: Sequence[str]
 ) -> list[Layout]:
-    """The ways to read the file, best first. Only a pass over all of it can tell which holds."""
-    text = _first_lines(visit, encoding, reading.header_row or 0)
-    separator = _named_separator(reading.separator)
-    if declared := _DECLARATION.match(text):
+    """Return the ways to read the file, best first. Only a full pass can tell which is right."""
+    text = _first_lines(scan, encoding, options.header_row or 0)
+    separator = _configured_separator(options.separator)
+    if declared := _EXCEL_DECLARATION.match(text):
         separator, text = separator or declared[1], text[declared.end() - 1 :]
-    heads = {
-        mark: _head(text, mark, reading) for mark in ([separator] if separator else _SEPARATORS)
-    }
-    if not separator:
-        heads[NO_SEPARATOR] = _head(text, NO_SEPARATOR, reading)
-        separator = max(heads, key=lambda mark: _merit(heads[mark], mark, reading, expected))
-        if separator == NO_SEPARATOR and _is_spaced(heads[separator], text, reading, expected):
-            separator, heads[" "] = " ", _head(text, " ", reading)
-    header, first_line = find_header(heads[separator], reading, expected, visit)
+    if separator:
+        head = _read_head(text, separator, options)
+    else:
+        separator, head = _detect_separator(text, options, expected)
+    header, first_line = find_header(head, options, expected, scan)
     layout = Layout(
         "delimited",
-        encoding,
-        separator,
+        unit="line",
+        encoding=encoding,
+        separator=separator,
         header=header,
         first_line=first_line,
-        width=max(len(header), heads[separator].width),
-        ragged_rows=reading.ragged_rows,
+        width=max(len(header), head.width),
+        ragged_rows=options.ragged_rows,
     )
-    if reading.quoting != "auto":
-        return [replace(layout, quoting=reading.quoting)]
-    return _by_quoting(layout, text)
+    if options.quoting != "auto":
+        return [replace(layout, quoting=options.quoting)]
+    return _quoting_candidates(layout, text)
 
 
-def _by_quoting(layout: Layout, text: str) -> list[Layout]:
+def _detect_separator(text: str, options: ReadOptions, expected: Sequence[str]) -> tuple[str, Head]:
+    heads = {mark: _read_head(text, mark, options) for mark in _SEPARATORS}
+    scores = {mark: _score(head, mark, options, expected) for mark, head in heads.items()}
+    best = max(scores, key=lambda mark: scores[mark])
+    # Any sentence has spaces, so only the expected names can show that spaces separate columns.
+    if best == NO_SEPARATOR and expected and not scores[best].has_expected_names:
+        spaced = _read_head(text, " ", options)
+        score = _score(spaced, " ", options, expected)
+        if score.is_table and score.has_expected_names and score.fitting_share > 0.9:
+            return " ", spaced
+    return best, heads[best]
+
+
+def _quoting_candidates(layout: Layout, text: str) -> list[Layout]:
     mark = re.escape(layout.separator or "")
     quoted_cell = re.compile(rf'(?:^|{mark}) *"(?:[^"\n]|"")*+" *(?:$|{mark})', re.MULTILINE)
     above = text.split("\n", layout.first_line - 1)[:-1]
-    verbatim = replace(layout, quoting="none")
-    if above and quoted_cell.search(above[-1]):  # whatever quotes the header quotes the rows
+    unquoted = replace(layout, quoting="none")
+    if above and quoted_cell.search(above[-1]):  # a program that quotes the header quotes the rows
         return [layout]
     if layout.separator in ("\t", "|", NO_SEPARATOR):  # often written with no thought of quotes
-        on_trial = replace(layout, quoting="strict")
         if layout.ragged_rows != "refuse" or layout.separator == NO_SEPARATOR:
-            return [layout, verbatim]  # no row could show that verbatim is wrong
-        return [on_trial, verbatim, layout]
+            return [layout, unquoted]  # no row could show that `unquoted` is wrong
+        return [replace(layout, quoting="strict"), unquoted, layout]
     if layout.ragged_rows != "refuse" or '\\"' in text or quoted_cell.search(text):
         return [layout]
-    return [layout, verbatim]
+    return [layout, unquoted]
 
 
-def _named_separator(key: str) -> str | None:
+def _configured_separator(key: str) -> str | None:
     separator = _WORDS.get(key.lower(), key)
     if key != "auto" and (len(separator) != 1 or separator in '"\r\n'):
         raise ConfigError(
@@ -82,9 +144,9 @@ def _named_separator(key: str) -> str | None:
     return None if key == "auto" else separator
 
 
-def _first_lines(visit: Visit, encoding: str, header_row: int) -> str:
+def _first_lines(scan: FileScan, encoding: str, header_row: int) -> str:
     chunks = []
-    with closing(text_chunks(Visit(visit.path, visit.name), encoding, _HEAD_BYTES)) as lines:
+    with closing(text_chunks(FileScan(scan.path, scan.name), encoding, _HEAD_BYTES)) as lines:
         for line, chunk in lines:
             chunks.append(chunk)
             if line + chunk.count(b"\n") > header_row + 10 or len(chunks) > 16 + header_row:
@@ -92,16 +154,16 @@ def _first_lines(visit: Visit, encoding: str, header_row: int) -> str:
     return b"".join(chunks).decode()
 
 
-def _head(text: str, separator: str, reading: Reading) -> Head:
-    splitter = Splitter(separator, "none" if reading.quoting == "none" else "standard")
+def _read_head(text: str, separator: str, options: ReadOptions) -> Head:
+    tokenizer = Tokenizer(separator, "none" if options.quoting == "none" else "standard")
     records: list[Record] = []
     start, line = 0, 1
-    while start < len(text) and len(records) < HEAD_ROWS + (reading.header_row or 0):
+    while start < len(text) and len(records) < HEAD_ROWS + (options.header_row or 0):
         try:
-            cells, end = splitter.record(text, start)
-        except (Unclosed, Malformed):
+            cells, end = tokenizer.read_record(text, start)
+        except (UnclosedQuote, MisplacedQuote):
             end = text.index("\n", start) + 1
-            cells = splitter.plainly(text[start : end - 1])
+            cells = tokenizer.split_unquoted(text[start : end - 1])
         record = Record(line, line + text.count("\n", start, end), [c.strip(SPACE) for c in cells])
         if record.filled:
             records.append(record)
@@ -109,30 +171,19 @@ def _head(text: str, separator: str, reading: Reading) -> Head:
     return Head(records)
 
 
-def _is_spaced(whole: Head, text: str, reading: Reading, expected: Sequence[str]) -> bool:
-    """Any sentence has spaces, so only the expected names can show that they part columns."""
-    if not expected or _merit(whole, NO_SEPARATOR, reading, expected)[1]:
-        return False
-    is_table, has_names, fitting = _merit(_head(text, " ", reading), " ", reading, expected)
-    return is_table and has_names and fitting > 0.9
-
-
-def _merit(
-    head: Head, separator: str, reading: Reading, expected: Sequence[str]
-) -> tuple[bool, bool, float]:
-    """Whether it gives a table, whether one with the expected names, and how many rows fit it."""
-    index = head.header_index(reading.header_row, expected) if head.records else None
+def _score(head: Head, separator: str, options: ReadOptions, expected: Sequence[str]) -> _Score:
+    index = head.header_index(options.header_row, expected) if head.records else None
     if index is None:
-        return False, False, 0
+        return _Score()
     header, rows = head.records[index], head.records[index:]
+    has_names = header.count_matches(expected) > 0
     if separator == NO_SEPARATOR:
-        return True, header.matches(expected) > 0, 0
-    even = sum(header.extent <= len(r.cells) and r.extent <= len(header.cells) for r in rows)
-    evenness = even / len(rows)
-    if index or reading.header_row == 0:  # or else one column, some of whose cells hold the mark
-        is_table = evenness > 0.7 and not (index and header.is_all_values and separator == ",")
-    else:
-        is_table = True
-    # Titles count against it: to a mark inside each row's tags, the true header is a title.
-    explained = even / len(head.records)
-    return is_table and len(header.cells) > 1, header.matches(expected) > 0, explained
+        return _Score(is_table=True, has_expected_names=has_names)
+    fitting = sum(header.extent <= len(r.cells) and r.extent <= len(header.cells) for r in rows)
+    is_table = len(header.cells) > 1
+    if index or options.header_row == 0:
+        # It may instead be one column, some of whose cells hold the mark, such as 1,5.
+        has_decimal_commas = index > 0 and header.is_all_values and separator == ","
+        is_table = is_table and fitting / len(rows) > 0.7 and not has_decimal_commas
+    # Titles lower the share: to a mark inside each row's tags, the true header looks like a title.
+    return _Score(is_table, has_names, fitting_share=fitting / len(head.records))

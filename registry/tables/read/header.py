@@ -1,4 +1,4 @@
-"""Finds the header among the first rows of a text file or a sheet, and names the columns."""
+"""Finds the header among the first rows of a text file or a sheet."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,28 +7,27 @@ from functools import cached_property
 from itertools import chain
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from ..blocks import as_mask
-from ..names import match_columns
-from ..options import Reading
+from ..blocks import as_mask, check_width
+from ..names import match_columns, quote
+from ..options import ReadOptions
 from ..parse.dates import is_date
-from ..parse.missing import blanked
+from ..parse.missing import mask_missing
 from ..parse.numbers import is_number
-from .layout import EmptyFile, check_width, shown
-from .streams import Visit
+from .scan import EmptyFile, FileScan, ReadNotice
 
-TITLE_LINES, UNITS = "title", "units"
-_MOST_TITLES = 100
+HEAD_ROWS = 300
+_MAX_TITLES = 100
 
 
 @dataclass(frozen=True)
 class Record:
+    """One row's cells. It runs from `line` up to, but not including, the line `end`."""
+
     line: int
     end: int
-    """The line after it."""
     cells: list[str]
 
     @cached_property
@@ -37,26 +36,26 @@ class Record:
 
     @cached_property
     def extent(self) -> int:
-        """How many cells it has without the empty ones at its end."""
+        """The number of cells, without the empty ones at the end."""
         return next((n for n in range(len(self.cells), 0, -1) if self.cells[n - 1]), 0)
 
     @cached_property
     def values(self) -> set[int]:
-        """Which of its first cells are numbers or dates, which few names are."""
+        """The positions of the numbers and dates among its first cells. Few names are either."""
         cells = pa.array([cell[:100] for cell in self.cells[:200]], pa.string())
         return set((as_mask(is_number(cells)) | as_mask(is_date(cells))).nonzero()[0].tolist())
 
     @cached_property
     def could_be_names(self) -> bool:
         names = [cell for cell in self.cells if cell]
-        blanks = blanked(pa.array(names, pa.string()), Reading(), wide=True).null_count
-        return not self.values and not blanks and len(set(names)) == len(names)
+        missing = mask_missing(pa.array(names, pa.string()), ReadOptions(), numeric=True).null_count
+        return not self.values and not missing and len(set(names)) == len(names)
 
     @property
     def is_all_values(self) -> bool:
         return len(self.values) == sum(map(bool, self.cells[:200]))
 
-    def matches(self, expected: Sequence[str]) -> int:
+    def count_matches(self, expected: Sequence[str]) -> int:
         return len(match_columns(expected, self.cells)) if expected else 0
 
 
@@ -68,31 +67,32 @@ class Head:
 
     @cached_property
     def width(self) -> int:
-        """The usual number of cells, by the later rows, since titles come first."""
-        late, anywhere = (Counter(len(r.cells) for r in rs) for rs in (self._body, self.records))
-        return max(late, key=lambda width: (late[width], anywhere[width]))
+        """The usual number of cells. The later rows decide, since titles come first."""
+        late = Counter(len(record.cells) for record in self._body)
+        overall = Counter(len(record.cells) for record in self.records)
+        return max(late, key=lambda width: (late[width], overall[width]))
 
     def header_index(self, header_row: int | None, expected: Sequence[str]) -> int | None:
-        """None if the line that the user named is not among the records."""
+        """Return the header's index, or None if no record is on the line that the user named."""
+        if header_row == 0:
+            return 0
         if header_row is not None:
-            found = (i for i, record in enumerate(self.records) if record.line == header_row)
-            return next(found, None) if header_row else 0
-        top = self.records[:_MOST_TITLES]
+            return next((i for i, row in enumerate(self.records) if row.line == header_row), None)
+        top = self.records[:_MAX_TITLES]
         index = next((i for i in range(len(top)) if not self._is_title(i)), 0)
-        if expected and not top[index].matches(expected):
-            # Further down a name may be a mere cell, so only where the rest agrees.
-            named = (
-                i
-                for i, record in enumerate(top[: index + 10])
-                if record.matches(expected)
-                and (record.filled > 1 or self._columns == 1)
-                and (i < index or self._columns == 1 or self._stands_out(i))
-            )
-            return next(named, index)
+        if not expected or top[index].count_matches(expected):
+            return index
+        for i, record in enumerate(top[: index + 10]):
+            # Further down, an expected name may just be a value, so the row must look the part.
+            if record.count_matches(expected) and (
+                self._used_columns == 1
+                or (record.filled > 1 and (i < index or self._looks_like_header(i)))
+            ):
+                return i
         return index
 
     def is_data(self, index: int) -> bool:
-        """Whether the row is like those below. Its numbers alone may be names: city,2023,2024."""
+        """Tell whether the row is like those below. Numbers may be names, as in city,2023,2024."""
         record, below = self.records[index], self.records[index + 1 :]
         if record.is_all_values:
             return True
@@ -103,15 +103,16 @@ class Head:
         return any(cell and row[i : i + 1] == [cell] for i, cell in words for row in rows)
 
     def holds_units(self, index: int) -> bool:
-        """Whether the row has words, such as kg, and only above numbers and dates."""
-        if index >= len(self.records) or self._columns < 2 or self.records[index].values:
+        """Tell whether the row has words, such as kg, and only above numbers and dates."""
+        if index >= len(self.records) or self._used_columns < 2 or self.records[index].values:
             return False
-        cells = pa.array(self.records[index].cells, pa.string())
-        filled = set(as_mask(pc.not_equal(cells, "")).nonzero()[0].tolist())
-        is_blank = blanked(cells, Reading(), wide=False).null_count == len(cells)
-        return not is_blank and filled <= self._value_columns(index + 1)
+        cells = self.records[index].cells
+        present = mask_missing(pa.array(cells, pa.string()), ReadOptions(), numeric=False)
+        filled = {i for i, cell in enumerate(cells) if cell}
+        return present.null_count < len(cells) and filled <= self._value_columns(index + 1)
 
     def _value_columns(self, start: int) -> set[int]:
+        """Return the columns that mostly hold numbers or dates in the five rows from `start`."""
         rows = [record.values for record in self.records[start : start + 5]]
         return {column for column, count in Counter(chain(*rows)).items() if 2 * count > len(rows)}
 
@@ -120,14 +121,13 @@ class Head:
         return self.records[len(self.records) // 2 :]
 
     @cached_property
-    def _columns(self) -> int:
-        """How many columns are in use."""
+    def _used_columns(self) -> int:
         usual = [record.cells for record in self._body if len(record.cells) == self.width]
         return sum(map(any, zip(*usual, strict=True)))
 
     def _is_full(self, record: Record) -> bool:
-        fits = len(record.cells) == self.width or self._columns <= record.extent <= self.width
-        return fits and 2 * record.filled > self._columns
+        fits = len(record.cells) == self.width or self._used_columns <= record.extent <= self.width
+        return fits and 2 * record.filled > self._used_columns
 
     def _is_title(self, index: int) -> bool:
         record = self.records[index]
@@ -135,64 +135,50 @@ class Head:
         below = next((i for i in later if self._is_full(self.records[i])), None)
         if below is None:
             return False
-        if record.filled == 1 and max(self._columns, self.records[below].filled) > 1:
-            return not (self._columns == record.extent == 2)  # an unnamed index and one column
+        if record.filled == 1 and max(self._used_columns, self.records[below].filled) > 1:
+            return not (self._used_columns == record.extent == 2)  # an unnamed index and a column
         set_apart = record.cells[0].startswith("#") or self.records[below].line > record.end
         if self._is_full(record):
-            return set_apart and self._stands_out(below)
+            return set_apart and self._looks_like_header(below)
         if record.extent > self.width and not set_apart:  # the rows may lack their last cells
-            return self._stands_out(below)
+            return self._looks_like_header(below)
         return set_apart or self.records[below].could_be_names
 
-    def _stands_out(self, index: int) -> bool:
-        """Whether the row is all words above rows that are not."""
+    def _looks_like_header(self, index: int) -> bool:
+        """Tell whether the row is all words, above rows that are not."""
         following = self.records[index + 1 : index + 6]
         has_values = bool(following) and all(record.values for record in following)
         return has_values and self.records[index].could_be_names
 
 
 def find_header(
-    head: Head, reading: Reading, expected: Sequence[str], visit: Visit
+    head: Head, options: ReadOptions, expected: Sequence[str], scan: FileScan
 ) -> tuple[list[str], int]:
-    """The header's cells, and the line where the rows start."""
-    name = visit.name
+    """Return the header's cells, and the line on which the rows start."""
     if not head.records:
-        raise EmptyFile(name)
-    index = head.header_index(reading.header_row, expected)
+        raise EmptyFile(scan.name)
+    index = head.header_index(options.header_row, expected)
     if index is None:
         raise UserError(
-            f"problem.header_row={reading.header_row}, but {name} has no names on that line.",
+            f"problem.header_row={options.header_row}, but {scan.name} has no names on that line.",
             "Count lines from 1, empty ones too; problem.header_row=0 says there is no header.",
         )
     record = head.records[index]
-    if reading.header_row == 0:
-        check_width(head.width, name)
+    if options.header_row == 0:
+        check_width(head.width, scan.name)
         return [""] * head.width, record.line
-    check_width(record.extent, name)
-    if reading.header_row is None:
-        if head.is_data(index) and not record.matches(expected):
+    check_width(record.extent, scan.name)
+    if options.header_row is None:
+        if head.is_data(index) and not record.count_matches(expected):
             raise UserError(
-                f"{name} seems to have no header: line {record.line} holds values,"
-                f" such as {shown(record.cells[max(record.values, default=-1)])}.",
+                f"{scan.name} seems to have no header: line {record.line} holds values,"
+                f" such as {quote(record.cells[max(record.values, default=-1)])}.",
                 "With problem.header_row=0 it is data, and the columns are column_1, column_2...",
                 f"If those are the columns' names, set problem.header_row={record.line}.",
             )
         if index:
-            visit.note(TITLE_LINES, head.records[0].line, index)
+            scan.note(ReadNotice.TITLE_LINES, head.records[0].line, count=index)
         if head.holds_units(index + 1):
-            visit.note(UNITS, head.records[index + 1].line)
+            scan.note(ReadNotice.UNITS, head.records[index + 1].line)
             return record.cells, head.records[index + 1].end
     return record.cells, record.end
-
-
-def column_names(header: Sequence[str]) -> list[str]:
-    """A name of its own for each column."""
-    names: dict[str, None] = {}
-    taken, repeats = set(header), Counter[str]()
-    for position, cell in enumerate(header, 1):
-        name = stem = cell or f"column_{position}"
-        while name in names or (name != cell and name in taken):
-            repeats[stem] += 1
-            name = f"{stem}_{repeats[stem] + 1}"
-        names[name] = None
-    return list(names)

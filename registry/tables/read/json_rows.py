@@ -2,70 +2,87 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from tpuexp import UserError
+from tpuexp.typing import JsonObject
 
-from ..blocks import SPACE, Rows, check_lengths, stripped
-from ..formatting import spelled
-from .layout import MAX_CELL, Layout, check_width, shown
-from .streams import Visit
-from .text import text_chunks
+from ..blocks import MAX_CELL, SPACE, RowBatch, check_cell_lengths, check_width, strip_cells
+from ..formatting import format_value
+from ..names import quote
+from ..options import ReadOptions
+from .scan import FileScan, Layout
+from .text import detect_encoding, text_chunks
 
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _BATCH_ROWS, _BATCH_CHARACTERS = 8192, 4 << 20
 
 
-def json_rows(visit: Visit, layout: Layout) -> Iterator[Rows]:
+def detect_layouts(
+    scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
+) -> list[Layout]:
+    if options.separator != "auto":
+        return []
+    encoding = detect_encoding(start, options.encoding)
+    text = start.decode("utf-8" if encoding == "auto" else encoding, "replace")
+    if re.match(r'[\s\ufeff]*\{\s*["}]', text):
+        return [Layout("json", unit="line", encoding=encoding)]
+    if re.match(r"[\s\ufeff]*\[\s*[\[{\]]", text):
+        return [Layout("json", unit="item", encoding=encoding)]
+    return []
+
+
+def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
+    is_array = layout.unit == "item"
     records, numbers, size = [], [], 0
-    item, value = 0, None
-    for item, (line, length, value) in enumerate(_values(visit, layout), 1):
-        if item == 1 and length > _BATCH_CHARACTERS and layout.format == "json":
-            _refuse_whole_table(value, visit)  # before it meets the limits, which would mislead
-        number = item if layout.format == "json_array" else line
+    item, record = 0, {}
+    for item, (line, length, value) in enumerate(_decode_values(scan, layout), 1):
+        number = item if is_array else line
         if not isinstance(value, dict):
             raise UserError(
-                f"{layout.unit.title()} {number} of {visit.name} is not an object:"
-                f" {shown(json.dumps(value))}",
+                f"{layout.unit.title()} {number} of {scan.name} is not an object:"
+                f" {quote(json.dumps(value))}",
                 'Each row names its cells, as in {"age": 39, "city": "Oslo"}.',
             )
-        records.append(_flat(value) if dict in map(type, value.values()) else value)
+        record = value
+        if item == 1 and length > _BATCH_CHARACTERS and not is_array:
+            _check_not_whole_table(record, scan)  # before it hits a limit, which would mislead
+        records.append(_flatten(record) if dict in map(type, record.values()) else record)
         numbers.append(number)
         size += length
         if len(records) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-            yield _rows(records, numbers, visit, layout)
+            yield _make_batch(records, numbers, scan, layout.unit)
             records, numbers, size = [], [], 0
-    if item == 1 and layout.format == "json":
-        _refuse_whole_table(value, visit)
+    if item == 1 and not is_array:
+        _check_not_whole_table(record, scan)
     if records:
-        yield _rows(records, numbers, visit, layout)
+        yield _make_batch(records, numbers, scan, layout.unit)
 
 
-def _refuse_whole_table(only: Any, visit: Visit) -> None:
-    """A web service's answer, or pandas' default, would pass for one row."""
+def _check_not_whole_table(only: JsonObject, scan: FileScan) -> None:
+    """Refuse a web service's response, or pandas' default, which would be read as one row."""
     parts = list(only.values())
     has_rows = any(isinstance(part, list) and dict in map(type, part) for part in parts)
     by_column = parts and all(isinstance(p, dict) and all(map(str.isdigit, p)) for p in parts)
     if has_rows or by_column or {"columns", "data"} <= only.keys():
         raise UserError(
-            f"{visit.name} is one JSON object with a whole table inside.",
+            f"{scan.name} is one JSON object with a whole table inside.",
             "Save the rows as JSON Lines, or as an array of objects.",
             'In pandas that is to_json(orient="records", lines=True).',
         )
 
 
-def _values(visit: Visit, layout: Layout) -> Iterator[tuple[int, int, Any]]:
-    """Each value with its line and length. One that is indented may span lines, and chunks."""
+def _decode_values(scan: FileScan, layout: Layout) -> Iterator[tuple[int, int, object]]:
+    """Yield each value's line, length and content. An indented one may span lines and chunks."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    brackets = ["[", "]"] if layout.format == "json_array" else []
+    brackets = ["[", "]"] if layout.unit == "item" else []
     text, line = "", 1
-    for _, chunk in text_chunks(visit, layout.encoding):
+    for _, chunk in text_chunks(scan, layout.encoding):
         text, end = text + chunk.decode(), 0
-        while (start := _next_value(text, end)) < len(text):
+        while (start := _skip_separators(text, end)) < len(text):
             line, end = line + text.count("\n", end, start), start
             if brackets and text[start] == brackets[0]:
                 end, brackets = start + 1, brackets[1:]
@@ -74,60 +91,60 @@ def _values(visit: Visit, layout: Layout) -> Iterator[tuple[int, int, Any]]:
                 value, end = decode(text, start)
             except (ValueError, RecursionError) as error:
                 if getattr(error, "pos", 0) >= len(text) and len(text) - start < 4 * MAX_CELL:
-                    break
-                raise _not_json(visit, line, text[start:], error) from error
+                    break  # the value goes on in the next chunk
+                raise _syntax_error(scan, line, text[start:], error) from error
             yield line, end - start, value
             line += text.count("\n", start, end)
         text = text[end:]
     if text.strip() or brackets:
-        raise UserError(f"{visit.name} is cut short: its JSON breaks off at line {line}.")
+        raise UserError(f"{scan.name} is cut short: its JSON breaks off at line {line}.")
 
 
-def _next_value(text: str, start: int) -> int:
-    match = _BETWEEN.match(text, start)
+def _skip_separators(text: str, start: int) -> int:
+    match = _SEPARATORS.match(text, start)
     return match.end() if match else start
 
 
-def _not_json(visit: Visit, line: int, text: str, error: Exception) -> UserError:
+def _syntax_error(scan: FileScan, line: int, text: str, error: Exception) -> UserError:
     reason = getattr(error, "msg", "it is too long or too deeply nested").removesuffix(" at")
-    start = shown(text[:200].partition("\n")[0])
+    start = quote(text[:200].partition("\n")[0])
     return UserError(
-        f"Line {line} of {visit.name} is not valid JSON ({reason}): {start}",
-        "Mend it. If it is the last line, the file may be cut short.",
+        f"Line {line} of {scan.name} is not valid JSON ({reason}): {start}",
+        "Fix it. If it is the last line, the file may be cut short.",
     )
 
 
-def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(record: JsonObject, prefix: str = "") -> JsonObject:
     cells = {}
     for key, value in record.items():
         if isinstance(value, dict):
-            cells.update(_flat(value, f"{prefix}{key}."))
+            cells.update(_flatten(value, f"{prefix}{key}."))
         else:
             cells[prefix + key] = value
     return cells
 
 
-def _rows(records: list[dict[str, Any]], numbers: list[int], visit: Visit, layout: Layout) -> Rows:
-    keys = list({key: None for record in records for key in record})
-    check_width(len(keys), visit.name)
+def _make_batch(rows: list[JsonObject], numbers: list[int], scan: FileScan, unit: str) -> RowBatch:
+    keys = list({key: None for record in rows for key in record})
+    check_width(len(keys), scan.name)
     columns: dict[str, pa.Array] = {}
     for key in keys:
-        cells = _text([spelled(record.get(key)) for record in records])
-        check_lengths(cells, lambda row: f"{layout.unit} {numbers[row]} of {visit.name}")
-        name = _whole(key.strip(SPACE))
-        columns[name if name and name not in columns else key or "column_1"] = stripped(cells)
+        cells = _string_array([format_value(record.get(key)) for record in rows])
+        check_cell_lengths(cells, lambda row: f"{unit} {numbers[row]} of {scan.name}")
+        name = _fix_surrogates(key.strip(SPACE))
+        columns[name if name and name not in columns else key or "column_1"] = strip_cells(cells)
     # Empty objects are rows too, which a table with no columns could not count.
-    table = pa.table(columns or {"": pa.nulls(len(records), pa.string())})
-    return Rows(table, np.array(numbers, np.int64))
+    table = pa.table(columns or {"": pa.nulls(len(rows), pa.string())})
+    return RowBatch(table, np.array(numbers, np.int64))
 
 
-def _text(cells: list[str]) -> pa.Array:
+def _string_array(cells: list[str]) -> pa.Array:
     try:
         return pa.array(cells, pa.string())
     except UnicodeEncodeError:
-        return pa.array([_whole(cell) for cell in cells], pa.string())
+        return pa.array([_fix_surrogates(cell) for cell in cells], pa.string())
 
 
-def _whole(text: str) -> str:
-    """Text that was cut to a length can end in half an emoji, which UTF-8 cannot hold."""
+def _fix_surrogates(text: str) -> str:
+    """Replace the half of an emoji in which truncated text can end, since UTF-8 cannot hold it."""
     return re.sub(r"[\ud800-\udfff]", "\ufffd", text)

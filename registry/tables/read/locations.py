@@ -11,8 +11,8 @@ from tpuexp import UserError
 from ...features.vocabulary import natural_order
 
 _WILDCARD = re.compile(r"[*?\[]")
-_LITTER = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+")
-_NOTES = re.compile(
+_HIDDEN = re.compile(r"\..*|~\$.*|__MACOSX|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+")
+_DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|terms|notice|copying|citation|changelog)(\.(txt|rst|html|cff))?"
     r"|.*\.(md|pdf|docx?|names|crc|ipynb|py|ya?ml)|readme.*|thumbs\.db|desktop\.ini|_temporary",
     re.IGNORECASE,
@@ -22,8 +22,8 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval)(?![a-z
 
 
 def find_files(location: str) -> list[Path]:
-    """In an order that is the same on every machine, with part-2 before part-10."""
-    matches = _matches(location) if _is_glob(location) else [location]
+    """Return the files in the same order on every machine, with part-2 before part-10."""
+    matches = _expand_glob(location) if _is_glob(location) else [location]
     files = [file for match in matches for file in _files_at(match)]
     if not files:
         raise UserError(
@@ -40,12 +40,12 @@ def _is_glob(location: str) -> bool:
         return False
     try:
         return not tpuexp.path_or_url(location).exists()
-    except Exception:  # each remote file system has its own errors; listing reports them
+    except Exception:  # each remote file system has its rest errors; listing reports them
         return True
 
 
-def _matches(pattern: str) -> list[str]:
-    folder, rest = _fixed_start(pattern)
+def _expand_glob(pattern: str) -> list[str]:
+    folder, rest = _split_glob(pattern)
     try:
         if "://" in pattern:
             found = [str(path) for path in folder.glob(rest)]
@@ -54,16 +54,16 @@ def _matches(pattern: str) -> list[str]:
             found = [str(folder / name) for name in names]
     except Exception as error:
         raise UserError(f"Cannot list {pattern}: {error}".splitlines()[0]) from error
-    found = [name for name in found if not _has_litter(name.removeprefix(str(folder)).split("/"))]
+    found = [name for name in found if not _is_hidden(name.removeprefix(str(folder)).split("/"))]
     if rest.endswith("*"):  # the pattern says nothing of what kind of file it wants
-        found = [name for name in found if not _NOTES.fullmatch(name.rpartition("/")[2])]
+        found = [name for name in found if not _DOCUMENTATION.fullmatch(name.rpartition("/")[2])]
     if not found:
         raise UserError(f"No file matches {pattern}.")
-    return sorted(found, key=_natural)
+    return sorted(found, key=_sort_key)
 
 
-def _fixed_start(pattern: str) -> tuple[Path, str]:
-    """The folder that the pattern starts in, whose own name may hold brackets, and the rest."""
+def _split_glob(pattern: str) -> tuple[Path, str]:
+    """Split off the folder that the pattern starts in, whose name may hold brackets."""
     parts = pattern.split("/")
     fixed = next(
         count
@@ -76,39 +76,38 @@ def _fixed_start(pattern: str) -> tuple[Path, str]:
 
 def _files_at(location: str) -> list[Path]:
     path = tpuexp.open_location(location)
-    # A web server's page passes for a folder.
-    if location.startswith(("http://", "https://")) and "://" in str(path):
-        return [path]
-    if not path.is_dir():
+    # fsspec takes any page of a web server for a folder.
+    is_web_page = location.startswith(("http://", "https://")) and "://" in str(path)
+    if is_web_page or not path.is_dir():
         return [path]
     try:
         found = {str(file).removeprefix(str(path)).lstrip("/"): file for file in path.rglob("*")}
     except OSError as error:
         raise UserError(f"Cannot read the folder {path}: {error.strerror or error}.") from error
     names = [name for name, file in found.items() if _is_data(name) and file.is_file()]
-    names.sort(key=_natural)
-    _refuse_mixed_splits(location, names)
+    names.sort(key=_sort_key)
+    _check_single_split(location, names)
     return [found[name] for name in names]
 
 
 def _is_data(name: str) -> bool:
     parts = name.split("/")
-    return not _has_litter(parts) and not any(_NOTES.fullmatch(part) for part in parts)
+    return not _is_hidden(parts) and not any(_DOCUMENTATION.fullmatch(part) for part in parts)
 
 
-def _has_litter(parts: Iterable[str]) -> bool:
-    return any(_LITTER.fullmatch(part) for part in parts)
+def _is_hidden(parts: Iterable[str]) -> bool:
+    return any(_HIDDEN.fullmatch(part) for part in parts)
 
 
-def _refuse_mixed_splits(location: str, names: list[str]) -> None:
-    """Read as one table, the test rows would be trained on."""
+def _check_single_split(location: str, names: list[str]) -> None:
+    """Refuse training and test files together, since the test rows would be trained on."""
     # An archive's top folder, which may be called train_test, says nothing about a file.
     shared = set.intersection(*(set(name.split("/")[:-1]) for name in names)) if names else set()
-    own = {name: "/".join(p for p in name.split("/") if p not in shared).lower() for name in names}
-    train = next((name for name in names if _TRAIN.search(own[name])), None)
-    held_out = [n for n in names if _HELD_OUT.search(own[n]) and not _TRAIN.search(own[n])]
-    if held_out and (train or any(n.endswith(".data") for n in names)):
-        train = train or next(name for name in names if name.endswith(".data"))
+    rest = {name: "/".join(p for p in name.split("/") if p not in shared).lower() for name in names}
+    train = next((name for name in names if _TRAIN.search(rest[name])), None)
+    train = train or next((name for name in names if name.endswith(".data")), None)  # as UCI has it
+    held_out = [n for n in names if _HELD_OUT.search(rest[n]) and not _TRAIN.search(rest[n])]
+    if held_out and train:
         raise UserError(
             f"{location} holds both {train} and {held_out[0]}, which are not one table.",
             "Give the training rows as problem.path= and the test rows as problem.test_path=.",
@@ -116,5 +115,5 @@ def _refuse_mixed_splits(location: str, names: list[str]) -> None:
         )
 
 
-def _natural(name: str) -> tuple[list[str | int], str]:
+def _sort_key(name: str) -> tuple[list[str | int], str]:
     return natural_order(name.casefold())[0], name

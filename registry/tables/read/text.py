@@ -6,11 +6,11 @@ from typing import IO
 
 from tpuexp import ConfigError, UserError
 
-from .streams import Visit, open_bytes
+from .scan import FileScan, ReadNotice
+from .streams import open_bytes
 
 CHUNK_BYTES = 4 << 20
 MAX_LINE_BYTES = 256 << 20
-WINDOWS_LINES = "windows"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
     codecs.BOM_UTF32_BE: "utf-32",
@@ -19,7 +19,7 @@ _MARKS = {
 }
 
 
-def encoding_of(start: bytes, key: str) -> str:
+def detect_encoding(start: bytes, key: str) -> str:
     """The codec for a file that starts so. `auto` is UTF-8, else Windows-1252, line by line."""
     if key != "auto":
         try:
@@ -38,20 +38,20 @@ def encoding_of(start: bytes, key: str) -> str:
 
 
 def text_chunks(
-    visit: Visit, encoding: str, size: int = 0
+    scan: FileScan, encoding: str, size: int = 0
 ) -> Generator[tuple[int, bytes], None, None]:
     """Each chunk with the number of its first line. Every line ends in LF."""
     line = 1
-    with open_bytes(visit) as file:
+    with open_bytes(scan) as file:
         pieces = _pieces(file, size or CHUNK_BYTES)
         if encoding != "auto":
-            pieces = _transcoded(pieces, encoding, visit)
-        for chunk in _whole_lines(pieces, visit):
+            pieces = _transcoded(pieces, encoding, scan)
+        for chunk in _whole_lines(pieces, scan):
             if line == 1:
                 chunk = chunk.removeprefix(codecs.BOM_UTF8)
             if b"\0" in chunk:
-                raise _not_text(visit, line + chunk.count(b"\n", 0, chunk.index(b"\0")))
-            yield line, chunk if _is_utf8(chunk) else _from_windows(chunk, line, visit)
+                raise _not_text(scan, line + chunk.count(b"\n", 0, chunk.index(b"\0")))
+            yield line, chunk if _is_utf8(chunk) else _from_windows(chunk, line, scan)
             line += chunk.count(b"\n")
 
 
@@ -60,7 +60,7 @@ def _pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
         yield piece
 
 
-def _transcoded(pieces: Iterator[bytes], encoding: str, visit: Visit) -> Iterator[bytes]:
+def _transcoded(pieces: Iterator[bytes], encoding: str, scan: FileScan) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     try:
@@ -73,15 +73,15 @@ def _transcoded(pieces: Iterator[bytes], encoding: str, visit: Visit) -> Iterato
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
         raise UserError(
-            f"Line {line} of {visit.name} is not {encoding} text, or is cut short.",
+            f"Line {line} of {scan.name} is not {encoding} text, or is cut short.",
             "Name the file's encoding with problem.encoding=, or save it as UTF-8.",
         ) from error
 
 
-def _whole_lines(pieces: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
+def _whole_lines(pieces: Iterator[bytes], scan: FileScan) -> Iterator[bytes]:
     held: list[bytes] = []
     for piece in pieces:
-        visit.check()
+        scan.check_cancelled()
         # A last CR may be half of a CRLF.
         if end := piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1:
             yield _with_lf(b"".join([*held, piece[:end]]))
@@ -89,7 +89,7 @@ def _whole_lines(pieces: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
         held.append(piece[end:])
         if sum(map(len, held)) > MAX_LINE_BYTES:
             raise UserError(
-                f"{visit.name} has a line of over {MAX_LINE_BYTES >> 20} MB, which is the limit.",
+                f"{scan.name} has a line of over {MAX_LINE_BYTES >> 20} MB, which is the limit.",
                 "A table has one row on each line; save a long JSON array as JSON Lines.",
             )
     if rest := b"".join(held).rstrip(b"\x1a"):  # DOS's end-of-file mark
@@ -107,25 +107,25 @@ def _is_utf8(content: bytes) -> bool:
         return False
 
 
-def _from_windows(chunk: bytes, first: int, visit: Visit) -> bytes:
+def _from_windows(chunk: bytes, first: int, scan: FileScan) -> bytes:
     """Line by line, since a file that two programs appended to has lines of each kind."""
     lines = chunk.split(b"\n")
     for index, line in enumerate(lines):
         if not _is_utf8(line):
-            visit.note(WINDOWS_LINES, first + index)
+            scan.note(ReadNotice.ENCODING, first + index)
             try:
                 lines[index] = line.decode("cp1252").encode()
             except UnicodeDecodeError as error:
                 raise UserError(
-                    f"Line {first + index} of {visit.name} is neither UTF-8 nor Windows-1252 text.",
+                    f"Line {first + index} of {scan.name} is neither UTF-8 nor Windows-1252 text.",
                     "Name its encoding, such as problem.encoding=shift_jis, or save it as UTF-8.",
                 ) from error
     return b"\n".join(lines)
 
 
-def _not_text(visit: Visit, line: int) -> UserError:
+def _not_text(scan: FileScan, line: int) -> UserError:
     return UserError(
-        f"{visit.name} is not a table, or is damaged: line {line} holds binary data.",
+        f"{scan.name} is not a table, or is damaged: line {line} holds binary data.",
         "A table is CSV or other delimited text, Parquet, JSON Lines or xlsx.",
         "If it is text, name its encoding, such as problem.encoding=utf-16.",
     )

@@ -1,90 +1,93 @@
 """Reads the rows of one sheet of an xlsx workbook."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import islice
-from typing import Any
-
-import openpyxl
+from typing import TYPE_CHECKING
 
 from tpuexp import ConfigError, UserError
 
-from ..blocks import SPACE, Rows
-from ..formatting import spelled
-from ..options import Reading
-from .dialect import HEAD_ROWS
-from .grid import Grid
-from .header import Head, Record, find_header
-from .layout import EmptyFile, Layout
-from .notices import OTHER_SHEETS
-from .streams import Stopped, Visit, damaged, open_seekable
+from ..blocks import SPACE, RowBatch
+from ..formatting import format_value
+from ..options import ReadOptions
+from .fitting import RowFitter
+from .header import HEAD_ROWS, Head, Record, find_header
+from .scan import Cancelled, EmptyFile, FileScan, Layout, ReadNotice
+from .streams import damaged_file, open_seekable
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet.worksheet import Worksheet
 
 _BATCH_CELLS = 50_000
 
-# They are about styles and validation rules, which have no bearing on the cells.
+# These warnings are about styles and validation rules, which have no bearing on the cells.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"openpyxl\.")
 
 
-def workbook_layout(visit: Visit, reading: Reading, expected: Sequence[str]) -> Layout:
-    with _opened(visit) as book:
-        heads = {sheet.title: _head(sheet, reading) for sheet in _candidates(book, reading)}
+def detect_layouts(
+    scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
+) -> list[Layout]:
+    if not start.startswith(b"PK\x03\x04"):
+        return []
+    with _open_workbook(scan) as book:
+        heads = {sheet.title: _read_head(sheet, options) for sheet in _candidates(book, options)}
     heads = {title: head for title, head in heads.items() if head.records}
     if not heads:
         raise EmptyFile(
-            visit.name if reading.sheet is None else f"Sheet {reading.sheet} of {visit.name}"
+            scan.name if options.sheet is None else f"Sheet {options.sheet} of {scan.name}"
         )
-    title = max(heads, key=lambda title: _merit(heads[title], reading, expected))
-    header, first_line = find_header(heads[title], reading, expected, visit)
+    title = max(heads, key=lambda title: _sheet_score(heads[title], options, expected))
+    header, first_line = find_header(heads[title], options, expected, scan)
     if len(heads) > 1:
-        visit.note(OTHER_SHEETS, 0, len(heads))
-    _refuse_uncomputed(visit, title, heads[title], first_line)
-    return Layout(
-        "xlsx",
-        sheet=title,
-        header=header,
-        first_line=first_line,
-        width=len(header),
-        ragged_rows=reading.ragged_rows,
-    )
+        scan.note(ReadNotice.OTHER_SHEETS, line=0)
+    _check_formulas(scan, title, heads[title], first_line)
+    layout = Layout("xlsx", sheet=title, header=header, first_line=first_line)
+    return [replace(layout, width=len(header), ragged_rows=options.ragged_rows)]
 
 
-def workbook_rows(visit: Visit, layout: Layout) -> Iterator[Rows]:
-    grid = Grid(layout, visit)
-    with _opened(visit) as book:
+def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
+    fitter = RowFitter(layout, scan)
+    with _open_workbook(scan) as book:
         # A sheet's empty rows are not in the file, or only for their style: nothing to report.
         records = (
             (line, cells)
-            for line, cells in _records(book[layout.sheet])
+            for line, cells in _read_records(book[layout.sheet])
             if line >= layout.first_line and any(cells)
         )
-        while batch := list(islice(records, _BATCH_CELLS // grid.width + 1)):
-            yield grid.from_records(batch)
+        while batch := list(islice(records, _BATCH_CELLS // fitter.width + 1)):
+            yield fitter.from_records(batch)
 
 
 @contextmanager
-def _opened(visit: Visit, *, computed: bool = True) -> Iterator[Any]:
-    with open_seekable(visit) as file:
+def _open_workbook(scan: FileScan, *, values: bool = True) -> Iterator[Workbook]:
+    import openpyxl  # it is slow to import
+
+    with open_seekable(scan) as file:
         try:
-            options = {"read_only": True, "data_only": computed, "keep_links": False}
-            with closing(openpyxl.load_workbook(file, **options)) as book:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False)
+            with closing(book):
                 yield book
-        except (UserError, Stopped):
+        except (UserError, Cancelled):
             raise
         except (KeyError, OSError) as error:
             raise UserError(
-                f"{visit.name} is a zip file, but not an xlsx workbook.",
+                f"{scan.name} is a zip file, but not an xlsx workbook.",
                 "Save a spreadsheet as xlsx or CSV. Give an archive a name that ends in .zip.",
             ) from error
         except Exception as error:  # openpyxl lets through whatever its parsers raise
-            raise damaged(visit.name, error) from error
+            raise damaged_file(scan.name, error) from error
 
 
-def _candidates(book: Any, reading: Reading) -> list[Any]:
+def _candidates(book: Workbook, options: ReadOptions) -> list[Worksheet]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
-    if reading.sheet is None:
+    if options.sheet is None:
         return [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
-    wanted = str(reading.sheet)
+    wanted = str(options.sheet)
     by_number = {str(number): sheet for number, sheet in enumerate(sheets.values(), 1)}
     by_name = {title.casefold().strip(): sheet for title, sheet in sheets.items()}
     if sheet := (by_number | by_name).get(wanted.casefold().strip()):
@@ -92,37 +95,38 @@ def _candidates(book: Any, reading: Reading) -> list[Any]:
     raise ConfigError.unknown("sheet", wanted, sheets, key="problem.sheet")
 
 
-def _records(sheet: Any) -> Iterator[tuple[int, list[str]]]:
-    sheet.reset_dimensions()  # some programs declare a size that leaves rows out
+def _read_records(sheet: Worksheet) -> Iterator[tuple[int, list[str]]]:
+    # Some programs declare a size that leaves rows out. Only read-only sheets have this method.
+    sheet.reset_dimensions()  # type: ignore[attr-defined]
     for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield line, [spelled(value).strip(SPACE) for value in values]
+        yield line, [format_value(value).strip(SPACE) for value in values]
 
 
-def _head(sheet: Any, reading: Reading) -> Head:
-    filled = (Record(line, line + 1, cells) for line, cells in _records(sheet) if any(cells))
-    records = list(islice(filled, HEAD_ROWS + (reading.header_row or 0)))
+def _read_head(sheet: Worksheet, options: ReadOptions) -> Head:
+    filled = (Record(line, line + 1, cells) for line, cells in _read_records(sheet) if any(cells))
+    records = list(islice(filled, HEAD_ROWS + (options.header_row or 0)))
     width = max((record.extent for record in records), default=0)
     return Head([Record(r.line, r.end, (r.cells + [""] * width)[:width]) for r in records])
 
 
-def _merit(head: Head, reading: Reading, expected: Sequence[str]) -> tuple[int, bool]:
-    """The first sheet wins, unless it lacks the expected names or is a mere cover."""
-    index = head.header_index(reading.header_row, expected)
-    matches = 0 if index is None else head.records[index].matches(expected)
+def _sheet_score(head: Head, options: ReadOptions, expected: Sequence[str]) -> tuple[int, bool]:
+    """The first sheet wins, unless it lacks the expected names or is only a cover page."""
+    index = head.header_index(options.header_row, expected)
+    matches = 0 if index is None else head.records[index].count_matches(expected)
     return matches, head.width > 1 and len(head.records) > 2
 
 
-def _refuse_uncomputed(visit: Visit, title: str, head: Head, first_line: int) -> None:
-    """A formula that a script wrote has no value, and would pass for a blank."""
+def _check_formulas(scan: FileScan, title: str, head: Head, first_line: int) -> None:
+    """Refuse formulas that a script wrote: they have no value, and would be read as missing."""
     rows = [record.cells for record in head.records if record.line >= first_line]
     empty = {i for i, column in enumerate(zip(*rows, strict=True)) if not any(column)}
     if not empty:
         return
-    with _opened(visit, computed=False) as book:
-        for line, cells in islice(_records(book[title]), first_line - 1, first_line + 20):
-            # One that mentions "" may have come out as just that.
+    with _open_workbook(scan, values=False) as book:
+        for line, cells in islice(_read_records(book[title]), first_line - 1, first_line + 20):
+            # A formula that contains "" may really have computed the empty string.
             if any(i in empty and c.startswith("=") and '""' not in c for i, c in enumerate(cells)):
                 raise UserError(
-                    f"Row {line} of {visit.name} has a formula that was never computed.",
+                    f"Row {line} of {scan.name} has a formula that was never computed.",
                     "Open the workbook in a spreadsheet program, and save it again.",
                 )

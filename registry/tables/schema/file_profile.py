@@ -1,9 +1,9 @@
-"""One pass over one file, and what it finds in a form that the cache can hold."""
+"""Profiles one file in a single pass: its layout, statistics of each column, and a sample."""
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,37 +12,132 @@ import pyarrow.compute as pc
 from tpuexp import UserError
 
 from ...problems.row_splits import hash_indices
-from ..blocks import Integers, Rows, evenly
-from ..options import Reading
-from ..parse.numbers import is_number
-from ..read.formats import layouts_of, read_rows
-from ..read.grid import BadRow
-from ..read.header import column_names
-from ..read.layout import EmptyFile, Layout, check_width
-from ..read.notices import TOTALS, notices_of
-from ..read.streams import Visit
-from .sampling import Sampler
-from .tally import Tally
+from ..blocks import (
+    Floats,
+    Integers,
+    RowBatch,
+    as_array,
+    as_mask,
+    check_width,
+    concat_tables,
+    regroup,
+    row_sizes,
+)
+from ..names import abridge, unique_names
+from ..options import ReadOptions
+from ..parse.missing import mask_missing
+from ..parse.numbers import cast_numbers, is_number
+from ..read.formats import detect_layouts, read_batches
+from ..read.scan import BadRow, EmptyFile, FileScan, Layout, ReadNotice
 
+SAMPLE_ROWS = 50_000
+SAMPLE_CELLS = 5_000_000
+SAMPLE_BYTES = 32 << 20
+MAX_DISTINCT = 32
+MAX_NON_NUMBERS = 10
+_PEEK_ROWS = 128
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
+@dataclass
+class ColumnStats:
+    """What a sample cannot tell about a column. A field is None once it would hold too many."""
+
+    distinct: list[str] | None = field(default_factory=list)
+    non_numbers: dict[str, int] | None = field(default_factory=dict)
+    """The cells that are neither a number nor missing, each with its first line."""
+
+    def update(self, cells: pa.ChunkedArray, lines: Integers, options: ReadOptions) -> None:
+        if cells.type == pa.binary():
+            self.distinct = self.non_numbers = None
+        # The first few cells decide most columns, which saves hashing the rest.
+        if len(cells) > _PEEK_ROWS and self.distinct == []:
+            self.update(cells[:_PEEK_ROWS], lines, options)
+        if (known := self.distinct) is not None:
+            values = pc.unique(cells).drop_null()
+            self.distinct = merge_distinct(known, values[: MAX_DISTINCT + 1].to_pylist())
+            if self.distinct == known:
+                return
+        if self.non_numbers is not None and cast_numbers(cells) is None:
+            text = as_array(cells)
+            others = pc.unique(text.filter(~as_mask(is_number(text))))
+            others = mask_missing(others, options, numeric=True).drop_null()
+            for cell in others[: MAX_NON_NUMBERS + 1].to_pylist():
+                self.non_numbers.setdefault(cell, int(lines[pc.index(text, cell).as_py()]))
+            if len(self.non_numbers) > MAX_NON_NUMBERS:
+                self.non_numbers = None
+
+
+def merge_distinct(known: list[str] | None, more: list[str] | None) -> list[str] | None:
+    if known is None or more is None:
+        return None
+    values = list(dict.fromkeys(known + more))
+    return values if len(values) <= MAX_DISTINCT else None
+
+
+class Sampler:
+    """A reservoir sample within a budget: the rows with the lowest random keys, in their order."""
+
+    def __init__(self) -> None:
+        self._tables: list[pa.Table] = []
+        self._keys: list[Floats] = []
+        self._origins: list[Integers] = []
+        self._sizes: list[Integers] = []
+        self._threshold = np.inf
+        self._new_rows = self._new_bytes = 0
+
+    def add(self, table: pa.Table, keys: Floats, origins: Integers) -> None:
+        drawn = keys < self._threshold
+        if not drawn.all():
+            table, keys, origins = table.filter(drawn), keys[drawn], origins[drawn]
+        for index, kind in enumerate(table.schema.types):
+            if kind == pa.binary():  # the first bytes are enough to tell a photo from a sound
+                start = pc.binary_slice(table[index], 0, 16)
+                table = table.set_column(index, table.field(index), start)
+        self._tables.append(table)
+        self._keys.append(keys)
+        self._origins.append(origins)
+        self._sizes.append(row_sizes(table))
+        self._new_rows += len(table)
+        self._new_bytes += table.nbytes
+        if self._new_rows > SAMPLE_ROWS or self._new_bytes > SAMPLE_BYTES:
+            self.result()
+
+    def result(self) -> tuple[pa.Table, Integers]:
+        """Drop the rows that exceed the budget, and return the rest with their origins."""
+        table, keys = concat_tables(self._tables), np.concatenate(self._keys)
+        origins, sizes = np.concatenate(self._origins), np.concatenate(self._sizes)
+        order = np.argsort(keys, kind="stable")
+        affordable = int(np.searchsorted(np.cumsum(sizes[order]), SAMPLE_BYTES, side="right"))
+        count = max(min(SAMPLE_ROWS, SAMPLE_CELLS // max(table.num_columns, 1), affordable), 1)
+        if count < len(order):
+            self._threshold, kept = keys[order[count]], np.sort(order[:count])
+            table, keys, origins, sizes = table.take(kept), keys[kept], origins[kept], sizes[kept]
+        table = table.combine_chunks()
+        self._tables, self._keys, self._origins, self._sizes = [table], [keys], [origins], [sizes]
+        self._new_rows = self._new_bytes = 0
+        return table, origins
+
+
 @dataclass(frozen=True)
-class Findings:
+class FileProfile:
     layout: Layout
     rows: int
-    tallies: dict[str, Tally]
-    """For each column, in the file's order."""
+    stats: dict[str, ColumnStats]
     notices: list[str]
     sample: pa.Table
-    labels: Integers
+    origins: Integers
     """The index and the line of each row of the sample."""
 
+    @classmethod
+    def empty(cls, notice: str) -> "FileProfile":
+        return cls(Layout("delimited"), 0, {}, [notice], pa.table({}), np.zeros((0, 2), np.int64))
+
     def to_bytes(self) -> bytes:
-        tallies = {name: vars(tally) for name, tally in self.tallies.items()}
-        facts = json.dumps([asdict(self.layout), self.rows, tallies, self.notices])
-        columns = [*self.labels.T, *self.sample.columns]
-        table = pa.table(columns, names=["index", "line", *self.tallies], metadata={"facts": facts})
+        stats = {name: vars(column) for name, column in self.stats.items()}
+        facts = json.dumps([asdict(self.layout), self.rows, stats, self.notices])
+        columns = [*self.origins.T, *self.sample.columns]
+        table = pa.table(columns, names=["index", "line", *self.stats], metadata={"facts": facts})
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
@@ -50,60 +145,69 @@ class Findings:
         return bytes(sink.getvalue())
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Findings":
+    def from_bytes(cls, content: bytes) -> "FileProfile":
         table = pa.ipc.open_stream(content).read_all()
-        layout, rows, facts, notices = json.loads(table.schema.metadata[b"facts"])
-        tallies = {name: Tally(**tally) for name, tally in facts.items()}
-        labels = np.column_stack([table[0].to_numpy(), table[1].to_numpy()])
-        sample = pa.table(table.columns[2:], names=list(tallies))
-        return cls(Layout(**layout), rows, tallies, notices, sample, labels)
+        layout, rows, columns, notices = json.loads(table.schema.metadata[b"facts"])
+        stats = {name: ColumnStats(**column) for name, column in columns.items()}
+        origins = np.column_stack([table[0].to_numpy(), table[1].to_numpy()])
+        sample = pa.table(table.columns[2:], names=list(stats))
+        return cls(Layout(**layout), rows, stats, notices, sample, origins)
 
 
-def examine(visit: Visit, reading: Reading, expected: Sequence[str]) -> Findings:
+def profile_file(scan: FileScan, options: ReadOptions, expected: Sequence[str]) -> FileProfile:
+    """Profile the file with the first of its possible layouts that reads every row."""
     try:
-        layouts = layouts_of(visit, reading, expected)
-    except EmptyFile:  # among many parts, as Spark writes them, one may well be
-        return _without_rows(Layout("delimited"), [f"Passed over {visit.name}, which is empty."])
-    faults: dict[str, BadRow] = {}
-    met = visit.counts.copy(), visit.first_lines.copy()
+        layouts = detect_layouts(scan, options, expected)
+    except EmptyFile:  # one of many parts may well be empty, as Spark writes them
+        return FileProfile.empty(f"Skipped {scan.name}, which is empty.")
+    errors: dict[str, BadRow] = {}
+    notes = scan.notes
     for layout in layouts:
-        visit.counts, visit.first_lines = met[0].copy(), met[1].copy()
+        scan.notes = notes.copy()
         try:
-            return _one_pass(visit, layout, reading)
+            return _profile_with(scan, layout, options)
         except BadRow as error:
-            faults[layout.quoting] = error
-    fault, verbatim = faults.get("standard") or faults["none"], faults.get("none")
-    if verbatim is None or verbatim.args[0] == fault.args[0]:
-        raise fault
-    raise UserError(*fault.args, f"With quotes as plain text it fails too. {verbatim.args[0]}")
+            errors[layout.quoting] = error
+    first, unquoted = errors.get("standard") or errors["none"], errors.get("none")
+    if unquoted is None or unquoted.args[0] == first.args[0]:
+        raise first
+    raise UserError(*first.args, f"With quotes as plain text it fails too. {unquoted.args[0]}")
 
 
-def _one_pass(visit: Visit, layout: Layout, reading: Reading) -> Findings:
-    tallies = {name: Tally() for name in column_names(layout.header)}
-    sampler, count, counts_before = Sampler(), 0, visit.counts.copy()
-    for rows in evenly(visit.checking(read_rows(visit, layout))):
-        check_width(len(tallies.keys() | set(rows.table.column_names)), visit.name)
+def _profile_with(scan: FileScan, layout: Layout, options: ReadOptions) -> FileProfile:
+    names = unique_names(layout.header)
+    stats = {name: ColumnStats() for name in names}
+    sampler, count, earlier_notes = Sampler(), 0, scan.notes.copy()
+    for rows in regroup(read_batches(scan, layout)):
+        check_width(len(stats.keys() | set(rows.table.column_names)), scan.name)
         for name, cells in zip(rows.table.column_names, rows.table.columns, strict=True):
-            visit.check()
-            tallies.setdefault(name, Tally()).add(cells, rows.lines, reading)
+            scan.check_cancelled()
+            stats.setdefault(name, ColumnStats()).update(cells, rows.lines, options)
         indices = np.arange(count, count + len(rows))
         sampler.add(rows.table, hash_indices(indices), np.column_stack([indices, rows.lines]))
         count += len(rows)
     if not count:
-        return _without_rows(layout, [f"Passed over {visit.name}, which has no rows."])
+        return FileProfile.empty(f"Skipped {scan.name}, which has no rows.")
     if layout.header and not layout.totals_line and count > 2 and _ends_in_totals(rows):
-        visit.counts, line = counts_before, int(rows.lines[-1])
-        visit.note(TOTALS, line)
-        return _one_pass(visit, replace(layout, totals_line=line), reading)
-    for name in _leftovers(layout, tallies):
-        del tallies[name]
-    sample, labels = sampler.result()
-    notices = notices_of(visit, layout, reading, tallies)
-    return Findings(layout, count, tallies, notices, sample.select(list(tallies)), labels)
+        scan.notes, line = earlier_notes, int(rows.lines[-1])
+        scan.note(ReadNotice.TOTALS, line)
+        return _profile_with(scan, replace(layout, totals_line=line), options)
+    for name in _spurious_columns(layout, stats):
+        del stats[name]
+    if options.quoting == "none":
+        scan.notes.pop(ReadNotice.PLAIN_QUOTES, None)
+    notices = scan.notices(layout)
+    renamed = [new for new, old in zip(names, layout.header, strict=True) if new != old]
+    if (kept := [name for name in renamed if name in stats]) and options.header_row != 0:
+        notices.append(
+            f"Columns of {scan.name} with no name or a repeated one are now: {abridge(kept)}."
+        )
+    sample, origins = sampler.result()
+    return FileProfile(layout, count, stats, notices, sample.select(list(stats)), origins)
 
 
-def _ends_in_totals(rows: Rows) -> bool:
-    """The word and then only numbers. Where other rows have the word too, it is a category."""
+def _ends_in_totals(rows: RowBatch) -> bool:
+    """Tell whether the last row is a word such as Total, which no other has, and then numbers."""
     filled = [cells for cells in rows.table.columns if cells[-1].is_valid]
     if len(filled) < 2 or not _TOTAL.fullmatch(word := filled[0][-1].as_py()):
         return False
@@ -111,14 +215,10 @@ def _ends_in_totals(rows: Rows) -> bool:
     return not is_number(sums).false_count and pc.index(filled[0], word).as_py() == len(rows) - 1
 
 
-def _leftovers(layout: Layout, tallies: dict[str, Tally]) -> list[str]:
-    """Empty columns that no one meant: from trailing separators, or a null for a JSON object."""
-    empty = [name for name, tally in tallies.items() if tally.distinct == []]
+def _spurious_columns(layout: Layout, stats: dict[str, ColumnStats]) -> list[str]:
+    """Return the empty columns that come from trailing separators, or a null for a JSON object."""
+    empty = [name for name, column in stats.items() if column.distinct == []]
     if not layout.header:
-        parents = {name[:at] for name in tallies for at, mark in enumerate(name) if mark == "."}
+        parents = {name[:at] for name in stats for at, mark in enumerate(name) if mark == "."}
         return [name for name in empty if not name or name in parents]
-    return [name for name in empty if name not in layout.header and len(tallies) > 1]
-
-
-def _without_rows(layout: Layout, notices: list[str]) -> Findings:
-    return Findings(layout, 0, {}, notices, pa.table({}), np.zeros((0, 2), np.int64))
+    return [name for name in empty if name not in layout.header and len(stats) > 1]

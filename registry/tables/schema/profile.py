@@ -1,4 +1,4 @@
-"""Reads a table's files once, and keeps all that is needed to infer its types."""
+"""Profiles a table's files in parallel, and merges them into all that type inference needs."""
 
 import hashlib
 import json
@@ -7,142 +7,211 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 import tpuexp
 from tpuexp import Task, UserError
 
-from ..blocks import Block, Floats, Integers
-from ..options import Reading
+from ...problems.row_splits import hash_indices
+from ..blocks import Block, Floats, Integers, check_width
+from ..names import abridge, match_columns
+from ..options import READ_KEYS, ReadOptions
 from ..read.formats import TableFile
-from ..read.streams import Visit, stamp_of
-from .file_profile import Findings, examine
-from .joining import Joiner
+from ..read.locations import find_files
+from ..read.scan import FileScan
+from ..read.streams import file_version
+from .file_profile import (
+    MAX_NON_NUMBERS,
+    ColumnStats,
+    FileProfile,
+    Sampler,
+    merge_distinct,
+    profile_file,
+)
 
-__all__ = ["Block", "Survey", "TableFile", "survey"]
-
-_VERSION = 1
+_CACHE_VERSION = 2
 _THREADS = min(os.cpu_count() or 1, 8)
-_MOST_NOTICES = 8
+_MAX_NOTICES = 8
 
-_Stamp = tuple[int, str]
+_Version = tuple[int, str]
 
 
 @dataclass(frozen=True)
-class Survey:
+class TableProfile:
     columns: list[str]
     files: list[TableFile]
     rows: int
     fingerprint: str
     notices: list[str]
-    sample: pa.Table
-    """All rows if they are few, else a uniform sample; in order either way."""
-    weights: Floats
-    """How many rows each row of the sample stands for."""
     distinct: dict[str, list[str] | None]
-    """All different cells of a column, if they are few."""
-    odd: dict[str, list[tuple[str, str]] | None]
-    """Those that are neither a number nor a blank, each with its place, if they are few."""
-    sample_block: Block
+    """Each column's distinct cells, if they are few."""
+    non_numbers: dict[str, dict[str, str] | None]
+    """Each column's cells that are neither a number nor missing, with their place, if few."""
+    sample: Block
+    """All rows if they are few, and otherwise a uniform sample, as text and in order."""
+    sample_weights: Floats
+    """How many rows each row of the sample stands for."""
     sample_indices: Integers
     """Where each row of the sample is among the rows of all files."""
 
 
-def survey(files: Sequence[Path], reading: Reading, expected: Sequence[str] = ()) -> Survey:
-    """`expected` are names of columns. They help to find the header, but need not be there."""
-    keys = {field.name: getattr(reading, field.name) for field in fields(Reading)}
+def profile_table(path: str, options: ReadOptions, expected: Sequence[str] = ()) -> TableProfile:
+    """Profile the files at a path. `expected` column names help to find the header, if present."""
+    files = find_files(path)
     with ThreadPoolExecutor(_THREADS) as pool:  # each is a request, if the files are remote
-        stamps = tuple(pool.map(stamp_of, files))
-    return _survey(tuple(files), stamps, json.dumps(keys), tuple(sorted(set(expected))))
+        versions = tuple(pool.map(file_version, files))
+    keys = json.dumps({key: getattr(options, key) for key in READ_KEYS})
+    return _profile_table(tuple(files), versions, keys, tuple(sorted(set(expected))))
 
 
 @lru_cache(maxsize=4)
-def _survey(
-    paths: tuple[Path, ...], stamps: tuple[_Stamp, ...], keys: str, expected: tuple[str, ...]
-) -> Survey:
-    joiner, stop = Joiner(), Event()
-    visits = [Visit(path, name, stop) for path, name in zip(paths, _names(paths), strict=True)]
-    with closing(_examined(visits, stamps, Reading(**json.loads(keys)), expected)) as examined:
-        for visit, findings in zip(visits, examined, strict=True):
-            joiner.add(visit, findings)
-    if not joiner.columns:
-        what = visits[0].name if len(visits) == 1 else f"Each of the {len(visits):,} files"
+def _profile_table(
+    paths: tuple[Path, ...], versions: tuple[_Version, ...], keys: str, expected: tuple[str, ...]
+) -> TableProfile:
+    merger, cancelled = _Merger(), Event()
+    scans = [FileScan(*file, cancelled) for file in zip(paths, _display_names(paths), strict=True)]
+    options = ReadOptions(**json.loads(keys))
+    with closing(_profile_files(scans, list(versions), options, expected)) as profiles:
+        for scan, profile in zip(scans, profiles, strict=True):
+            merger.add(scan, profile)
+    if not merger.columns:
+        what = scans[0].name if len(scans) == 1 else f"Each of the {len(scans):,} files"
         raise UserError(f"{what} is empty, or has a header and no rows.")
-    files, (sample, labels) = joiner.files(), joiner.sample()
-    owners, indices, lines = labels.T
-    rows = np.array([file.rows for file in files])
-    layouts = [asdict(file.layout) for file in files]
-    identity = json.dumps([_VERSION, list(map(str, paths)), stamps, keys, layouts])
-    return Survey(
-        columns=joiner.columns,
-        files=files,
-        rows=int(rows.sum()),
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
-        notices=_abridged(joiner.notices),
-        sample=sample,
-        weights=rows[owners] / np.bincount(owners)[owners],
-        distinct=joiner.distinct,
-        odd=joiner.odd,
-        sample_block=Block(
-            sample,
-            place=lambda row: files[owners[row]].place(int(lines[row])),
-            separator=";" if any(file.separator == ";" for file in files) else files[0].separator,
-        ),
-        sample_indices=(np.cumsum(rows) - rows)[owners] + indices,
-    )
+    layouts = [asdict(file.layout) for file in merger.files]
+    identity = json.dumps([_CACHE_VERSION, list(map(str, paths)), versions, keys, layouts])
+    return merger.result(fingerprint=hashlib.sha256(identity.encode()).hexdigest())
 
 
-def _examined(
-    visits: list[Visit], stamps: Sequence[_Stamp], reading: Reading, expected: Sequence[str]
-) -> Generator[Findings, None, None]:
-    """In order, with only a few files ahead, so that memory stays flat however many there are."""
-    label = f"Reading {visits[0].name}" if len(visits) == 1 else f"Reading {len(visits):,} files"
-    sizes = [size for size, _ in stamps]
+def _profile_files(
+    scans: list[FileScan], versions: list[_Version], options: ReadOptions, expected: Sequence[str]
+) -> Generator[FileProfile, None, None]:
+    """Yield the profiles in order. Only a few files are read ahead, so that memory stays flat."""
+    keys = asdict(options)
+    del keys["decimal"], keys["date_order"]  # they affect only what a cell means
+
+    def load(index: int) -> FileProfile:
+        scan = scans[index]
+        key = ["table", _CACHE_VERSION, str(scan.path), scan.name, versions[index], keys, expected]
+        content = tpuexp.cached(key, lambda: profile_file(scan, options, expected).to_bytes())
+        return FileProfile.from_bytes(content)
+
+    label = f"Reading {scans[0].name}" if len(scans) == 1 else f"Reading {len(scans):,} files"
+    sizes = [size for size, _ in versions]
     pool = ThreadPoolExecutor(_THREADS)
-    ahead: deque[Future[Findings]] = deque()
+    pending: deque[Future[FileProfile]] = deque()
     try:
         with Task(label, sum(sizes) or None, "bytes") as task:
             finished = 0
             for index, size in enumerate(sizes):
-                for later in range(index + len(ahead), min(index + 2 * _THREADS, len(visits))):
-                    ahead.append(
-                        pool.submit(_findings, visits[later], stamps[later], reading, expected)
-                    )
-                while not wait([ahead[0]], timeout=0.1).done:
-                    under_way = sum(visit.position for visit in visits[index : index + len(ahead)])
+                for later in range(index + len(pending), min(index + 2 * _THREADS, len(scans))):
+                    pending.append(pool.submit(load, later))
+                while not wait([pending[0]], timeout=0.1).done:
+                    under_way = sum(scan.position for scan in scans[index : index + len(pending)])
                     task.advance(max(finished + under_way - task.done, 0))
-                yield ahead.popleft().result()
+                yield pending.popleft().result()
                 finished += size
                 task.advance(max(finished - task.done, 0))
     finally:
-        visits[0].stop.set()
+        scans[0].cancelled.set()  # all scans share this event
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _findings(visit: Visit, stamp: _Stamp, reading: Reading, expected: Sequence[str]) -> Findings:
-    keys: dict[str, Any] = asdict(reading)
-    del keys["decimal"], keys["date_order"]  # they bear only on what a cell means
-    key = ["table", _VERSION, str(visit.path), visit.name, stamp, keys, expected]
-    content = tpuexp.cached(key, lambda: examine(visit, reading, expected).to_bytes())
-    return Findings.from_bytes(content)
-
-
-def _names(paths: Sequence[Path]) -> list[str]:
-    """What messages call each file. A URL's query is left out, since it may be a signature."""
+def _display_names(paths: Sequence[Path]) -> list[str]:
+    """Name each file for messages. A URL's query is left out, since it may be a signature."""
     whole = [str(path).partition("?")[0] if "://" in str(path) else str(path) for path in paths]
     short = [name.rpartition("/")[2] for name in whole]
     names = short if len(set(short)) == len(short) else whole
     return [name.encode(errors="backslashreplace").decode() for name in names]
 
 
-def _abridged(notices: list[str]) -> list[str]:
-    if len(notices) <= _MOST_NOTICES + 1:
-        return notices
-    return [*notices[:_MOST_NOTICES], f"And {len(notices) - _MOST_NOTICES:,} more such notices."]
+class _Merger:
+    """Merges the profiles of files, whose columns may differ in order and in letter case."""
+
+    def __init__(self) -> None:
+        self.columns: list[str] = []
+        self.files: list[TableFile] = []
+        self._notices: list[str] = []
+        self._distinct: dict[str, list[str] | None] = {}
+        self._non_numbers: dict[str, dict[str, str] | None] = {}
+        self._sampler = Sampler()
+        self._all_json = True
+
+    def add(self, scan: FileScan, profile: FileProfile) -> None:
+        self._notices += profile.notices
+        if not profile.rows:
+            return
+        sources = self._match_columns(scan.name, profile)
+        file = TableFile(scan.path, scan.name, profile.rows, profile.layout, sources)
+        for column, source in sources.items():
+            self._add_stats(column, profile.stats[source] if source else ColumnStats(), file)
+        # Evenly spaced keys give each file its exact share of the sample.
+        ranks = hash_indices(profile.origins[:, 0]).argsort().argsort()
+        keys = (ranks + hash_indices(np.array([len(self.files)]))) / file.rows
+        origins = np.column_stack([np.full(len(ranks), len(self.files)), profile.origins])
+        self._sampler.add(file.align(profile.sample), keys, origins)
+        self.files.append(file)
+
+    def result(self, fingerprint: str) -> TableProfile:
+        absent: dict[str, str | None] = dict.fromkeys(self.columns)
+        files = [replace(file, columns=absent | file.columns) for file in self.files]
+        rows = np.array([file.rows for file in files])
+        sample, origins = self._sampler.result()
+        owners, indices, lines = origins.T
+        notices = self._notices
+        if (more := len(notices) - _MAX_NOTICES) > 1:
+            notices = [*notices[:_MAX_NOTICES], f"And {more:,} more such notices."]
+        return TableProfile(
+            columns=self.columns,
+            files=files,
+            rows=int(rows.sum()),
+            fingerprint=fingerprint,
+            notices=notices,
+            distinct=self._distinct,
+            non_numbers=self._non_numbers,
+            sample=Block(
+                sample,
+                locate=lambda row: files[owners[row]].locate(int(lines[row])),
+                separator=";" if any(f.separator == ";" for f in files) else files[0].separator,
+            ),
+            sample_weights=rows[owners] / np.bincount(owners)[owners],
+            sample_indices=(np.cumsum(rows) - rows)[owners] + indices,
+        )
+
+    def _match_columns(self, name: str, profile: FileProfile) -> dict[str, str | None]:
+        """Return the file's name for each column. Only JSON files may lack or add columns."""
+        sources = {column: column for column in self.columns if column in profile.stats}
+        own = [column for column in profile.stats if column not in sources]
+        loose = match_columns(own, [column for column in self.columns if column not in sources])
+        sources |= {column: source for source, column in loose.items()}
+        used = set(sources.values())
+        missing = [column[:60] for column in self.columns if column not in sources]
+        extra = [column for column in own if column not in used]
+        is_json = profile.layout.format == "json"
+        if self.files and ((missing and not is_json) or (extra and not self._all_json)):
+            differences = {"lacks": missing, "also has": [column[:60] for column in extra]}
+            raise UserError(
+                f"{name} does not have the columns of {self.files[0].name}.",
+                *(f"It {verb} {abridge(names)}." for verb, names in differences.items() if names),
+                "The files are read as one table. Pick those that belong to it with a glob, such as"
+                " part-*.csv.",
+            )
+        self._all_json &= is_json
+        self.columns += extra
+        check_width(len(self.columns), name)
+        sources |= {column: column for column in extra}
+        return {column: sources.get(column) for column in self.columns}
+
+    def _add_stats(self, column: str, stats: ColumnStats, file: TableFile) -> None:
+        self._distinct[column] = merge_distinct(self._distinct.get(column, []), stats.distinct)
+        known = self._non_numbers.get(column, {})
+        if known is None or stats.non_numbers is None:
+            self._non_numbers[column] = None
+            return
+        for cell, line in stats.non_numbers.items():
+            known.setdefault(cell, file.locate(line))
+        self._non_numbers[column] = known if len(known) <= MAX_NON_NUMBERS else None

@@ -1,98 +1,131 @@
-"""Which of a table's columns are ids, inputs and outputs, and of which types."""
+"""Decides which columns are ids, inputs and outputs, and warns of inputs that leak the target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-from tpuexp import ConfigError, UserError
+import numpy as np
 
-from ..names import match_column
-from ..options import Reading
-from .inference import Column, Verdict
-from .profile import Survey
+from tpuexp import ConfigError, Features, UserError
+from tpuexp.typing import JsonObject
 
-Settings = dict[str, dict[str, Any]]
+from ...problems.row_splits import hash_indices
+from ..blocks import Block, Floats, as_floats
+from ..options import ReadOptions
+from ..parse.values import CLASS_TYPES, NUMERIC_TYPES, ColumnParser
+from .inference import ColumnSample, Inferred
+from .profile import TableProfile
+
+_MIN_LEAK_ROWS, _MAX_LEAK_ROWS = 30, 5000
+_MAX_UNEXPLAINED = 0.01
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the config says, with each name as the file spells it."""
+class SchemaOverrides:
+    """What the config says about the columns, with each name as the file has it."""
 
     outputs: list[str]
     ids: list[str] | None
     inputs: list[str] | None
-    left_out: list[str]
-    settings: Mapping[str, Mapping[str, Any]]
+    ignored: list[str]
+    settings: Mapping[str, JsonObject]
 
 
 @dataclass
 class Schema:
     ids: list[str]
-    inputs: Settings = field(default_factory=dict)
-    outputs: Settings = field(default_factory=dict)
+    inputs: dict[str, JsonObject] = field(default_factory=dict)
+    outputs: dict[str, JsonObject] = field(default_factory=dict)
     unused: dict[str, str] = field(default_factory=dict)
-    """The columns that were left out unasked, each with the reason."""
+    """The columns that inference left out, each with the reason."""
 
 
-def columns_named(names: str | Sequence[str], columns: Sequence[str], key: str) -> list[str]:
-    """A name may differ in letter case. On a command line, a,b may stand for a list."""
-    if isinstance(names, str):
-        is_list = "," in names and match_column(names, columns) is None
-        names = [name.strip() for name in names.split(",")] if is_list else [names]
-    found = []
-    for name in names:
-        if (column := match_column(name, columns)) is None:
-            raise ConfigError.unknown("column", name, columns, key)
-        found.append(column)
-    return list(dict.fromkeys(found))
+def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaOverrides) -> Schema:
+    column = partial(ColumnSample, profile, options=options)
 
+    def infer(name: str, **role: bool) -> Inferred:
+        given = overrides.settings.get(name, {})
+        if "type" in given:
+            suggested = column(name).settings_for(given["type"])
+            return Inferred({"type": given["type"], **suggested, **given})
+        inferred = column(name).infer(**role)
+        return Inferred(inferred.settings | given) if inferred.settings else inferred
 
-def infer_schema(survey: Survey, reading: Reading, wishes: Wishes) -> Schema:
-    def column(name: str) -> Column:
-        return Column(survey, name, reading)
-
-    _refuse_two_roles(wishes)
-    taken = {*wishes.outputs, *(wishes.ids or ()), *wishes.left_out}
-    free = [name for name in survey.columns if name not in taken]
-    asked_for = {*wishes.settings, *(wishes.inputs or ())}
-    like_ids = [
-        name
-        for name in free
-        if len(free) > 1
-        and name not in asked_for
-        and column(name).is_id(is_first=name == survey.columns[0])
-    ]
+    roles = {"inputs": overrides.inputs, "ignore": overrides.ignored, "id": overrides.ids}
+    for key, names in roles.items():
+        for name in set(names or ()).intersection(overrides.outputs):
+            raise ConfigError(f"The target {name} is also in problem.{key}.", key=f"problem.{key}")
+    taken = {*overrides.outputs, *(overrides.ids or ()), *overrides.ignored}
+    free = [name for name in profile.columns if name not in taken]
+    requested = {*overrides.settings, *(overrides.inputs or ())}
+    candidates = [name for name in free if name not in requested] if len(free) > 1 else []
+    like_ids = [n for n in candidates if column(n).is_id(is_first=n == profile.columns[0])]
     named_ids = [name for name in like_ids if column(name).has_id_name]
-    schema = Schema(ids=(named_ids or like_ids[:1]) if wishes.ids is None else wishes.ids)
-    inputs = wishes.inputs or [name for name in free if name not in schema.ids]
+    schema = Schema(ids=(named_ids or like_ids[:1]) if overrides.ids is None else overrides.ids)
+    inputs = overrides.inputs or [name for name in free if name not in schema.ids]
     for name in inputs:
-        given = wishes.settings.get(name, {})
-        verdict = Verdict(unused_because="an id") if name in like_ids else None
-        verdict = verdict or _verdict(column(name), given, False, len(inputs) == 1)
-        if verdict.settings:
-            schema.inputs[name] = verdict.settings
+        if name in like_ids:
+            schema.unused[name] = "an id"
+        elif (inferred := infer(name, is_only_input=len(inputs) == 1)).settings:
+            schema.inputs[name] = inferred.settings
         else:
-            schema.unused[name] = verdict.unused_because
-    for name in wishes.outputs:
-        verdict = _verdict(column(name), wishes.settings.get(name, {}), True, False)
-        if not verdict.settings or column(name).is_blank:
-            raise UserError(f"The target {name} is {verdict.unused_because or 'all blank'}.")
-        schema.outputs[name] = verdict.settings
+            schema.unused[name] = inferred.unused_because
+    for name in overrides.outputs:
+        inferred = infer(name, is_output=True)
+        if not inferred.settings or column(name).is_empty:
+            raise UserError(f"The target {name} is {inferred.unused_because or 'empty'}.")
+        schema.outputs[name] = inferred.settings
     if not schema.inputs:
         reasons = [f"{name} is {reason}." for name, reason in list(schema.unused.items())[:5]]
         raise UserError("No column is left to predict from.", *reasons)
     return schema
 
 
-def _verdict(column: Column, given: Mapping[str, Any], is_output: bool, is_alone: bool) -> Verdict:
-    if "type" in given:
-        return Verdict({"type": given["type"], **column.settings_as(given["type"]), **given})
-    verdict = column.verdict(is_output=is_output, is_alone=is_alone)
-    return Verdict({**verdict.settings, **given}) if verdict.settings else verdict
+def leak_warnings(sample: Block, parser: ColumnParser, features: Features) -> Iterator[str]:
+    """Yield a warning for each input that alone predicts a target almost perfectly."""
+    rows = np.argsort(hash_indices(np.arange(len(sample.table))))[:_MAX_LEAK_ROWS]
+    types = {name: feature.name for name, feature in features.all.items()}
+
+    def as_numbers(name: str) -> Floats:
+        if types[name] in NUMERIC_TYPES:
+            return parser.floats(sample, name, types[name])[rows]
+        return as_floats(parser.values(sample, name, "category").dictionary_encode().indices)[rows]
+
+    targets = {n: as_numbers(n) for n in features.outputs if types[n] in (*CLASS_TYPES, "number")}
+    for name in features.inputs:
+        if not targets or types[name] not in (*NUMERIC_TYPES, *CLASS_TYPES):
+            continue
+        column, is_ordered = as_numbers(name), types[name] in NUMERIC_TYPES
+        for output, target in targets.items():
+            known, is_class = ~np.isnan(target), types[output] in CLASS_TYPES
+            if _leaks(column[known], target[known], is_ordered=is_ordered, is_class=is_class):
+                yield (
+                    f"The column {name} alone gives {output} away. If it will not be known when "
+                    f'you predict, leave it out: "problem.ignore=[{name}]"'
+                )
 
 
-def _refuse_two_roles(wishes: Wishes) -> None:
-    roles = {"inputs": wishes.inputs or [], "ignore": wishes.left_out, "id": wishes.ids or []}
-    for key, names in roles.items():
-        for name in set(names).intersection(wishes.outputs):
-            raise ConfigError(f"The target {name} is also in problem.{key}.", key=f"problem.{key}")
+def _leaks(column: Floats, target: Floats, *, is_ordered: bool, is_class: bool) -> bool:
+    """Tell whether rows that are neighbours in the column nearly always agree on the target.
+
+    The rows must come in random order. Missing counts as a value, since it may be what leaks.
+    """
+    if len(target) < _MIN_LEAK_ROWS or target.min() == target.max():
+        return False
+    column = np.nan_to_num(column, nan=np.inf, posinf=np.inf)
+    order = np.argsort(column, kind="stable")
+    column, target = column[order], target[order]
+    is_tie = column[1:] == column[:-1]
+    mostly_ties = is_tie.mean() >= 0.5
+    if not mostly_ties and not is_ordered:
+        return False
+    pairs = is_tie if mostly_ties else np.ones(len(is_tie), bool)
+    steps, paired = np.diff(target)[pairs], target[1:][pairs]
+    if not is_class:
+        return bool(np.mean(steps**2) < _MAX_UNEXPLAINED * 2 * np.var(paired))
+    counts = np.unique(paired, return_counts=True)[1]
+    by_chance = len(steps) * (1 - np.sum((counts / counts.sum()) ** 2))
+    # Even in a column that leaks, the class changes once at each threshold.
+    changes = np.count_nonzero(steps) - (0 if mostly_ties else len(counts) - 1)
+    is_clear = by_chance >= _MIN_LEAK_ROWS / 3 and 2 * len(counts) <= len(steps)
+    return bool(is_clear and changes <= _MAX_UNEXPLAINED * by_chance)

@@ -29,7 +29,7 @@ def test_all_sms_messages_are_read_as_they_stand(assets):
     path = assets / "data/sms_spam/sms.tsv"
     lines = path.read_text(encoding="utf-8").rstrip("\n").split("\n")[1:]
     table = opened(path, ["label"])
-    assert table.found.rows == 5574
+    assert table.profile.rows == 5574
     assert table.columns()["message"] == [line.split("\t")[1].strip() for line in lines]
 
 
@@ -65,7 +65,7 @@ def test_a_quote_that_never_closes_is_named():
         (f"city,price\n{ROWS}".encode("cp1252"), "Windows-1252"),
     ],
 )
-def test_what_is_passed_over_or_assumed_is_told(content, notice):
+def test_what_is_skipped_or_assumed_is_reported(content, notice):
     table = read(content, ["price"])
     assert table.columns() == CLEAN
     assert notice in table.notices
@@ -86,38 +86,38 @@ def test_rarer_dialects(content):
 
 
 def test_rows_that_only_resemble_units_or_totals_are_kept():
-    assert read("a,b\nNA,NA\n1,2\n3,4\n").found.rows == 3
-    assert read(f"city,price\nBern,soon\n{ROWS}").found.rows == 4
-    assert read(f"city,price\nTotal,5\n{ROWS}Total,6\n").found.rows == 5
-    assert read(f"city,price\n,EUR\n{ROWS}", header_row=1).found.rows == 4
+    assert read("a,b\nNA,NA\n1,2\n3,4\n").profile.rows == 3
+    assert read(f"city,price\nBern,soon\n{ROWS}").profile.rows == 4
+    assert read(f"city,price\nTotal,5\n{ROWS}Total,6\n").profile.rows == 5
+    assert read(f"city,price\n,EUR\n{ROWS}", header_row=1).profile.rows == 4
 
 
 @pytest.mark.parametrize("mark", [";", "|", "\t"])
 def test_another_separator_inside_every_row_is_not_taken_for_the_file_s(mark):
     table = read("film,genres\n" + f"Up,comedy{mark}family\n" * 400)
-    assert (table.found.columns, table.found.rows) == (["film", "genres"], 400)
+    assert (table.profile.columns, table.profile.rows) == (["film", "genres"], 400)
 
 
 def test_one_column_keeps_its_commas_and_spaces():
     assert read("price\n1,5\n2,25\n").numbers("price") == [1.5, 2.25]
-    assert read("the text\nso far\nso good\n", ["the text"]).found.columns == ["the text"]
+    assert read("the text\nso far\nso good\n", ["the text"]).profile.columns == ["the text"]
 
 
 @pytest.mark.parametrize("content", ["1,2\n3,4\n5,6\n", "5.1,setosa\n4.9,setosa\n7.0,other\n"])
 def test_a_missing_header_is_asked_about(content):
     assert "problem.header_row=0" in refusal(read, content)
     table = read(content, header_row=0)
-    assert (table.found.columns, table.found.rows) == (["column_1", "column_2"], 3)
-    assert read(content, header_row=1).found.rows == 2
+    assert (table.profile.columns, table.profile.rows) == (["column_1", "column_2"], 3)
+    assert read(content, header_row=1).profile.rows == 2
 
 
 def test_years_can_be_names():
-    assert read("city,2023,2024\nOslo,1,2\nRome,3,4\n").found.columns == ["city", "2023", "2024"]
+    assert read("city,2023,2024\nOslo,1,2\nRome,3,4\n").profile.columns == ["city", "2023", "2024"]
 
 
-def test_blank_and_repeated_names_get_their_own():
+def test_empty_and_repeated_names_are_made_unique():
     table = read(",a,a\n0,x,y\n1,z,w\n")
-    assert table.found.columns == ["column_1", "a", "a_2"]
+    assert table.profile.columns == ["column_1", "a", "a_2"]
     assert "column_1, a_2" in table.notices
 
 
@@ -142,7 +142,7 @@ def test_another_encoding_is_named_by_its_key():
 @pytest.mark.parametrize(
     ("keys", "word"), [({"separator": "::"}, "separator"), ({"header_row": 9}, "header_row")]
 )
-def test_a_key_that_cannot_hold_is_refused(keys, word):
+def test_an_impossible_key_is_refused(keys, word):
     assert f"problem.{word}=" in refusal(read, "a,b\n1,2\n", **keys)
 
 
@@ -153,8 +153,8 @@ def test_where_a_chunk_ends_changes_neither_cells_nor_places(monkeypatch, size, 
     notes = ["é€", 'two\r\n"lines"', "plain", "a,b"] * 3
     table = read(as_csv([["n", "note"], *enumerate(notes)], newline="\r\n").encode(encoding))
     assert table.columns()["note"] == [note.replace("\r", "") for note in notes]
-    assert table.blocks()[0].place(11) == "line 16 of data.csv"
+    assert table.blocks()[0].locate(11) == "line 16 of data.csv"
 
 
 def test_a_title_is_found_above_rows_that_are_nearly_empty():
-    assert read("Sales\na,b,c\n,,1\n,,2\n,,3\n").found.columns == ["a", "b", "c"]
+    assert read("Sales\na,b,c\n,,1\n,,2\n,,3\n").profile.columns == ["a", "b", "c"]

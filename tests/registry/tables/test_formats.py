@@ -11,7 +11,7 @@ ROWS = [["city", "price"], ["Oslo", 1], ["Rome", 2.5]]
 CLEAN = {"city": ["Oslo", "Rome"], "price": ["1", "2.5"]}
 
 
-def test_parquet_types_are_spelt_as_text():
+def test_parquet_values_are_formatted_unambiguously():
     columns = {
         "id": [2**62 + 1],
         "flag": [True],
@@ -56,7 +56,7 @@ def test_json_rows_may_lack_keys_and_nest():
         {"columns": ["a"], "index": [0, 1], "data": [[1], [2]]},
     ],
 )
-def test_a_table_inside_one_json_object_does_not_pass_for_a_row(document):
+def test_a_table_inside_one_json_object_is_not_read_as_a_row(document):
     assert "JSON Lines" in refusal(read, json.dumps(document))
 
 
@@ -68,15 +68,15 @@ def test_the_sheet_with_the_table_is_found_or_named():
     book = as_workbook(
         cover=[["Prices"]], old=[["a", "b"], [1, 2], [3, 4]], new=[["May"], [], *ROWS]
     )
-    assert read(book).found.columns == ["a", "b"]
+    assert read(book).profile.columns == ["a", "b"]
     assert "problem.sheet=" in read(book).notices
     for table in (read(book, ["price"]), read(book, sheet="NEW"), read(book, sheet=3)):
         assert table.columns() == CLEAN
-    assert read(book, sheet=3).blocks()[0].place(0) == "row 4 of data.csv"
+    assert read(book, sheet=3).blocks()[0].locate(0) == "row 4 of data.csv"
     assert "Did you mean new" in refusal(read, book, sheet="neww")
 
 
-def test_a_formula_with_no_value_does_not_pass_for_a_blank():
+def test_a_formula_with_no_value_is_not_read_as_missing():
     book = as_workbook(data=[["a", "b"], [1, "=A2*2"], [2, "=A3*2"]])
     assert "never computed" in refusal(read, book)
 
@@ -99,5 +99,5 @@ def test_a_formula_with_no_value_does_not_pass_for_a_blank():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_no_table_is_refused_for_what_it_is(content, words):
+def test_a_file_that_is_not_a_table_is_refused_with_the_reason(content, words):
     assert words in refusal(read, content)

@@ -3,8 +3,8 @@ import gzip
 import pytest
 from table_files import as_json_lines, read, refusal
 
+from tpuexp.registry.tables.blocks import MAX_CELL, MAX_COLUMNS
 from tpuexp.registry.tables.read import text
-from tpuexp.registry.tables.read.layout import MAX_CELL, MAX_COLUMNS
 
 
 def wide(columns):

@@ -21,8 +21,8 @@ def parts():
     saved("n,kind\n1,a\n", "part-1.csv", folder)
     saved(gzip.compress(b"n,kind\n2,a\n"), "part-2.csv.gz", folder)
     saved(as_parquet({"n": [10], "kind": ["a"]}), "part-10.parquet", folder)
-    for litter in ("README.md", "_SUCCESS", ".DS_Store", "~$part-1.xlsx", "__MACOSX/part-1.csv"):
-        saved("not,the,table\n1,2,3\n", litter, folder)
+    for other in ("README.md", "_SUCCESS", ".DS_Store", "~$part-1.xlsx", "__MACOSX/part-1.csv"):
+        saved("not,the,table\n1,2,3\n", other, folder)
     return folder
 
 
@@ -39,7 +39,7 @@ def test_an_archive_gives_what_its_folder_does(parts, kind):
 
 
 def test_a_name_with_brackets_is_no_glob():
-    assert opened(saved("a,b\n1,2\n", "train [1].csv")).found.rows == 1
+    assert opened(saved("a,b\n1,2\n", "train [1].csv")).profile.rows == 1
 
 
 @pytest.mark.parametrize("pattern", ["", "/part-*"])
@@ -61,7 +61,7 @@ def test_a_web_server_that_cannot_send_ranges(parts):
         try:
             assert opened(f"{url}/part-10.parquet").columns()["n"] == ["10"]
             signed = opened(f"{url}/part-2.csv.gz?signature=secret")
-            assert signed.blocks()[0].place(0) == "line 2 of part-2.csv.gz"
+            assert signed.blocks()[0].locate(0) == "line 2 of part-2.csv.gz"
             assert "none.csv" in refusal(opened, f"{url}/none.csv")
         finally:
             server.shutdown()

@@ -1,4 +1,4 @@
-"""A clean table, saved in any way, gives the same values or names the key that settles it."""
+"""A clean table, saved in any way, gives the same values or names the key that decides it."""
 
 import bz2
 import csv
@@ -16,7 +16,7 @@ from table_files import as_csv, as_json_lines, as_parquet, as_workbook, opened, 
 from tpuexp import UserError
 
 HEADER = ["name", "price", "day", "count"]
-# All in Windows-1252. A letter at each end keeps a word from being a blank, a number or padding.
+# All in Windows-1252. A letter at each end keeps a word from being missing, a number or padding.
 WORDS = st.text("abnAN ü€,;|\t\"'\n#-.1", max_size=8).map(lambda middle: f"x{middle}é")
 PRICES = st.builds(
     lambda n, places: n / 10**places, st.integers(-(10**7), 10**7), st.integers(0, 4)
@@ -27,7 +27,7 @@ ROWS = st.lists(
     min_size=1,
     max_size=12,
 )
-DATE_SPELLINGS = {
+DATE_FORMATS = {
     "%Y-%m-%d": "auto",
     "%Y/%m/%d": "auto",
     "%Y-%m-%dT00:00:00Z": "auto",
@@ -40,7 +40,7 @@ DATE_SPELLINGS = {
     "%m/%d/%Y": "month_first",
     "%m-%d-%Y 12:00 AM": "month_first",
 }
-PACKERS = [
+COMPRESSORS = [
     bytes,
     gzip.compress,
     bz2.compress,
@@ -53,8 +53,8 @@ STYLES = st.fixed_dictionaries(
         "separator": st.sampled_from(",;\t|"),
         "decimal": st.sampled_from(["point", "comma"]),
         "grouped": st.booleans(),
-        "dates": st.sampled_from(list(DATE_SPELLINGS)),
-        "blank": st.sampled_from(["", "NA", "n/a", "NULL", "?", "#N/A", "\\N"]),
+        "dates": st.sampled_from(list(DATE_FORMATS)),
+        "missing": st.sampled_from(["", "NA", "n/a", "NULL", "?", "#N/A", "\\N"]),
         "padding": st.sampled_from(["", " ", "  ", "\xa0"]),
         "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
         "newline": st.sampled_from(["\n", "\r\n"]),
@@ -64,12 +64,12 @@ STYLES = st.fixed_dictionaries(
         "empty_rows": st.lists(st.tuples(st.integers(1, 12), st.sampled_from([0, 4])), max_size=2),
         "last_newline": st.booleans(),
         "encoding": st.sampled_from(ENCODINGS),
-        "packer": st.sampled_from(PACKERS),
+        "compress": st.sampled_from(COMPRESSORS),
     }
 )
 
 
-def spelt(row, style):
+def format_row(row, style):
     name, price, day, count = row
     if price is not None:
         price = f"{price:,}" if style["grouped"] else repr(price)
@@ -77,13 +77,14 @@ def spelt(row, style):
         if style["decimal"] == "comma":
             price = price.translate(str.maketrans(".,", ",."))
     texts = [name, price, day and day.strftime(style["dates"]), str(count)]
-    return [style["blank"] if text is None else text for text in texts]
+    return [style["missing"] if text is None else text for text in texts]
 
 
 def as_text(rows, style):
     pad = style["padding"]
     lines = [
-        [pad + cell + pad for cell in row] for row in [HEADER, *(spelt(r, style) for r in rows)]
+        [pad + cell + pad for cell in row]
+        for row in [HEADER, *(format_row(r, style) for r in rows)]
     ]
     for position, width in style["empty_rows"]:
         lines.insert(position, [""] * width)
@@ -91,7 +92,7 @@ def as_text(rows, style):
         style["titles"] + lines, style["separator"], style["newline"], quoting=style["quoting"]
     )
     text = text if style["last_newline"] else text.removesuffix(style["newline"])
-    return style["packer"](text.encode(style["encoding"]))
+    return style["compress"](text.encode(style["encoding"]))
 
 
 def values_of(table):
@@ -100,8 +101,8 @@ def values_of(table):
     return list(zip(*columns, strict=True))
 
 
-def settled(location, expected, answers):
-    """The values, once each question that the reader asks has its true answer."""
+def read_with_answers(location, expected, answers):
+    """Return the values, after setting each key that an error message asks for."""
     keys = {}
     while True:
         try:
@@ -114,7 +115,7 @@ def settled(location, expected, answers):
 
 def is_like_a_decimal(rows, style):
     """With 1.234 as its only mark, a file is a program's, unless semicolons say otherwise."""
-    prices = [spelt(row, style)[1] for row in rows if row[1] is not None]
+    prices = [format_row(row, style)[1] for row in rows if row[1] is not None]
     marked = [price for price in prices if set(price) & set(".,")]
     return bool(marked) and all(re.fullmatch(r"-?\d+\.\d{3}", price) for price in marked)
 
@@ -123,8 +124,11 @@ def is_like_a_decimal(rows, style):
 def test_text_in_any_style(rows, style, expected):
     if style["decimal"] == "comma" and is_like_a_decimal(rows, style):
         style["separator"] = ";"
-    answers = {"decimal": style["decimal"], "date_order": DATE_SPELLINGS[style["dates"]]}
-    assert settled(saved(as_text(rows, style)), expected, answers | {"quoting": "standard"}) == rows
+    answers = {"decimal": style["decimal"], "date_order": DATE_FORMATS[style["dates"]]}
+    assert (
+        read_with_answers(saved(as_text(rows, style)), expected, answers | {"quoting": "standard"})
+        == rows
+    )
 
 
 def typed_file(rows, kind):
@@ -140,11 +144,11 @@ KINDS = st.sampled_from(["parquet", "xlsx", "jsonl", "json"])
 
 
 @settings(max_examples=20)
-@given(ROWS, KINDS, st.sampled_from(PACKERS))
+@given(ROWS, KINDS, st.sampled_from(COMPRESSORS))
 @example([("x", 1.234, date(2024, 2, 1), 1)], "parquet", bytes)
-def test_a_typed_format_never_has_to_ask(rows, kind, packer):
+def test_a_typed_format_is_never_ambiguous(rows, kind, compress):
     content = typed_file(rows, kind)
-    content = packer(content.encode() if isinstance(content, str) else content)
+    content = compress(content.encode() if isinstance(content, str) else content)
     assert values_of(read(content)) == rows
 
 
@@ -169,4 +173,4 @@ def test_any_bytes_are_read_alike_twice_or_refused_in_a_few_lines(content):
     except UserError:
         assert "data.csv" in refusal(read, content)
     else:
-        assert table.columns() == table.found.sample.to_pydict()
+        assert table.columns() == table.profile.sample.table.to_pydict()

@@ -3,7 +3,7 @@ import pytest
 from table_files import as_parquet, opened, read, refusal, saved
 
 from tpuexp.registry.tables.blocks import BLOCK_ROWS
-from tpuexp.registry.tables.schema.sampling import SAMPLE_ROWS
+from tpuexp.registry.tables.schema.file_profile import SAMPLE_ROWS
 
 MANY = 80_000
 
@@ -11,19 +11,19 @@ MANY = 80_000
 def test_a_long_table_is_sampled_evenly_and_its_rare_cells_are_still_known():
     lines = [f"{n},{n},common" for n in range(MANY)]
     lines[70_000] = "70000,oops,rare"
-    found = read("\n".join(["n,amount,kind", *lines])).found
-    drawn = np.array(found.sample["n"].to_pylist(), int)
-    assert (found.rows, len(drawn)) == (MANY, SAMPLE_ROWS)
-    assert drawn.tolist() == found.sample_indices.tolist() == sorted(drawn)
+    profile = read("\n".join(["n,amount,kind", *lines])).profile
+    drawn = np.array(profile.sample.text("n").to_pylist(), int)
+    assert (profile.rows, len(drawn)) == (MANY, SAMPLE_ROWS)
+    assert drawn.tolist() == profile.sample_indices.tolist() == sorted(drawn)
     assert drawn.mean() == pytest.approx(MANY / 2, rel=0.01)
-    assert found.weights.sum() == pytest.approx(MANY)
-    assert found.distinct == {"n": None, "amount": None, "kind": ["common", "rare"]}
-    assert found.odd["amount"] == [("oops", "line 70002 of data.csv")]
+    assert profile.sample_weights.sum() == pytest.approx(MANY)
+    assert profile.distinct == {"n": None, "amount": None, "kind": ["common", "rare"]}
+    assert profile.non_numbers["amount"] == {"oops": "line 70002 of data.csv"}
 
 
 def test_blocks_do_not_depend_on_the_format():
     text, parquet = "\n".join(map(str, ["n", *range(MANY)])), as_parquet({"n": range(MANY)})
-    first, second = ([(b.first, b.table) for b in read(c).blocks()] for c in (text, parquet))
+    first, second = ([(b.start, b.table) for b in read(c).blocks()] for c in (text, parquet))
     assert first == second
     assert [start for start, _ in first] == [0, BLOCK_ROWS, 2 * BLOCK_ROWS]
 
@@ -36,15 +36,15 @@ def test_a_block_that_does_not_show_the_date_order_takes_the_table_s():
 
 def test_the_fingerprint_follows_the_content_and_the_keys():
     path = saved("a,b\n1,2\n")
-    first = opened(path).found.fingerprint
-    assert opened(path).found.fingerprint == first
-    assert opened(path, decimal="comma").found.fingerprint != first
+    first = opened(path).profile.fingerprint
+    assert opened(path).profile.fingerprint == first
+    assert opened(path, decimal="comma").profile.fingerprint != first
     path.write_text("a,b\n1,23\n")
-    assert opened(path).found.fingerprint != first
+    assert opened(path).profile.fingerprint != first
     assert opened(path).columns()["b"] == ["23"]
 
 
-def test_a_file_that_changes_after_the_survey_is_refused():
+def test_a_file_that_changes_after_profiling_is_refused():
     path = saved("a,b\n1,2\n")
     table = opened(path)
     path.write_text("a,b\n1,2\n3,4\n")
@@ -58,10 +58,10 @@ def test_a_file_with_other_columns_is_named():
     assert "2.csv does not have the columns of 1.csv.\nIt lacks b.\nIt also has c." in message
 
 
-def test_empty_parts_are_passed_over_in_a_few_notices():
+def test_empty_parts_are_skipped_with_a_few_notices():
     for number in range(12):
         saved("a,b\n" * (number % 2), f"{number}.csv", "parts")
     saved("a,b\n1,2\n", "full.csv", "parts")
     table = opened("parts")
     assert table.columns() == {"a": ["1"], "b": ["2"]}
-    assert table.found.notices[-1] == "And 4 more such notices."
+    assert table.profile.notices[-1] == "And 4 more such notices."
