@@ -5,25 +5,23 @@ python benchmarks/feeding.py [KEY=VALUE ...]
 
 import json
 import sys
-import time
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
-from step_time import ready_bench
+from step_time import ready_model, seconds_per_step
+
+from tpuexp.typing import Batch
 
 ROUNDS = 3
 STEPS = 12
 
 if __name__ == "__main__":
-    experiment, bench = ready_bench(sys.argv[1:])
+    experiment, model = ready_model(sys.argv[1:])
     import tensorflow as tf
 
-    def seconds(stream: Any, steps: int) -> float:
-        began = time.perf_counter()
-        bench.engine.train(stream, experiment.hparams, 0, np.full(steps, 1e-5))
-        return time.perf_counter() - began
+    def seconds(stream: Iterator[Batch], steps: int) -> float:
+        return steps * seconds_per_step(model.engine, stream, experiment.hparams, steps)
 
-    real = bench.engine.stream(bench.feed.training(), experiment.seed, 0)
+    real = model.engine.stream(model.loaders.training(), experiment.seed, 0)
     streams = {
         "pipeline": real,
         "constant": iter(tf.data.Dataset.from_tensors(next(real)).repeat()),

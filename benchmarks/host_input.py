@@ -22,12 +22,12 @@ if __name__ == "__main__":
     import tensorflow as tf
 
     from tpuexp.catalog.trainer import Hardware
-    from tpuexp.training.data_loaders import DataLoaders, Pipelines
-    from tpuexp.training.engines.tf_streams import stream_for
+    from tpuexp.training.data_loaders import DataLoaders, PipelineCache
+    from tpuexp.training.engines.tf_replicas import stream_for
 
     hardware = Hardware("tpu", "nothing", tf.distribute.get_strategy(), xla=True)
     stage = experiment.stages[-1]
-    batches = DataLoaders(experiment, stage, prepared, None, Pipelines(), hardware).training()
+    batches = DataLoaders(experiment, stage, prepared, None, PipelineCache(), hardware).training()
     stream = stream_for(hardware, batches, experiment.seed, 0)
     for _ in range(batches.steps_per_epoch):  # which fills the shuffle buffer and the page cache
         batch = next(stream)

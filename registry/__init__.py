@@ -18,5 +18,5 @@ _MODULES = {
 for _package, _names in _MODULES.items():
     for _name in _names.split():
         import_module(f".{_package}.{_name}", __name__)
-for _name in ("losses", "metrics", "probes"):
+for _name in ("losses", "metrics", "optimizers", "probes"):
     import_module(f".{_name}", __name__)

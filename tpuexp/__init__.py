@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpuexp.catalog.callback import Callback, TrainingRun
     from tpuexp.catalog.feature import (
         Features,
         GeneratedFeature,
@@ -12,9 +13,11 @@ if TYPE_CHECKING:
         UnusableValue,
     )
     from tpuexp.catalog.fields import Location, Names
+    from tpuexp.catalog.learner import Learner, TrainingData
     from tpuexp.catalog.lookup import feature_type, register
     from tpuexp.catalog.loss import Loss, Metric, Scorer
     from tpuexp.catalog.model import Graph, Memory, Model
+    from tpuexp.catalog.optimizer import Optimizer, StepHParams
     from tpuexp.catalog.probe import Probe, Snapshot
     from tpuexp.catalog.problem import Example, Part, Problem, Rows, Source
     from tpuexp.catalog.trainer import Hardware, HostGroup, Trainer
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from tpuexp.scripting.starting import load, run, sweep
 
 __all__ = [
+    "Callback",
     "ConfigError",
     "Example",
     "Features",
@@ -38,12 +42,14 @@ __all__ = [
     "Hardware",
     "HostGroup",
     "InputFeature",
+    "Learner",
     "Location",
     "Loss",
     "Memory",
     "Metric",
     "Model",
     "Names",
+    "Optimizer",
     "OutputFeature",
     "Part",
     "Probe",
@@ -53,9 +59,12 @@ __all__ = [
     "Scorer",
     "Snapshot",
     "Source",
+    "StepHParams",
     "Sweep",
     "Task",
     "Trainer",
+    "TrainingData",
+    "TrainingRun",
     "Trial",
     "UnusableValue",
     "UserError",
@@ -83,6 +92,9 @@ _MODULES = (
     "catalog.loss",
     "catalog.feature",
     "catalog.model",
+    "catalog.callback",
+    "catalog.learner",
+    "catalog.optimizer",
     "catalog.probe",
     "catalog.problem",
     "catalog.trainer",

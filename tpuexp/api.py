@@ -38,14 +38,14 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     from tpuexp.data.inventory import in_use
     from tpuexp.runs.channel import serving
     from tpuexp.runs.folder import output_folder
-    from tpuexp.training.engines.tasks import assist
+    from tpuexp.training.roles import work_for_chief
 
     experiment = composition.experiment
     experiment.trainer.check()
     if composition.search != Search():
         notify("Without -m this trains once, and the search is unused.", warning=True)
     if experiment.trainer.role() in ("worker", "server"):
-        assist(experiment, lambda: _check_inputs(composition)[0])
+        work_for_chief(experiment, lambda: _check_inputs(composition)[0])
         return None
     if (group := experiment.trainer.host_group()) and group.host:
         from tpuexp.search.hosts.follower import follow
@@ -150,7 +150,7 @@ def _check_inputs(composition: Composition) -> tuple["Prepared", _Goal]:
 
 @contextmanager
 def _in_this_process(experiment: Experiment) -> Iterator[_Train]:
-    from tpuexp.training.engines.tasks import sessions
+    from tpuexp.training.roles import session_opener
 
     def train(
         prepared: "Prepared", goal: _Goal, folder: "RunFolder", notices: list[str]
@@ -158,11 +158,10 @@ def _in_this_process(experiment: Experiment) -> Iterator[_Train]:
         session = open_session(prepared)
         from tpuexp.training import run
 
-        return run.train(
-            session, run.Run(experiment, prepared, goal, folder, earlier_notices=notices)
-        )[1]
+        request = run.RunRequest(experiment, prepared, goal[0], folder, earlier_notices=notices)
+        return run.train(session, request)[1]
 
-    with sessions(experiment) as open_session:
+    with session_opener(experiment) as open_session:
         yield train
 
 

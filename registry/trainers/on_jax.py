@@ -1,11 +1,13 @@
 import contextlib
 import re
+import sys
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from annotated_types import Ge
 
 from tpuexp import ConfigError, Hardware, HostGroup, Trainer, UserError, notify, register
+from tpuexp.typing import JsonObject
 
 from . import attached
 from .devices import gpu_shares
@@ -27,7 +29,7 @@ class Jax(Trainer):
     hosts: Annotated[int, Ge(1)] | None = None
     host: Annotated[int, Ge(0)] | None = None  # this machine's number
 
-    def to_config(self) -> dict[str, Any]:
+    def to_config(self) -> JsonObject:
         """Where a job happened to run is not kept, so its config can be run anywhere."""
         return {key: v for key, v in super().to_config().items() if key not in _HOST_KEYS}
 
@@ -114,10 +116,10 @@ class Jax(Trainer):
 
     def connect(self) -> Hardware:
         import jax
-        import tensorflow as tf
 
         with contextlib.suppress(RuntimeError):  # the devices are open already
-            tf.config.set_visible_devices([], "GPU")  # TensorFlow only feeds the batches
+            if tf := sys.modules.get("tensorflow"):  # it only feeds the batches, if it is here
+                tf.config.set_visible_devices([], "GPU")
             if _platform() == "cpu" and not jax.distributed.is_initialized():
                 jax.config.update("jax_num_cpu_devices", self.devices or 1)
         try:
@@ -134,7 +136,7 @@ class Jax(Trainer):
             raise UserError(
                 f"This is one of {hosts} hosts, and the others were not found.", _EXAMPLE
             )
-        kind: Any = devices[0].platform
+        kind = devices[0].platform
         if kind == "cpu" and attached.nvidia_gpus():
             notify(
                 "This machine has a GPU that is not used: pip install 'jax[cuda12]'", warning=True
@@ -143,7 +145,7 @@ class Jax(Trainer):
             kind,
             f"JAX on {len(devices)} × {devices[0].device_kind}"
             + (f", on {hosts} hosts" if hosts > 1 else ""),
-            tf.distribute.get_strategy(),
+            strategy=None,
             xla=True,
             precision="bfloat16" if kind == "tpu" else "float32",
             jax_devices=devices,

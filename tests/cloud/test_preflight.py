@@ -104,23 +104,22 @@ def test_a_model_that_lowers_passes_and_what_is_skipped_is_said(no_compiler):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file", "right", "wrong", "words"),
+    ("right", "wrong", "words"),
     [
         (
-            "tf_engine.py",
             "run(step, (batch, rows[index]))",
             "run(self._step, (batch, rows[index], optimizer))",
             "TypeError: Tensor is unhashable",
         ),
-        ("runners.py", "jit_compile=xla or None", "jit_compile=xla", "has jit_compile=False"),
+        ("jit_compile=xla or None", "jit_compile=xla", "has jit_compile=False"),
     ],
 )
 def test_a_fault_in_tpuexps_own_path_to_the_tpu_fails_the_check(
-    file, right, wrong, words, no_compiler, monkeypatch
+    right, wrong, words, no_compiler, monkeypatch
 ):
     for source, copy in (("tpuexp", ""), ("conf", "conf"), ("registry", "registry")):
         shutil.copytree(ROOT / source, Path("faulty/tpuexp", copy))
-    changed = Path("faulty/tpuexp/training", file)
+    changed = Path("faulty/tpuexp/training/engines/tf_engine.py")
     assert right in changed.read_text()
     changed.write_text(changed.read_text().replace(right, wrong))
     monkeypatch.setenv("PYTHONPATH", str(Path("faulty").absolute()))  # the rehearsal's process

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpuexp.core.errors import UserError
-from tpuexp.training.checkpoints import Checkpoint, LoopState, load_checkpoint, save_checkpoint
+from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from tpuexp.training.state import LoopState
 
 
 def two_checkpoints(folder):
@@ -33,9 +34,9 @@ def test_a_damaged_checkpoint_is_set_aside_and_never_misread(place, is_cut, tmp_
     content = content[:position] if is_cut else content
     newest.write_bytes(content)
     loaded = load_checkpoint(newest.parent)
-    assert (loaded.weights[0] == loaded.standing.step).all()
+    assert (loaded.weights[0] == loaded.loop_state.step).all()
     # A ZIP file has bytes that do not matter, such as its dates.
-    kept = newest if loaded.standing.step == 2 else newest.with_suffix(".damaged")
+    kept = newest if loaded.loop_state.step == 2 else newest.with_suffix(".damaged")
     assert kept.read_bytes() == content
 
 

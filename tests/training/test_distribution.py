@@ -34,8 +34,9 @@ arguments += sys.argv[1:]
 experiment = composed(*arguments).experiment
 hardware = runtime.connect(experiment.trainer)
 import tensorflow as tf
+from tpuexp.training.schedules import step_hparams
 from tpuexp.training.session import Session
-engine = Session(hardware).bench_for(experiment, prepared(*arguments)).engine
+engine = Session(hardware).start_stage(experiment, prepared(*arguments)).engine
 # Each replica gets the same image with another label. A dropped pixel moves no weight.
 batch = {
     "inputs": {"image": tf.fill([2, 8, 8, 1], 255.0)},
@@ -49,7 +50,7 @@ weights = engine.get_weights()
 kernel = next(n for n, w in enumerate(weights) if w.shape == (64, 10))
 weights[kernel] *= 0
 engine.set_weights(weights)
-engine.train(engine.stream(Batches, 0, 0), experiment.hparams, 0, np.array([0.1]))
+engine.train(engine.stream(Batches, 0, 0), step_hparams(experiment.hparams, 1, 0, 1))
 kept = engine.get_weights()[kernel][:, :2] > 0
 print(*kept.sum(axis=0), (kept[:, 0] != kept[:, 1]).sum())
 """

@@ -7,7 +7,7 @@ from commands import in_a_process
 COMPARE = """
 import jax, keras, numpy as np
 from keras import layers
-from tpuexp.training.engines.jax_convolutions import suited_to
+from tpuexp.training.engines.jax_convolutions import with_fast_convolutions
 
 images = np.random.default_rng(0).normal(size=(2, 9, 8, 4)).astype("float32")
 for layer in (
@@ -27,7 +27,7 @@ for layer in (
         return jax.numpy.sin(layer.stateless_call(weights, [], images)[0]).sum()
 
     stock, given = jax.value_and_grad(loss, (0, 1)), ([w.value for w in layer.weights], images)
-    ours = jax.jit(suited_to(jax.devices(), stock))
+    ours = jax.jit(with_fast_convolutions(stock, jax.devices()))
     for pair in zip(jax.tree.leaves(ours(*given)), jax.tree.leaves(stock(*given)), strict=True):
         np.testing.assert_allclose(*pair, atol=1e-4)
     print("stock" if "convolution" in ours.lower(*given).as_text() else "ours")

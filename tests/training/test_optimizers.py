@@ -2,13 +2,32 @@ import keras
 import numpy as np
 import pytest
 
+from tpuexp import StepHParams
 from tpuexp.config.hparams import HParams
-from tpuexp.training.optimizers import Slots, StepHParams, update
 from tpuexp.training.schedules import learning_rates
+from tpuexp.training.state import TrainState
+from tpuexp.training.step import train_step
 
 RANDOM = np.random.default_rng(0)
 START = [RANDOM.normal(size=shape).astype("float32") for shape in ((3, 4), (4,))]
 GRADIENTS = [[RANDOM.normal(size=w.shape).astype("float32") for w in START] for _ in range(6)]
+
+
+def weights_after(name, all_gradients, *hparams):
+    """`hparams` are the learning rate, momentum, weight decay and clipping norm."""
+    optimizer, as_tensors = HParams(optimizer=name).create_optimizer(), keras.ops.convert_to_tensor
+    state = TrainState(START, [], optimizer.init(START), 1.0, False)
+    for step, gradients in enumerate(all_gradients, start=1):
+        state, _ = train_step(
+            keras.tree.map_structure(as_tensors, state),
+            list(map(as_tensors, gradients)),  # in place of a batch
+            StepHParams(*map(as_tensors, (*hparams, float(step)))),
+            compute_gradients=lambda state, batch, hparams: (state, as_tensors(0.0), batch),
+            optimizer=optimizer,
+            is_float16=False,
+            is_pruned=[False, False],
+        )
+    return state.weights
 
 
 @pytest.mark.parametrize("clip_norm", [None, 0.5, 100.0])
@@ -21,25 +40,25 @@ def test_updates_equal_those_of_keras(name, clip_norm):
     )
     variables = [keras.Variable(weight) for weight in START]
     theirs.exclude_from_weight_decay(variables[1:])
-    states = [Slots(*map(keras.ops.convert_to_tensor, (w, 0 * w, 0 * w))) for w in START]
-    for step, gradients in enumerate(GRADIENTS, start=1):
-        gradients = list(map(keras.ops.convert_to_tensor, gradients))
-        theirs.apply(gradients, variables)
-        settings = map(
-            keras.ops.convert_to_tensor, (0.05, 0.8, decay, clip_norm or 0.0, 1.0 * step)
-        )
-        states, _ = update(name, states, gradients, StepHParams(*settings))
-    for state, variable in zip(states, variables, strict=True):
-        np.testing.assert_allclose(state.weight, variable.numpy(), atol=2e-5)
+    for gradients in GRADIENTS:
+        theirs.apply(list(map(keras.ops.convert_to_tensor, gradients)), variables)
+    ours = weights_after(name, GRADIENTS, 0.05, 0.8, decay, clip_norm or 0.0)
+    for weight, variable in zip(ours, variables, strict=True):
+        np.testing.assert_allclose(weight, variable.numpy(), atol=2e-5)
 
 
 def test_other_optimizers_add_the_decay_to_the_gradient_of_kernels_alone():
-    states = [Slots(w, 0 * w, 0 * w) for w in START]
-    (kernel, bias), _ = update(
-        "sgd", states, [0 * w for w in START], StepHParams(0.5, 0.0, 0.1, 0.0, 1.0)
-    )
-    np.testing.assert_allclose(kernel.weight, 0.95 * START[0], rtol=1e-6)
-    np.testing.assert_array_equal(bias.weight, START[1])
+    kernel, bias = weights_after("sgd", [[0 * w for w in START]], 0.5, 0.0, 0.1, 0.0)
+    np.testing.assert_allclose(kernel, 0.95 * START[0], rtol=1e-6)
+    np.testing.assert_array_equal(bias, START[1])
+
+
+def test_a_gradient_that_is_not_finite_leaves_the_weights_for_good():
+    broken = [np.full_like(weight, np.nan) for weight in START]
+    for weight, start in zip(
+        weights_after("sgd", [broken, *GRADIENTS], 0.5, 0.0, 0.0, 0.0), START, strict=True
+    ):
+        np.testing.assert_array_equal(weight, start)
 
 
 @pytest.mark.parametrize(

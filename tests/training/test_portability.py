@@ -52,11 +52,13 @@ def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
     if name in ("convnext", "densenet", "resnet", "xception"):  # long, and their blocks repeat
         arguments += ["hparams.unfreeze=2", "trainer.cache_gb=0"]
     experiment = composed(*arguments).experiment
-    bench = Session(runtime.connect(experiment.trainer)).bench_for(experiment, prepared(*arguments))
-    batch = next(iter(bench.feed.training().dataset(0)))
+    model = Session(runtime.connect(experiment.trainer)).start_stage(
+        experiment, prepared(*arguments)
+    )
+    batch = next(iter(model.loaders.training().dataset(0)))
     steps = {
-        bench.engine.one_step: (batch, tf.ones(6), "adamw", tf.constant(True)),
-        bench.engine._objective.score: (next(iter(bench.feed.evaluation("validation"))).tensors,),
+        model.engine.one_step: (batch, tf.ones(6), model.engine._optimizer_key),
+        model.objective.score: (next(iter(model.loaders.evaluation("validation"))).tensors,),
     }
     for step, given in steps.items():
         function = tf.function(step, jit_compile=True, autograph=False)

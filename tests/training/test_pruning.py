@@ -4,8 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpuexp.config.hparams import Pruning
+from tpuexp.training.callbacks.weight_pruning import WeightPruning
+from tpuexp.training.state import LoopState
 
 from commands import history_of, model_of, result_of, tpuexp, trials_of
+from fake_engine import FakeEngine
 
 pytestmark = pytest.mark.forks
 
@@ -26,17 +29,25 @@ def model():
     return keras.Sequential([keras.Input((4, 4, 3)), *layers])
 
 
+def pruned(settings, model, steps):
+    """Yield each step at which the callback is due, with the weights that it leaves."""
+    engine, state = FakeEngine(model.get_weights()), LoopState()
+    pruning = WeightPruning(settings, model, steps, engine, state)
+    while due := pruning.steps_until_due(state.step):
+        state.step += due
+        pruning.on_steps(None, [])
+        yield state.step, engine.weights
+
+
 @given(st.floats(0.05, 0.95), st.floats(0, 0.5), st.floats(0.5, 1), st.integers(1, 300))
 def test_the_smallest_of_each_layer_go_on_a_cubic_schedule(model, sparsity, start, end, steps):
-    from tpuexp.training.callbacks.pruning import Pruner
-
-    pruner = Pruner(Pruning(sparsity=sparsity, start=start, end=end), model, steps)
-    values = dense = model.get_weights()
-    first = min(round(start * steps), pruner.last_step - 1)
-    assert pruner.is_due(pruner.last_step) and pruner.last_step <= steps
-    for step in filter(pruner.is_due, range(steps + 1)):
-        values = pruner.pruned(values, step)
-        wanted = sparsity * (1 - (1 - (step - first) / (pruner.last_step - first)) ** 3)
+    dense = model.get_weights()
+    rounds = dict(pruned(Pruning(sparsity=sparsity, start=start, end=end), model, steps))
+    last = max(round(end * steps), 1)
+    first = min(round(start * steps), last - 1)
+    assert max(rounds) == last
+    for step, values in rounds.items():
+        wanted = sparsity * (1 - (1 - (step - first) / (last - first)) ** 3)
         kernels = np.concatenate([kernel.ravel() for kernel in values[::2]])
         assert np.mean(kernels == 0) == pytest.approx(wanted, abs=1.01 / kernels.size)
     for before, after in zip(dense[::2], values[::2], strict=True):
@@ -44,10 +55,8 @@ def test_the_smallest_of_each_layer_go_on_a_cubic_schedule(model, sparsity, star
 
 
 def test_two_of_every_four_inputs_go(model):
-    from tpuexp.training.callbacks.pruning import Pruner
-
-    pruner = Pruner(Pruning(pattern="two_of_four"), model, 10)
-    few, eight, six = pruner.pruned(model.get_weights(), pruner.last_step)[::2]
+    *_, (_, values) = pruned(Pruning(pattern="two_of_four"), model, 10)
+    few, eight, six = values[::2]
     assert few.all() and six[4:].all()
     assert ((eight.reshape(2, 4, 6) == 0).sum(axis=1) == 2).all()
     assert ((six[:4] == 0) == (np.abs(model.get_weights()[4][:4]).argsort(0).argsort(0) < 2)).all()
@@ -72,11 +81,9 @@ def test_sparsity_is_swept():
 
 
 def test_a_kernel_that_starts_at_zero_still_learns(model):
-    from tpuexp.training.callbacks.pruning import Pruner
-
-    zeros = [np.zeros_like(value) for value in model.get_weights()]
-    released = Pruner(Pruning(sparsity=0.5), model, 10).released(zeros)
-    assert [bool(value.all()) for value in released] == [True, False] * 3
+    engine = FakeEngine([np.zeros_like(value) for value in model.get_weights()])
+    WeightPruning(Pruning(sparsity=0.5), model, 10, engine, LoopState()).on_start(None)
+    assert [bool(value.all()) for value in engine.weights] == [True, False] * 3
 
 
 def test_mistakes_are_named():

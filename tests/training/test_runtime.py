@@ -10,7 +10,7 @@ import os, resource, sys
 from tpuexp.training import runtime
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 runtime.set_environment()
-with runtime.quietly():
+with runtime.hold_stderr():
     os.write(2, b"F0000 Check failed: the chip is in use")
     if sys.argv[1] == "abort":
         os.abort()

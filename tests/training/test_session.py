@@ -6,7 +6,7 @@ import pytest
 from tpuexp.data.prepare import prepare
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime, session
-from tpuexp.training.run import Run, train
+from tpuexp.training.run import RunRequest, train
 
 from commands import composed, have_same_weights, model_of, tpuexp
 from samples import on_backbone
@@ -26,9 +26,9 @@ class Trials:
     def run(self, folder, **changes):
         experiment = self.composition.variant({k.replace("__", "."): v for k, v in changes.items()})
         data = prepare(experiment)
-        run = Run(experiment, data, ("accuracy", "maximize"), RunFolder(Path(folder)))
+        run = RunRequest(experiment, data, "accuracy", RunFolder(Path(folder)))
         assert train(self.session, run)[0] == "complete", run.folder.log_file.read_text()
-        return self.session._benches[-1]
+        return self.session._models[-1]
 
 
 @pytest.mark.parametrize(
@@ -50,9 +50,9 @@ class Trials:
 )
 def test_a_value_reaches_the_reused_step_and_gives_what_it_gives_alone(change):
     trials = Trials(*BASE)
-    bench = trials.run("first")
-    assert trials.run("changed", **change) is bench
-    assert len(bench.engine._steps._list_all_concrete_functions()) == 1
+    model = trials.run("first")
+    assert trials.run("changed", **change) is model
+    assert len(model.engine._steps._list_all_concrete_functions()) == 1
     assert not have_same_weights("first", "changed")
     tpuexp("experiment=changed/config.yaml", "out=alone").succeeded()
     assert have_same_weights("changed", "alone")
@@ -67,13 +67,13 @@ def test_nothing_of_one_trial_reaches_the_next():
 
 
 def test_a_few_earlier_networks_stay_compiled_and_give_what_they_gave(monkeypatch):
-    monkeypatch.setattr(session, "_MOST_IDLE", 1)
+    monkeypatch.setattr(session, "_MAX_IDLE_MODELS", 1)
     trials = Trials(*BASE)
     first = trials.run("first")
     trials.run("wide", model__width=24)
     assert trials.run("again") is first and have_same_weights("first", "again")
     trials.run("wider", model__width=32)
-    assert [bench.network.spec.model.width for bench in trials.session._benches] == [16, 32]
+    assert [model.network.spec.model.width for model in trials.session._models] == [16, 32]
 
 
 def test_a_trial_is_not_refused_for_the_memory_that_earlier_networks_hold(monkeypatch):
@@ -84,7 +84,7 @@ def test_a_trial_is_not_refused_for_the_memory_that_earlier_networks_hold(monkey
     trials, train = Trials(*BASE), TensorFlowEngine.train
 
     def with_room_for_one(*arguments):
-        if len(trials.session._benches) > 1:
+        if len(trials.session._models) > 1:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
         return train(*arguments)
 
@@ -115,8 +115,8 @@ def test_the_learning_rate_is_the_size_of_the_step():
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    bench = Trials(*BASE).run("run", hparams__dropout=0.3)
-    layer = next(x for x in bench.network.train_model.layers if hasattr(x, "rate"))
+    model = Trials(*BASE).run("run", hparams__dropout=0.3)
+    layer = next(x for x in model.network.train_model.layers if hasattr(x, "rate"))
     ones = np.ones((200, 100), "float32")
     first, second = (layer(ones, training=True).numpy() for _ in range(2))
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.02)

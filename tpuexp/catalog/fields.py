@@ -37,6 +37,13 @@ class Location:
 
 
 @dataclass(frozen=True)
+class EntryName:
+    """Marks a `str` field that names a registered entry of this kind."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
 class Names:
     """Marks a field that holds one or more of the data's own names: `Annotated[str, Names()]`.
 

@@ -18,6 +18,8 @@ KINDS = (
     "feature",
     "loss",
     "metric",
+    "optimizer",
+    "callback",
     "probe",
 )
 """The `kind` of each base class that a plugin can extend, in the order of `tpuexp list`."""

@@ -2,13 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from annotated_types import Ge
 
 from tpuexp.catalog.entry import Entry
 from tpuexp.catalog.fields import Count
+from tpuexp.typing import JsonObject
+
+if TYPE_CHECKING:
+    import jax
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Role = Literal["alone", "chief", "worker", "server"]
@@ -16,22 +21,29 @@ Role = Literal["alone", "chief", "worker", "server"]
 
 @dataclass(frozen=True)
 class Hardware:
+    """The open devices, as `Trainer.connect` returns them."""
+
     kind: Literal["cpu", "gpu", "tpu"]
     description: str
     strategy: Any
-    """A `tf.distribute.Strategy`; on JAX, the default one."""
+    """The `tf.distribute.Strategy` that runs the network. JAX needs none."""
     xla: bool = False
-    """Whether to compile with XLA, unless `trainer.xla` says."""
+    """Whether to compile with XLA, unless `trainer.xla` decides."""
     precision: Precision = "float32"
-    """Of the computation, unless `trainer.precision` says. Weights are always float32."""
-    jax_devices: Sequence[Any] = ()
-    """With these, JAX runs the network. `environment` must then set KERAS_BACKEND."""
+    """The precision to compute in, unless `trainer.precision` decides. Weights stay float32."""
+    jax_devices: Sequence["jax.Device"] = ()
+    """With these, JAX runs the network. `Trainer.environment` must then set KERAS_BACKEND."""
     is_first_host: bool = True
-    """Of several. A TPU slice numbers JAX's processes in its own way, so that does not tell."""
+    """Whether this is `trainer.host=0`. A TPU slice numbers JAX's processes in another order."""
 
     @property
     def replicas(self) -> int:
+        """The number of devices that share a batch."""
         return len(self.jax_devices) or int(self.strategy.num_replicas_in_sync)
+
+    def scope(self) -> AbstractContextManager[object]:
+        """Return the context in which new variables are placed on these devices."""
+        return nullcontext() if self.jax_devices else self.strategy.scope()
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class HostGroup:
 
     @property
     def bind_address(self) -> str:
-        """Not the name itself, which a machine often resolves to its own loopback."""
+        """Where host 0 listens. Its name will not do, since it often resolves to loopback there."""
         is_loopback = self.address == "localhost" or self.address.startswith("127.")
         return self.address if is_loopback else "0.0.0.0"
 
@@ -64,60 +76,65 @@ class HostGroup:
 
 @dataclass(kw_only=True)
 class Trainer(Entry):
+    """The hardware that an experiment runs on. `trainer=NAME` chooses it."""
+
     kind = "trainer"
 
     devices: Count | None = None
     precision: Literal["auto"] | Precision = "auto"
-    accumulate: Count = 1  # the pieces in which a replica takes its share of a batch
+    accumulate: Count = 1  # the number of micro-batches in a replica's share of a batch
     xla: bool | Literal["auto"] = "auto"
     checkpoint_seconds: Annotated[float, Ge(0)] = 30.0
     cache_gb: Annotated[float, Ge(0)] = 20.0  # the most that all cached frozen outputs may take
     profile: bool = False
+    # Each is a callback's name, or a mapping with `name` and that callback's settings.
+    callbacks: list[str | JsonObject] = field(default_factory=list)
 
     @abstractmethod
     def connect(self) -> Hardware:
         """Open the devices. TensorFlow is loaded by now."""
 
     def check(self) -> None:
-        """Refuse, without TensorFlow, if the hardware is plainly missing."""
+        """Raise `UserError` if the hardware is plainly missing. Do not load TensorFlow here."""
 
     def attached(self) -> list[str]:
-        """For `tpuexp doctor`: this machine's accelerators of its kind, without TensorFlow."""
+        """List this machine's accelerators of its kind for `tpuexp doctor`, without TensorFlow."""
         return []
 
     def is_accelerated(self) -> bool:
-        """Whether it will train on a GPU or TPU, as far as can be told without TensorFlow."""
+        """Return whether it will train on a GPU or TPU, as far as is known without TensorFlow."""
         return bool(self.attached())
 
     def recipe(self) -> str:
-        """For `tpuexp doctor`: the commands that install what drives a TPU, if this does."""
+        """If it can drive a TPU, return the commands that install what it needs for that."""
         return ""
 
     def passed_over(self) -> str:
-        """For `tpuexp doctor`: why it will not use a pod that the environment names, if so."""
+        """If the environment names a TPU pod that it will not use, return the reason."""
         return ""
 
     def environment(self) -> Mapping[str, str]:
-        """Variables to set before TensorFlow loads."""
+        """Return the environment variables to set before TensorFlow loads."""
         return {}
 
     def worker_environments(self, workers: int) -> list[dict[str, str]]:
-        """The variables that give each worker of a sweep its share of the devices."""
+        """Return the variables that give each worker of a sweep its share of the devices."""
         return [{} for _ in range(workers)]
 
     def host_group(self) -> HostGroup | None:
-        """The hosts that it trains with through JAX, if there are several."""
+        """Return the hosts that it trains with through JAX, if there are several."""
         return None
 
     def join(self, group: HostGroup) -> None:
         """Start JAX's distributed runtime with that group. It is called before `connect`."""
 
     def role(self) -> Role:
-        """This process's part in a job of several. Only a chief, or one alone, touches `out`.
+        """Return this process's part in a job of several processes.
 
-        A worker takes the train steps with the chief. A server only runs `serve`.
+        Only a chief, or a process that is alone, writes to `out`. A worker takes the train steps
+        together with the chief. A server only runs `serve`.
         """
         return "alone"
 
     def serve(self) -> None:
-        """Lend this machine to the chief until that ends. TensorFlow is loaded by now."""
+        """Lend this machine to the chief until the chief ends. TensorFlow is loaded by now."""

@@ -52,7 +52,9 @@ class Composition:
     @cached_property
     def experiment(self) -> Experiment:
         with self.annotating_errors():
-            return Experiment.from_config(self.config)
+            experiment = Experiment.from_config(self.config)
+            experiment.create_callbacks()  # which validates them
+            return experiment
 
     @cached_property
     def search(self) -> Search:

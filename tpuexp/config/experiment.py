@@ -5,16 +5,18 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
 
+from tpuexp.catalog.callback import Callback
 from tpuexp.catalog.feature import Direction, Features
 from tpuexp.catalog.fields import Location, Seed
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.model import Model
+from tpuexp.catalog.optimizer import Optimizer
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import field_hints, leaf_hints
 from tpuexp.config.stages import Stage, check_initial_weights, check_stage, stage_hints, stages_of
-from tpuexp.config.validation import check_value, unknown_key, validate
+from tpuexp.config.validation import check_value, split_name, unknown_key, validate
 from tpuexp.core.errors import ConfigError, some
 from tpuexp.typing import JsonObject
 
@@ -51,6 +53,20 @@ class Experiment:
     def stages(self) -> list[Stage]:
         return stages_of(self.hparams)
 
+    def create_callbacks(self) -> list[Callback]:
+        """Return those of `trainer.callbacks`. Predicting needs none, so loading checks none."""
+        callbacks: dict[str, Callback] = {}
+        for position, given in enumerate(self.trainer.callbacks):
+            name, settings = split_name("callback", given, "trainer.callbacks")
+            if name in callbacks:
+                raise ConfigError(f"trainer.callbacks names {name} twice.", key="trainer.callbacks")
+            entry = find("callback", name, "trainer.callbacks")
+            callbacks[name] = validate(entry, settings, f"trainer.callbacks.{position}")
+        return list(callbacks.values())
+
+    def optimizers(self) -> list[Optimizer]:
+        return [stage.hparams.create_optimizer() for stage in self.stages]
+
     def to_config(self) -> JsonObject:
         return {
             "problem": self.problem.to_config(),
@@ -70,6 +86,7 @@ class Experiment:
         hints: dict[str, object] = {"seed": Seed}
         for section in ("problem", "model", "hparams", "trainer"):
             hints |= leaf_hints(type(getattr(self, section)), f"{section}.")
+        hints |= leaf_hints(type(self.optimizers()[-1]), "hparams.optimizer_options.")
         for stage in self.stages[:-1]:
             hints |= stage_hints(stage.name)
         return hints

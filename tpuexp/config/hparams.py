@@ -1,11 +1,16 @@
 """The schema of an hparams set: the training recipe."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval
 
-from tpuexp.catalog.fields import Count, Fraction, Location
+from tpuexp.catalog.fields import Count, EntryName, Fraction, Location
+from tpuexp.catalog.lookup import find
+from tpuexp.catalog.optimizer import Optimizer
+from tpuexp.config.validation import validate
+from tpuexp.core.errors import ConfigError
+from tpuexp.typing import JsonObject
 
 NonNegative = Annotated[float, Ge(0)]
 Flips = Literal["none", "horizontal", "vertical", "both"]
@@ -33,7 +38,7 @@ class Augmentation:
     color: Fraction = 0.0  # the most that brightness, contrast and saturation change
     mixup: NonNegative = 0.0  # alpha of the beta distribution
     cutmix: NonNegative = 0.0
-    views: Count | Literal["auto", "fresh"] = "auto"  # fixed ones of each image, taken in turn
+    views: Count | Literal["auto", "fresh"] = "auto"  # fixed versions of each image
 
     @property
     def is_on(self) -> bool:
@@ -45,7 +50,7 @@ class Augmentation:
 
     @property
     def of_one_example(self) -> "Augmentation":
-        """What a view depends on."""
+        """The same without mixup and cutmix, which leaves all that a cached view depends on."""
         return replace(self, mixup=0.0, cutmix=0.0, views="auto")
 
 
@@ -66,9 +71,10 @@ class Pruning:
 
 @dataclass(frozen=True, kw_only=True)
 class HParams:
-    optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
+    optimizer: Annotated[str, EntryName("optimizer")] = "adamw"
+    optimizer_options: JsonObject | None = None  # the optimizer's own keys
     learning_rate: Annotated[float, Gt(0)] = 0.003
-    reference_batch_size: Count | None = None  # at which learning_rate holds as it is
+    reference_batch_size: Count | None = None  # if set, the rate scales with batch_size
     batch_scaling: Literal["linear", "sqrt"] = "linear"
     momentum: Fraction = 0.9  # of sgd and rmsprop; Adam's beta 1
     weight_decay: NonNegative = 0.0001
@@ -76,7 +82,7 @@ class HParams:
 
     schedule: Literal["constant", "cosine", "ramp_decay"] = "cosine"
     warmup: Fraction = 0.05  # of all steps
-    decay: Annotated[float, Interval(gt=0, le=1)] = 0.8  # ramp_decay's factor an epoch
+    decay: Annotated[float, Interval(gt=0, le=1)] = 0.8  # ramp_decay's factor per epoch
 
     batch_size: Count = 64
     epochs: Count = 20
@@ -96,11 +102,20 @@ class HParams:
     prune: Pruning = field(default_factory=Pruning)
     conv_widths: list[Count] | None = None  # the filters of each Conv2D, in place of the model's
 
-    stages: dict[str, Any] | None = None  # those before the last, each with the keys it changes
+    stages: JsonObject | None = None  # the stages before the last, each with the keys it changes
 
     default_search: str | None = None  # the space of a bare -m, in place of the model's
     accelerator_search: str | None = None  # in place of that, on a GPU or TPU
     model_shape: dict[str, Count] = field(default_factory=dict)  # for model keys that are null
+
+    def create_optimizer(self, section: str = "hparams") -> Optimizer:
+        """Return the optimizer with its options. An error names a key under `section`."""
+        entry: type[Optimizer] = find("optimizer", self.optimizer)
+        try:
+            return validate(entry, self.optimizer_options or {}, f"{section}.optimizer_options")
+        except ConfigError as error:
+            error.args += (f"The optimizer is {self.optimizer}.",)
+            raise
 
     @property
     def fixed_views(self) -> int | None:
@@ -108,6 +123,6 @@ class HParams:
         augment = self.augment
         if augment.views == "fresh" or not augment.of_one_example.is_on:
             return None
-        if augment.views == "auto":  # where they can be cached
+        if augment.views == "auto":  # fixed views only pay off where they can be cached
             return None if self.unfreeze == "all" or augment.mixes else _USUAL_VIEWS
         return augment.views

@@ -6,9 +6,10 @@ import types
 import typing
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Annotated, Literal, TypeGuard, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeGuard, TypeVar, cast, get_args, get_origin
 
-from tpuexp.catalog.fields import Location
+from tpuexp.catalog.fields import EntryName, Location
+from tpuexp.catalog.lookup import entries
 from tpuexp.typing import JsonObject
 
 Marker = TypeVar("Marker")
@@ -91,6 +92,8 @@ def alternatives(hint: object) -> Iterator[tuple[object, tuple[object, ...]]]:
             yield from alternatives(member)
     elif get_origin(hint) is Annotated:
         inner, *annotations = get_args(hint)
+        if isinstance(annotations[0], EntryName):  # resolved late, since plugins add names
+            inner = cast(Any, Literal)[tuple(entries(annotations[0].kind))]
         for base, more in alternatives(inner):
             yield base, (*annotations, *more)
     else:

@@ -12,7 +12,7 @@ from tpuexp.catalog.feature import Feature, OutputFeature
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.loss import OutputEntry
 from tpuexp.config.keys import defaults_of, field_hints
-from tpuexp.config.validation import check_value, unknown_key, validate
+from tpuexp.config.validation import check_value, split_name, unknown_key, validate
 from tpuexp.core.errors import ConfigError, some
 from tpuexp.typing import JsonObject
 
@@ -78,14 +78,7 @@ def _read(
     kind: str, given: object, output: OutputFeature, key: str
 ) -> tuple[type[OutputEntry], JsonObject]:
     """Return the class that a name or a mapping stands for, and the mapping's other values."""
-    values = dict(given) if isinstance(given, Mapping) else {"name": given}
-    name = values.pop("name", None)
-    if not isinstance(name, str):
-        raise ConfigError(
-            f"{key} takes the name of a {kind}, or a mapping with `name` and its settings.",
-            f"See `tpuexp list {kind}`.",
-            key=key,
-        )
+    name, values = split_name(kind, given, key)
     entry, fitting = find(kind, name, key), _fitting(kind, output)
     if name not in fitting:
         raise ConfigError(

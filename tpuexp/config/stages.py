@@ -65,6 +65,7 @@ class Stage:
 def stages_of(hparams: HParams) -> list[Stage]:
     earlier = {name: own for name, own in (hparams.stages or {}).items() if own is not None}
     last = replace(hparams, stages=None)
+    last.create_optimizer()  # which validates its options
     unpruned = replace(last, prune=Pruning())
     stages = [_build_stage(n, name, own, unpruned) for n, (name, own) in enumerate(earlier.items())]
     return [*stages, Stage(LAST if stages else "", len(stages), last)]
@@ -118,13 +119,17 @@ def _build_stage(number: int, name: str, own: object, last: HParams) -> Stage:
         values["augment"] = {}
     for key in ("class_weights", "goal"):  # these are replaced whole, even if they are mappings
         values[key] = own.get(key, values[key])
+    if values["optimizer"] != last.optimizer:  # another optimizer has other options
+        values["optimizer_options"] = own.get("optimizer_options")
+    hparams = validate(HParams, values, section)
+    hparams.create_optimizer(section)
     own_keys = {*flatten(own), *own.keys() - {"augment"}}
     if own.get("augment", {}) is None:
         own_keys |= {key for key in leaf_hints(HParams) if key.startswith("augment.")}
     return Stage(
         name,
         number,
-        validate(HParams, values, section),
+        hparams,
         check_value(_IMAGE_SIZE, own.get("image_size"), f"{section}.image_size"),
         frozenset(own_keys),
     )

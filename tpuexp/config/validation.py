@@ -8,7 +8,15 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from tpuexp.config.keys import alternatives, field_hints, is_section, leaf_hints, literals_of
+from tpuexp.catalog.fields import EntryName
+from tpuexp.config.keys import (
+    alternatives,
+    field_hints,
+    is_section,
+    leaf_hints,
+    literals_of,
+    marker_of,
+)
 from tpuexp.core.errors import ConfigError, nearest, some
 from tpuexp.typing import JsonObject
 
@@ -45,6 +53,8 @@ def check_value(hint: object, value: object, key: str) -> Any:
     """Return the value of `key` as the type `hint`, or raise a ConfigError that says why not."""
     if is_section(hint):
         return validate(hint, value, key)
+    if marker_of(hint, EntryName):
+        hint, _ = next(alternatives(hint))
     origin, arguments = get_origin(hint), get_args(hint)
     if isinstance(value, Mapping):
         items = {str(name): item for name, item in value.items()}  # {3: 2} on the command line
@@ -65,6 +75,19 @@ def check_value(hint: object, value: object, key: str) -> Any:
     if isinstance(value, int | float) and any(base is str for base, _ in alternatives(hint)):
         takes += " Put it in quotes."
     raise ConfigError(f"{key} cannot be {_format(value)}.{guess}", takes, key=key)
+
+
+def split_name(kind: str, given: object, key: str) -> tuple[str, JsonObject]:
+    """Return an entry's name and settings, from a bare name or a mapping that has `name`."""
+    settings = dict(given) if isinstance(given, Mapping) else {"name": given}
+    name = settings.pop("name", None)
+    if not isinstance(name, str):
+        raise ConfigError(
+            f"{key} takes the name of a {kind}, or a mapping with `name` and its settings.",
+            f"See `tpuexp list {kind}`.",
+            key=key,
+        )
+    return name, settings
 
 
 def _check_mapping(value: object, key: str) -> JsonObject:

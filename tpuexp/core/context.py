@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class RunContext:
     listeners: list[Listener] = field(default_factory=list)
     timer: Timer = field(default_factory=Timer)
-    stop_requested: bool = False
-    """Whether Ctrl-C or SIGTERM has arrived, and waits for the run to save its work."""
+    stop_signal: int | None = None
+    """The number of a signal, such as Ctrl-C, that waits for the run to save its work."""
     is_primary: bool = True
     """Whether this process writes the results. Of several hosts, only the first does."""
 

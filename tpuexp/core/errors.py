@@ -1,4 +1,4 @@
-"""What a user is shown when something is wrong."""
+"""The errors that a user is shown, and helpers to word them."""
 
 import difflib
 import errno
@@ -14,7 +14,7 @@ class UserError(Exception):
 
 
 class JobError(Exception):
-    """A job was cut off by no mistake of the user's. Each argument is a line."""
+    """A job was cut off, through no mistake of the user's. Each argument is a line."""
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.args))
@@ -31,21 +31,22 @@ class ConfigError(UserError):
     def unknown(
         cls, what: str, name: str, known: Iterable[str], key: str | None = None
     ) -> "ConfigError":
-        """The error for a name that is not among `known`, with the nearest that is."""
+        """Return the error for a name that is not among `known`, suggesting the nearest."""
         options = sorted(known)
         match = nearest(name, options)
         guess = f" Did you mean {match}?" if match else ""
-        return cls(f"Unknown {what} '{name}'.{guess}", f"Known: {some(options, 24)}.", key=key)
+        listing = f"Known: {some(options, 24) or 'none'}."
+        return cls(f"Unknown {what} '{name}'.{guess}", listing, key=key)
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    by_spelling = {option.lower(): option for option in known}
-    matches = difflib.get_close_matches(name.lower(), by_spelling, n=1, cutoff=0.6)
-    return by_spelling[matches[0]] if matches else None
+    by_lower_case = {option.lower(): option for option in known}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.6)
+    return by_lower_case[matches[0]] if matches else None
 
 
 def some(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """List the first few names, and say how many more there are."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
@@ -56,7 +57,7 @@ def first_line(error: BaseException, limit: int = 300) -> str:
 
 
 def split_password(url: str) -> tuple[str, str | None]:
-    """A database URL without its password, and the password, which may hold any character."""
+    """Return a database URL without its password, and the password. It may hold any character."""
     # A colon before a port and a path is no password, whatever follows it.
     if match := re.fullmatch(r"(.*?://[^:/]*):(?!\d+/[^@]*\?)(.*)(@[^@]*)", url, re.DOTALL):
         return match[1] + match[3], match[2]
@@ -70,7 +71,7 @@ def without_passwords(text: str) -> str:
 
 
 def disk_full(error: BaseException) -> UserError | None:
-    """The message for `error`, if it or its cause says that a disk is full."""
+    """Return the message for `error`, if it or its cause says that a disk is full."""
     cause: BaseException | None = error
     while cause is not None:
         code = cause.errno if isinstance(cause, OSError) else None

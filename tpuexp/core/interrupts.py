@@ -54,27 +54,39 @@ def ending_at_once() -> Iterator[None]:
 
 
 @contextmanager
-def deferred() -> Iterator[Callable[[], bool]]:
-    """Hold a signal back until the block ends, so that the block can save its work first.
+def held() -> Iterator[None]:
+    """Note a signal as the run's `stop_signal`, so that the run can save its work and then stop.
 
-    The signal sets the run's `stop_requested`, and the yielded function tells whether it has.
     A second Ctrl-C is raised at once. A second SIGTERM is not, since a scheduler that signals a
     whole job and a worker pool that signals its worker send one each.
     """
     context = current_context()
-    received: list[int] = []
 
     def handler(number: int, frame: FrameType | None) -> None:
-        if received and number == signal.SIGINT:
+        if context.stop_signal and number == signal.SIGINT:
             raise Interrupted(number)
-        received.append(number)
-        context.stop_requested = True
+        context.stop_signal = context.stop_signal or number
 
+    with _handled_by(handler):
+        yield
+
+
+def raise_if_held() -> None:
+    context = current_context()
+    number, context.stop_signal = context.stop_signal, None
+    if number:
+        raise Interrupted(number)
+
+
+@contextmanager
+def deferred() -> Iterator[Callable[[], bool]]:
+    """Hold a signal back until the block ends. The yielded function tells whether one has come."""
+    context = current_context()
+    earlier = context.stop_signal  # which an outer block will raise
     try:
-        with _handled_by(handler):
-            yield lambda: context.stop_requested
+        with held():
+            yield lambda: context.stop_signal is not None
     finally:
-        if received:  # from here on, the exception carries the request
-            context.stop_requested = False
-    if received:
-        raise Interrupted(received[0])
+        number, context.stop_signal = context.stop_signal, earlier
+    if number and not earlier:
+        raise Interrupted(number)

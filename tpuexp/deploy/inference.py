@@ -3,25 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tpuexp.catalog.feature import Features, GeneratedFeature
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.trainer import Hardware, Trainer
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
-from tpuexp.data.shards import Split, values_per_example
+from tpuexp.data.shards import Split
 from tpuexp.deploy.placement import needs_float32, trainer_for
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime
 
 if TYPE_CHECKING:
-    from tpuexp.data.batches import EvaluationBatch
-    from tpuexp.evaluation.scoring import BatchPredictions, BatchScores
-
-_BATCH_PER_REPLICA = 32
-_VALUES_A_LARGE_BATCH = 65_536  # of small examples, when there are very many
-_LARGEST_BATCH = 1024
+    from tpuexp.evaluation.scoring import BatchPredictions
+    from tpuexp.training.predictors import Predictor
 
 
 class Member(NamedTuple):
@@ -30,9 +26,9 @@ class Member(NamedTuple):
     run: RunFolder
     split: Split
     trainer: Trainer | None = None
-    """In place of the one that the run would take."""
+    """The trainer to use instead of the one that suits the run."""
     keeps_precision: bool = False
-    """Even where float32 suits the hardware better."""
+    """Whether to compute in the run's precision even where float32 suits the hardware better."""
 
 
 def evaluate(members: Sequence[Member]) -> dict[str, float]:
@@ -44,19 +40,20 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
     runtime.load_tensorflow(_trainer(members).environment())
     from tpuexp.evaluation.scoring import compute_metrics
 
-    return compute_metrics(_outcomes(members, "Evaluating"), split.features)
+    return compute_metrics(_predict_batches(members, "Evaluating"), split.features)
 
 
-def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[Any]]:
-    """The names of the columns, and then a row for each example."""
+def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[object]]:
+    """Yield the names of the columns, and then a row for each example."""
     features = members[0].split.features
     unlabelled = [m._replace(split=replace(m.split, labelled=False)) for m in members]
-    for number, batch in enumerate(_outcomes(unlabelled, "Predicting")):
+    for number, batch in enumerate(_predict_batches(unlabelled, "Predicting")):
         columns = _id_columns(features.id_columns, batch.ids)
         columns |= {name: f.decode(batch.scores[name]) for name, f in features.outputs.items()}
-        for name, output in features.outputs.items() if probabilities else ():
-            extra = output.probabilities(batch.scores[name])
-            columns |= {features.metric_name(name, c): p for c, p in extra.items()}
+        if probabilities:
+            for name, output in features.outputs.items():
+                extra = output.probabilities(batch.scores[name])
+                columns |= {features.metric_name(name, c): p for c, p in extra.items()}
         if number == 0:
             yield list(columns)
         yield from zip(*columns.values(), strict=True)
@@ -65,14 +62,15 @@ def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[S
 def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
     rows = predictions(members, probabilities=probabilities)
     if escaped := write_csv(file, rows, verbatim=verbatim):
+        cells = "1 cell" if escaped == 1 else f"{escaped:,} cells"
         notify(
-            f"Put a ' before {escaped:,} cell{'s' * (escaped > 1)} that a spreadsheet would run as "
-            "a formula. --verbatim leaves them as they are.",
+            f"Put a ' before {cells} that a spreadsheet would run as a formula. "
+            "--verbatim leaves them as they are.",
             warning=True,
         )
 
 
-def _id_columns(names: tuple[str, ...], ids: list[str]) -> dict[str, Any]:
+def _id_columns(names: tuple[str, ...], ids: list[str]) -> dict[str, Sequence[object]]:
     cells = [example.split(Features.id_separator, len(names) - 1) for example in ids]
     return {name: [row[position] for row in cells] for position, name in enumerate(names)}
 
@@ -81,49 +79,26 @@ def _trainer(members: Sequence[Member]) -> Trainer:
     return members[0].trainer or trainer_for(members[0].run)
 
 
-def _outcomes(members: Sequence[Member], label: str) -> Iterator["BatchPredictions"]:
+def _predict_batches(members: Sequence[Member], label: str) -> Iterator["BatchPredictions"]:
     hardware = runtime.connect(_trainer(members))
     from tpuexp.evaluation.scoring import drop_padding
-    from tpuexp.training.objective import mean_scores, with_losses
+    from tpuexp.training.predictors import average_scores, scoring_batch_size
 
     notify(f"Device: {hardware.description}")
-    split = members[0].split
-    if len(members) > 1 and any(
-        isinstance(f, GeneratedFeature) for f in split.features.all.values()
-    ):
-        raise UserError("Generated text and sequences cannot be averaged. Leave out --average.")
-    size = _batch_size(split) * hardware.replicas
-    with Task(label, split.examples, "examples") as task:
-        for each in zip(*(_scored(member, hardware, size) for member in members), strict=True):
-            batch, scored = each[0]
-            if any(other.ids != batch.ids for other, _ in each):
-                raise UserError("These models read the data as different examples.")
-            if each[1:]:
-                mean = mean_scores([own.scores for _, own in each])
-                scored = with_losses(split.features, batch.tensors, mean)
+    batch_size = scoring_batch_size(members[0].split, hardware)
+    with Task(label, members[0].split.examples, "examples") as task:
+        loaded = [(_load(member, hardware, batch_size), member.split) for member in members]
+        for batch, scores in average_scores(loaded):
             task.advance(len(batch.ids))
-            yield drop_padding(batch, scored)
+            yield drop_padding(batch, scores)
 
 
-def _batch_size(split: Split) -> int:
-    affordable = _VALUES_A_LARGE_BATCH // values_per_example(split.features)
-    return max(min(affordable, split.examples // 100, _LARGEST_BATCH), _BATCH_PER_REPLICA)
+def _load(member: Member, hardware: Hardware, batch_size: int) -> "Predictor":
+    from tpuexp.network.saved import load_model
+    from tpuexp.training.predictors import KerasPredictor
 
-
-def _scored(
-    member: Member, hardware: Hardware, size: int
-) -> Iterator[tuple["EvaluationBatch", "BatchScores"]]:
-    from tpuexp.data.batches import EvaluationBatches
-    from tpuexp.evaluation.scoring import BatchScores
-    from tpuexp.network.saved import load_model, split_model
-    from tpuexp.training.engines.runners import runner, transforms_in_step
-    from tpuexp.training.objective import Objective
-
-    run, split = member.run, member.split
+    run, features = member.run, member.split.features
     float32 = needs_float32(run, hardware) and not member.keeps_precision
-    with hardware.strategy.scope():
-        whole = load_model(run.model_file, run.experiment().model, split.features, float32=float32)
-    objective = Objective(split_model(whole, split.features), split.features)
-    score = runner(objective.score, hardware, objective.variables)
-    for batch in EvaluationBatches(split, size, in_step=transforms_in_step(hardware)):
-        yield batch, BatchScores(**score(batch.tensors))
+    with hardware.scope():
+        model = load_model(run.model_file, run.experiment().model, features, float32=float32)
+    return KerasPredictor(model, features, hardware, batch_size)

@@ -21,7 +21,7 @@ from tpuexp.core.events import notify
 from tpuexp.network.blocks import LayerCall, block_starts, make_model, replay
 from tpuexp.network.building import apply_dtype_policy, building_layers
 from tpuexp.network.narrowing import with_widths
-from tpuexp.typing import Tensor
+from tpuexp.typing import Inputs, Tensor
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Network:
         graph = _Graph(spec)
         representation = graph.dropout(_build_body(spec, graph))
         scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
-        self.full_model = self._with_activations(graph.inputs, scores)
+        self.full_model = _with_activations(spec, graph.inputs, scores)
         self._inputs, self._scores = graph.inputs, scores
         self._inference_models: dict[Flips, keras.Model] = {"none": self.full_model}
         _check_loadable(self.full_model, spec)
@@ -89,19 +89,8 @@ class Network:
                 name: keras.layers.Average(dtype="float32")([view[name] for view in views])
                 for name in self._scores
             }
-            self._inference_models[flips] = self._with_activations(inputs, scores)
+            self._inference_models[flips] = _with_activations(self.spec, inputs, scores)
         return self._inference_models[flips]
-
-    def _with_activations(
-        self, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]
-    ) -> keras.Model:
-        outputs = {}
-        for position, (name, feature) in enumerate(self.features.outputs.items()):
-            # The name of this layer is how `split_model` finds the raw scores in a saved model.
-            marker = keras.layers.Identity(name=scores_layer_name(position), dtype="float32")
-            outputs[name] = feature.activate(marker(scores[name]))
-        named = {tensor.name: tensor for tensor in inputs.values()}
-        return make_model(_unwrap_single(named), _unwrap_single(outputs), self.spec.model.name)
 
     @property
     def frozen_weights(self) -> list[keras.Variable]:
@@ -152,6 +141,42 @@ class TunableDropout(keras.layers.Layer):  # type: ignore[misc]
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape
+
+
+def fitted_model(
+    spec: NetworkSpec, seed: int, fit: Callable[[Inputs], Mapping[str, Tensor]]
+) -> keras.Model:
+    """Return the model to save for a learner, whose `fit` maps symbolic inputs to raw scores."""
+    name, outputs = spec.model.name, spec.features.outputs
+    if any(isinstance(output, GeneratedFeature) for output in outputs.values()):
+        raise ConfigError(f"Model {name} cannot generate text or sequences.", key="model")
+    with building_layers(seed, "float32"):
+        graph = _Graph(spec)
+        scores = fit(graph.inputs)
+        # Broadcasting would hide some wrong shapes, and report wrong metrics without an error.
+        wanted = {key: f.head(keras.Input((1,)), graph).shape for key, f in outputs.items()}
+        found = scores.items() if isinstance(scores, Mapping) else ()
+        shapes = {key: score.shape for key, score in found if keras.backend.is_keras_tensor(score)}
+        if shapes != wanted:
+            raise UserError(
+                f"The fit() of model {name} must return a Keras tensor for each output, with the "
+                f"shapes {wanted}. It returned {shapes or type(scores).__name__}."
+            )
+        model = _with_activations(spec, graph.inputs, scores)
+    _check_loadable(model, spec)
+    return model
+
+
+def _with_activations(
+    spec: NetworkSpec, inputs: Inputs, scores: Mapping[str, Tensor]
+) -> keras.Model:
+    outputs = {}
+    for position, (name, feature) in enumerate(spec.features.outputs.items()):
+        # The name of this layer is how `split_model` finds the raw scores in a saved model.
+        marker = keras.layers.Identity(name=scores_layer_name(position), dtype="float32")
+        outputs[name] = feature.activate(marker(scores[name]))
+    named = {tensor.name: tensor for tensor in inputs.values()}
+    return make_model(_unwrap_single(named), _unwrap_single(outputs), spec.model.name)
 
 
 def make_parts(

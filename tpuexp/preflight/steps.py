@@ -37,12 +37,12 @@ class Steps:
     ) -> None:
         session = Session(hardware)
         session.build(experiment, prepared, stage.number)
-        self.bench = session.bench_for(experiment, prepared, stage)
-        self._features, hparams = self.bench.network.features, stage.hparams
+        self.model = session.start_stage(experiment, prepared, stage)
+        self._features, hparams = self.model.network.features, stage.hparams
         split = replace(prepared.splits["train"], image_size=stage.image_size)
         # If the output of frozen blocks is cached, the step starts from it and not from images.
-        is_cached = not self.bench.objective.parts.frozen
-        self._cached = self.bench.network.frozen if is_cached else {}
+        is_cached = not self.model.objective.parts.frozen
+        self._cached = self.model.network.frozen if is_cached else {}
         batches = TrainingBatches(split, 2, hparams.augment, {}, count_views(hparams), in_step=True)
         self._training = batches.dataset(0).element_spec
         self._scored = [
@@ -57,7 +57,7 @@ class Steps:
         batch, *others = map(self._after_frozen, self._scored)
         if others:
             batch["flipped"] = [other["inputs"] for other in others]
-        passes = {EVAL: ForwardPass(self.bench.objective.score, _with_rows(batch, rows))}
+        passes = {EVAL: ForwardPass(self.model.objective.score, _with_rows(batch, rows))}
         if self._cached:
             inputs = {name: self._training["inputs"][name] for name in self._cached}
             passes[BACKBONE] = ForwardPass(

@@ -60,7 +60,6 @@ class _TooLarge(Exception):
 class _Compiler:
     def __init__(self, request: CompileRequest) -> None:
         import jax
-        import tensorflow as tf
 
         from tpuexp.preflight.steps import Steps
         from tpuexp.preflight.uncompilable import Uncompilable
@@ -69,8 +68,10 @@ class _Compiler:
         self._experiment = experiment = Experiment.from_config(request.config)
         prepared = prepare(experiment)
         self._stage = experiment.stages[request.stage]
-        cpus, strategy = jax.devices("cpu")[:1], tf.distribute.get_strategy()
-        hardware = Hardware("cpu", "CPU", strategy, True, request.precision, cpus)
+        cpus = jax.devices("cpu")[:1]
+        hardware = Hardware(
+            "cpu", "CPU", None, xla=True, precision=request.precision, jax_devices=cpus
+        )
         try:
             self._steps = Steps(hardware, experiment, prepared, self._stage)
         except UserError:
@@ -114,7 +115,7 @@ class _Compiler:
         count, micro_batches = len(self._devices), self._experiment.trainer.accumulate
         passes = self._steps.passes(rows * count, count)
         # An eval step needs less memory than a train step, unless it generates or has more rows.
-        generates = self._steps.bench.objective.parts.generation_model is not None
+        generates = self._steps.model.objective.parts.generation_model is not None
         is_eval_small = micro_batches == 1 and not generates
         sizes, flops = [], None
         for name in (TRAIN, *passes):
@@ -140,19 +141,18 @@ class _Compiler:
 
         from tpuexp.training.engines.jax_engine import JaxRunner
 
-        bench = self._steps.bench
+        model = self._steps.model
         batch = jax.tree.map(
             lambda spec: jax.ShapeDtypeStruct(tuple(spec.shape), spec.dtype.as_numpy_dtype),
             forward.batch if forward else self._steps.training_batch(rows),
         )
         if forward is None:
-            optimizer = self._stage.hparams.optimizer
-            return cast("JaxEngine", bench.engine).lowered(self._devices, batch, optimizer)
+            return cast("JaxEngine", model.engine).lower(self._devices, batch)
         every = {
-            id(v): v for v in (*bench.network.full_model.variables, *bench.objective.variables)
+            id(v): v for v in (*model.network.full_model.variables, *model.objective.variables)
         }
         hardware = Hardware("tpu", self._tpu.name, None, jax_devices=self._devices)
-        return JaxRunner(forward.function, hardware, list(every.values())).lowered(batch)
+        return JaxRunner(forward.function, hardware, list(every.values())).lower(batch)
 
 
 def _devices(tpu: TpuType) -> "list[jax.Device]":

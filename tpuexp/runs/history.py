@@ -3,26 +3,23 @@
 import io
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
 from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
-from tpuexp.core.events import EpochEnded, Event, Notice
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.typing import JsonObject
 
 
 class History:
-    """A listener. `rows` are the epochs that a resumed run has behind it.
+    """Writes each epoch's row. `rows` are the epochs that a resumed run has already finished.
 
     `params` are the columns of TensorBoard's HParams dashboard.
     """
 
-    def __init__(
-        self, folder: RunFolder, rows: list[dict[str, Any]], params: Mapping[str, Any]
-    ) -> None:
-        self.rows = rows
+    def __init__(self, folder: RunFolder, rows: Sequence[JsonObject], params: JsonObject) -> None:
+        self._epochs = len(rows)
         self._folder = folder
         self._metrics = folder.path / "metrics.jsonl"
         self._events = folder.tensorboard / "events.out.tfevents.0.tpuexp"
@@ -33,37 +30,22 @@ class History:
             start = [{"file_version": "brain.Event:2"}, _session_start(folder, params)]
             scratch.write_bytes(_framed([*start, *map(_event, rows)]))
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Notice):
-            log(self._folder, event.text)
-        elif isinstance(event, EpochEnded):
-            self._add(event)
-
-    def end(self, metric: str, value: float) -> None:
-        """The dashboard shows a curve's last value, and what counts is its best."""
-        summary = {"value": [{"tag": f"result/{metric}", "simple_value": value}]}
-        with self._events.open("ab") as events:
-            end = {"wall_time": time.time(), "step": len(self.rows), "summary": summary}
-            events.write(_framed([end]))
-
-    def _add(self, ended: EpochEnded) -> None:
-        row = {
-            "epoch": len(self.rows) + 1,
-            **({"stage": ended.stage} if ended.stage else {}),
-            "step": ended.step,
-            "time": time.time(),
-            "seconds": ended.seconds,
-            "learning_rate": ended.learning_rate,
-            "train": {"loss": ended.train_loss},
-            "validation": ended.validation,
-        }
-        self.rows.append(row)
+    def add(self, row: JsonObject) -> None:
+        self._epochs += 1
         with self._metrics.open("a", encoding="utf-8") as lines:
             lines.write(_json_line(row))
+        self._append_event(_event(row))
+        values = ", ".join(f"{name} {value:.5g}" for name, value in scalars(row).items())
+        log(self._folder, f"epoch {row['epoch']}: {values}")
+
+    def end(self, metric: str, value: float) -> None:
+        """Record the best value, since the HParams dashboard shows only a curve's last one."""
+        summary = {"value": [{"tag": f"result/{metric}", "simple_value": value}]}
+        self._append_event({"wall_time": time.time(), "step": self._epochs, "summary": summary})
+
+    def _append_event(self, event: JsonObject) -> None:
         with self._events.open("ab") as events:
-            events.write(_framed([_event(row)]))
-        scalars = ", ".join(f"{name} {value:.5g}" for name, value in _scalars(row))
-        log(self._folder, f"epoch {row['epoch']}: {scalars}")
+            events.write(_framed([event]))
 
 
 def log(folder: RunFolder, text: str) -> None:
@@ -72,22 +54,24 @@ def log(folder: RunFolder, text: str) -> None:
         file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
 
 
-def _json_line(row: dict[str, Any]) -> str:
+def _json_line(row: JsonObject) -> str:
     return json.dumps(row) + "\n"
 
 
-def _scalars(row: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    yield "learning_rate", row["learning_rate"]
+def scalars(row: JsonObject) -> dict[str, float]:
+    """Return an epoch's numbers by their names in TensorBoard, such as `validation/loss`."""
+    values = {"learning_rate": row["learning_rate"]}
     for split in ("train", "validation"):
-        yield from ((f"{split}/{name}", value) for name, value in row[split].items())
+        values |= {f"{split}/{name}": value for name, value in row[split].items()}
+    return values
 
 
-def _event(row: dict[str, Any]) -> dict[str, Any]:
-    values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(row)]
+def _event(row: JsonObject) -> JsonObject:
+    values = [{"tag": tag, "simple_value": value} for tag, value in scalars(row).items()]
     return {"wall_time": row["time"], "step": row["epoch"], "summary": {"value": values}}
 
 
-def _session_start(folder: RunFolder, params: Mapping[str, Any]) -> dict[str, Any]:
+def _session_start(folder: RunFolder, params: JsonObject) -> JsonObject:
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
@@ -101,7 +85,7 @@ def _session_start(folder: RunFolder, params: Mapping[str, Any]) -> dict[str, An
     return {"wall_time": time.time(), "summary": summary}
 
 
-def _framed(events: list[dict[str, Any]]) -> bytes:
+def _framed(events: list[JsonObject]) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event as TensorBoardEvent
     from tensorboard.summary.writer.record_writer import RecordWriter
 

@@ -48,6 +48,7 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> JsonObject:
 def plugins_of(experiment: Experiment, features: Features) -> list[dict[str, str]]:
     """Return the entries that the experiment uses and that are not built in."""
     used = [(kind, type(getattr(experiment, kind))) for kind in ENTRY_KINDS]
+    used += [(optimizer.kind, type(optimizer)) for optimizer in experiment.optimizers()]
     used += [(INPUT, type(feature)) for feature in features.inputs.values()]
     for output in features.outputs.values():
         used.append((OUTPUT, type(output)))

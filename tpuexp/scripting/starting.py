@@ -120,6 +120,7 @@ def _in_background(
 
 def _check_is_importable(experiment: Experiment) -> None:
     used = [getattr(experiment, kind) for kind in ENTRY_KINDS]
+    used += [*experiment.optimizers(), *experiment.create_callbacks()]
     if any(e.__module__ == "__main__" for kind in (INPUT, OUTPUT) for e in entries(kind).values()):
         used += declared_features(experiment.problem).all.values()
     for entry in used:

@@ -1,4 +1,4 @@
-"""Where a run stands, saved so that it goes on exactly as if it had never stopped."""
+"""Saves and loads checkpoints, from which a run goes on exactly as if it had never stopped."""
 
 import io
 import json
@@ -12,84 +12,51 @@ import numpy as np
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.events import notify
-from tpuexp.training.engines.base import Arrays
 from tpuexp.training.engines.hosts import Hosts
+from tpuexp.training.state import INITIAL_LOSS_SCALE, LoopState
+from tpuexp.typing import Array, JsonObject
 
 FORMAT = 1
-_KEPT = 2  # one to fall back on, if the newest is damaged
-_ARRAY_GROUPS = ("weights", "slots", "best_weights", "carried")
-
-
-@dataclass
-class LoopState:
-    step: int = 0
-    """Steps and epochs are counted within the stage."""
-    epoch_loss: float = 0.0
-    """The sum of the losses so far in the current epoch."""
-    epochs: int = 0
-    """Those that have been validated."""
-    best_epoch: int = 0
-    best_metrics: dict[str, float] = field(default_factory=dict)
-    seconds: float = 0.0
-    history: list[dict[str, Any]] = field(default_factory=list)
-    """A row for each epoch of every stage."""
-    earlier_stages: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def earlier_steps(self) -> int:
-        return sum(stage["steps"] for stage in self.earlier_stages)
-
-    @property
-    def earlier_epochs(self) -> int:
-        return sum(stage["epochs"] for stage in self.earlier_stages)
+_CHECKPOINTS_KEPT = 2  # one to fall back on, if the newest is damaged
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Before a stage's first step it has no weights of its own."""
-
-    standing: LoopState = field(default_factory=LoopState)
-    weights: Arrays = field(default_factory=list)
-    slots: Arrays = field(default_factory=list)
-    best_weights: Arrays = field(default_factory=list)
-    carried: Arrays = field(default_factory=list)
-    """The whole network's weights, as the stage before left them."""
+    loop_state: LoopState = field(default_factory=LoopState)
+    weights: list[Array] = field(default_factory=list)
+    """As `Engine.get_weights` returns them. There are none before a stage's first step."""
+    optimizer_state: list[Array] = field(default_factory=list)
+    loss_scale: float = INITIAL_LOSS_SCALE
+    best_weights: list[Array] = field(default_factory=list)
+    initial_weights: list[Array] = field(default_factory=list)
+    """The whole network's weights, as the previous stage left them."""
+    callbacks: JsonObject = field(default_factory=dict)
+    """The state of each configured callback, by name."""
 
     @property
     def stage(self) -> int:
-        return len(self.standing.earlier_stages)
+        return len(self.loop_state.earlier_stages)
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     atomic.remove_partial(folder)
-    step = checkpoint.standing.earlier_steps + checkpoint.standing.step
-    with atomic.replacing(folder / f"step-{step:012d}.npz") as scratch, scratch.open("wb") as file:
-        write_checkpoint(file, checkpoint)
-    for old in _newest_first(folder)[_KEPT:]:
+    path = folder / f"step-{checkpoint.loop_state.total_steps:012d}.npz"
+    with atomic.replacing(path) as scratch, scratch.open("wb") as file:
+        _serialize(checkpoint, file)
+    for old in _newest_first(folder)[_CHECKPOINTS_KEPT:]:
         old.unlink()
 
 
-def write_checkpoint(file: BinaryIO, checkpoint: Checkpoint) -> None:
-    sizes = {group: len(getattr(checkpoint, group)) for group in _ARRAY_GROUPS}
-    facts = {"format": FORMAT, "standing": asdict(checkpoint.standing), "sizes": sizes}
-    arrays: dict[str, Any] = {
-        f"{group}_{position}": array
-        for group in _ARRAY_GROUPS
-        for position, array in enumerate(getattr(checkpoint, group))
-    }
-    np.savez(file, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays)
-
-
 def load_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest that is not damaged. None is ever deleted here."""
+    """Return the newest checkpoint that is not damaged. This never deletes one."""
     for file in _newest_first(folder):
         try:
             content = file.read_bytes()
-        except OSError as error:  # this may pass, so it is not taken for damage
+        except OSError as error:  # this may be temporary, so it does not count as damage
             raise UserError(f"Cannot read the checkpoint {file}: {error.strerror}.") from error
         if _is_intact(content):
-            return checkpoint_from(content, str(file))
+            return _deserialize(content, str(file))
         aside = file.replace(file.with_suffix(".damaged"))
         notify(
             f"The checkpoint {file} is damaged. It is set aside as {aside.name}, "
@@ -99,36 +66,65 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
     return None
 
 
-def checkpoint_from(content: bytes, name: str) -> Checkpoint:
+def broadcast_checkpoint(hosts: Hosts, checkpoint: Checkpoint | None) -> Checkpoint | None:
+    """Return the primary host's checkpoint on every host, since only it may see the folder."""
+    if hosts.count == 1:
+        return checkpoint
+    buffer = io.BytesIO()
+    if checkpoint:
+        _serialize(checkpoint, buffer)
+    content = hosts.broadcast_bytes(buffer.getvalue())
+    return _deserialize(content, "from host 0") if content else None
+
+
+def _serialize(checkpoint: Checkpoint, file: BinaryIO) -> None:
+    """Write an NPZ file. Its names, such as `slots` and `standing`, belong to the stored format."""
+    groups = {
+        "weights": checkpoint.weights,
+        "slots": [*checkpoint.optimizer_state, np.array(checkpoint.loss_scale, np.float32)],
+        "best_weights": checkpoint.best_weights,
+        "carried": checkpoint.initial_weights,
+    }
+    header = {
+        "format": FORMAT,
+        "standing": asdict(checkpoint.loop_state),
+        "callbacks": checkpoint.callbacks,
+        "sizes": {name: len(group) for name, group in groups.items()},
+    }
+    arrays: dict[str, Any] = {"facts": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    for name, group in groups.items():
+        arrays |= {f"{name}_{index}": array for index, array in enumerate(group)}
+    np.savez(file, **arrays)
+
+
+def _deserialize(content: bytes, origin: str) -> Checkpoint:
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as stored:
-            facts = json.loads(stored["facts"].tobytes())
-            if facts["format"] > FORMAT:
+            header = json.loads(stored["facts"].tobytes())
+            if header["format"] > FORMAT:
                 raise UserError(
-                    f"The checkpoint {name} has format {facts['format']}, from a newer tpuexp.",
+                    f"The checkpoint {origin} has format {header['format']}, from a newer tpuexp.",
                     "Upgrade to resume it.",
                 )
             groups = {
-                group: [stored[f"{group}_{position}"] for position in range(size)]
-                for group, size in facts["sizes"].items()
+                name: [stored[f"{name}_{index}"] for index in range(size)]
+                for name, size in header["sizes"].items()
             }
-        return Checkpoint(LoopState(**facts["standing"]), **groups)
+        *optimizer_state, loss_scale = groups["slots"] or [INITIAL_LOSS_SCALE]
+        return Checkpoint(
+            LoopState(**header["standing"]),
+            weights=groups["weights"],
+            optimizer_state=optimizer_state,
+            loss_scale=float(loss_scale),
+            best_weights=groups["best_weights"],
+            initial_weights=groups["carried"],
+            callbacks=header.get("callbacks", {}),
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
-            f"The checkpoint {name} is intact, but not understood: {first_line(error)}",
+            f"The checkpoint {origin} is intact, but not understood: {first_line(error)}",
             "Resume with the tpuexp that wrote it, or move it away to go back to before it.",
         ) from error
-
-
-def of_first_host(hosts: Hosts, own: Checkpoint | None) -> Checkpoint | None:
-    """The others may have no way to its folder."""
-    if hosts.count == 1:
-        return own
-    file = io.BytesIO()
-    if own:
-        write_checkpoint(file, own)
-    content = hosts.bytes_of_first(file.getvalue())
-    return checkpoint_from(content, "from host 0") if content else None
 
 
 def _is_intact(content: bytes) -> bool:
@@ -137,7 +133,7 @@ def _is_intact(content: bytes) -> bool:
             return archive.testzip() is None
     except MemoryError:
         raise
-    except Exception:  # what damage raises depends on where it is
+    except Exception:  # which error damage raises depends on where it is
         return False
 
 

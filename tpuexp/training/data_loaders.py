@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
@@ -14,28 +14,28 @@ from tpuexp.core.events import notify
 from tpuexp.data.batches import EvaluationBatches, FlippedBatches, TrainingBatches
 from tpuexp.data.shards import Prepared, Split
 from tpuexp.data.views import View, count_views
+from tpuexp.training.engines.base import transforms_in_step
 from tpuexp.training.engines.hosts import Hosts
-from tpuexp.training.engines.runners import transforms_in_step
 from tpuexp.training.frozen_outputs import FrozenOutputs
 
-Kept = TypeVar("Kept")
+Pipeline = TypeVar("Pipeline")
 _PIPELINES_KEPT = 10
 
 
-class Pipelines:
-    """The few that were used last, since making one traces its functions."""
+class PipelineCache:
+    """Keeps the most recently used `tf.data` pipelines, since making one traces its functions."""
 
     def __init__(self) -> None:
-        self._kept: dict[str, Any] = {}
+        self._pipelines: dict[str, object] = {}
 
-    def get(self, kind: Callable[..., Kept], split: Split, *settings: Any) -> Kept:
+    def get(self, kind: Callable[..., Pipeline], split: Split, *settings: object) -> Pipeline:
         key = repr((kind, split.files, split.image_size, settings))
         with timed("tracing"):
-            kept: Kept = self._kept.pop(key, None) or kind(split, *settings)
-        self._kept[key] = kept
-        if len(self._kept) > _PIPELINES_KEPT:
-            del self._kept[next(iter(self._kept))]
-        return kept
+            pipeline = self._pipelines.pop(key, None) or kind(split, *settings)
+        self._pipelines[key] = pipeline
+        if len(self._pipelines) > _PIPELINES_KEPT:
+            del self._pipelines[next(iter(self._pipelines))]
+        return cast(Pipeline, pipeline)
 
 
 class DataLoaders:
@@ -45,24 +45,27 @@ class DataLoaders:
         stage: Stage,
         prepared: Prepared,
         frozen: FrozenOutputs | None,
-        pipelines: Pipelines,
+        pipelines: PipelineCache,
         hardware: Hardware,
     ) -> None:
         self._in_step, self._hosts = transforms_in_step(hardware), Hosts.of(hardware)
         # A TensorFlow replica mixes its own examples, and one alone would have no partner.
-        is_lone = stage.hparams.batch_size == hardware.replicas and not hardware.jax_devices
-        self._trains_in_step = self._in_step and not (is_lone and stage.hparams.augment.mixes)
+        has_one_each = stage.hparams.batch_size == hardware.replicas and not hardware.jax_devices
+        self._trains_in_step = self._in_step and not (has_one_each and stage.hparams.augment.mixes)
         self._hparams, self._frozen, self._pipelines = stage.hparams, frozen, pipelines
         self._splits = {
             name: replace(split, image_size=stage.image_size)
             for name, split in prepared.splits.items()
             if split.labelled
         }
-        self._trained_on = ["train", *["validation"] * experiment.problem.train_on_validation]
-        self._scored = ["validation", *["test"] * (stage.is_last and "test" in self._splits)]
+        self._train_splits, self._scored_splits = ["train"], ["validation"]
+        if experiment.problem.train_on_validation:
+            self._train_splits.append("validation")
+        if stage.is_last and "test" in self._splits:
+            self._scored_splits.append("test")
         self._views = count_views(stage.hparams)
-        if frozen and (obstacle := self._obstacle(frozen, experiment.trainer.cache_gb)):
-            notify(f"The frozen blocks run in every step, to the same result: {obstacle}.")
+        if frozen and (reason := self._why_not_cached(frozen, experiment.trainer.cache_gb)):
+            notify(f"The frozen blocks run in every step, to the same result: {reason}.")
             self._frozen = None
 
     @property
@@ -72,7 +75,7 @@ class DataLoaders:
     def training(self) -> TrainingBatches:
         hparams = self._hparams
         copies = [
-            reduce(Split.joined, (self._split(name, view) for name in self._trained_on))
+            reduce(Split.joined, (self._split(name, view) for name in self._train_splits))
             for view in (self._training_views() if self._frozen else [View()])
         ]
         weights = {n: f.class_weights(hparams) for n, f in copies[0].features.outputs.items()}
@@ -91,18 +94,21 @@ class DataLoaders:
             ]
         )
 
-    def _obstacle(self, frozen: FrozenOutputs, budget_gb: float) -> str:
+    def _why_not_cached(self, frozen: FrozenOutputs, budget_gb: float) -> str:
+        """Return why the frozen output cannot be cached. It is empty if it can be."""
         augment = self._hparams.augment
         if augment.mixes and frozen.varies_with_augmentation:
             return "mixup and cutmix differ from batch to batch"
         if augment.is_on and frozen.varies_with_augmentation and not self._views:
             return "hparams.augment.views is fresh"
         wanted = [
-            (self._splits[n], view) for n in self._trained_on for view in self._training_views()
+            (self._splits[n], view) for n in self._train_splits for view in self._training_views()
         ]
         flips = FLIPS[self._hparams.test_flips]
-        wanted += [(self._splits[name], View(axes)) for name in self._scored for axes in flips]
-        own = frozen.obstacle(wanted, budget_gb)
+        wanted += [
+            (self._splits[name], View(axes)) for name in self._scored_splits for axes in flips
+        ]
+        own = frozen.why_not_cached(wanted, budget_gb)
         if not self._hosts.any(bool(own)):
             return ""
         return own or "another host has no room for their output"
@@ -114,6 +120,7 @@ class DataLoaders:
     def _split(self, name: str, view: View) -> Split:
         if not self._frozen:
             return self._splits[name]
-        label = name + ", flipped" * bool(view.flipped)
-        label += f", view {view.number + 1} of {self._views}" * bool(view.augmentation)
-        return self._frozen.of(self._splits[name], view, label)
+        label = f"{name}, flipped" if view.flipped else name
+        if view.augmentation:
+            label += f", view {view.number + 1} of {self._views}"
+        return self._frozen.cached_split(self._splits[name], view, label)

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tpuexp.catalog.feature import InputFeature, Stored
+from tpuexp.catalog.model import Graph
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError
@@ -26,9 +26,10 @@ from tpuexp.data.views import View, is_augmented
 from tpuexp.network.blocks import network_digest
 from tpuexp.network.network import Network
 from tpuexp.network.step_inputs import transform_inputs
+from tpuexp.training.engines.base import transforms_in_step
+from tpuexp.training.engines.factory import create_runner
 from tpuexp.training.engines.hosts import Hosts
-from tpuexp.training.engines.runners import runner, transforms_in_step
-from tpuexp.typing import Tensor
+from tpuexp.typing import Array, Tensor
 
 BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
 _DISK_LEFT_FREE = 1e9
@@ -44,13 +45,13 @@ class _FrozenOutput(InputFeature):
     def shape(self) -> tuple[int, ...]:
         return self.dimensions
 
-    def store(self, value: Any) -> Stored:
+    def store(self, value: Array) -> Stored:
         return np.asarray(value, "<f4").tobytes()
 
     def parse(self, stored: Tensor) -> Tensor:
         return tf.reshape(tf.io.decode_raw(stored, tf.float32), [-1, *self.shape])
 
-    def encode(self, value: Tensor, graph: Any) -> Tensor:
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
         return value
 
 
@@ -64,50 +65,53 @@ class FrozenOutputs:
             n: tf.TensorSpec(p.input.shape, p.input.dtype) for n, p in network.frozen.items()
         }
         signature = None if self._needs_full_batches else [any_size]
-        self._runner = runner(self._forward, hardware, network.full_model.variables, signature)
+        self._runner = create_runner(
+            self._forward, hardware, network.full_model.variables, signature
+        )
         self._inputs = {
             name: _FrozenOutput(dimensions=tuple(part.output.shape[1:]))
             for name, part in network.frozen.items()
         }
         self._computation = [hardware.kind, hardware.xla, keras.backend.backend()]
-        if self._in_step:  # which rounds a little otherwise
+        if self._in_step:  # which rounds differently from tf.data
             self._computation.append("transformed in the step")
-        self.weights_changed()
+        self.update_digest()
 
     @property
     def varies_with_augmentation(self) -> bool:
         return any(is_augmented(self._network.features.inputs[name]) for name in self._inputs)
 
-    def weights_changed(self) -> None:
+    def update_digest(self) -> None:
+        """Call this when the frozen weights have changed, since the cache is keyed on them."""
         model = self._network.spec.model
         parts = {name: network_digest(part) for name, part in self._network.frozen.items()}
         self._digest = digest_of(model.name, model.version, parts, self._computation)
 
-    def obstacle(self, wanted: Sequence[tuple[Split, View]], budget_gb: float) -> str:
-        """Why these cannot be cached, if they cannot. The first is of the training split."""
+    def why_not_cached(self, wanted: Sequence[tuple[Split, View]], budget_gb: float) -> str:
+        """Return why these cannot be cached, or else "". The first is the training split."""
         values, train = sum(math.prod(f.shape) for f in self._inputs.values()), wanted[0][0]
         if values * min(train.examples, train.shuffle_buffer) > SHUFFLE_VALUES:
             return "their output is too large to shuffle"
         sizes = {self._entry(*pair).key: 4 * values * pair[0].examples for pair in wanted}
-        lacking = {e.key for e in (self._entry(*pair) for pair in wanted) if e.read() is None}
-        needed = sum(sizes[key] for key in lacking)
+        missing = {e.key for e in (self._entry(*pair) for pair in wanted) if e.read() is None}
+        needed = sum(sizes[key] for key in missing)
         if not budget_gb:
             return "trainer.cache_gb is 0"
         if not needed:
             return ""
-        # What a killed process began of the same entries is written over.
-        used = sum(h.size for h in inventory.list_entries("frozen") if h.folder.name not in lacking)
+        # A killed process may have begun the missing entries. Those will be overwritten.
+        used = sum(h.size for h in inventory.list_entries("frozen") if h.folder.name not in missing)
         need = f"their output needs {needed / 1e9:.3g} GB"
         if needed + used > budget_gb * 1e9:
-            taken = f", of which `tpuexp cache` shows {used / 1e9:.3g} in use" * bool(used)
+            taken = f", of which `tpuexp cache` shows {used / 1e9:.3g} in use" if used else ""
             return f"{need}, and trainer.cache_gb is {budget_gb:g}{taken}"
         if needed > inventory.free_bytes() - _DISK_LEFT_FREE:
             return f"{need}, which would fill the disk"
         notify(f"Caching the frozen blocks: {need} (trainer.cache_gb is {budget_gb:g}).")
         return ""
 
-    def of(self, split: Split, view: View, label: str) -> Split:
-        """The same examples in the same files and order, each with its frozen output as input."""
+    def cached_split(self, split: Split, view: View, label: str) -> Split:
+        """Return the same examples in the same order, each with its frozen output as input."""
         entry = self._entry(split, view)
         if self._hosts.any(entry.read() is None):
             with timed("preparing"):
@@ -135,12 +139,12 @@ class FrozenOutputs:
         # All hosts compute together, so none may wait for a lock. Of those that share a cache,
         # one writes.
         with build_lock(entry.folder, wait=False) as is_ours:
-            is_ours &= self._hosts.is_first or not is_url(entry.folder)
+            is_ours &= self._hosts.is_primary or not is_url(entry.folder)
             if is_ours and entry.read() is None:
                 self._write(entry, split, view, label)
             else:
                 deque(self._outputs(split, view, Task(label)), maxlen=0)
-        self._hosts.wait_for_all()
+        self._hosts.barrier()
         with build_lock(entry.folder):  # in case it was another job that held the lock
             if entry.read() is None:
                 raise UserError(f"{entry.folder} was left unfinished. Run the same command again.")
@@ -173,5 +177,5 @@ class FrozenOutputs:
         return {n: part(inputs[n], training=False) for n, part in self._network.frozen.items()}
 
 
-def _with_outputs(outputs: Iterator[dict[str, Stored]], record: dict[str, list[Any]]) -> bytes:
+def _with_outputs(outputs: Iterator[dict[str, Stored]], record: dict[str, list[Stored]]) -> bytes:
     return encode_record({key: values[0] for key, values in record.items()} | next(outputs))

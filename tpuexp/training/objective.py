@@ -1,8 +1,8 @@
-"""What a network computes of a batch, in `keras.ops` alone, so that every engine shares it."""
+"""A network's scores and loss for a batch. It uses `keras.ops` alone, so both engines share it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 from keras import ops
@@ -11,13 +11,17 @@ from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.network import NetworkParts
 from tpuexp.network.step_inputs import transform_inputs
-from tpuexp.training.optimizers import Slots
-from tpuexp.typing import Batch, Tensor
+from tpuexp.typing import Array, Batch, Inputs, Tensor
+
+Scores = Mapping[str, Tensor]
+"""Each output's raw scores, by name."""
 
 
 class Penalty(Protocol):
-    variables: list[Any]
-    """Those that it reads besides the network's."""
+    """A term that is added to the training loss."""
+
+    variables: list[keras.Variable]
+    """The variables that it reads besides the network's."""
 
     def __call__(self) -> Tensor: ...
 
@@ -27,101 +31,90 @@ class Objective:
     parts: NetworkParts
     features: Features
     pruned: frozenset[int] = frozenset()
-    """The ids of the weights whose zeros stay."""
+    """The ids of the weights whose zeros must stay zero."""
     penalty: Penalty | None = None
 
     @property
-    def variables(self) -> list[Any]:
-        models = (self.parts.train_model, self.parts.generation_model, *self.parts.frozen.values())
-        owners = (owner for owner in (*models, self.penalty) if owner is not None)
-        every = (variable for owner in owners for variable in owner.variables)
-        return list({id(variable): variable for variable in every}.values())
+    def variables(self) -> list[keras.Variable]:
+        """Every variable that it reads, each once."""
+        parts = self.parts
+        owners = [parts.train_model, parts.generation_model, *parts.frozen.values(), self.penalty]
+        by_id = {id(v): v for owner in owners if owner is not None for v in owner.variables}
+        return list(by_id.values())
 
-    def boundary(self, batch: Batch) -> list[Tensor]:
-        """The inputs of the part that trains."""
-        inputs, frozen = batch["inputs"], self.parts.frozen
+    def apply_frozen(self, inputs: Inputs) -> list[Tensor]:
+        """Pass the inputs through their frozen parts, to get the inputs of the part that trains."""
+        frozen = self.parts.frozen
         return [
             frozen[name](inputs[name], training=False) if name in frozen else inputs[name]
             for name in self.features.inputs
         ]
 
     def training_loss(
-        self, batch: Batch, inputs: list[Tensor], smoothing: Tensor, parts: int
+        self, batch: Batch, inputs: list[Tensor], smoothing: Tensor, shares: int
     ) -> Tensor:
-        """The batch is one of `parts` whose losses add up, so each has a share of any penalty."""
-        losses = _losses(self.features, batch, self.taught(batch, inputs, training=True), smoothing)
+        """Return one of the `shares` that add up to a step's loss. Each has part of any penalty."""
+        scores = self.loss_scores(batch, inputs, training=True)
+        losses = _losses(self.features, batch, scores, smoothing)
         loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
         penalties = [ops.cast(penalty, "float32") for penalty in self.parts.train_model.losses]
-        return loss + sum(penalties, self.penalty() if self.penalty else 0) / parts
+        return loss + sum(penalties, self.penalty() if self.penalty else 0) / shares
 
-    def with_zeros_kept(self, before: Sequence[Slots], after: Sequence[Slots]) -> list[Slots]:
-        weights = self.parts.train_model.trainable_variables
-        return [
-            new._replace(weight=ops.where(ops.equal(old.weight, 0.0), 0.0, new.weight))
-            if id(weight) in self.pruned
-            else new
-            for weight, old, new in zip(weights, before, after, strict=True)
-        ]
-
-    def score(self, batch: Batch) -> dict[str, Any]:
-        inputs = self.boundary({"inputs": transform_inputs(batch["inputs"], self.features)})
-        generating = self.parts.generation_model
-        scores = _widened((generating or self.parts.train_model)(inputs, training=False))
+    def score(self, batch: Batch) -> dict[str, Scores]:
+        """Return the `scores` for prediction, and the `losses` if the batch has labels."""
+        inputs = self.apply_frozen(transform_inputs(batch["inputs"], self.features))
+        generator = self.parts.generation_model
+        scores = _as_float32((generator or self.parts.train_model)(inputs, training=False))
         if "flipped" in batch:
             others = [self.score({"inputs": view})["scores"] for view in batch["flipped"]]
             scores = mean_scores([scores, *others])
         if "targets" not in batch:
             return {"scores": scores}
-        taught = self.taught(batch, inputs, training=False) if generating else scores
-        return {"scores": scores, "losses": plain_losses(self.features, batch, taught)}
+        loss_scores = self.loss_scores(batch, inputs, training=False) if generator else scores
+        return {"scores": scores, "losses": example_losses(self.features, batch, loss_scores)}
 
-    def taught(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Any:
-        """The scores that the loss is of."""
-        return _widened(self.parts.train_model(self.fed(batch, inputs), training=training))
+    def loss_scores(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Scores:
+        """Return the scores that the loss is computed from."""
+        inputs = self.with_teacher_forcing(batch, inputs)
+        return _as_float32(self.parts.train_model(inputs, training=training))
 
-    def fed(self, batch: Batch, inputs: list[Tensor]) -> list[Tensor]:
+    def with_teacher_forcing(self, batch: Batch, inputs: list[Tensor]) -> list[Tensor]:
+        """Append the targets of the generated outputs, which a decoder reads in training."""
         outputs = self.features.outputs.items()
-        generated = [name for name, f in outputs if isinstance(f, GeneratedFeature)]
+        generated = [name for name, feature in outputs if isinstance(feature, GeneratedFeature)]
         return [*inputs, *(batch["targets"][name] for name in generated)]
 
 
-def mean_scores(each: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: sum(scores[name] for scores in each) / len(each) for name in each[0]}
+def mean_scores(members: Sequence[Scores]) -> dict[str, Tensor]:
+    return {name: sum(scores[name] for scores in members) / len(members) for name in members[0]}
 
 
-def plain_losses(features: Features, batch: Batch, scores: Any) -> dict[str, Tensor]:
-    """By output, each example's: unsmoothed and unweighted, so that it compares across trials."""
+def example_losses(features: Features, batch: Batch, scores: Scores) -> dict[str, Tensor]:
+    """Return each example's loss, unsmoothed and unweighted so that it compares across trials."""
     losses, known = _losses(features, batch, scores, ops.zeros(())), batch.get("known", {})
     return {name: loss * known.get(name, 1.0) for name, loss in losses.items()}
 
 
-def with_losses(features: Features, batch: Batch, scores: Mapping[str, Any]) -> BatchScores:
-    """For scores on the host."""
+def with_losses(features: Features, batch: Batch, scores: Mapping[str, Array]) -> BatchScores:
+    """Add the losses to scores that were computed elsewhere, if the batch has labels."""
     if "targets" not in batch:
         return BatchScores(scores)
-    losses = plain_losses(
-        features, *keras.tree.map_structure(ops.convert_to_tensor, (batch, scores))
-    )
+    tensors = keras.tree.map_structure(ops.convert_to_tensor, (batch, scores))
+    losses = example_losses(features, *tensors)
     return BatchScores(scores, keras.tree.map_structure(ops.convert_to_numpy, losses))
 
 
-def _losses(features: Features, batch: Batch, scores: Any, smoothing: Tensor) -> dict[str, Tensor]:
+def _losses(
+    features: Features, batch: Batch, scores: Scores, smoothing: Tensor
+) -> dict[str, Tensor]:
     return {
         name: feature.loss(batch["targets"][name], scores[name], smoothing)
         for name, feature in features.outputs.items()
     }
 
 
-def piece_of(batch: Batch, number: Any, pieces: int) -> Batch:
-    """Every so-manieth example, so that a piece has equally many on each replica."""
-
-    def piece(values: Tensor) -> Tensor:
-        return ops.take(ops.reshape(values, (-1, pieces, *values.shape[1:])), number, axis=1)
-
-    return batch if pieces == 1 else keras.tree.map_structure(piece, batch)
-
-
-def _widened(scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _as_float32(scores: Scores) -> dict[str, Tensor]:
+    """Undo mixed precision. Generated tokens stay integers."""
     return {
         name: ops.cast(values, "float32") if keras.backend.is_float_dtype(values.dtype) else values
         for name, values in scores.items()

@@ -1,263 +1,239 @@
-"""One run, from prepared shards to a finished folder."""
+"""One run, from prepared shards to a finished folder. A learner fits, and this keeps the record."""
 
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from tpuexp.catalog.feature import Direction
+from tpuexp.catalog.callback import Callback, TrainingRun
+from tpuexp.catalog.learner import Learner
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import flatten
-from tpuexp.config.stages import Stage
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.context import current_context, timed
 from tpuexp.core.errors import UserError, disk_full, first_line
-from tpuexp.core.events import Notice, emit, listening, notify
+from tpuexp.core.events import Event, Notice, emit, listening, notify
 from tpuexp.data.shards import Prepared
 from tpuexp.evaluation.error_analysis import analyze_errors
-from tpuexp.evaluation.scoring import compute_metrics, predict_batches
-from tpuexp.runs.channel import answer_questions, serving
+from tpuexp.evaluation.scoring import drop_padding
+from tpuexp.runs.channel import serving
 from tpuexp.runs.history import History, log
-from tpuexp.runs.result import UNFINISHED, RunResult
+from tpuexp.runs.result import UNFINISHED, RunResult, Status
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.training.callbacks.profiling import Profile
-from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, of_first_host, save_checkpoint
-from tpuexp.training.compiled_model import CompiledModel
-from tpuexp.training.engines.runners import spans_processes
-from tpuexp.training.loop import Hooks, Loop, Stopped
+from tpuexp.training.callbacks.configured import ConfiguredCallbacks
+from tpuexp.training.engines.tf_engine import spans_processes
+from tpuexp.training.gradient_learner import GradientLearner
+from tpuexp.training.learners import EntryLearner, RunLearner, evaluate
+from tpuexp.training.loop import Stopped
+from tpuexp.training.predictors import Predictor
 from tpuexp.training.session import Session
-from tpuexp.training.shared_stages import SharedStages
+from tpuexp.typing import JsonObject
 
 _LOST_PEER = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
+_STATUS_OF_TRIAL_STATE: dict[str, Status] = {
+    "complete": "complete",
+    "diverged": "diverged",
+    "failed": "failed",
+    "infeasible": "failed",
+    "interrupted": "interrupted",
+    "pruned": "interrupted",
+}
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRequest:
     experiment: Experiment
     prepared: Prepared
-    goal: tuple[str, Direction]
+    metric: str
+    """The validation metric that chooses the best epoch."""
     folder: RunFolder
-    should_prune: Callable[[int, float], bool] = lambda epoch, value: False
+    callbacks: Sequence[Callback] = ()
+    """The caller's own, besides those that the config names."""
     is_worth_saving: Callable[[float], bool] = lambda value: True
     measures_latency: bool = False
     earlier_notices: Sequence[str] = ()
+    """Messages from before the run began, for its log."""
     shared_stages: Path | None = None
-    params: Mapping[str, Any] | None = None
-    """Those that a sweep has sampled."""
+    params: JsonObject | None = None
+    """The values that a sweep has sampled."""
     raises: bool = False
-    """Whether a failure is raised, in place of ending in a result."""
+    """Whether an unexpected error is raised, instead of ending the run as failed."""
 
 
-def train(session: Session, run: Run) -> tuple[str, RunResult]:
-    """Train, or go on from the last checkpoint. Returns a trial's state, and the result.
+def train(session: Session, request: RunRequest) -> tuple[str, RunResult]:
+    """Train, or go on from the last checkpoint. Return the state of the trial, and the result.
 
     Whatever goes wrong in training ends in a result. A user's mistake is raised, and so is an
-    interruption, once the run is saved.
+    interruption, once the run has been saved.
     """
-    return _Attempt(session, run).make()
+    current_context().is_primary = session.hosts.is_primary
+    recorder = _Recorder(session, request)
+    try:
+        with listening(recorder.log_notice), serving(request.folder.path):
+            return recorder.fit_and_save()
+    finally:
+        interrupts.raise_if_held()
 
 
-class _Attempt:
-    def __init__(self, session: Session, run: Run) -> None:
-        self._session, self._run, self._hosts = session, run, session.hosts
+class _Recorder(Callback):
+    """Has a learner fit the model, and writes the run folder. As a callback, it follows the fit."""
+
+    def __init__(self, session: Session, request: RunRequest) -> None:
+        self._session, self._request, self._folder = session, request, request.folder
         self._started = time.monotonic()
-        self._notices = list(run.earlier_notices)
+        self._unlogged_notices = list(request.earlier_notices)
         self._history: History | None = None
-        self._loop: Loop | None = None
-        self._earlier_seconds = 0.0
-        self._facts: dict[str, Any] = {}
+        config = request.experiment.to_config()
+        self._run = TrainingRun(folder=self._folder.path, config=config, metric=request.metric)
+        configured = request.experiment.create_callbacks() if session.hosts.is_primary else []
+        self._configured = ConfiguredCallbacks(configured, partial(log, self._folder))
+        self._learner = self._create_learner()
 
-    def make(self) -> tuple[str, RunResult]:
-        with listening(self._record), serving(self._run.folder.path):
-            while True:
-                try:
-                    return self._train()
-                except UserError:
-                    raise
-                except Exception as error:
-                    if self._run.raises:
-                        raise
-                    if not (_is_device_full(error) and self._session.has_idle_networks):
-                        return self._fail(error)
-                _log("Out of memory. Trying again without the networks of earlier trials.")
-                self._loop = None
-                self._session.discard()
-
-    def _train(self) -> tuple[str, RunResult]:
-        run, session = self._run, self._session
-        shared = SharedStages(run.shared_stages, run.experiment, run.prepared, session.hardware)
-        if start := of_first_host(self._hosts, load_checkpoint(run.folder.checkpoints)):
-            self._earlier_seconds = start.standing.seconds
-            _log(f"Resuming from step {start.standing.earlier_steps + start.standing.step}.")
-        elif start := of_first_host(self._hosts, shared.furthest()):
-            _log(
-                f"Another trial has trained the stage {start.standing.earlier_stages[-1]['name']}."
-            )
-        ended: Checkpoint | tuple[str, RunResult] = start or Checkpoint()
-        session.build(run.experiment, run.prepared, start.stage if start else 0)
-        while isinstance(ended, Checkpoint):
-            stage = run.experiment.stages[ended.stage]
-            with shared.alone_in(stage):
-                known = of_first_host(self._hosts, shared.end_of(stage))
-                ended = known or self._train_stage(stage, ended, shared)
-        return ended
-
-    def _train_stage(
-        self, stage: Stage, start: Checkpoint, shared: SharedStages
-    ) -> Checkpoint | tuple[str, RunResult]:
-        """Returns the start of the next stage, or how the run has ended."""
-        run, experiment = self._run, self._run.experiment
-        if stage.name:
-            _log(f"Stage {stage.number + 1} of {len(experiment.stages)}: {_described(stage)}")
-        bench = self._session.bench_for(experiment, run.prepared, stage, start.carried)
-        self._facts["parameters"] = bench.network.parameters
-        self._loop = loop = Loop(
-            bench, experiment, run.goal, run.folder.checkpoints, start, self._hosts
-        )
-        self._open_folder(loop.standing.history)
-        is_profiled = experiment.trainer.profile and stage.is_last and self._hosts.is_first
-        profile = Profile(run.folder.tensorboard if is_profiled else None, self._session.hardware)
-        with interrupts.deferred() as is_interrupted, timed("saving"):
+    def fit_and_save(self) -> tuple[str, RunResult]:
+        while True:
             try:
-                with closing(profile):
-                    answering = partial(answer_questions, run.folder.path)
-                    loop.run(Hooks(is_interrupted, run.should_prune, profile, answering))
+                predictor = self._learner.fit(self._request.prepared, self._run)
+                with interrupts.held(), timed("saving"):
+                    return self._complete(predictor)
             except Stopped as stop:
-                return self._end(stop.state, reason=str(stop))
-            if stage.is_last:
-                return self._complete(bench, loop)
-            following = loop.handed_on()
-            if self._hosts.is_first:
-                save_checkpoint(run.folder.checkpoints, following)
-                shared.keep(stage, following)
-            return following
+                return self._end(stop.state, self._result(stop.state, str(stop)))
+            except UserError:
+                raise
+            except Exception as error:
+                if self._request.raises:
+                    raise
+                if not (_is_device_full(error) and self._session.has_idle_models):
+                    return self._fail(error)
+            # Outside the handler, whose traceback would keep the networks in memory.
+            retrying = "Out of memory. Trying again without the networks of earlier trials."
+            emit(Notice(retrying, is_for_all_trials=False))
+            self._learner = self._create_learner()
+            self._session.clear()
 
-    def _complete(self, bench: CompiledModel, loop: Loop) -> tuple[str, RunResult]:
-        run, flips = self._run, self._run.experiment.hparams.test_flips
-        metrics = {"validation": loop.standing.best_metrics}
-        if self._hosts.decided(run.is_worth_saving(metrics["validation"][run.goal[0]]))[0]:
-            if self._hosts.is_first:
-                bench.network.save(run.folder.model_file, flips)
-            self._write_findings(bench)
-            if "test" in run.prepared.splits and run.prepared.splits["test"].labelled:
+    def on_start(self, run: TrainingRun) -> None:
+        """Write the first files. Until now, a mistake has left `out` free for a fixed command."""
+        request, prepared = self._request, self._request.prepared
+        if not self._history:
+            self._folder.start_run(
+                request.experiment,
+                prepared.features,
+                prepared.key,
+                prepared.digest,
+                duplicates=prepared.duplicates,
+                skipped=prepared.skipped,
+            )
+            atomic.remove_partial(self._folder.path)
+        self._folder.write_result(self._result("interrupted", UNFINISHED))
+        params = request.params or flatten(asdict(request.experiment.hparams), "hparams.")
+        self._history = History(self._folder, run.history, params)
+        while self._unlogged_notices:
+            log(self._folder, self._unlogged_notices.pop(0))
+
+    def on_epoch(self, run: TrainingRun, metrics: Mapping[str, float]) -> None:
+        assert self._history
+        self._history.add(run.history[-1])
+
+    def log_notice(self, event: Event) -> None:
+        if isinstance(event, Notice) and self._history:
+            log(self._folder, event.text)
+        elif isinstance(event, Notice):
+            self._unlogged_notices.append(event.text)
+
+    def _create_learner(self) -> RunLearner:
+        request, session = self._request, self._session
+        callbacks = [self, self._configured, *request.callbacks]
+        if isinstance(request.experiment.model, Learner):
+            return EntryLearner(session, request.experiment, callbacks)
+        return GradientLearner(
+            session, request.experiment, callbacks, self._configured, request.shared_stages
+        )
+
+    def _complete(self, predictor: Predictor) -> tuple[str, RunResult]:
+        request, hosts = self._request, self._session.hosts
+        metrics, latency_ms = dict(self._result("complete").metrics), None
+        if hosts.broadcast(request.is_worth_saving(metrics["validation"][request.metric]))[0]:
+            if hosts.is_primary:
+                predictor.save(self._folder.model_file)
+            self._write_error_analysis(predictor)
+            if "test" in request.prepared.splits and request.prepared.splits["test"].labelled:
                 with timed("evaluating"):
-                    scored = predict_batches(bench.engine.score, bench.feed.evaluation("test"))
-                    metrics["test"] = compute_metrics(scored, run.prepared.features)
-        with timed("evaluating"):
-            latency_ms = bench.latency_ms(flips) if run.measures_latency else None
-        return self._end("complete", metrics=metrics, latency_ms=latency_ms)
+                    metrics["test"] = evaluate(predictor, request.prepared, "test")
+        if request.measures_latency:
+            with timed("evaluating"):
+                latency_ms = predictor.latency_ms()
+        result = replace(self._result("complete"), metrics=metrics, latency_ms=latency_ms)
+        return self._end("complete", result)
 
-    def _write_findings(self, bench: CompiledModel) -> None:
+    def _write_error_analysis(self, predictor: Predictor) -> None:
+        split = self._request.prepared.splits["validation"]
         try:
             with timed("evaluating"):
-                scored = predict_batches(bench.engine.score, bench.feed.evaluation("validation"))
-                found = analyze_errors(scored, self._run.prepared.splits["validation"])
-            self._run.folder.write_error_analysis(found)
-        except Exception as error:  # a trained model is not given up for its report
-            log(self._run.folder, traceback.format_exc())
+                batches = (drop_padding(*scored) for scored in predictor.score(split))
+                analysis = analyze_errors(batches, split)
+            self._folder.write_error_analysis(analysis)
+        except Exception as error:  # a trained model is not given up for the sake of its report
+            log(self._folder, traceback.format_exc())
             notify(f"The report will lack the model's mistakes: {_cause(error)}", warning=True)
 
     def _fail(self, error: Exception) -> tuple[str, RunResult]:
         if full := disk_full(error):
             raise full from error
-        self._session.discard()
-        is_out_of_memory = isinstance(error, MemoryError) or _is_device_full(error)
-        if not self._run.folder.has_config:
-            self._open_folder([])
-        log(self._run.folder, "".join(traceback.format_exception(error)))
-        reason = "out of memory" if is_out_of_memory else f"{type(error).__name__}: {_cause(error)}"
-        if isinstance(error, _LOST_PEER) and spans_processes(self._session.hardware):
+        self._session.clear()
+        if not self._folder.has_config:
+            self.on_start(self._run)
+        log(self._folder, "".join(traceback.format_exception(error)))
+        state, reason = "failed", f"{type(error).__name__}: {_cause(error)}"
+        if isinstance(error, MemoryError) or _is_device_full(error):
+            state, reason = "infeasible", "out of memory"
+        elif isinstance(error, _LOST_PEER) and spans_processes(self._session.hardware):
             reason = "it lost one of its tasks. Start them all again, and it resumes"
-        return self._end("infeasible" if is_out_of_memory else "failed", reason=reason)
+        return self._end(state, self._result(state, reason))
 
-    def _end(self, state: str, **facts: Any) -> tuple[str, RunResult]:
-        result = self._result(state, **facts)
-        if self._history and state == "complete" and result.value is not None:
-            self._history.end(result.metric, result.value)
-        self._run.folder.write_result(result)
-        log(self._run.folder, f"{state}: {result.reason or f'{result.metric} {result.value:.5g}'}")
-        if state in ("complete", "diverged", "pruned"):
-            atomic.remove(self._run.folder.checkpoints)
+    def _end(self, state: str, result: RunResult) -> tuple[str, RunResult]:
+        with interrupts.held():
+            if self._history and state == "complete" and result.value is not None:
+                self._history.end(result.metric, result.value)
+            self._folder.write_result(result)
+            outcome = result.reason or f"{result.metric} {result.value:.5g}"
+            log(self._folder, f"{state}: {outcome}")
+            if state in ("complete", "diverged", "pruned"):
+                atomic.remove(self._folder.checkpoints)
+            self._configured.on_end(self._run, result.to_json())
         return state, result
 
-    def _result(self, state: str, **facts: Any) -> RunResult:
-        run = self._run
-        status: Any = {"pruned": "interrupted", "infeasible": "failed"}.get(state, state)
-        examples = run.prepared.examples
-        if run.experiment.problem.train_on_validation:
+    def _result(self, state: str, reason: str = "") -> RunResult:
+        train_on_validation = self._request.experiment.problem.train_on_validation
+        examples = self._request.prepared.examples
+        if train_on_validation:
             examples["train"] += examples["validation"]
         result = RunResult(
-            status=status,
-            metric=run.goal[0],
+            status=_STATUS_OF_TRIAL_STATE[state],
+            metric=self._request.metric,
             examples=examples,
-            seconds=round(self._earlier_seconds + time.monotonic() - self._started, 3),
+            seconds=round(time.monotonic() - self._started, 3),
             time=current_context().timer.totals(),
             device=self._session.hardware.description,
-            trained_on_validation=run.experiment.problem.train_on_validation,
-            **self._facts,
+            trained_on_validation=train_on_validation,
+            reason=reason,
         )
-        if self._loop:
-            standing = self._loop.standing
-            stages = [*standing.earlier_stages, stage := self._loop.summary()]
-            epochs = standing.earlier_epochs + standing.epochs
-            result = replace(result, epochs=epochs, stages=stages if stage["name"] else [])
-            if standing.best_epoch and status in ("complete", "interrupted"):
-                result = replace(result, value=stage["value"], best_epoch=stage["best_epoch"])
-                result = replace(result, metrics={"validation": standing.best_metrics})
-        return replace(result, **facts)
-
-    def _open_folder(self, rows: list[dict[str, Any]]) -> None:
-        # Not before now, so that a mistake in the set-up leaves `out` free for the mended command.
-        run, prepared = self._run, self._run.prepared
-        if not self._history:
-            data = prepared.features, prepared.key, prepared.digest
-            facts: dict[str, Any] = {"duplicates": prepared.duplicates, "skipped": prepared.skipped}
-            run.folder.start_run(run.experiment, *data, **facts)
-            atomic.remove_partial(run.folder.path)
-        run.folder.write_result(self._result("interrupted", reason=UNFINISHED))
-        params = run.params or flatten(asdict(run.experiment.hparams), "hparams.")
-        self._history = History(run.folder, rows, params)
-        while self._notices:
-            log(run.folder, self._notices.pop(0))
-
-    def _record(self, event: Any) -> None:
-        if self._history:
-            self._history(event)
-        elif isinstance(event, Notice):
-            self._notices.append(event.text)
+        return self._learner.add_progress(result)
 
 
 def _is_device_full(error: Exception) -> bool:
-    as_jax_tells_it = str(error).startswith("RESOURCE_EXHAUSTED")
-    return as_jax_tells_it or isinstance(error, tf.errors.ResourceExhaustedError)
-
-
-def _log(text: str) -> None:
-    emit(Notice(text, is_for_all_trials=False))
-
-
-def _described(stage: Stage) -> str:
-    hparams = stage.hparams
-    facts = {"unfreeze": hparams.unfreeze, "learning_rate": f"{hparams.learning_rate:g}"}
-    facts |= {"image_size": stage.image_size} if stage.image_size else {}
-    return f"{stage.name} ({' '.join(f'{key}={value}' for key, value in facts.items())})"
+    is_from_jax = str(error).startswith("RESOURCE_EXHAUSTED")
+    return is_from_jax or isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 def _cause(error: Exception) -> str:
-    """Keras and TensorFlow put a preamble before what went wrong."""
-    lines = [
-        line.strip().replace("\x1b[1m", "").replace("\x1b[0m", "")
-        for line in str(error).splitlines()
-    ]
-    lines = [line for line in lines if line]
-    if isinstance(error, tf.errors.OpError):
-        ends = [i for i, line in enumerate(lines) if line.startswith("[[")]
-        return lines[ends[0] - 1][:300] if ends and ends[0] else first_line(error)
-    told = [line for line in lines if not line.startswith("Exception encountered when calling")]
-    return told[0][:300] if told else first_line(error)
+    """Return the line that says what went wrong. Keras and TensorFlow put a preamble before it."""
+    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if isinstance(error, tf.errors.OpError):  # the cause stands just before the node's name
+        nodes = [index for index, line in enumerate(lines) if line.startswith("[[")]
+        return lines[nodes[0] - 1][:300] if nodes and nodes[0] else first_line(error)
+    causes = [line for line in lines if not line.startswith("Exception encountered when calling")]
+    return causes[0][:300] if causes else first_line(error)

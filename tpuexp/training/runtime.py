@@ -1,4 +1,4 @@
-"""Loads TensorFlow: late, quietly, and set up for the trainer's devices."""
+"""Loads TensorFlow and Keras as late and as quietly as possible, and opens the devices."""
 
 import gc
 import logging
@@ -18,6 +18,7 @@ from tpuexp.core.errors import ConfigError, UserError, first_line
 from tpuexp.core.events import Task
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_COMPILATION_CACHE_BYTES = 4 * 10**9  # beyond that, JAX drops the least recently used
 # An abort runs no Python, so a second process waits for this one's end and shows what was held.
 _SHOW_AFTER_AN_ABORT = """
 import os, signal
@@ -29,19 +30,20 @@ os.write(2, os.read(1, 8000))
 
 
 def set_environment() -> None:
-    """What must hold before anything, a plugin too, imports TensorFlow."""
+    """Set the variables that TensorFlow reads on import, before even a plugin can import it."""
     os.environ.setdefault(_LOG_LEVEL, "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    # Keras's recurrent layers say this of the very mask that they are handed, and use.
+    # Keras's recurrent layers warn that they drop a mask which they do in fact use.
     warnings.filterwarnings(
         "ignore", r"Layer \S+ \(of type (Bidirectional|GRU)\) was passed .* mask"
     )
     if platform.machine() in ("x86_64", "AMD64"):
-        # TensorFlow leaves oneDNN off on AMD processors, where it nearly doubles convolutions.
+        # TensorFlow leaves oneDNN off on AMD processors, where it nearly doubles their speed.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
-def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
+def select_backend(environment: Mapping[str, str] | None = None) -> None:
+    """Apply a trainer's environment variables, which choose the backend of Keras."""
     set_environment()
     for name, value in (environment or {}).items():
         os.environ.setdefault(name, value)
@@ -51,9 +53,14 @@ def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
             f"This trainer needs Keras on {backend}, but it is loaded on {loaded} already.",
             "A plugin must import Keras and TensorFlow inside its methods, not at its top.",
         )
+
+
+def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
+    """Import TensorFlow and Keras. A run on JAX needs TensorFlow too, for `tf.data`."""
+    select_backend(environment)
     if "tensorflow" in sys.modules and "keras" in sys.modules:
         return
-    with Task("Loading TensorFlow"), quietly(), _lasting_objects():
+    with Task("Loading TensorFlow"), hold_stderr(), _without_garbage_collection():
         try:
             import_module("tensorflow")
             import_module("keras")
@@ -68,6 +75,7 @@ def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
 
 
 def connect(trainer: Trainer, group: HostGroup | None = None) -> Hardware:
+    """Load the libraries and open the trainer's devices, with the other hosts of `group`."""
     trainer.check()
     load_tensorflow(trainer.environment())
     if group is None:
@@ -77,8 +85,8 @@ def connect(trainer: Trainer, group: HostGroup | None = None) -> Hardware:
 
 
 def open_devices(trainer: Trainer) -> Hardware:
-    """TensorFlow is loaded by now."""
-    with quietly():
+    """Connect, and apply the trainer's common keys. The backend must be selected by now."""
+    with hold_stderr():
         hardware = trainer.connect()
     if trainer.devices not in (None, hardware.replicas):
         raise ConfigError(
@@ -87,21 +95,39 @@ def open_devices(trainer: Trainer) -> Hardware:
             key="trainer.devices",
         )
     if hardware.jax_devices:
-        from tpuexp.training.engines.compilation_cache import keep_compiled_steps
-
-        keep_compiled_steps()
+        _enable_compilation_cache()
     if trainer.precision != "auto":
         hardware = replace(hardware, precision=trainer.precision)
     if hardware.kind == "tpu" and hardware.precision == "float16":
         raise ConfigError("A TPU has bfloat16, and no float16.", key="trainer.precision")
-    if trainer.xla == "auto" or hardware.kind == "tpu" or hardware.jax_devices:  # all is XLA there
+    always_uses_xla = hardware.kind == "tpu" or hardware.jax_devices
+    if trainer.xla == "auto" or always_uses_xla:
         return hardware
     return replace(hardware, xla=trainer.xla)
 
 
+def _enable_compilation_cache() -> None:
+    """Keep JAX's compiled steps on disk, for later runs and for a worker that is replaced."""
+    import jax
+
+    from tpuexp.data import inventory
+    from tpuexp.data.cache import digest_of
+
+    if jax.config.jax_compilation_cache_dir:  # the user has chosen a folder
+        return
+    folder = inventory.folder_of("compiled") / digest_of(jax.__version__)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # a read-only cache is fine, if it has the shards
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _COMPILATION_CACHE_BYTES)
+
+
 @contextmanager
-def _lasting_objects() -> Iterator[None]:
-    """TensorFlow's modules hold so many objects that each full collection would take a second."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Keep the collector off TensorFlow's many objects, or each collection takes a second."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -113,7 +139,7 @@ def _lasting_objects() -> Iterator[None]:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def hold_stderr() -> Iterator[None]:
     """Hold back what native code writes to stderr: TensorFlow's start-up ignores its log level.
 
     It is shown if the process dies meanwhile. TF_CPP_MIN_LOG_LEVEL=0 lets it all through.

@@ -1,9 +1,26 @@
-"""Learning rates by step. They are worked out on the host, so a new schedule needs no new trace."""
+"""The hyperparameters of each step. The host computes them, so a new schedule needs no trace."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tpuexp.catalog.optimizer import StepHParams
 from tpuexp.config.hparams import HParams
+
+
+def step_hparams(
+    hparams: HParams, steps_per_epoch: int, first_step: int, steps: int
+) -> NDArray[np.float32]:
+    """Return one row of `StepHParams` for each step."""
+    columns = StepHParams(
+        learning_rate=learning_rates(hparams, steps_per_epoch, first_step, steps),
+        momentum=hparams.momentum,
+        weight_decay=hparams.weight_decay,
+        clip_norm=hparams.clip_norm or 0.0,
+        step=first_step + 1 + np.arange(steps),
+        label_smoothing=hparams.label_smoothing,
+    )
+    with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and the run diverges
+        return np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)
 
 
 def learning_rates(

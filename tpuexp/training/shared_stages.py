@@ -1,7 +1,6 @@
-"""Where a sweep's trials leave the end of a stage, for those whose recipes are the same so far."""
+"""Lets the trials of a sweep share the early stages in which their hparams are the same."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -15,56 +14,60 @@ from tpuexp.data.cache import digest_of
 from tpuexp.data.shards import Prepared
 from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 
-_KEPT = 8  # a searched key may give every trial a stage of its own
+_STAGES_KEPT = 8  # a limit, since a searched key may give every trial a stage of its own
 
 
 class SharedStages:
+    """Stores the checkpoint at the end of each early stage. With no `folder` it shares nothing."""
+
     def __init__(
         self, folder: Path | None, experiment: Experiment, prepared: Prepared, hardware: Hardware
     ) -> None:
-        """With no `folder`, nothing is shared."""
         self._folder, self._stages = folder, experiment.stages
         config = experiment.to_config()
-        self._common = (
+        self._common_key = (
             *(config[key] for key in ("problem", "model", "seed")),
             prepared.digest,
             prepared.features.network_settings(),
             (hardware.description, hardware.precision, hardware.xla),
+            experiment.trainer.callbacks,  # which may stop a stage early
         )
 
-    def furthest(self) -> Checkpoint | None:
-        return next(filter(None, map(self.end_of, reversed(self._stages))), None)
+    def load_furthest(self) -> Checkpoint | None:
+        return next(filter(None, map(self.load, reversed(self._stages))), None)
 
-    def end_of(self, stage: Stage) -> Checkpoint | None:
+    def load(self, stage: Stage) -> Checkpoint | None:
         if not self._folder or stage.is_last:
             return None
-        with self._lock("shelf"):
-            ended = load_checkpoint(place := self._folder / self._key(stage))
+        path = self._folder / self._key(stage)
+        with self._lock("index"):
+            ended = load_checkpoint(path)
             if ended is None:
                 return None
-            place.touch()
-        return replace(ended, standing=replace(ended.standing, seconds=0.0))
+            path.touch()  # so that it counts as recently used
+        # The time and the callbacks' state belong to the trial that trained the stage.
+        return replace(ended, loop_state=replace(ended.loop_state, seconds=0.0), callbacks={})
 
-    @contextmanager
-    def alone_in(self, stage: Stage) -> Iterator[None]:
-        """A second worker waits for the first, and then finds the stage done."""
-        is_shared = self._folder and not stage.is_last
-        with self._lock(self._key(stage)) if is_shared else nullcontext():
-            yield
+    def save(self, stage: Stage, ended: Checkpoint) -> None:
+        if not self._folder:
+            return
+        with self._lock("index"):
+            save_checkpoint(self._folder / self._key(stage), ended)
+            saved = (path for path in self._folder.iterdir() if path.is_dir())
+            for old in sorted(saved, key=lambda path: path.stat().st_mtime)[:-_STAGES_KEPT]:
+                atomic.remove(old)
 
-    def keep(self, stage: Stage, ended: Checkpoint) -> None:
-        if self._folder:
-            with self._lock("shelf"):
-                save_checkpoint(self._folder / self._key(stage), ended)
-                places = (path for path in self._folder.iterdir() if path.is_dir())
-                for old in sorted(places, key=lambda path: path.stat().st_mtime)[:-_KEPT]:
-                    atomic.remove(old)
+    def lock(self, stage: Stage) -> AbstractContextManager[object]:
+        """Make a second worker wait for the first, and then find the stage done."""
+        return nullcontext() if stage.is_last else self._lock(self._key(stage))
 
     def _key(self, stage: Stage) -> str:
         so_far = self._stages[: stage.number + 1]
-        return digest_of(self._common, [(s.name, asdict(s.hparams), s.image_size) for s in so_far])
+        recipe = [(each.name, asdict(each.hparams), each.image_size) for each in so_far]
+        return digest_of(self._common_key, recipe)
 
-    def _lock(self, name: str) -> FileLock:
-        assert self._folder
+    def _lock(self, name: str) -> AbstractContextManager[object]:
+        if not self._folder:
+            return nullcontext()
         self._folder.mkdir(exist_ok=True)
         return FileLock(self._folder / f".{name}.lock")

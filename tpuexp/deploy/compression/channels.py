@@ -9,7 +9,7 @@ import numpy as np
 
 from tpuexp.core.errors import UserError
 from tpuexp.network.blocks import LayerCall, layer_calls
-from tpuexp.training.costs import flops_a_weight
+from tpuexp.training.costs import flops_per_weight
 from tpuexp.typing import Array
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Channels:
 
     def cost(self, widths: Widths, kind: Cost) -> int:
         if kind == "flops":
-            uses = [pair for call in self._calls for pair in flops_a_weight(call)]
+            uses = [pair for call in self._calls for pair in flops_per_weight(call)]
         else:
             uses = list({id(w): (w, 1) for call in self._calls for w in call.weights}.values())
         return sum(each * self._size(weight, widths) for weight, each in uses)

@@ -24,15 +24,15 @@ class Measures:
 def measure_run(run: RunFolder, metric: str, hardware: Hardware) -> Measures:
     from tpuexp.network.blocks import layer_calls
     from tpuexp.network.saved import load_model
-    from tpuexp.training.costs import flops_a_weight, latency_ms
+    from tpuexp.training.costs import flops_per_weight, latency_ms
 
     result = run.read_result()
     assert result
     float32 = needs_float32(run, hardware)
-    with hardware.strategy.scope():
+    with hardware.scope():
         model = load_model(run.model_file, run.experiment().model, run.features(), float32=float32)
     nonzero = {id(weight): int(np.count_nonzero(weight.numpy())) for weight in model.weights}
-    uses = [pair for step in layer_calls(model) for pair in flops_a_weight(step)]
+    uses = [pair for step in layer_calls(model) for pair in flops_per_weight(step)]
     return Measures(
         score=result.metrics["validation"][metric],
         parameters=int(model.count_params()),

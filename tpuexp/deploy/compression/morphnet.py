@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
-from numpy.typing import NDArray
 
+from tpuexp.catalog.callback import Callback, TrainingRun
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.stages import Stage
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Prepared
@@ -19,34 +20,37 @@ from tpuexp.deploy.compression.channels import Channels, Cost, Group, Widths
 from tpuexp.network.blocks import weights_in_order
 from tpuexp.network.narrowing import convolutions
 from tpuexp.network.network import Network
-from tpuexp.training.compiled_model import CompiledModel
+from tpuexp.training.engines.base import BatchSource, Engine
+from tpuexp.training.engines.factory import create_engine
+from tpuexp.training.loop import Loop, Stopped
 from tpuexp.training.session import Session
-from tpuexp.typing import Tensor
+from tpuexp.training.state import LoopState
+from tpuexp.typing import Array, Tensor
 
-_RISING_STRENGTH = (0.03, 3.0)
-_ROOM_TO_EXPAND = 0.85  # of the budget
-_LOOKS = 150
+_FIRST_STRENGTH, _LAST_STRENGTH = 0.03, 3.0
+_ROOM_TO_EXPAND = 0.85  # shrinking ends at this share of the budget
+_PENALTY_UPDATES = 150
 _DEAD_SHARE = 0.1  # of the largest scale in its group
 _DEAD_SCALE = 0.02  # of the mean at the start, for a residual branch that dies as a whole
-_MOST_RATE = 0.03
+_MIN_RATE, _MAX_RATE = 0.003, 0.03
 
 
 @dataclass(frozen=True)
 class Goal:
     cost: Cost
     budget: float
-    """As a share of what the network costs now."""
+    """The allowed cost, as a share of what the network costs now."""
     strength: float | None = None
-    """By default it rises until enough channels have died."""
+    """The weight of the penalty. By default it rises until enough channels have died."""
 
 
 def reshape(
     session: Session, experiment: Experiment, prepared: Prepared, goal: Goal, file: Path
 ) -> list[int]:
-    """Returns the new `conv_widths`, and saves that network with the weights that it keeps."""
+    """Return the new `conv_widths`, and save that network with the weights that it keeps."""
     session.build(experiment, prepared)
-    bench = session.bench_for(experiment, prepared)
-    network = bench.network
+    model = session.start_stage(experiment, prepared)
+    network = model.network
     channels = Channels(network.full_model)
     whole = {group: group.width for group in channels.groups}
     full = channels.cost(whole, goal.cost)
@@ -56,10 +60,16 @@ def reshape(
             "Raise --budget.",
         )
     before = [(weight, np.array(weight.numpy())) for weight in weights_in_order(network.full_model)]
-    with session.hardware.strategy.scope():
+    with session.hardware.scope():
         penalty = _Penalty(channels.groups)
     if goal.strength != 0:
-        _shrink(bench, experiment, channels, penalty, goal)
+        objective = replace(model.objective, penalty=penalty)
+        engine = create_engine(objective, session.hardware, experiment.trainer.accumulate)
+        batches = model.loaders.training()
+        with Task(
+            "Shrinking", experiment.hparams.epochs * batches.steps_per_epoch, "steps"
+        ) as task:
+            _train(engine, batches, experiment, _Shrinking(channels, penalty, goal, task))
     alive = penalty.alive()
     widths = expanded(channels, alive, goal.cost, goal.budget * full)
     layers = convolutions(network.full_model)
@@ -76,7 +86,7 @@ def reshape(
 
 
 def expanded(channels: Channels, alive: Widths, cost: Cost, budget: float) -> Widths:
-    """All widths times the one largest factor that the budget allows."""
+    """Return all widths times the one largest factor that the budget allows."""
 
     def times(factor: float) -> Widths:
         return {group: max(round(width * factor), 1) for group, width in alive.items()}
@@ -109,7 +119,7 @@ class _Penalty:
     def __call__(self) -> Tensor:
         return ops.sum(self.prices * ops.stack([ops.sum(self._sizes(g)) for g in self._groups]))
 
-    def sizes(self) -> dict[Group, NDArray[Any]]:
+    def sizes(self) -> dict[Group, Array]:
         return {group: ops.convert_to_numpy(self._sizes(group)) for group in self._groups}
 
     def alive(self) -> dict[Group, int]:
@@ -122,37 +132,77 @@ class _Penalty:
         return ops.max(ops.stack([ops.abs(s) / self.units[id(s)] for s in group.scales]), axis=0)
 
 
-def _shrink(
-    bench: CompiledModel, experiment: Experiment, channels: Channels, penalty: _Penalty, goal: Goal
+class _SmallEnough(Exception):
+    """Ends the shrinking in the middle of an epoch."""
+
+
+@dataclass
+class _Shrinking(Callback):
+    """Keeps the penalty's prices in step with the channels that are still alive."""
+
+    channels: Channels
+    penalty: _Penalty
+    goal: Goal
+    task: Task
+
+    @property
+    def steps(self) -> int:
+        return int(self.task.total or 0)
+
+    def steps_until_due(self, step: int) -> int:
+        interval = math.ceil(self.steps / _PENALTY_UPDATES)
+        return interval - step % interval
+
+    def before_steps(self, run: TrainingRun) -> None:
+        if run.step % math.ceil(self.steps / _PENALTY_UPDATES):
+            return
+        channels, goal, alive = self.channels, self.goal, self.penalty.alive()
+        full = channels.cost({group: group.width for group in channels.groups}, goal.cost)
+        share = channels.cost(alive, goal.cost) / full
+        if goal.strength is None and share <= _ROOM_TO_EXPAND * min(goal.budget, 1):
+            raise _SmallEnough
+        rising = _FIRST_STRENGTH * (_LAST_STRENGTH / _FIRST_STRENGTH) ** (run.step / self.steps)
+        strength = goal.strength or rising
+        prices = np.array(channels.costs_a_channel(alive, goal.cost)) * strength / full
+        self.penalty.prices.assign(prices.astype(np.float32))
+        self.task.detail = f"strength {strength:.2g}, {share:.0%} alive"
+
+    def on_steps(self, run: TrainingRun, losses: Sequence[float]) -> None:
+        self.task.advance(len(losses))
+
+
+def _train(
+    engine: Engine, batches: BatchSource, experiment: Experiment, shrinking: _Shrinking
 ) -> None:
     """Only the scales that it ends with are used, so its rate can be too high for fine-tuning."""
-    hparams, batches = replace(experiment.hparams, optimizer="adamw"), bench.feed.training()
-    engine = bench.engine_for(
-        replace(bench.objective, penalty=penalty), experiment.trainer.accumulate
-    )
-    engine.set_slots(None)
-    stream = engine.stream(batches, experiment.seed, 0)
-    total = hparams.epochs * batches.steps_per_epoch
     # Adam moves a scale by about the rate in a step, and it must have time to reach zero.
-    rate = min(max(10 * float(np.mean(list(penalty.units.values()))) / total, 0.003), _MOST_RATE)
-    full = channels.cost({group: group.width for group in channels.groups}, goal.cost)
-    steps, (weakest, strongest) = math.ceil(total / _LOOKS), _RISING_STRENGTH
-    with Task("Shrinking", total, "steps") as task:
-        for step in range(0, total, steps):
-            alive = penalty.alive()
-            share = channels.cost(alive, goal.cost) / full
-            if goal.strength is None and share <= _ROOM_TO_EXPAND * min(goal.budget, 1):
-                return
-            strength = goal.strength or weakest * (strongest / weakest) ** (step / total)
-            prices = np.array(channels.costs_a_channel(alive, goal.cost)) * strength / full
-            penalty.prices.assign(prices.astype(np.float32))
-            losses = engine.train(stream, hparams, step, np.full(min(steps, total - step), rate))
-            if not np.isfinite(losses).all():
-                raise UserError("The loss did not stay finite.", "Lower --strength.")
-            task.detail = f"strength {strength:.2g}, {share:.0%} alive"
-            task.advance(len(losses))
+    rate = 10 * float(np.mean(list(shrinking.penalty.units.values()))) / shrinking.steps
+    hparams = replace(
+        experiment.hparams,
+        optimizer="adamw",
+        optimizer_options=None,
+        learning_rate=min(max(rate, _MIN_RATE), _MAX_RATE),
+        reference_batch_size=None,
+        schedule="constant",
+        warmup=0.0,
+    )
+    engine.start(hparams.create_optimizer())
+    loop = Loop(
+        engine=engine,
+        batches=batches,
+        stage=Stage("", 0, hparams),
+        state=LoopState(),
+        run=TrainingRun(folder=Path(), config=experiment.to_config(), metric="loss"),
+        validate=dict,  # nothing is validated
+        callbacks=[shrinking],
+    )
+    try:
+        with suppress(_SmallEnough):
+            loop.train()
+    except Stopped as stop:
+        raise UserError("The loss did not stay finite.", "Lower --strength.") from stop
 
 
-def _strongest(sizes: NDArray[Any], count: int) -> list[int]:
+def _strongest(sizes: Array, count: int) -> list[int]:
     best = sorted(np.argsort(-sizes, kind="stable")[:count].tolist())
     return best + [-1] * (count - len(best))

@@ -81,7 +81,8 @@ class Compression:
         if hparams.unfreeze == "all":
             return []
         rate = min(hparams.learning_rate, _FINE_TUNING_RATE)
-        return ["hparams.optimizer=adamw", f"hparams.learning_rate={rate}"]
+        optimizer = "hparams.optimizer=adamw", "hparams.optimizer_options=null"
+        return [*optimizer, f"hparams.learning_rate={rate}"]
 
     def _with_overrides(self, *own: str) -> Overrides:
         # Stages would reset the weights, and frozen blocks would keep their size.

@@ -57,7 +57,7 @@ class _Rehearsal:
         runtime.load_tensorflow()
         from tpuexp.preflight.rehearsal import chip, compiling, replay
         from tpuexp.preflight.uncompilable import Uncompilable
-        from tpuexp.training.run import Run, train
+        from tpuexp.training.run import RunRequest, train
         from tpuexp.training.session import Session
 
         computations: list[replay.Computation] = []
@@ -70,8 +70,9 @@ class _Rehearsal:
         # The weights have loaded, so leave the real cache: the stand-in would fill it with zeros.
         os.environ[cache.VARIABLE] = str(self._scratch / "cache")
         folder = RunFolder(self._scratch / "run")
-        run = Run(experiment, prepared, ("loss", "minimize"), folder, raises=True)
-        state, result = train(session, run)
+        state, result = train(
+            session, RunRequest(experiment, prepared, "loss", folder, raises=True)
+        )
         if state != "complete":
             raise UserError(f"The rehearsal ended as {state}: {result.reason}")
 

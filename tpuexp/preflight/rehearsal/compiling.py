@@ -17,7 +17,7 @@ from tpuexp.preflight.rehearsal.replay import (
     replay,
 )
 from tpuexp.preflight.uncompilable import BACKBONE, EVAL, TRAIN
-from tpuexp.training.runtime import quietly
+from tpuexp.training.runtime import hold_stderr
 
 TPU_KERNELS, CPU_KERNELS = "XLA_TPU_JIT", "XLA_CPU_JIT"
 
@@ -103,7 +103,7 @@ def lower(computation: Computation) -> None:
 
 def _lower(function: Callable[..., object], specs: list[tf.TensorSpec]) -> None:
     compiled = tf.function(function, jit_compile=True, autograph=False)
-    with quietly():
+    with hold_stderr():
         compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
 
 

@@ -41,7 +41,8 @@ class _JobRunner:
     def _train(self, job: TrainingJob) -> Outcome:
         experiment = Experiment.from_config(job.config)
         self._session = self._session or self._open_session(experiment, job)
-        from tpuexp.training.run import Run, train
+        from tpuexp.training.callbacks.stopping import TrialPruning
+        from tpuexp.training.run import RunRequest, train
 
         parent().send(Started())
         prepared = load_prepared(job.data_key)
@@ -62,19 +63,19 @@ class _JobRunner:
                 job.value_to_save is None or sign * value >= sign * job.value_to_save
             )
 
-        run = Run(
+        request = RunRequest(
             experiment,
             prepared.with_settings(job.feature_settings),
-            job.goal,
+            job.goal[0],
             RunFolder(job.folder),
-            should_prune=should_prune,
+            callbacks=[TrialPruning(should_prune, experiment.stages[-1], self._session.hosts)],
             is_worth_saving=is_worth_saving,
             measures_latency=job.measures_latency,
             shared_stages=job.shared_stages,
             params=job.params,
             earlier_notices=job.earlier_notices,
         )
-        return Outcome(*train(self._session, run))
+        return Outcome(*train(self._session, request))
 
     def _open_session(self, experiment: Experiment, job: TrainingJob) -> "Session":
         hardware = runtime.connect(experiment.trainer, job.hosts)

@@ -1,57 +1,134 @@
-"""What the loop asks of whatever runs the network."""
+"""What the training loop needs from an engine, and the part that all engines share."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from numpy.typing import NDArray
+import numpy as np
 
-from tpuexp.config.hparams import HParams
+from tpuexp.catalog.optimizer import Optimizer
+from tpuexp.catalog.trainer import Hardware
 from tpuexp.core.context import timed
-from tpuexp.data.batches import TrainingBatches
+from tpuexp.core.errors import UserError
 from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState
+from tpuexp.typing import Array, Batch, Tensor
 
-Arrays = list[NDArray[Any]]
-BATCHES_AHEAD = 2  # on the device, before a step asks for them
+if TYPE_CHECKING:
+    from tpuexp.training.objective import Objective
+
+PREFETCHED_BATCHES = 2  # on the device, before a step asks for them
+
+Runner = Callable[[Tensor], Tensor]
+"""A compiled function from a batch to NumPy arrays. Both may be nested in dicts and lists."""
 
 
-class Engine(Protocol):
-    fewest_steps: int
-    """How many steps one call of `train` needs to keep all the hardware busy."""
+class BatchSource(Protocol):
+    """Where training batches come from. In a user's run, that is always `tf.data`."""
 
-    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
-        """The batches from that step on, in the form that `train` draws from."""
+    batch_size: int
+    examples: int
+    steps_per_epoch: int
 
-    def train(
-        self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
-    ) -> NDArray[Any]:
-        """Take one step for each learning rate, and return each step's loss.
+    def dataset(
+        self, seed: int, first_step: int = 0, share: tuple[int, int] = (0, 1)
+    ) -> Iterable[Batch]:
+        """Return endless batches from `first_step` on. The share (i, n) is the i-th n-th of each.
 
-        After one that is not finite, the weights stay as they are.
+        JAX takes any iterable of arrays. TensorFlow needs a `tf.data.Dataset`.
         """
 
-    def score(self, batch: Any) -> BatchScores: ...
 
-    def get_weights(self) -> Arrays:
-        """All that training changes in the network: weights, statistics and random state."""
+class Engine(ABC):
+    """Compiles `train_step` for some devices, supplies its gradients, and holds its state."""
 
-    def set_weights(self, weights: Arrays) -> None: ...
+    min_steps = 1
+    """How many steps one call of `train` needs to keep all the hardware busy."""
 
-    def change_weights(self, weights: Arrays) -> None:
-        """As `set_weights`, with values that only this process of a job knows."""
+    def __init__(self, objective: Objective, hardware: Hardware, micro_batches: int) -> None:
+        self._objective, self._hardware, self._micro_batches = objective, hardware, micro_batches
+        self._model = objective.parts.train_model
+        self._is_float16 = hardware.precision == "float16"
+        self._is_pruned = [id(w) in objective.pruned for w in self._model.trainable_variables]
+        self._first_calls = FirstCalls()
+        # A step is compiled once for each optimizer, and finds it here by its key.
+        self._optimizers: dict[str, Optimizer] = {}
+        self._optimizer_key = ""
 
-    def get_slots(self) -> Arrays:
-        """The optimizer's state."""
+    @property
+    @abstractmethod
+    def state(self) -> TrainState:
+        """The current state, on the devices."""
 
-    def set_slots(self, slots: Arrays | None) -> None:
-        """None gives a fresh optimizer."""
+    @abstractmethod
+    def stream(self, batches: BatchSource, seed: int, first_step: int) -> Iterator[Batch]:
+        """Return the batches from `first_step` on, in the form that `train` reads."""
+
+    @abstractmethod
+    def train(self, stream: Iterator[Batch], rows: Array) -> Array:
+        """Take one step for each row of `StepHParams`, and return each step's loss."""
+
+    @abstractmethod
+    def score(self, batch: Batch) -> BatchScores: ...
+
+    @abstractmethod
+    def _set_optimizer_state(self, arrays: Sequence[Array], loss_scale: float) -> None: ...
+
+    def start(self, optimizer: Optimizer) -> None:
+        """Begin training from the current weights, with a fresh state of this optimizer."""
+        self._optimizer_key = repr(optimizer.to_config())
+        self._optimizers[self._optimizer_key] = optimizer
+        weights = [np.asarray(weight.numpy()) for weight in self._model.trainable_variables]
+        arrays = [np.asarray(array) for array in optimizer.init(weights)]
+        # The step computes in float32, and NumPy's default is float64.
+        arrays = [a.astype(np.float32) if a.dtype == np.float64 else a for a in arrays]
+        self._set_optimizer_state(arrays, INITIAL_LOSS_SCALE)
+
+    def restore(
+        self, weights: Sequence[Array], optimizer_state: Sequence[Array], loss_scale: float
+    ) -> None:
+        """Go on from a checkpoint. Call `start` first."""
+        shapes = [tuple(tensor.shape) for tensor in self.state.optimizer_state]
+        # SGD checkpoints of version 0.1 end with one unused array for each weight.
+        optimizer_state = optimizer_state[: len(shapes)]
+        if [array.shape for array in optimizer_state] != shapes:
+            name = self._optimizers[self._optimizer_key].name
+            raise UserError(
+                f"The optimizer {name} now keeps another state than the checkpoint holds.",
+                "Resume with the version of it that began this run, or choose another out=.",
+            )
+        self.set_weights(weights)
+        self._set_optimizer_state(optimizer_state, loss_scale)
+
+    def get_weights(self) -> list[Array]:
+        """Return all that training changes in the network: weights, statistics and random state."""
+        return [np.array(variable.numpy()) for variable in self._model.variables]
+
+    def set_weights(self, weights: Sequence[Array]) -> None:
+        for variable, value in zip(self._model.variables, weights, strict=True):
+            variable.assign(value.astype(variable.dtype))
+
+    def broadcast_weights(self, weights: Sequence[Array]) -> None:
+        """Set weights that the other processes of a job cannot work out by themselves."""
+        self.set_weights(weights)
 
 
 class FirstCalls:
+    """Counts a function's first call with new shapes as tracing, which dwarfs its real work."""
+
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()
 
-    def as_tracing(self, *signature: Hashable) -> AbstractContextManager[None]:
-        is_new = signature not in self._seen
+    def timed(self, *signature: Hashable) -> AbstractContextManager[None]:
+        if signature in self._seen:
+            return nullcontext()
         self._seen.add(signature)
-        return timed("tracing") if is_new else nullcontext()
+        return timed("tracing")
+
+
+def transforms_in_step(hardware: Hardware) -> bool:
+    """Whether images are converted and augmented in the step. On a CPU, `tf.data` is faster."""
+    return hardware.xla or hardware.kind != "cpu"

@@ -1,8 +1,7 @@
-"""The machines of a JAX job. Each runs the same loop, so all must decide alike."""
+"""Communication between the machines of a JAX job, each of which runs the same loop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,8 @@ class Hosts:
 
     index: int = 0
     count: int = 1
-    is_first: bool = True
-    """Whether this is the host that writes, which need not have the first share."""
+    is_primary: bool = True
+    """Whether this is the host that writes the results, which need not have the index 0."""
 
     @classmethod
     def of(cls, hardware: Hardware) -> "Hosts":
@@ -29,37 +28,36 @@ class Hosts:
 
     @property
     def share(self) -> tuple[int, int]:
+        """Which of how many equal parts of a batch this host reads."""
         return self.index, self.count
 
-    def decided(self, *own: int) -> list[int]:
-        """The first host's values, for whatever a clock or a signal has a part in."""
-        return next(
-            values for is_first, *values in self._gathered([self.is_first, *own]) if is_first
-        )
+    def broadcast(self, *values: int) -> list[int]:
+        """Return the primary host's values on every host."""
+        rows = self._all_gather([self.is_primary, *values])
+        return next(row for is_primary, *row in rows if is_primary)
 
     def any(self, is_true_here: bool) -> bool:
-        return any(row[0] for row in self._gathered([is_true_here]))
+        return any(row[0] for row in self._all_gather([is_true_here]))
 
-    def wait_for_all(self) -> None:
-        self._gathered([0])
+    def barrier(self) -> None:
+        self._all_gather([0])
 
-    def bytes_of_first(self, own: bytes) -> bytes:
-        if self.count == 1:
-            return own
+    def broadcast_bytes(self, content: bytes) -> bytes:
         from jax.experimental.multihost_utils import broadcast_one_to_all
 
-        gigabytes, rest = self.decided(*divmod(len(own), 2**30))
-        if not (length := gigabytes * 2**30 + rest):
+        # The length goes in two parts, because each value is sent as an int32.
+        gigabytes, rest = self.broadcast(*divmod(len(content), 2**30))
+        length = gigabytes * 2**30 + rest
+        if not length:
             return b""
-        words = np.zeros(-(-length // 4), np.uint32)
-        if self.is_first:
-            words.view(np.uint8)[:length] = np.frombuffer(own, np.uint8)
-        return np.asarray(broadcast_one_to_all(words, self.is_first)).tobytes()[:length]
+        words = np.zeros((length + 3) // 4, np.uint32)
+        if self.is_primary:
+            words.view(np.uint8)[:length] = np.frombuffer(content, np.uint8)
+        return np.asarray(broadcast_one_to_all(words, self.is_primary)).tobytes()[:length]
 
-    def _gathered(self, own: Sequence[int]) -> list[list[int]]:
+    def _all_gather(self, values: Sequence[int]) -> list[list[int]]:
         if self.count == 1:
-            return [list(own)]
+            return [list(values)]
         from jax.experimental.multihost_utils import process_allgather
 
-        rows: list[Any] = process_allgather(np.array(own, np.int32)).tolist()
-        return rows
+        return list(process_allgather(np.array(values, np.int32)).tolist())

@@ -10,13 +10,15 @@ import jax
 from tpuexp.typing import Tensor
 
 
-def suited_to(devices: Sequence[Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function to trace for these devices."""
+def with_fast_convolutions(
+    function: Callable[..., Tensor], devices: Sequence[jax.Device]
+) -> Callable[..., Tensor]:
+    """Return the function to trace for these devices. Only on a CPU does it differ."""
     if devices[0].platform != "cpu":
         return function
 
     @wraps(function)
-    def on_a_cpu(*arguments: Any) -> Any:
+    def on_a_cpu(*arguments: object) -> Tensor:
         replacement = partial(_convolution, jax.lax.conv_general_dilated)
         with patch.object(jax.lax, "conv_general_dilated", replacement):
             return function(*arguments)
@@ -27,7 +29,7 @@ def suited_to(devices: Sequence[Any], function: Callable[..., Any]) -> Callable[
 def _convolution(
     stock: Callable[..., Tensor], images: Tensor, kernel: Tensor, *given: Any, **options: Any
 ) -> Tensor:
-    """Only plain ones, as Keras asks for them, are taken over."""
+    """Replace a plain convolution as Keras asks for it, and leave all others to `stock`."""
     channels = images.shape[-1]
     layout = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))  # channels last
     is_plain = (
@@ -39,14 +41,14 @@ def _convolution(
     )
     groups = options.get("feature_group_count")
     if is_plain and groups == channels > 1 and kernel.shape[2:] == (1, channels):
-        return _as_a_sum_of_shifts(images, kernel, *given)
+        return _depthwise_by_shifts(images, kernel, *given)
     if is_plain and groups == 1 and kernel.shape[:2] == (1, 1):
         down, across = given[0]
         return images[:, ::down, ::across] @ kernel[0, 0]
     return stock(images, kernel, *given, **options)
 
 
-def _as_a_sum_of_shifts(
+def _depthwise_by_shifts(
     images: Tensor, kernel: Tensor, strides: Sequence[int], padding: str
 ) -> Tensor:
     rows, columns = kernel.shape[:2]
@@ -60,8 +62,8 @@ def _as_a_sum_of_shifts(
         strided = jax.lax.slice(shifted, (0, 0, 0, 0), window, (1, *strides, 1))
         return strided * kernel[row, column, 0].astype("float32")
 
-    def add(place: Tensor, total: Tensor) -> Tensor:
-        return total + term(place // columns, place % columns)
+    def add(position: Tensor, total: Tensor) -> Tensor:
+        return total + term(position // columns, position % columns)
 
     # In a loop, or XLA would work out all the terms anew for each op that reads their sum.
     total = jax.lax.fori_loop(1, rows * columns, jax.checkpoint(add), term(0, 0))

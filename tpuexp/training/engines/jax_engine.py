@@ -1,229 +1,219 @@
 """The JAX engine: one compiled step over all devices, each with its share of the batch.
 
-The step is written for the whole batch, so BatchNorm, clipping and dropout need no care.
+The step is written for the whole batch, so BatchNorm, clipping and dropout need no special care.
+Neither this module nor any that it imports needs TensorFlow.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import jax
 import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from numpy.typing import NDArray
 
+from tpuexp.catalog.optimizer import StepHParams
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.config.hparams import HParams
 from tpuexp.core.context import current_context, timed
-from tpuexp.data.batches import TrainingBatches
-from tpuexp.data.shards import rows_of
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
-from tpuexp.training import optimizers
-from tpuexp.training.engines.base import BATCHES_AHEAD, Arrays, FirstCalls
+from tpuexp.training.engines.base import PREFETCHED_BATCHES, BatchSource, Engine, Runner
+from tpuexp.training.engines.factory import create_runner
 from tpuexp.training.engines.hosts import Hosts
-from tpuexp.training.engines.jax_convolutions import suited_to
-from tpuexp.training.engines.runners import runner
-from tpuexp.training.objective import Objective, piece_of
-from tpuexp.training.optimizers import Slots, StepHParams
-from tpuexp.typing import Batch, Tensor
-
-State = tuple[list[Tensor], list[Tensor], list[Tensor]]
-"""The weights that train, the model's other variables, and the optimizer's slots."""
+from tpuexp.training.engines.jax_convolutions import with_fast_convolutions
+from tpuexp.training.objective import Objective
+from tpuexp.training.state import TrainState
+from tpuexp.training.step import micro_batch, train_step
+from tpuexp.typing import Array, Batch, Tensor
 
 
-def shardings(devices: Sequence[Any]) -> tuple[Any, Any]:
-    """For a value that every device holds, and for a batch."""
+class JaxEngine(Engine):
+    """Threads the `TrainState` through the steps, and then assigns it to Keras's variables."""
+
+    def __init__(self, objective: Objective, hardware: Hardware, micro_batches: int) -> None:
+        super().__init__(objective, hardware, micro_batches)
+        self._scorer = create_runner(objective.score, hardware, objective.variables)
+        self._replicated, self._by_example = _shardings(hardware.jax_devices)
+        self._hosts = Hosts.of(hardware)
+        self._weights = self._model.trainable_variables
+        trainable, changing = set(map(id, self._weights)), set(map(id, self._model.variables))
+        self._non_trainable = [v for v in self._model.variables if id(v) not in trainable]
+        # Frozen weights are arguments too, or they would be compiled into the program.
+        self._constants = [v for v in objective.variables if id(v) not in changing]
+        # On CPUs, queued steps can take all the threads that an all-reduce is waiting for.
+        self._max_queued_steps = 1 if hardware.kind == "cpu" else 3
+        self._step = self._jit_step(self._replicated)
+
+    @property
+    def state(self) -> TrainState:
+        return TrainState(
+            weights=_replicate(self._weights, self._replicated),
+            non_trainable=_replicate(self._non_trainable, self._replicated),
+            optimizer_state=self._optimizer_state,
+            loss_scale=self._loss_scale,
+            diverged=_to_devices(np.False_, self._replicated),
+        )
+
+    def stream(self, batches: BatchSource, seed: int, first_step: int) -> Iterator[Batch]:
+        return _Prefetcher(batches.dataset(seed, first_step, self._hosts.share), self._by_example)
+
+    def train(self, stream: Iterator[Batch], rows: Array) -> Array:
+        assert isinstance(stream, _Prefetcher)
+        state, constants = self.state, _replicate(self._constants, self._replicated)
+        losses: list[jax.Array] = []
+        for row in rows:
+            with timed("input"):
+                batch = next(stream)
+            if len(losses) >= self._max_queued_steps:
+                losses[-self._max_queued_steps].block_until_ready()
+            tensors, structure = jax.tree.flatten(batch)
+            with self._first_calls.timed(self._optimizer_key, tensors[0].shape, structure):
+                state, loss = self._step(state, batch, row, constants, self._optimizer_key)
+            losses.append(loss)
+            asked = time.perf_counter()
+            stream.fill()
+            if loss.is_ready():  # otherwise the devices were busy, and the wait cost nothing
+                current_context().timer.reassign(time.perf_counter() - asked, "input")
+        variables = self._weights + self._non_trainable
+        for variable, value in zip(variables, state.weights + state.non_trainable, strict=True):
+            variable.assign(value)
+        self._optimizer_state, self._loss_scale = state.optimizer_state, state.loss_scale
+        return np.array(jax.device_get(losses))
+
+    def score(self, batch: Batch) -> BatchScores:
+        """The batch has this host's share of the inputs, but the labels of all hosts."""
+        index, count = self._hosts.share
+        labels = {group: batch.get(group) for group in ("targets", "known") if group in batch}
+        own_labels = jax.tree.map(lambda values: np.split(np.asarray(values), count)[index], labels)
+        return BatchScores(**self._scorer(batch | own_labels))
+
+    def lower(self, devices: Sequence[jax.Device], batch: Batch) -> jax.stages.Lowered:
+        """Lower the step for devices that need not be attached. Only the batch's shapes count."""
+        replicated, by_example = _shardings(devices)
+        row = np.zeros(len(StepHParams._fields), np.float32)
+        constants = [variable.value for variable in self._constants]
+        state, row, constants = _shapes((self.state, row, constants), replicated)
+        batch = _shapes(batch, by_example)
+        return self._jit_step(replicated).lower(state, batch, row, constants, self._optimizer_key)
+
+    def _set_optimizer_state(self, arrays: Sequence[Array], loss_scale: float) -> None:
+        self._optimizer_state = _to_devices(list(arrays), self._replicated)
+        self._loss_scale = _to_devices(np.float32(loss_scale), self._replicated)
+
+    def _jit_step(self, replicated: NamedSharding) -> jax.stages.Wrapped:
+        step = with_fast_convolutions(self._one_step, list(replicated.device_set))
+        return jax.jit(step, static_argnums=4, donate_argnums=0, out_shardings=replicated)
+
+    def _one_step(
+        self, state: TrainState, batch: Batch, row: Tensor, constants: list[Tensor], optimizer: str
+    ) -> tuple[TrainState, Tensor]:
+        return train_step(
+            state,
+            batch,
+            StepHParams(*row),
+            compute_gradients=partial(self._compute_gradients, constants),
+            optimizer=self._optimizers[optimizer],
+            is_float16=self._is_float16,
+            is_pruned=self._is_pruned,
+        )
+
+    def _compute_gradients(
+        self, constants: list[Tensor], state: TrainState, batch: Batch, hparams: StepHParams
+    ) -> tuple[TrainState, Tensor, list[Tensor]]:
+        objective, count = self._objective, self._micro_batches
+        batch = transform_batch(batch, objective.features)
+        variables = self._weights + self._non_trainable + self._constants
+
+        def forward(weights: list[Tensor], non_trainable: list[Tensor], examples: Batch) -> Tensor:
+            values = list(zip(variables, weights + non_trainable + constants, strict=True))
+            with keras.StatelessScope(values, collect_losses=True) as scope:
+                inputs = objective.apply_frozen(examples["inputs"])
+                loss = objective.training_loss(examples, inputs, hparams.label_smoothing, count)
+            updated = [scope.get_current_value(variable) for variable in self._non_trainable]
+            return loss * state.loss_scale if self._is_float16 else loss, (loss, updated)
+
+        def accumulate(totals: Tensor, index: Tensor) -> tuple[Tensor, None]:
+            total_loss, total_gradients, non_trainable = totals
+            gradients, (loss, non_trainable) = jax.grad(forward, has_aux=True)(
+                state.weights, non_trainable, micro_batch(batch, index, count)
+            )
+            total_gradients = jax.tree.map(jax.numpy.add, total_gradients, gradients)
+            return (total_loss + loss, total_gradients, non_trainable), None
+
+        start = (
+            np.float32(0),
+            jax.tree.map(jax.numpy.zeros_like, state.weights),
+            state.non_trainable,
+        )
+        (loss, gradients, non_trainable), _ = jax.lax.scan(
+            accumulate, start, np.arange(count), unroll=count == 1
+        )
+        return state._replace(non_trainable=non_trainable), loss, gradients
+
+
+class JaxRunner:
+    """JAX's side of `create_runner`."""
+
+    def __init__(
+        self, function: Runner, hardware: Hardware, variables: Sequence[keras.Variable]
+    ) -> None:
+        def pure(values: list[Tensor], batch: Tensor) -> Tensor:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                return function(batch)
+
+        self._replicated, self._by_example = _shardings(hardware.jax_devices)
+        self._variables = variables
+        self._compiled = jax.jit(
+            with_fast_convolutions(pure, hardware.jax_devices), out_shardings=self._replicated
+        )
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        values = _replicate(self._variables, self._replicated)
+        return jax.device_get(self._compiled(values, _to_devices(batch, self._by_example)))
+
+    def lower(self, batch: Tensor) -> jax.stages.Lowered:
+        """Lower it for devices that need not be attached. Only the batch's shapes count."""
+        values = _shapes([variable.value for variable in self._variables], self._replicated)
+        return self._compiled.lower(values, _shapes(batch, self._by_example))
+
+
+class _Prefetcher(Iterator[Batch]):
+    """Keeps a few batches on their way to the devices."""
+
+    def __init__(self, batches: Iterable[Batch], sharding: NamedSharding) -> None:
+        self._batches, self._sharding = iter(batches), sharding
+        self._ready: deque[Batch] = deque()
+
+    def fill(self) -> None:
+        while len(self._ready) < PREFETCHED_BATCHES:
+            self._ready.append(_to_devices(next(self._batches), self._sharding))
+
+    def __next__(self) -> Batch:
+        if not self._ready:
+            self.fill()
+        return self._ready.popleft()
+
+
+def _shardings(devices: Sequence[jax.Device]) -> tuple[NamedSharding, NamedSharding]:
+    """Return the sharding of a value that every device holds, and that of a batch."""
     mesh = Mesh(np.array(devices), ("batch",))
     return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
 
 
-class JaxRunner:
-    def __init__(
-        self, function: Callable[[Any], Any], hardware: Hardware, variables: Sequence[Any]
-    ):
-        def pure(values: list[Tensor], batch: Any) -> Any:
-            with keras.StatelessScope(list(zip(variables, values, strict=True))):
-                return function(batch)
-
-        self._everywhere, self._by_example = shardings(hardware.jax_devices)
-        self._variables = variables
-        self._compiled = jax.jit(
-            suited_to(hardware.jax_devices, pure), out_shardings=self._everywhere
-        )
-
-    def __call__(self, batch: Any) -> Any:
-        batch = _placed(batch, self._by_example)
-        return jax.device_get(self._compiled(_spread(self._variables, self._everywhere), batch))
-
-    def lowered(self, batch: Any) -> Any:
-        """To compile for devices that need not be here. Of `batch`, shapes count."""
-        values = _outline([variable.value for variable in self._variables], self._everywhere)
-        return self._compiled.lower(values, _outline(batch, self._by_example))
+def _shapes(tree: Tensor, sharding: NamedSharding) -> Tensor:
+    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding), tree)
 
 
-class _Stream:
-    """Keeps a few batches on their way to the devices."""
-
-    def __init__(self, dataset: Any, by_example: Any) -> None:
-        self._batches, self._by_example = iter(dataset), by_example
-        self._ahead: deque[Batch] = deque()
-
-    def fill(self) -> None:
-        while len(self._ahead) < BATCHES_AHEAD:
-            self._ahead.append(_placed(next(self._batches), self._by_example))
-
-    def __next__(self) -> Batch:
-        if not self._ahead:
-            self.fill()
-        return self._ahead.popleft()
+def _to_devices(tree: Tensor, sharding: NamedSharding) -> Tensor:
+    """Place arrays on the devices of all hosts. Each host gives the part that its devices hold."""
+    return jax.make_array_from_process_local_data(sharding, jax.tree.map(np.asarray, tree))
 
 
-class JaxEngine:
-    fewest_steps = 1
-
-    def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
-        self._objective, self._pieces, self._model = objective, pieces, objective.parts.train_model
-        self._is_scaled = hardware.precision == "float16"
-        self._first_calls = FirstCalls()
-        self._scorer = runner(objective.score, hardware, objective.variables)
-        self._everywhere, self._by_example = shardings(hardware.jax_devices)
-        self._weights = self._model.trainable_variables
-        trained = set(map(id, self._weights))
-        self._others = [variable for variable in objective.variables if id(variable) not in trained]
-        self._slots: list[Tensor] = []
-        self._hosts = Hosts.of(hardware)
-        # On CPUs, queued steps can take all the threads that an all-reduce is waiting for.
-        self._steps_queued = 1 if hardware.kind == "cpu" else 3
-        self._step = self._jitted(self._everywhere)
-
-    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
-        return _Stream(batches.dataset(seed, first_step, self._hosts.share), self._by_example)
-
-    def train(
-        self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
-    ) -> NDArray[Any]:
-        weights, others = (_spread(own, self._everywhere) for own in (self._weights, self._others))
-        state, losses = (weights, others, self._slots), list[Tensor]()
-        loss = _placed(np.float32(0), self._everywhere)
-        for row in optimizers.settings_table(hparams, first_step, learning_rates):
-            with timed("input"):
-                batch = next(stream)
-            if len(losses) >= self._steps_queued:
-                losses[-self._steps_queued].block_until_ready()
-            with self._first_calls.as_tracing(
-                hparams.optimizer, hparams.batch_size, jax.tree.structure(batch)
-            ):
-                state, loss = self._step(state, batch, row, loss, hparams.optimizer)
-            losses.append(loss)
-            asked = time.perf_counter()
-            stream.fill()
-            if loss.is_ready():  # or the devices were busy all along
-                current_context().timer.reassign(time.perf_counter() - asked, "input")
-        for variable, value in zip(
-            [*self._weights, *self._others], state[0] + state[1], strict=True
-        ):
-            variable.assign(value)
-        self._slots = state[2]
-        return np.array(jax.device_get(losses))
-
-    def score(self, batch: Batch) -> BatchScores:
-        """Of the labels too, this host gives only its share."""
-        labels = {group: batch[group] for group in ("targets", "known") if group in batch}
-        own = jax.tree.map(lambda v: np.asarray(v)[rows_of(self._hosts.share, len(v))], labels)
-        return BatchScores(**self._scorer(batch | own))
-
-    def get_weights(self) -> Arrays:
-        return [np.array(variable.value) for variable in self._model.variables]
-
-    def set_weights(self, weights: Arrays) -> None:
-        for variable, value in zip(self._model.variables, weights, strict=True):
-            variable.assign(value.astype(variable.dtype))
-
-    def change_weights(self, weights: Arrays) -> None:
-        self.set_weights(weights)
-
-    def get_slots(self) -> Arrays:
-        return list(map(np.array, self._slots))
-
-    def set_slots(self, slots: Arrays | None) -> None:
-        self._slots = _placed(slots or self._fresh_slots(), self._everywhere)
-
-    def lowered(self, devices: Sequence[Any], batch: Any, optimizer: str) -> Any:
-        """The step, to compile for devices that need not be here. Of `batch`, shapes count."""
-        everywhere, by_example = shardings(devices)
-        weights, others = ([v.value for v in own] for own in (self._weights, self._others))
-        row = np.zeros(len(StepHParams._fields), np.float32)
-        state = weights, others, self._fresh_slots()
-        state, row, loss = _outline((state, row, np.float32(0)), everywhere)
-        batch = _outline(batch, by_example)
-        return self._jitted(everywhere).lower(state, batch, row, loss, optimizer)
-
-    def _fresh_slots(self) -> Arrays:
-        zeros = [np.zeros(weight.shape, weight.dtype) for weight in self._weights * 2]
-        return [*zeros, np.array(optimizers.FIRST_LOSS_SCALE, np.float32)]
-
-    def _jitted(self, everywhere: Any) -> Any:
-        step = suited_to(list(everywhere.device_set), self._one_step)
-        return jax.jit(step, static_argnums=4, donate_argnums=0, out_shardings=everywhere)
-
-    def _one_step(
-        self, state: State, batch: Batch, row: Tensor, last_loss: Tensor, optimizer: str
-    ) -> tuple[State, Tensor]:
-        (weights, others, (*slots, scale)), settings = state, StepHParams(*row)
-        batch = transform_batch(batch, self._objective.features)
-        was_finite = jax.numpy.isfinite(last_loss)
-
-        def add(sums: Any, number: Tensor) -> tuple[Any, None]:
-            piece, factor = piece_of(batch, number, self._pieces), scale if self._is_scaled else 1
-            differentiated = jax.grad(self._loss, has_aux=True)
-            gradients, (loss, changed) = differentiated(weights, sums[2], piece, settings, factor)
-            return (sums[0] + loss, jax.tree.map(jax.numpy.add, sums[1], gradients), changed), None
-
-        sums = np.float32(0), jax.tree.map(jax.numpy.zeros_like, weights), others
-        (loss, gradients, others), _ = jax.lax.scan(
-            add, sums, np.arange(self._pieces), unroll=self._pieces == 1
-        )
-        count = len(weights)
-        states = list(map(Slots, weights, slots[:count], slots[count:]))
-        if self._is_scaled:
-            updated, scale = optimizers.scaled_update(
-                optimizer, states, gradients, settings, scale, was_finite
-            )
-            is_finite = was_finite
-        else:
-            updated, is_finite = optimizers.update(
-                optimizer, states, gradients, settings, was_finite
-            )
-        loss = optimizers.reported_loss(loss, is_finite)
-        updated = self._objective.with_zeros_kept(states, updated)
-        weights, first, second = map(list, zip(*updated, strict=True))
-        return (weights, others, [*first, *second, scale]), loss
-
-    def _loss(
-        self, weights: Any, others: Any, batch: Batch, settings: StepHParams, factor: Any
-    ) -> tuple[Tensor, Any]:
-        values = list(zip([*self._weights, *self._others], [*weights, *others], strict=True))
-        with keras.StatelessScope(values, collect_losses=True) as scope:
-            inputs, smoothing = self._objective.boundary(batch), settings.label_smoothing
-            loss = self._objective.training_loss(batch, inputs, smoothing, self._pieces)
-        return loss * factor, (loss, list(map(scope.get_current_value, self._others)))
-
-
-def _outline(values: Any, sharding: Any) -> Any:
-    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding), values)
-
-
-def _placed(values: Any, sharding: Any) -> Any:
-    """On the devices of all hosts, each of which gives the part that its own devices hold."""
-    return jax.make_array_from_process_local_data(sharding, jax.tree.map(np.asarray, values))
-
-
-def _spread(variables: Sequence[Any], everywhere: Any) -> list[Tensor]:
-    """Their values, which are left on every device so that they are copied only once."""
+def _replicate(variables: Sequence[keras.Variable], replicated: NamedSharding) -> list[Tensor]:
+    """Return the variables' values, and leave them on every device so that they are copied once."""
     for variable in variables:
-        if variable.value.sharding != everywhere:
-            variable.assign(_placed(variable.value, everywhere))
+        if variable.value.sharding != replicated:
+            variable.assign(_to_devices(variable.value, replicated))
     return [variable.value for variable in variables]

@@ -1,4 +1,4 @@
-"""All-reduce in several processes: the chief runs the loop, and tells the others its steps.
+"""All-reduce training in several processes. The chief runs the loop, and the others follow it.
 
 So only the chief reads or writes the run folder, validates, and decides when to stop.
 """
@@ -6,148 +6,102 @@ So only the chief reads or writes the run folder, validates, and decides when to
 import base64
 import io
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 from tensorflow.python.eager import context
 
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.config.experiment import Experiment
-from tpuexp.config.hparams import HParams
-from tpuexp.core.errors import UserError, first_line
-from tpuexp.data.batches import TrainingBatches
-from tpuexp.data.shards import Prepared
+from tpuexp.core.errors import UserError
+from tpuexp.training.engines.base import BatchSource
 from tpuexp.training.engines.tf_engine import TensorFlowEngine
 from tpuexp.training.objective import Objective
+from tpuexp.typing import Array, Batch, Tensor
 
-if TYPE_CHECKING:
-    from tpuexp.training.session import Session
-
-_CHARACTERS_A_KEY = 1_000_000  # gRPC limits a message
+_CHARACTERS_PER_KEY = 1_000_000  # gRPC limits the size of a message
 
 
 class CommandChannel:
-    """From the chief to all others, through the key-value store of TensorFlow's coordinator."""
+    """Carries the chief's commands to all workers, through TensorFlow's key-value store."""
 
     def __init__(self) -> None:
         self._store = context.context()  # it has no public name
         self._keys = (f"tpuexp/{number}" for number in count())
         self._sent: list[str] = []
 
-    def send(self, *order: Any) -> None:
-        text = json.dumps(order) + "\n"
-        for start in range(0, len(text), _CHARACTERS_A_KEY):
+    def send(self, command: str, *arguments: object) -> None:
+        text = json.dumps([command, arguments], default=_encode_array) + "\n"
+        for start in range(0, len(text), _CHARACTERS_PER_KEY):
             self._sent.append(next(self._keys))
-            self._store.set_config_key_value(self._sent[-1], text[start:][:_CHARACTERS_A_KEY])
+            chunk = text[start : start + _CHARACTERS_PER_KEY]
+            self._store.set_config_key_value(self._sent[-1], chunk)
 
-    def receive(self) -> list[Any]:
-        pieces = [self._store.get_config_key_value(next(self._keys))]
-        while not pieces[-1].endswith("\n"):
-            pieces.append(self._store.get_config_key_value(next(self._keys)))
-        return list(json.loads("".join(pieces)))
+    def receive(self) -> tuple[str, list[Any]]:
+        chunks = [self._store.get_config_key_value(next(self._keys))]
+        while not chunks[-1].endswith("\n"):
+            chunks.append(self._store.get_config_key_value(next(self._keys)))
+        command, arguments = json.loads("".join(chunks), object_hook=_decode_array)
+        return command, arguments
 
-    def forget(self) -> None:
-        """Call it once all have acted on what was sent."""
+    def delete_sent(self) -> None:
+        """Free the store. Call it only when all workers have acted on what was sent."""
         while self._sent:
             self._store.delete_config_key_value(self._sent.pop())
 
-    def agree(self, hardware: Hardware, digest: str) -> None:
-        """Every process calls this, and all refuse if their experiments or data differ."""
-        own = tf.constant(list(digest.encode()), tf.float32)
-        strategy = hardware.strategy
-
-        def exchange() -> Any:
-            return strategy.run(
-                lambda: tf.distribute.get_replica_context().all_gather(own[None], 0)
-            )
-
-        every = strategy.experimental_local_results(tf.function(exchange, autograph=False)())[0]
-        if (every.numpy() != own.numpy()).any():
-            raise UserError(
-                "The tasks of this job differ in their config or their data.",
-                "Run the same command on each, with the same files.",
-            )
-
 
 class ChiefEngine(TensorFlowEngine):
-    def __init__(
-        self, objective: Objective, hardware: Hardware, pieces: int, orders: CommandChannel
-    ) -> None:
-        super().__init__(objective, hardware, pieces)
-        self._orders = orders
+    """Has every worker's engine make the same calls as this one."""
 
-    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
-        if first_step:  # from a checkpoint, which only the chief has read
-            self._orders.send("restore", *map(packed, (self.get_weights(), self.get_slots())))
-        self._orders.send("stream", seed, first_step)
+    def __init__(
+        self, objective: Objective, hardware: Hardware, micro_batches: int, channel: CommandChannel
+    ) -> None:
+        super().__init__(objective, hardware, micro_batches)
+        self._channel = channel
+
+    def restore(
+        self, weights: Sequence[Array], optimizer_state: Sequence[Array], loss_scale: float
+    ) -> None:
+        self._channel.send("restore", weights, optimizer_state, loss_scale)
+        super().restore(weights, optimizer_state, loss_scale)
+
+    def stream(self, batches: BatchSource, seed: int, first_step: int) -> Iterator[Batch]:
+        self._channel.send("stream", seed, first_step)
         return super().stream(batches, seed, first_step)
 
-    def train(
-        self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
-    ) -> NDArray[Any]:
-        self._orders.send("train", first_step, learning_rates.tolist())
-        losses = super().train(stream, hparams, first_step, learning_rates)
-        self._orders.forget()
+    def train(self, stream: tf.data.Iterator, rows: Array) -> Array:
+        self._channel.send("train", rows)
+        losses = super().train(stream, rows)
+        self._channel.delete_sent()  # the all-reduce shows that every worker has read them
         return losses
 
-    def change_weights(self, weights: list[NDArray[Any]]) -> None:
-        self._orders.send("change", packed(weights))
+    def broadcast_weights(self, weights: Sequence[Array]) -> None:
+        self._channel.send("set_weights", weights)
         self.set_weights(weights)
 
 
-@contextmanager
-def leading() -> Iterator[CommandChannel]:
-    """However the chief ends, the others are told."""
-    orders = CommandChannel()
-    try:
-        yield orders
-    finally:
-        with suppress(tf.errors.OpError):  # the job has fallen apart already
-            orders.send("stop")
+def check_all_agree(hardware: Hardware, digest: str) -> None:
+    """Refuse on every process if their digests differ. Every process must call this."""
+    own, strategy = tf.constant(list(digest.encode()), tf.float32), hardware.strategy
 
+    def exchange() -> Tensor:
+        return strategy.run(lambda: tf.distribute.get_replica_context().all_gather(own[None], 0))
 
-def follow(
-    experiment: Experiment, join: Callable[[CommandChannel], tuple["Session", Prepared]]
-) -> None:
-    orders = CommandChannel()
-    try:
-        while (order := orders.receive())[0] != "stop":
-            name, *values = order
-            if name == "join":
-                session, prepared = join(orders)
-            elif name == "build":
-                session.build(experiment, prepared, *values)
-            elif name == "stage":
-                stage = experiment.stages[values[0]]
-                bench = session.bench_for(experiment, prepared, stage, _unpacked(values[1]))
-                engine, batches = bench.engine, bench.feed.training()
-            elif name == "restore":
-                engine.set_weights(_unpacked(values[0]))
-                engine.set_slots(_unpacked(values[1]))
-            elif name == "change":
-                engine.set_weights(_unpacked(values[0]))
-            elif name == "stream":
-                stream = engine.stream(batches, *values)
-            else:
-                engine.train(stream, stage.hparams, values[0], np.array(values[1]))
-    except tf.errors.OpError as error:
+    gathered = strategy.experimental_local_results(tf.function(exchange, autograph=False)())[0]
+    if (gathered.numpy() != own.numpy()).any():
         raise UserError(
-            f"This job has lost one of its tasks: {first_line(error)}",
-            "Start all its tasks again, and it resumes.",
-        ) from error
+            "The tasks of this job differ in their config or their data.",
+            "Run the same command on each, with the same files.",
+        )
 
 
-def packed(arrays: list[NDArray[Any]]) -> str:
+def _encode_array(array: Array) -> dict[str, str]:
     buffer = io.BytesIO()
-    np.savez(buffer, *arrays)
-    return base64.b64encode(buffer.getvalue()).decode()
+    np.save(buffer, array)
+    return {"npy": base64.b64encode(buffer.getvalue()).decode()}
 
 
-def _unpacked(text: str) -> list[NDArray[Any]]:
-    with np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False) as stored:
-        return [stored[name] for name in stored.files]
+def _decode_array(encoded: dict[str, str]) -> Array:
+    return np.asarray(np.load(io.BytesIO(base64.b64decode(encoded["npy"])), allow_pickle=False))

@@ -1,158 +1,159 @@
-"""The TensorFlow engine: our own train step, since `Model.fit` goes wrong under `tf.distribute`.
+"""The TensorFlow engine. It does not use `Model.fit`, which goes wrong under `tf.distribute`.
 
 Every hparam that does not change the graph enters the step as a tensor, so one trace serves all
 the trials that share a network, an optimizer and a batch size.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
+from tpuexp.catalog.optimizer import StepHParams
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.config.hparams import HParams
 from tpuexp.core.context import current_context
-from tpuexp.data.batches import TrainingBatches
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
-from tpuexp.training import optimizers
-from tpuexp.training.engines.base import Arrays, FirstCalls
-from tpuexp.training.engines.replicas import keep_replicas_in_step
-from tpuexp.training.engines.runners import compiled, needs_jit, runner
-from tpuexp.training.engines.tf_streams import stream_for
-from tpuexp.training.objective import Objective, piece_of
-from tpuexp.training.optimizers import Slots, StepHParams
-from tpuexp.typing import Batch, Tensor
+from tpuexp.training.engines.base import BatchSource, Engine, Runner
+from tpuexp.training.engines.factory import create_runner
+from tpuexp.training.engines.tf_replicas import run_on_replicas, stream_for, synchronize_layers
+from tpuexp.training.objective import Objective
+from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState
+from tpuexp.training.step import micro_batch, train_step
+from tpuexp.typing import Array, Batch, Tensor
 
-_LOSSES_KEPT = 512  # on the device, and so the most steps between two reads
+_LOSSES_KEPT = 512  # on the device, which makes it the most steps between two reads
 
 
-class TensorFlowEngine:
-    fewest_steps = 1
+class TensorFlowEngine(Engine):
+    """Keeps the `TrainState` in variables, and assigns each step's result to them."""
 
-    def __init__(self, objective: Objective, hardware: Hardware, pieces: int) -> None:
-        self._objective, self._hardware, self._pieces = objective, hardware, pieces
-        self._strategy, self._model = hardware.strategy, objective.parts.train_model
-        self._scorer = runner(objective.score, hardware, objective.variables)
+    def __init__(self, objective: Objective, hardware: Hardware, micro_batches: int) -> None:
+        super().__init__(objective, hardware, micro_batches)
+        self._strategy = hardware.strategy
+        self._scorer = create_runner(objective.score, hardware, objective.variables)
         self._weights = [variable.value for variable in self._model.trainable_variables]
+        self._optimizer_variables: dict[str, list[tf.Variable]] = {}
+        self._variable_pool: dict[tuple[object, ...], tf.Variable] = {}
         with self._strategy.scope():
-            self._slots = [
-                [tf.Variable(tf.zeros(w.shape, w.dtype), trainable=False) for w in self._weights]
-                for _ in range(2)
-            ]
-            self._loss_scale = tf.Variable(optimizers.FIRST_LOSS_SCALE, trainable=False)
+            self._loss_scale = tf.Variable(INITIAL_LOSS_SCALE, trainable=False)
             self._losses = tf.Variable(tf.zeros(_LOSSES_KEPT), trainable=False)
         # Off a TPU, neither XLA nor a loop in the step can hold an exchange between replicas.
-        self._exchanges = hardware.replicas > 1 and hardware.kind != "tpu"
-        is_synchronized = hardware.replicas > 1 and keep_replicas_in_step(self._model)
-        self._step, self._gradients = self._recorded_step, self._own_gradients
-        if hardware.replicas == 1 and needs_jit(hardware):
-            self._step = compiled(self._recorded_step, True)
-        elif needs_jit(hardware) and not is_synchronized:
-            self._gradients = compiled(self._own_gradients, True)
+        self._unrolls_micro_batches = hardware.replicas > 1 and hardware.kind != "tpu"
+        layers_exchange = hardware.replicas > 1 and synchronize_layers(self._model)
+        self._step, self._gradients = self._step_and_record_loss, self._replica_gradients
+        if hardware.replicas == 1 and _needs_jit(hardware):
+            self._step = _traced(self._step_and_record_loss, xla=True)
+        elif _needs_jit(hardware) and not layers_exchange:
+            self._gradients = _traced(self._replica_gradients, xla=True)
         self._steps = tf.function(self._many_steps, autograph=False)
-        self._first_calls = FirstCalls()
 
-    def stream(self, batches: TrainingBatches, seed: int, first_step: int) -> Any:
+    @property
+    def state(self) -> TrainState:
+        return _read(self._state_variables(self._optimizer_key, diverged=False))
+
+    def stream(self, batches: BatchSource, seed: int, first_step: int) -> Iterator[Batch]:
         return stream_for(self._hardware, batches, seed, first_step)
 
-    def train(
-        self, stream: Any, hparams: HParams, first_step: int, learning_rates: NDArray[Any]
-    ) -> NDArray[Any]:
-        table = optimizers.settings_table(hparams, first_step, learning_rates)
-        signature = tf.TensorSpec([None, len(StepHParams._fields)]), hparams.optimizer
-        with self._first_calls.as_tracing(hparams.optimizer, str(stream.element_spec)):
-            steps = self._steps.get_concrete_function(stream, *signature)
-            steps = partial(steps, stream, optimizer=hparams.optimizer)
-            calls = np.split(table, range(_LOSSES_KEPT, len(table), _LOSSES_KEPT))
-            return np.concatenate([self._call(steps, rows) for rows in calls])
+    def train(self, stream: tf.data.Iterator, rows: Array) -> Array:
+        optimizer = self._optimizer_key
+        rows_spec = tf.TensorSpec([None, len(StepHParams._fields)])
+        with self._first_calls.timed(optimizer, str(stream.element_spec)):
+            steps = self._steps.get_concrete_function(stream, rows_spec, optimizer)
+            steps = partial(steps, stream, optimizer=optimizer)
+            groups = np.split(rows, range(_LOSSES_KEPT, len(rows), _LOSSES_KEPT))
+            return np.concatenate([self._run_steps(steps, group) for group in groups])
 
-    def _call(self, steps: Callable[[Tensor], Tensor], rows: NDArray[Any]) -> NDArray[Any]:
+    def score(self, batch: Batch) -> BatchScores:
+        return BatchScores(**self._scorer(batch))
+
+    def one_step(
+        self, batch: Batch, row: Tensor, optimizer: str, diverged: Tensor = False
+    ) -> Tensor:
+        """Take one replica's step, and return the loss of all. `row` holds the `StepHParams`."""
+        variables = self._state_variables(optimizer, diverged)
+        before = variables
+
+        def compute_gradients(
+            state: TrainState, batch: Batch, hparams: StepHParams
+        ) -> tuple[TrainState, Tensor, list[Tensor]]:
+            nonlocal before
+            sums = self._gradients(batch, hparams.label_smoothing)
+            if self._hardware.replicas > 1:
+                sums = tf.distribute.get_replica_context().all_reduce("SUM", sums)
+            loss, *gradients = sums
+            # Read as late as possible, since on a parameter server other workers change them.
+            with tf.control_dependencies(gradients):
+                before = _read(state)
+            return before, loss, gradients
+
+        after, loss = train_step(
+            variables,
+            batch,
+            StepHParams(*tf.unstack(row)),
+            compute_gradients=compute_gradients,
+            optimizer=self._optimizers[optimizer],
+            is_float16=self._is_float16,
+            is_pruned=self._is_pruned,
+        )
+        self._assign_weights(before.weights, after.weights)
+        for variable, value in zip(variables.optimizer_state, after.optimizer_state, strict=True):
+            variable.assign(value)
+        if self._is_float16:
+            self._loss_scale.assign(after.loss_scale)
+        return loss
+
+    def _state_variables(self, optimizer: str, diverged: Tensor) -> TrainState:
+        return TrainState(
+            weights=self._weights,
+            non_trainable=[],  # Keras's layers assign these themselves
+            optimizer_state=self._optimizer_variables[optimizer],
+            loss_scale=self._loss_scale,
+            diverged=diverged,
+        )
+
+    def _assign_weights(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        for variable, value in zip(self._weights, new, strict=True):
+            variable.assign(value)
+
+    def _set_optimizer_state(self, arrays: Sequence[Array], loss_scale: float) -> None:
+        variables = []
+        for index, array in enumerate(arrays):
+            # Optimizers share variables, or a sweep over four would hold four states in memory.
+            key = index, array.shape, array.dtype
+            if key not in self._variable_pool:
+                with self._strategy.scope():
+                    zeros = tf.zeros(array.shape, array.dtype)
+                    self._variable_pool[key] = tf.Variable(zeros, trainable=False)
+            variables.append(self._variable_pool[key])
+            variables[-1].assign(array)
+        self._optimizer_variables[self._optimizer_key] = variables
+        self._loss_scale.assign(loss_scale)
+        self._losses.assign(tf.zeros(_LOSSES_KEPT))
+
+    def _run_steps(self, steps: Callable[[Tensor], Tensor], rows: Array) -> Array:
         began = time.perf_counter()
         waited = float(steps(tf.constant(rows)))
         sent = time.perf_counter()
         losses = np.asarray(self._losses.numpy()[-len(rows) :])
         ended = time.perf_counter()
-        # A wait for a batch costs nothing while the device has steps queued. It works off the
-        # queue after the last is sent, so a long end means that it was never idle.
+        # Waiting for a batch costs nothing while the device has steps queued. It works off the
+        # queue after the last step is sent, so a long wait at the end means that it was never idle.
         idle = ended - began - len(rows) * (ended - sent)
         current_context().timer.reassign(max(min(waited, idle), 0.0), "input")
         return losses
 
-    def score(self, batch: Batch) -> BatchScores:
-        return BatchScores(**self._scorer(batch))
-
-    def get_weights(self) -> Arrays:
-        return [np.array(variable.numpy()) for variable in self._model.variables]
-
-    def set_weights(self, weights: Arrays) -> None:
-        for variable, value in zip(self._model.variables, weights, strict=True):
-            variable.assign(value.astype(variable.dtype))
-
-    def change_weights(self, weights: Arrays) -> None:
-        self.set_weights(weights)
-
-    def get_slots(self) -> Arrays:
-        return [np.array(slot.numpy()) for slot in tf.nest.flatten([self._slots, self._loss_scale])]
-
-    def set_slots(self, slots: Arrays | None) -> None:
-        for position, slot in enumerate(tf.nest.flatten(self._slots)):
-            slot.assign(tf.zeros(slot.shape, slot.dtype) if slots is None else slots[position])
-        self._loss_scale.assign(optimizers.FIRST_LOSS_SCALE if slots is None else slots[-1])
-        self._losses.assign(tf.zeros(_LOSSES_KEPT))
-
-    def one_step(
-        self, batch: Batch, row: Tensor, optimizer: str, was_finite: Tensor = True
-    ) -> Tensor:
-        """One replica's step, which returns the loss of all. `row` holds the `StepHParams`."""
-        settings = StepHParams(*tf.unstack(row))
-        own = self._gradients(batch, settings.label_smoothing)
-        is_alone = self._hardware.replicas == 1
-        loss, *gradients = (
-            own if is_alone else tf.distribute.get_replica_context().all_reduce("SUM", own)
-        )
-        variables = list(zip(self._weights, *self._slots, strict=True))
-        with tf.control_dependencies(gradients):  # as late as can be, if others change them too
-            states = [Slots(*map(tf.convert_to_tensor, group)) for group in variables]
-        if self._hardware.precision == "float16":
-            scale = tf.convert_to_tensor(self._loss_scale)
-            updated, scale = optimizers.scaled_update(
-                optimizer, states, gradients, settings, scale, was_finite
-            )
-            self._loss_scale.assign(scale)
-            is_finite = was_finite
-        else:
-            updated, is_finite = optimizers.update(
-                optimizer, states, gradients, settings, was_finite
-            )
-        updated = self._objective.with_zeros_kept(states, updated)
-        for group, old, new in zip(variables, states, updated, strict=True):
-            self._assign(Slots(*group), old, new)
-        return optimizers.reported_loss(loss, is_finite)
-
-    def _recorded_step(self, batch: Batch, row: Tensor, optimizer: str) -> Tensor:
-        """The loss stays on the device, so that no step waits for the one before to be read."""
-        losses = tf.convert_to_tensor(self._losses)
-        loss = self.one_step(batch, row, optimizer, tf.math.is_finite(losses[-1]))
-        self._losses.assign(tf.concat([losses[1:], loss[None]], axis=0))
-        return loss
-
-    def _assign(self, variables: Slots, old: Slots, new: Slots) -> None:
-        for variable, value in zip(variables, new, strict=True):
-            variable.assign(value)
-
-    def _many_steps(self, stream: Any, rows: Tensor, optimizer: str) -> Tensor:
-        """Returns the seconds that it waited for batches."""
-        # Not among the arguments of `run`, all of which TPUStrategy turns into tensors.
+    def _many_steps(self, stream: Iterator[Batch], rows: Tensor, optimizer: str) -> Tensor:
+        """Take one step for each row, and return the seconds spent waiting for batches."""
+        # TPUStrategy turns every argument of `run` into a tensor, so the key cannot be one.
         step, clock = partial(self._step, optimizer=optimizer), _clock()
 
         def body(index: Tensor, waited: Tensor) -> tuple[Tensor, Tensor]:
-            with tf.control_dependencies([asked := clock()]):
+            asked = clock()
+            with tf.control_dependencies([asked]):
                 batch = next(stream)
             with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
                 waited += clock() - asked
@@ -162,41 +163,78 @@ class TensorFlowEngine:
         count, start = tf.shape(rows)[0], (0, tf.zeros((), tf.float64))
         return tf.while_loop(lambda index, _: index < count, body, start, parallel_iterations=1)[1]
 
-    def _own_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
-        """The loss and then the gradients, summed over the pieces one after another."""
-        batch = transform_batch(batch, self._objective.features)
-        if self._pieces == 1:
-            return self._piece_gradients(batch, smoothing)
+    def _step_and_record_loss(self, batch: Batch, row: Tensor, optimizer: str) -> Tensor:
+        """The loss stays on the device, so that no step waits for the one before it to be read."""
+        losses = tf.convert_to_tensor(self._losses)
+        loss = self.one_step(batch, row, optimizer, ~tf.math.is_finite(losses[-1]))
+        self._losses.assign(tf.concat([losses[1:], loss[None]], axis=0))
+        return loss
 
-        def add(number: Any, sums: list[Tensor]) -> tuple[Any, list[Tensor]]:
-            with tf.control_dependencies(sums):
-                piece = keras.tree.map_structure(tf.identity, piece_of(batch, number, self._pieces))
-            more = self._piece_gradients(piece, smoothing)
-            return number + 1, [total + own for total, own in zip(sums, more, strict=True)]
+    def _replica_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
+        """Return the loss followed by the gradients, each summed over the micro-batches."""
+        batch, count = transform_batch(batch, self._objective.features), self._micro_batches
+        if count == 1:
+            return self._micro_batch_gradients(batch, smoothing)
+
+        def add(index: Tensor, sums: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            with tf.control_dependencies(sums):  # one at a time, which is what saves memory
+                examples = keras.tree.map_structure(tf.identity, micro_batch(batch, index, count))
+            terms = self._micro_batch_gradients(examples, smoothing)
+            return index + 1, [total + term for total, term in zip(sums, terms, strict=True)]
 
         sums = [tf.zeros(()), *(tf.zeros(w.shape, w.dtype) for w in self._weights)]
-        if not self._exchanges:
-            pieces = self._pieces
-            return list(
-                tf.while_loop(lambda n, _: n < pieces, add, (0, sums), parallel_iterations=1)[1]
-            )
-        for number in range(self._pieces):
-            _, sums = add(number, sums)
-        return sums
+        if self._unrolls_micro_batches:
+            for index in range(count):
+                _, sums = add(index, sums)
+        else:
+            _, sums = tf.while_loop(lambda i, _: i < count, add, (0, sums), parallel_iterations=1)
+        return list(sums)
 
-    def _piece_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
-        inputs, parts = self._objective.boundary(batch), self._hardware.replicas * self._pieces
+    def _micro_batch_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
+        inputs = self._objective.apply_frozen(batch["inputs"])
+        shares = self._hardware.replicas * self._micro_batches
         with tf.GradientTape() as tape:
-            loss = self._objective.training_loss(batch, inputs, smoothing, parts)
-            scaled = loss * self._loss_scale if self._hardware.precision == "float16" else loss
+            loss = self._objective.training_loss(batch, inputs, smoothing, shares)
+            scaled = loss * self._loss_scale if self._is_float16 else loss
         gradients = tape.gradient(scaled, self._weights, unconnected_gradients="zero")
         return [loss, *map(tf.convert_to_tensor, gradients)]
+
+
+def tensorflow_runner(
+    function: Runner, hardware: Hardware, input_signature: Sequence[object] | None
+) -> Runner:
+    traced = _traced(function, xla=_needs_jit(hardware), input_signature=input_signature)
+    if hardware.kind == "tpu" or (hardware.replicas > 1 and not spans_processes(hardware)):
+        traced = _traced(partial(run_on_replicas, traced, hardware.strategy), xla=False)
+    return lambda batch: tf.nest.map_structure(lambda result: result.numpy(), traced(batch))
+
+
+def spans_processes(hardware: Hardware) -> bool:
+    """If so, only the train steps are distributed, and the chief does the rest by itself."""
+    kinds = tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.ParameterServerStrategy
+    return isinstance(hardware.strategy, kinds)
+
+
+def _needs_jit(hardware: Hardware) -> bool:
+    return hardware.xla and hardware.kind != "tpu"  # TPUStrategy compiles whatever it runs
+
+
+def _traced(
+    function: Callable[..., Tensor], *, xla: bool, input_signature: Sequence[object] | None = None
+) -> tf.types.experimental.PolymorphicFunction:
+    # Not False, since a TPU refuses to call a function that is marked as never to be compiled.
+    return tf.function(function, input_signature, jit_compile=xla or None, autograph=False)
+
+
+def _read(variables: TrainState) -> TrainState:
+    values: TrainState = tf.nest.map_structure(tf.convert_to_tensor, variables)
+    return values
 
 
 def _clock() -> Callable[[], Tensor]:
     with tf.init_scope():
         try:
             tf.timestamp()
-        except tf.errors.FailedPreconditionError:  # under TF_DETERMINISTIC_OPS
+        except tf.errors.FailedPreconditionError:  # TF_DETERMINISTIC_OPS forbids it
             return lambda: tf.zeros((), tf.float64)
     return lambda: tf.timestamp()

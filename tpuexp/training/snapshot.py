@@ -1,24 +1,27 @@
-"""A look inside a network in training. It runs eagerly on copies, and so changes nothing."""
+"""Looks inside a network in training, for probes and to explain a divergence.
+
+It runs eagerly on copies of the variables, so it changes nothing.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
 from tpuexp.catalog.feature import Features
 from tpuexp.network.blocks import sorted_nodes
 from tpuexp.network.step_inputs import transform_batch
-from tpuexp.training.objective import Objective, plain_losses
-from tpuexp.typing import Batch, Tensor
+from tpuexp.training.objective import Objective, example_losses
+from tpuexp.typing import Array, Batch, Tensor
 
-_ROWS = 32  # at once: every layer's output is held
+_EXAMPLES_AT_ONCE = 32  # few, because every layer's output is held in memory
 
 
-class Snapshot:
+class NetworkSnapshot:
+    """The implementation of `tpuexp.Snapshot`. `read_batch` gives the last batch, with its ids."""
+
     def __init__(
         self, objective: Objective, read_batch: Callable[[], Batch], smoothing: float
     ) -> None:
@@ -26,27 +29,27 @@ class Snapshot:
         self._read_batch, self._smoothing = read_batch, smoothing
         self._values = {id(v): ops.convert_to_tensor(v.numpy()) for v in objective.variables}
 
-    def weights(self) -> dict[Any, list[Any]]:
+    def weights(self) -> dict[keras.Layer, list[Array]]:
         return self._by_layer(self._values)
 
-    def gradients(self, batch: Batch | None = None) -> dict[Any, list[Any]]:
-        batch = dict(batch or next(self._pieces()))
-        rows = len(keras.tree.flatten(batch)[0])
-        factor = len(self._batch["ids"]) / rows
+    def gradients(self, batch: Batch | None = None) -> dict[keras.Layer, list[Array]]:
+        batch = (batch or next(self._micro_batches())).copy()
+        # The examples' weights are shares of the whole batch, and this is only a part of it.
+        factor = len(self._last_batch[0]) / len(keras.tree.flatten(batch)[0])
         batch["weights"] = {name: factor * share for name, share in batch["weights"].items()}
         keys = list(map(id, self._model.trainable_variables))
 
         def loss(values: list[Tensor]) -> Tensor:
             with self._scope(dict(zip(keys, values, strict=True))):
-                inputs = self._objective.boundary(batch)
+                inputs = self._objective.apply_frozen(batch["inputs"])
                 return self._objective.training_loss(batch, inputs, self._smoothing, 1)
 
-        found = _gradient(loss, [self._values[key] for key in keys])
-        return self._by_layer(dict(zip(keys, found, strict=True)))
+        gradients = _gradient(loss, [self._values[key] for key in keys])
+        return self._by_layer(dict(zip(keys, gradients, strict=True)))
 
-    def activations(self, batch: Batch | None = None) -> Iterator[tuple[Any, Any]]:
-        batch = batch or next(self._pieces())
-        inputs = self._objective.fed(batch, self._boundary(batch))
+    def activations(self, batch: Batch | None = None) -> Iterator[tuple[keras.Layer, Array]]:
+        batch = batch or next(self._micro_batches())
+        inputs = self._objective.with_teacher_forcing(batch, self._apply_frozen(batch))
         tensors = dict(zip(map(id, self._model.inputs), inputs, strict=True))
         for node in sorted_nodes(self._model):
             arguments, options = node.arguments.fill_in(tensors)
@@ -59,54 +62,55 @@ class Snapshot:
 
     def losses(self) -> list[tuple[str, float]]:
         losses: list[float] = []
-        for batch in self._pieces():
+        for batch in self._micro_batches():
+            inputs = self._apply_frozen(batch)
             with self._scope({}):
-                inputs = self._objective.boundary(batch)
-                scores = self._objective.taught(batch, inputs, training=False)
-            by_output = plain_losses(self._objective.features, batch, scores)
+                scores = self._objective.loss_scores(batch, inputs, training=False)
+            by_output = example_losses(self._objective.features, batch, scores)
             losses += _as_array(sum(by_output.values())).tolist()
-        ids = (name.decode().replace(Features.id_separator, " ") for name in self._batch["ids"])
-        is_real = np.any([share > 0 for share in self._batch["weights"].values()], axis=0)
+        ids, batch = self._last_batch
+        is_real = np.any([share > 0 for share in batch["weights"].values()], axis=0)
         return [(i, loss) for i, loss, real in zip(ids, losses, is_real, strict=True) if real]
 
     def first_not_finite(self) -> str:
-        """Where the numbers first break on this batch, in words; empty if that does not recur."""
-        broken = {layer for layer, own in self.weights().items() if not _is_finite(own)}
-        for batch in self._pieces():
-            if not _is_finite(list(map(_as_array, self._boundary(batch)))):
+        """Name the first values that are not finite on this batch. It is empty if all are."""
+        broken = {layer for layer, weights in self.weights().items() if not _is_finite(weights)}
+        for batch in self._micro_batches():
+            if not _is_finite(list(map(_as_array, self._apply_frozen(batch)))):
                 return "the input of the layers that train"
             for layer, output in self.activations(batch):
                 if layer in broken or not _is_finite([output]):
                     return f"the {'weights' if layer in broken else 'output'} of {layer.name}"
-        for batch in self._pieces():
-            for layer, own in reversed(self.gradients(batch).items()):
-                if not _is_finite([np.square(gradient).sum() for gradient in own]):
+        for batch in self._micro_batches():
+            for layer, gradients in reversed(self.gradients(batch).items()):
+                if not _is_finite([np.square(gradient).sum() for gradient in gradients]):
                     return f"the gradient of {layer.name}"
         return ""
 
     @cached_property
-    def _batch(self) -> Batch:
-        batch = dict(keras.tree.map_structure(np.asarray, self._read_batch()))
-        ids, tensors = batch.pop("ids"), keras.tree.map_structure(ops.convert_to_tensor, batch)
-        finished = transform_batch(tensors, self._objective.features)
-        return dict(keras.tree.map_structure(np.asarray, finished), ids=ids)
+    def _last_batch(self) -> tuple[list[str], Batch]:
+        arrays = keras.tree.map_structure(np.asarray, self._read_batch())
+        ids = [name.decode().replace(Features.id_separator, " ") for name in arrays.pop("ids")]
+        tensors = keras.tree.map_structure(ops.convert_to_tensor, arrays)
+        batch = transform_batch(tensors, self._objective.features)
+        return ids, keras.tree.map_structure(np.asarray, batch)
 
-    def _boundary(self, batch: Batch) -> list[Tensor]:
+    def _apply_frozen(self, batch: Batch) -> list[Tensor]:
         with self._scope({}):
-            return self._objective.boundary(batch)
+            return self._objective.apply_frozen(batch["inputs"])
 
-    def _pieces(self) -> Iterator[Batch]:
-        batch = {key: values for key, values in self._batch.items() if key != "ids"}
-        for start in range(0, len(self._batch["ids"]), _ROWS):
-            rows = slice(start, start + _ROWS)
+    def _micro_batches(self) -> Iterator[Batch]:
+        ids, batch = self._last_batch
+        for start in range(0, len(ids), _EXAMPLES_AT_ONCE):
+            rows = slice(start, start + _EXAMPLES_AT_ONCE)
             yield keras.tree.map_structure(lambda v, at=rows: ops.convert_to_tensor(v[at]), batch)
 
-    def _scope(self, changed: dict[int, Tensor]) -> Any:
+    def _scope(self, changed: dict[int, Tensor]) -> keras.StatelessScope:
         values = self._values | changed
         mapping = [(variable, values[id(variable)]) for variable in self._objective.variables]
         return keras.StatelessScope(mapping, collect_losses=True)
 
-    def _by_layer(self, values: dict[int, Tensor]) -> dict[Any, list[Any]]:
+    def _by_layer(self, values: dict[int, Tensor]) -> dict[keras.Layer, list[Array]]:
         layers = dict.fromkeys(node.operation for node in sorted_nodes(self._model))
         return {
             layer: [_as_array(values[id(weight)]) for weight in layer.trainable_weights]
@@ -120,6 +124,8 @@ def _gradient(function: Callable[[list[Tensor]], Tensor], values: list[Tensor]) 
         import jax
 
         return list(jax.grad(function)(values))
+    import tensorflow as tf
+
     with tf.GradientTape() as tape:
         tape.watch(values)
         result = function(values)
@@ -127,9 +133,9 @@ def _gradient(function: Callable[[list[Tensor]], Tensor], values: list[Tensor]) 
     return list(map(tf.convert_to_tensor, gradients))
 
 
-def _as_array(tensor: Tensor) -> Any:
-    return ops.convert_to_numpy(ops.cast(tensor, "float32"))
+def _as_array(tensor: Tensor) -> Array:
+    return np.asarray(ops.convert_to_numpy(ops.cast(tensor, "float32")))
 
 
-def _is_finite(arrays: Sequence[Any]) -> bool:
+def _is_finite(arrays: Sequence[Array]) -> bool:
     return all(np.isfinite(array).all() for array in arrays)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.ops import gen_dataset_ops as ops
 from tpuexp.config.hparams import Augmentation
 from tpuexp.data.batches import EvaluationBatches, TrainingBatches
-from tpuexp.training.engines.tf_streams import stream_for
+from tpuexp.training.engines.tf_replicas import stream_for
 
 def telling(make):
     def told(dataset, *arguments, **options):
