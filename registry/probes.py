@@ -1,13 +1,17 @@
-"""What `tpuexp watch` can ask of a running job."""
+"""The built-in probes, with which `tpuexp watch` looks inside a running job."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tpuexp import Probe, Snapshot, register
+from tpuexp.typing import Array
 
-Rows = Sequence[Mapping[str, str | float]]
+if TYPE_CHECKING:
+    import keras
+
+Table = Sequence[Mapping[str, str | float]]
 
 _WORST_SHOWN = 12
 
@@ -16,20 +20,19 @@ _WORST_SHOWN = 12
 class Gradients(Probe):
     """The norm of each layer's gradient, and that as a share of its weights' norm."""
 
-    def measure(self, snapshot: Snapshot) -> Rows:
-        weights = snapshot.weights()
-        return [
-            {"layer": layer.name, "norm": _norm(own), "to weights": _norm(own) / size}
-            for layer, own in snapshot.gradients().items()
-            for size in [_norm(weights[layer]) or float("nan")]
-        ]
+    def measure(self, snapshot: Snapshot) -> Table:
+        weights, rows = snapshot.weights(), []
+        for layer, gradients in snapshot.gradients().items():
+            norm, weight_norm = _norm(gradients), _norm(weights[layer]) or float("nan")
+            rows.append({"layer": layer.name, "norm": norm, "to weights": norm / weight_norm})
+        return rows
 
 
 @register("weights")
 class Weights(Probe):
     """The norm of each layer's weights, and the largest of them."""
 
-    def measure(self, snapshot: Snapshot) -> Rows:
+    def measure(self, snapshot: Snapshot) -> Table:
         return [
             {
                 "layer": layer.name,
@@ -45,7 +48,7 @@ class Weights(Probe):
 class Dead(Probe):
     """The units of each ReLU that no example of the batch turns on."""
 
-    def measure(self, snapshot: Snapshot) -> Rows:
+    def measure(self, snapshot: Snapshot) -> Table:
         rows: list[dict[str, str | float]] = []
         for layer, output in snapshot.activations():
             if _is_relu(layer):
@@ -60,16 +63,16 @@ class Dead(Probe):
 class Worst(Probe):
     """The examples of the last batch with the highest loss."""
 
-    def measure(self, snapshot: Snapshot) -> Rows:
+    def measure(self, snapshot: Snapshot) -> Table:
         worst = sorted(snapshot.losses(), key=lambda pair: -pair[1])[:_WORST_SHOWN]
         return [{"id": name, "loss": loss} for name, loss in worst]
 
 
-def _norm(arrays: Sequence[Any]) -> float:
+def _norm(arrays: Sequence[Array]) -> float:
     return float(np.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays)))
 
 
-def _is_relu(layer: Any) -> bool:
+def _is_relu(layer: "keras.Layer") -> bool:
     activation = getattr(getattr(layer, "activation", None), "__name__", "")
     is_plain = type(layer).__name__ == "ReLU" and not layer.negative_slope
     return is_plain or activation in ("relu", "relu6")

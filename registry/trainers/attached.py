@@ -1,4 +1,4 @@
-"""Which accelerators a machine has, told from files and variables. Nothing asks the network."""
+"""Finds a machine's accelerators from its files and variables, without asking the network."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ _TPU_CHIPS = {
 
 
 def tpu_chips() -> list[str]:
-    """The generation of each TPU chip in this machine."""
+    """Return the generation of each TPU chip in this machine."""
     devices = (
         vendor.with_name("device").read_text().strip()
         for vendor in sorted(PCI_DEVICES.glob("*/vendor"))
@@ -40,7 +40,7 @@ def pod_name() -> str | None:
 
 
 def nvidia_gpus() -> list[str]:
-    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    """Return the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     count = len(list(DEVICE_FILES.glob("nvidia[0-9]*"))) or _gpus_under_wsl()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not count:

@@ -1,23 +1,28 @@
+"""The trainers that spread one run over the machines in TF_CONFIG."""
+
 import socket
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from tpuexp import ConfigError, Hardware, Trainer, UserError, notify, register
 
 from .devices import has_gpu, open_cpus, open_gpus
 from .local import Mirrored
-from .tf_config import Job
+from .tf_config import TfConfig
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _POLL_SECONDS = 0.5
-_POLLS_MISSED = 6
+_MAX_MISSED_POLLS = 6
 
 
 @dataclass(kw_only=True)
-class _InAJob(Trainer):
+class _ClusterTrainer(Trainer):
     @property
-    def _job(self) -> Job:
-        return Job.from_environment(self.name)
+    def _job(self) -> TfConfig:
+        return TfConfig.from_environment(self.name)
 
     def worker_environments(self, workers: int) -> list[dict[str, str]]:
         raise ConfigError(
@@ -27,7 +32,7 @@ class _InAJob(Trainer):
             key="trainer",
         )
 
-    def _resolver(self, gpus: int) -> Any:
+    def _resolver(self, gpus: int) -> "tf.distribute.cluster_resolver.ClusterResolver":
         import tensorflow as tf
 
         job = self._job
@@ -41,7 +46,7 @@ class _InAJob(Trainer):
 
 
 @register("multi_worker")
-class MultiWorker(_InAJob):
+class MultiWorker(_ClusterTrainer):
     """The machines in TF_CONFIG, in step by all-reduce. Run the same command on each."""
 
     def check(self) -> None:
@@ -59,26 +64,24 @@ class MultiWorker(_InAJob):
         if self.role() == "alone":
             return Mirrored(devices=self.devices).connect()
         tasks = 1 + self._job.count("worker")
-        each = self.devices and max(self.devices // tasks, 1)
-        gpus = len(open_gpus(each) if has_gpu() else ())
+        per_task = max(self.devices // tasks, 1) if self.devices else None
+        gpus = len(open_gpus(per_task)) if has_gpu() else 0
         if not gpus:
             open_cpus(1)
         strategy = tf.distribute.MultiWorkerMirroredStrategy(self._resolver(gpus))
-        description = f"{tasks} workers, each with " + (
-            f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "a CPU"
-        )
-        return Hardware("gpu" if gpus else "cpu", description, strategy)
+        devices = {0: "a CPU", 1: "1 GPU"}.get(gpus, f"{gpus} GPUs")
+        return Hardware("gpu" if gpus else "cpu", f"{tasks} workers, each with {devices}", strategy)
 
 
 @register("parameter_server")
-class ParameterServer(_InAJob):
+class ParameterServer(_ClusterTrainer):
     """The machines in TF_CONFIG: workers step at their own pace; servers hold the weights."""
 
     def check(self) -> None:
         if not (self._job.count("ps") and self._job.count("worker")):
             raise UserError(
                 "trainer=parameter_server needs a chief, a worker and a ps in TF_CONFIG.",
-                "If it names no chief, the first worker is that, and takes no steps.",
+                "If it names no chief, the first worker becomes the chief, and takes no steps.",
             )
         if self.xla is True:
             raise ConfigError("XLA cannot reach weights on another machine.", key="trainer.xla")
@@ -92,10 +95,10 @@ class ParameterServer(_InAJob):
     def connect(self) -> Hardware:
         import tensorflow as tf
 
-        gpus, job = len(open_gpus(1) if has_gpu() else ()), self._job
+        gpus = len(open_gpus(1)) if has_gpu() else 0
         strategy = tf.distribute.ParameterServerStrategy(self._resolver(gpus))
-        counts = (f"{job.count(name)} {name}" for name in ("worker", "ps"))
-        return Hardware("gpu" if gpus else "cpu", "{} and {} tasks".format(*counts), strategy)
+        description = f"{self._job.count('worker')} worker and {self._job.count('ps')} ps tasks"
+        return Hardware("gpu" if gpus else "cpu", description, strategy)
 
     def serve(self) -> None:
         import tensorflow as tf
@@ -108,13 +111,13 @@ class ParameterServer(_InAJob):
         )
         notify(f"Serving as {job.task} {job.index} at {server.target}, until the chief ends.")
         host, _, port = job.cluster["chief"][0].rpartition(":")
-        _outlive((host.strip("[]"), int(port)))
+        _wait_for_end_of((host.strip("[]"), int(port)))
 
 
-def _outlive(address: tuple[str, int]) -> None:
+def _wait_for_end_of(address: tuple[str, int]) -> None:
     """TensorFlow's servers run for ever, so a task watches the chief's port come and go."""
-    missed = None
-    while missed is None or missed < _POLLS_MISSED:
+    missed = None  # until the chief has been seen
+    while missed is None or missed < _MAX_MISSED_POLLS:
         try:
             socket.create_connection(address, timeout=10).close()
             missed = 0

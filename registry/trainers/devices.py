@@ -1,17 +1,20 @@
 """Opens a machine's CPUs and GPUs for TensorFlow."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tpuexp import ConfigError, UserError
 
 from . import attached
 
+if TYPE_CHECKING:
+    import tensorflow as tf
+
 CUDA_HINT = "TensorFlow needs CUDA's libraries. In tpuexp's folder: pip install '.[gpu]'"
 
 
 def open_cpus(count: int) -> list[str]:
-    """The CPU as `count` logical devices, with any GPU hidden."""
+    """Split the CPU into `count` logical devices, hide any GPU, and return the devices' names."""
     import tensorflow as tf
 
     with contextlib.suppress(RuntimeError):  # the devices are open already
@@ -24,8 +27,8 @@ def open_cpus(count: int) -> list[str]:
     return [f"CPU:{index}" for index in range(count)]
 
 
-def open_gpus(count: int | None) -> list[Any]:
-    """The first `count` GPUs, or all."""
+def open_gpus(count: int | None) -> "list[tf.config.PhysicalDevice]":
+    """Open the first `count` GPUs, or all of them."""
     import tensorflow as tf
 
     gpus = tf.config.list_physical_devices("GPU")
@@ -50,7 +53,7 @@ def has_gpu() -> bool:
 
 
 def gpu_shares(workers: int, each: int | None) -> list[dict[str, str]]:
-    """The workers of a sweep take the machine's GPUs in turn; by default, equal shares of all."""
+    """Give each worker of a sweep `each` GPUs in turn. By default they share all of them equally."""
     gpus = attached.nvidia_gpus()
     if not gpus:
         return [{} for _ in range(workers)]

@@ -1,3 +1,5 @@
+"""The trainers for one machine's CPU and GPUs, and `trainer=auto`, which chooses among all."""
+
 from collections.abc import Mapping
 
 from tpuexp import Hardware, HostGroup, Trainer, UserError, notify, register
@@ -17,14 +19,12 @@ class Cpu(Trainer):
         import tensorflow as tf
 
         cpus = open_cpus(self.devices or 1)
-        if tf.config.list_logical_devices("GPU") or len(tf.config.list_logical_devices()) < len(
-            cpus
-        ):
+        has_other_devices = len(tf.config.list_logical_devices()) < len(cpus)
+        if has_other_devices or tf.config.list_logical_devices("GPU"):
             raise UserError("This process has opened other devices already. Start a new one.")
         if len(cpus) > 1:
-            return Hardware(
-                "cpu", f"{len(cpus)} logical CPUs", tf.distribute.MirroredStrategy(cpus)
-            )
+            strategy = tf.distribute.MirroredStrategy(cpus)
+            return Hardware("cpu", f"{len(cpus)} logical CPUs", strategy)
         # XLA is no faster here, and often several times slower: benchmarks/step_time.py.
         return Hardware("cpu", "CPU", tf.distribute.get_strategy())
 
@@ -108,8 +108,9 @@ class Auto(Trainer):
     def _accelerator(self) -> Trainer:
         if needs_jax():
             return Jax(devices=self.devices)
-        kind = Tpu if _is_pod_client() else OwnChips if attached.tpu_chips() else Gpu
-        return kind(devices=self.devices)
+        if _is_pod_client():
+            return Tpu(devices=self.devices)
+        return (OwnChips if attached.tpu_chips() else Gpu)(devices=self.devices)
 
 
 def _is_pod_client() -> bool:

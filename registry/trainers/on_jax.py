@@ -1,3 +1,5 @@
+"""The trainer that runs the network through JAX, on one machine or several."""
+
 import contextlib
 import re
 import sys
@@ -125,8 +127,8 @@ class Jax(Trainer):
         try:
             hosts = jax.process_count()
             # Host by host, so that each host's share of a batch is one stretch of it.
-            each = self.devices and max(self.devices // hosts, 1)
-            devices = [own for host in range(hosts) for own in jax.local_devices(host)[:each]]
+            per_host = max(self.devices // hosts, 1) if self.devices else None
+            devices = [own for host in range(hosts) for own in jax.local_devices(host)[:per_host]]
         except RuntimeError as error:
             raise UserError(
                 f"JAX cannot open its devices: {str(error).strip().splitlines()[0][:300]}",
@@ -141,10 +143,10 @@ class Jax(Trainer):
             notify(
                 "This machine has a GPU that is not used: pip install 'jax[cuda12]'", warning=True
             )
+        description = f"JAX on {len(devices)} × {devices[0].device_kind}"
         return Hardware(
             kind,
-            f"JAX on {len(devices)} × {devices[0].device_kind}"
-            + (f", on {hosts} hosts" if hosts > 1 else ""),
+            f"{description}, on {hosts} hosts" if hosts > 1 else description,
             strategy=None,
             xla=True,
             precision="bfloat16" if kind == "tpu" else "float32",

@@ -11,7 +11,7 @@ _LOOKUP_PACKAGES = ("google-api-python-client", "oauth2client")
 @dataclass(frozen=True)
 class Pod:
     name: str
-    """Or its servers' addresses, which need no looking up."""
+    """The pod's name, or else its servers' grpc:// addresses, which need no lookup."""
     zone: str | None
     project: str | None
 
@@ -21,14 +21,13 @@ class Pod:
         return cls(name, zone, project) if (name := attached.pod_name()) else None
 
     def missing(self) -> list[str]:
-        """What this machine lacks to be the pod's client."""
-        is_looked_up = not self.name.startswith("grpc://")
-        packages = ("tensorflow-tpu", *_LOOKUP_PACKAGES * is_looked_up)
-        needs = {f"the package {name}": attached.is_installed(name) for name in packages}
-        if is_looked_up:
+        """Return what this machine lacks to be the pod's client."""
+        needs = {"the package tensorflow-tpu": attached.is_installed("tensorflow-tpu")}
+        if not self.name.startswith("grpc://"):
+            needs |= {f"the package {n}": attached.is_installed(n) for n in _LOOKUP_PACKAGES}
             needs["TPU_ZONE, the pod's zone"] = bool(self.zone)
             needs["GOOGLE_CLOUD_PROJECT, its project"] = bool(self.project)
-        # file:// says that a folder is mounted on all of them.
+        # With file://, the user says that the folder is mounted on all of the pod's machines.
         is_shared = os.environ.get("TPUEXP_CACHE", "").startswith(("gs://", "file://"))
         needs["TPUEXP_CACHE=gs://BUCKET/cache, where its machines read the shards"] = is_shared
         return [need for need, is_met in needs.items() if not is_met]

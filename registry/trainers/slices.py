@@ -14,7 +14,7 @@ _PORT = 8482
 
 
 def own_slice() -> HostGroup | None:
-    """None on a slice of one machine, or if this one is told to use its chips alone."""
+    """Return None on a slice of one machine, or if this one is told to use only its own chips."""
     if not attached.tpu_chips() or os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":
         return None
     # Kubernetes and Vertex AI set variables. A plain TPU VM has only its metadata.

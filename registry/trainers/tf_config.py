@@ -1,4 +1,4 @@
-"""TF_CONFIG: the tasks of a job, and which of them this process is."""
+"""Reads TF_CONFIG, which lists the tasks of a job and says which of them this process is."""
 
 import json
 import os
@@ -15,14 +15,14 @@ _JOBS = ("chief", "worker", "ps")
 
 
 @dataclass(frozen=True)
-class Job:
+class TfConfig:
     cluster: dict[str, list[str]]
-    """It always has a chief. If none was named, that is the first worker."""
+    """The addresses by job name. If no chief was named, the first worker has become one."""
     task: str
     index: int
 
     @classmethod
-    def from_environment(cls, trainer: str) -> "Job":
+    def from_environment(cls, trainer: str) -> "TfConfig":
         text = os.environ.get("TF_CONFIG")
         if not text:
             raise UserError(f"trainer={trainer} needs TF_CONFIG, such as:", f"  {_EXAMPLE}")

@@ -1,15 +1,20 @@
+"""The trainer that drives a TPU through TensorFlow's `TPUStrategy`."""
+
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tpuexp import ConfigError, Hardware, Trainer, UserError, register
 
 from . import attached
 from .pod import Pod
 
-# The builds share their files, so all must go before one is installed. This one holds protobuf
-# back, and what gcsfs uses must follow.
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+# TensorFlow's builds share their files, so all must go before one is installed. This build needs
+# an older protobuf, so gcsfs is installed with it, to get versions that work with that protobuf.
 TENSORFLOW_RECIPE = (
     "pip uninstall -y tensorflow tensorflow-cpu tensorflow-tpu"
     " && pip install tensorflow-tpu==2.19.1 gcsfs"
@@ -31,12 +36,13 @@ class Tpu(Trainer):
         if "7x" in attached.tpu_chips():
             raise UserError("TensorFlow cannot drive a TPU7x. Use trainer=jax:", f"  {JAX_RECIPE}")
         if pod and (missing := pod.missing()):
+            advice = ["recipes/pod-client.sh, in tpuexp's folder, sets all of it up."]
+            if attached.tpu_chips():
+                advice.append("For this machine's own chips alone, set TPU_NAME=local.")
             raise UserError(
                 f"To drive the pod {pod.name}, which TPU_NAME names, this machine lacks:",
                 *(f"  {need}" for need in missing),
-                "recipes/pod-client.sh, in tpuexp's folder, sets all of it up.",
-                *["For this machine's own chips alone, set TPU_NAME=local."]
-                * bool(attached.tpu_chips()),
+                *advice,
             )
         if not attached.is_installed("tensorflow-tpu"):
             raise UserError(
@@ -44,7 +50,7 @@ class Tpu(Trainer):
                 "In tpuexp's folder, one of these makes an environment that can:",
                 "  for trainer=tpu:  recipes/tpu-vm-tensorflow.sh",
                 "  for trainer=jax:  recipes/tpu-vm-jax.sh",
-                "`tpuexp doctor` tells how to mend this one. To do without, use trainer=cpu.",
+                "`tpuexp doctor` tells how to fix this one. To do without, use trainer=cpu.",
             )
 
     def is_accelerated(self) -> bool:
@@ -73,7 +79,7 @@ class Tpu(Trainer):
 
         try:
             if pod := self._pod():
-                resolver = _joined(pod)
+                resolver = _connect_to(pod)
             else:
                 resolver = tf.distribute.cluster_resolver.TPUClusterResolver("local")
             tf.tpu.experimental.initialize_tpu_system(resolver)
@@ -97,7 +103,7 @@ class OwnChips(Tpu):
         return None
 
 
-def _joined(pod: Pod) -> Any:
+def _connect_to(pod: Pod) -> "tf.distribute.cluster_resolver.TPUClusterResolver":
     import tensorflow as tf
 
     try:
@@ -105,7 +111,7 @@ def _joined(pod: Pod) -> Any:
             pod.name, zone=pod.zone, project=pod.project
         )
         tf.config.experimental_connect_to_cluster(resolver)
-    except Exception as error:  # Google's clients each have their own
+    except Exception as error:  # each of Google's clients raises its own types
         raise UserError(
             f"Cannot reach the pod {pod.name}: {_reason(error)}",
             "Check TPU_NAME, TPU_ZONE and GOOGLE_CLOUD_PROJECT, and this machine's credentials.",

@@ -13,7 +13,7 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from tpuexp import events
+from tpuexp.core import events
 from tpuexp.runs.result import FORMAT
 
 from commands import finish, history_of, start, tpuexp, wait_until, write

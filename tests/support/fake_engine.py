@@ -62,7 +62,9 @@ def fake_loop(state=None, scores=None, **hparams):
     return Loop(
         engine=engine,
         batches=BATCHES,
-        stage=Stage("", 0, HParams(**{"epochs": 4, "batch_size": 8, "learning_rate": 0.05} | hparams)),
+        stage=Stage(
+            "", 0, HParams(**{"epochs": 4, "batch_size": 8, "learning_rate": 0.05} | hparams)
+        ),
         state=state,
         run=TrainingRun(folder=Path("run"), config={"seed": 0}, metric="loss"),
         validate=validate,

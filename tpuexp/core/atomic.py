@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes files and folders so that they appear whole or not at all."""
 
 import json
 import os
@@ -7,7 +7,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _PARTIAL = ".partial-"
 # These have no folders, and an object that is sent from a file appears only once all is sent.
@@ -40,7 +43,7 @@ def is_object_store(url: str) -> bool:
     return url.partition("://")[0] in _OBJECT_STORES
 
 
-def upload(file: Path, files: Any, target: str) -> None:
+def upload(file: Path, files: "AbstractFileSystem", target: str) -> None:
     """Send a finished file to a path of the fsspec file system `files`.
 
     Never open a URL to write: closing it commits what is there, even after an error or Ctrl-C.
@@ -65,7 +68,7 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
