@@ -11,7 +11,7 @@ _MODULES = {
     "features.scalar": "category date number vector",
     "features.sequence": "label_set text timeseries",
     "models": "auto cnn dense hub keras_backbones transformers",
-    "problems": "digits flowers forecast images recordings table tfds tfrecord",
+    "problems": "class_folders digits flowers forecast table tfds tfrecord",
     "trainers": "cluster local on_jax tpu",
 }
 

@@ -2,19 +2,39 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated, Any
 
-from tpuexp import ConfigError, Features, InputFeature, Part, Problem, Source, UserError, notify
+import tpuexp
+from tpuexp import (
+    ConfigError,
+    Features,
+    InputFeature,
+    Location,
+    Part,
+    Problem,
+    Source,
+    UserError,
+    notify,
+    register,
+)
 
+from ..features.audio.audio import Audio, rate_for
+from ..features.image.image import DEFAULT_SIZE, Image, ImageSize, Resize
 from ..features.scalar.category import Category
 from ..features.vocabulary import natural_order
-from .media import MEDIA
-from .media_listing import (
+from .media import (
+    MEDIA,
+    PHOTOS,
+    RECORDINGS,
     MediaFile,
     as_parts,
+    holds,
     in_class_folders,
     list_files,
     media_fingerprint,
+    open_new_files,
     unwrapped,
 )
 from .row_splits import unused_fractions
@@ -25,6 +45,55 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+
+
+@register("images")
+class Images(Problem):
+    """Your photos: a folder for each class, or a zip or tar of such folders."""
+
+    path: Annotated[str, Location()]
+    image_size: ImageSize = DEFAULT_SIZE
+    resize: Resize = "crop"
+
+    def declared(self) -> Features:
+        image = Image(size=self.image_size, resize=self.resize)
+        return Features({"image": image}, {"label": Category()})
+
+    def open(self) -> Source:
+        root = tpuexp.open_location(self.path)
+        return open_class_folders(self, root, self.declared().inputs["image"], self.path)
+
+    def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
+        return open_new_files(location, features, PHOTOS, labelled=labelled)
+
+    @classmethod
+    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        return {**values, "image_size": DEFAULT_SIZE} if holds(values["path"], PHOTOS) else None
+
+
+@register("audio")
+class Recordings(Problem):
+    """Your recordings: a folder for each class, or a zip or tar of such folders."""
+
+    path: Annotated[str, Location()]
+
+    def declared(self) -> Features:
+        return Features({"audio": Audio()}, {"label": Category()})
+
+    def open(self) -> Source:
+        root = tpuexp.open_location(self.path)
+        return open_class_folders(self, root, Audio(sample_rate=_rate(root)), self.path)
+
+    def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
+        return open_new_files(location, features, RECORDINGS, labelled=labelled)
+
+    @classmethod
+    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        return dict(values) if holds(values["path"], RECORDINGS) else None
+
+
+def _rate(root: Path) -> int:
+    return rate_for([file.path for file in list_files(root, RECORDINGS)])
 
 
 def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name: str) -> Source:

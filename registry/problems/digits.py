@@ -6,8 +6,7 @@ from tpuexp import Example, Features, Part, Problem, Source, register
 
 from ..features.image.image import Image
 from ..features.scalar.category import Category
-from .media import PHOTOS
-from .media_listing import open_new_files
+from .media import PHOTOS, open_new_files
 
 _WHITE = 16
 

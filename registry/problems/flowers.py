@@ -1,16 +1,29 @@
-from dataclasses import replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tpuexp
-from tpuexp import Features, Location, Problem, Source, register
+from tpuexp import (
+    Example,
+    Features,
+    InputFeature,
+    Location,
+    Part,
+    Problem,
+    Source,
+    UserError,
+    register,
+)
 
 from ..features.image.image import DEFAULT_SIZE, Image, ImageSize, Resize
 from ..features.scalar.category import Category
 from .class_folders import open_class_folders
-from .media import PHOTOS
-from .media_listing import open_new_files
-from .petals import find_layout, open_new_records, open_petals, records_in
+from .fingerprints import fingerprint
+from .media import PHOTOS, open_new_files
 from .row_splits import unused_fractions
 
 KAGGLE_INPUT = Path("/kaggle/input")
@@ -19,6 +32,9 @@ _PHOTOS_URL = (
     "https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz"
 )
 _PHOTOS_SHA256 = "4c54ace7911aaffe13a365c34f650e71dd5bf1be0a58b464e5a7183e3e595d9c"
+_SIZE_FOLDER = re.compile(r"tfrecords-jpeg-(\d+)x\1")
+_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")
+_FOLDERS = {"train": ("train",), "validation": ("val", "validation"), "test": ("test",)}
 
 
 @register("flowers")
@@ -69,3 +85,89 @@ def _on_kaggle() -> Path | None:
     roots = (KAGGLE_INPUT, KAGGLE_INPUT / "competitions")
     mounts = (root / competition for competition in _COMPETITIONS for root in roots)
     return next((mount for mount in mounts if mount.is_dir()), None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    folder: Path
+    """Holds train/, val/ and test/."""
+    size: int | None
+    """Of its images, if the folder's name tells."""
+
+    def files(self, split: str) -> list[Path]:
+        return [file for name in _FOLDERS[split] for file in records_in(self.folder / name)]
+
+
+def find_layout(root: Path, wanted_size: int) -> Layout | None:
+    """Of several sizes, the smallest that needs no enlarging."""
+    if not root.is_dir():
+        return None
+    if records_in(root / "train"):
+        named = _SIZE_FOLDER.fullmatch(root.name)
+        return Layout(root, int(named[1]) if named else None)
+    folders = [child for child in root.iterdir() if child.is_dir() and child.name[0] not in "._"]
+    sizes = {int(m[1]): child for child in folders if (m := _SIZE_FOLDER.fullmatch(child.name))}
+    if sizes:
+        size = min((size for size in sizes if size >= wanted_size), default=max(sizes))
+        return Layout(sizes[size], size)
+    is_wrapper = len(folders) == 1 and not folders[0].is_symlink()
+    return find_layout(folders[0], wanted_size) if is_wrapper else None
+
+
+def records_in(path: Path) -> list[Path]:
+    files = sorted(path.iterdir()) if path.is_dir() else [path] if path.is_file() else []
+    return [f for f in files if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")]
+
+
+def open_petals(layout: Layout, image: InputFeature) -> Source:
+    files = {split: layout.files(split) for split in _FOLDERS}
+    for split in ("train", "validation"):
+        if not files[split]:
+            raise UserError(
+                f"There are no .tfrec files in {layout.folder / _FOLDERS[split][0]}.",
+                "The Petals to the Metal layout has train, val and test folders of them.",
+            )
+    names = (resources.files(__package__) / "petals_classes.txt").read_text("utf-8").splitlines()
+    label = Category(classes=list(range(len(names))), names=names)
+    return Source(
+        description=f"Petals to the Metal TFRecords in {layout.folder}",
+        fingerprint=fingerprint([file for group in files.values() for file in group]),
+        features=Features({"image": image}, {"label": label}),
+        parts=lambda: {split: _parts(group, split != "test") for split, group in files.items()},
+        metric="macro_f1",  # what the competition scores
+    )
+
+
+def open_new_records(files: Sequence[Path], features: Features, *, labelled: bool) -> Source:
+    parts = {"test": _parts(files, labelled)}
+    return Source(f"TFRecords in {files[0].parent}", fingerprint(files), features, lambda: parts)
+
+
+def _parts(files: Sequence[Path], needs_class: bool) -> list[Part]:
+    counts = (re.search(r"x\d+-(\d+)$", file.stem) for file in files)  # as in 00-224x224-798
+    return [
+        Part(partial(_examples, file, needs_class), int(count[1]) if count else None)
+        for file, count in zip(files, counts, strict=True)
+    ]
+
+
+def _examples(file: Path, needs_class: bool) -> Iterator[Example]:
+    for number, record in enumerate(tpuexp.read_tfrecord(file), start=1):
+        image, label = _first(record, "image", "img"), _first(record, "class", "label")
+        if not isinstance(image, bytes) or (needs_class and label is None):
+            missing = "class (or label)" if isinstance(image, bytes) else "image (or img)"
+            raise UserError(
+                f"Record {number} of {file} has no {missing}.",
+                f"Its keys are {', '.join(sorted(record)) or 'none'}.",
+            )
+        values = {"image": image} if label is None else {"image": image, "label": _text(label)}
+        given_id = _first(record, "id")
+        yield Example(f"{file.name}:{number}" if given_id is None else _text(given_id), values)
+
+
+def _first(record: dict[str, list[Any]], *keys: str) -> Any:
+    return next((record[key][0] for key in keys if record.get(key)), None)
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

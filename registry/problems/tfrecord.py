@@ -59,8 +59,8 @@ class TFRecord(Problem):
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
-        from ..records.drafting import drafted, holds_records
         from ..records.files import record_files
+        from ..records.inference import drafted, holds_records
 
         if not holds_records(files := record_files(values["path"])):
             return None
@@ -70,7 +70,7 @@ class TFRecord(Problem):
 
     def _incomplete(self, mistake: str, *keys: str) -> ConfigError:
         from ..records.files import record_files, require_keys, sample, shown
-        from ..records.values import described
+        from ..records.sources import described
 
         files = record_files(self.path)
         require_keys(files, keys, self.path)  # a misspelt key is the likelier mistake

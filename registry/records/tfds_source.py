@@ -9,8 +9,8 @@ from tpuexp import ConfigError, Features, Source, Task, UserError, spawn
 
 from ..problems.tfds import TensorFlowDatasets
 from ..problems.tfrecord import as_list
-from .drafting import ID_KEY
 from .files import shown
+from .inference import ID_KEY
 from .sources import declared, open_records
 
 Description = dict[str, Any]

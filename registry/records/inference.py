@@ -13,7 +13,7 @@ from ..features.image.image import DEFAULT_SIZE
 from ..features.vocabulary import as_text
 from ..problems.media import MEDIA
 from .files import Record, require_keys, sample, shown
-from .values import is_binary
+from .sources import is_binary
 
 Settings = dict[str, Any]
 
