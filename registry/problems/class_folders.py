@@ -1,4 +1,4 @@
-"""Reads class folders, with or without train, validation and test folders above them."""
+"""The `images` and `audio` problems: a folder for each class, perhaps inside split folders."""
 
 import re
 from collections import defaultdict
@@ -19,6 +19,7 @@ from tpuexp import (
     notify,
     register,
 )
+from tpuexp.typing import JsonObject
 
 from ..features.audio.audio import Audio, rate_for
 from ..features.image.image import DEFAULT_SIZE, Image, ImageSize, Resize
@@ -30,16 +31,16 @@ from .media import (
     RECORDINGS,
     MediaFile,
     as_parts,
-    holds,
-    in_class_folders,
+    contains_media,
     list_files,
     media_fingerprint,
     open_new_files,
-    unwrapped,
+    require_class_folders,
+    strip_wrapper_folders,
 )
 from .row_splits import unused_fractions
 
-# Also as one word of a longer name, such as seg_train, TrainSet or "Test data".
+# They also count as one word of a longer name, such as seg_train, TrainSet or "Test data".
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "validation"),
@@ -67,8 +68,12 @@ class Images(Problem):
         return open_new_files(location, features, PHOTOS, labelled=labelled)
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
-        return {**values, "image_size": DEFAULT_SIZE} if holds(values["path"], PHOTOS) else None
+    def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
+        return (
+            {**values, "image_size": DEFAULT_SIZE}
+            if contains_media(values["path"], PHOTOS)
+            else None
+        )
 
 
 @register("audio")
@@ -82,32 +87,31 @@ class Recordings(Problem):
 
     def open(self) -> Source:
         root = tpuexp.open_location(self.path)
-        return open_class_folders(self, root, Audio(sample_rate=_rate(root)), self.path)
+        rate = rate_for([file.path for file in list_files(root, RECORDINGS)])
+        return open_class_folders(self, root, Audio(sample_rate=rate), self.path)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         return open_new_files(location, features, RECORDINGS, labelled=labelled)
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
-        return dict(values) if holds(values["path"], RECORDINGS) else None
-
-
-def _rate(root: Path) -> int:
-    return rate_for([file.path for file in list_files(root, RECORDINGS)])
+    def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
+        return dict(values) if contains_media(values["path"], RECORDINGS) else None
 
 
 def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name: str) -> Source:
-    medium = next(medium for medium in MEDIA if medium.type_name == feature.name)
-    files = list_files(root, medium)
-    given = _given_splits(unwrapped(files)) or {"train": unwrapped(files)}
-    train = in_class_folders(given.pop("train"), name, medium)
+    """Open the class folders under `root`, which messages call `name`."""
+    media = next(media for media in MEDIA if media.type_name == feature.name)
+    files = list_files(root, media)
+    unwrapped = strip_wrapper_folders(files)
+    given = _given_splits(unwrapped) or {"train": unwrapped}
+    train = require_class_folders(given.pop("train"), name, media)
     classes = {str(file.label) for file in train}
     _check_classes(train, name)
     labelled = {split for split in given if _is_labelled(split, given[split], classes)}
     for split in labelled:
-        given[split] = in_class_folders(given[split], f"the {split} folder of {name}", medium)
+        given[split] = require_class_folders(given[split], f"the {split} folder of {name}", media)
     if unseen := sorted({str(p.label) for split in labelled for p in given[split]} - classes):
-        notify(f"No training {medium.noun} for the class {', '.join(unseen[:5])}", warning=True)
+        notify(f"No training {media.noun} for the class {', '.join(unseen[:5])}", warning=True)
 
     def parts() -> dict[str, list[Part]]:
         labels = [file.label for file in train]
@@ -115,10 +119,10 @@ def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name
             labels, validation="validation" not in given, test="test" not in given
         )
         found = {
-            split: as_parts([train[row] for row in rows], medium) for split, rows in drawn.items()
+            split: as_parts([train[row] for row in rows], media) for split, rows in drawn.items()
         }
         return found | {
-            split: as_parts(given[split], medium, labelled=split in labelled) for split in given
+            split: as_parts(given[split], media, labelled=split in labelled) for split in given
         }
 
     label = Category(classes=sorted({*classes, *unseen}, key=natural_order))
@@ -134,6 +138,7 @@ def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name
 
 
 def _check_classes(train: list[MediaFile], name: str) -> None:
+    """Refuse a single class, and warn if the real classes seem to lie one folder further down."""
     inner: dict[str, set[str]] = defaultdict(set)
     for file in train:
         inner[file.folders[0]].update(file.folders[1:2])
@@ -164,34 +169,34 @@ def _is_labelled(split: str, files: list[MediaFile], classes: set[str]) -> bool:
 
 
 def _given_splits(files: list[MediaFile]) -> dict[str, list[MediaFile]] | None:
-    """None, unless the top folders are splits: `train` may also be a class, beside `bus`."""
+    """Return the files by split if the top folders are splits. `train` may also be a class."""
     by_folder: dict[str, list[MediaFile]] = {}
     for file in files:
         if file.label:
-            by_folder.setdefault(file.label, []).append(file.inside())
+            by_folder.setdefault(file.label, []).append(file.without_top_folder())
     splits = {folder: _split_of(folder) for folder in by_folder}
     train = [
         file for folder in by_folder if splits[folder] == "train" for file in by_folder[folder]
     ]
-    has_classes = len({file.label for file in unwrapped(train)} - {None}) > 1
+    has_classes = len({file.label for file in strip_wrapper_folders(train)} - {None}) > 1
     if not train or not (has_classes or None not in splits.values()):
         return None
 
     given: dict[str, list[MediaFile]] = {}
     for folder, split in splits.items():
         if split is None:
-            notify(f"Passed over the folder {folder}: it is not train, val or test.", warning=True)
+            notify(f"Ignored the folder {folder}: it is not train, val or test.", warning=True)
         elif split in given:
-            twins = " and ".join(name for name in splits if splits[name] == split)
-            raise UserError(f"Both {twins} look like the {split} split.", "Rename or move one.")
+            both = " and ".join(name for name in splits if splits[name] == split)
+            raise UserError(f"Both {both} look like the {split} split.", "Rename or move one.")
         else:
             given[split] = by_folder[folder]
-    given["train"] = unwrapped(given["train"])
+    given["train"] = strip_wrapper_folders(given["train"])
     classes = {file.label for file in given["train"]} - {None}
-    return {
-        split: members if any(file.label in classes for file in members) else unwrapped(members)
-        for split, members in given.items()
-    }
+    for split, members in given.items():
+        if not any(file.label in classes for file in members):
+            given[split] = strip_wrapper_folders(members)
+    return given
 
 
 def _split_of(folder: str) -> str | None:

@@ -1,8 +1,10 @@
+"""The `digits` problem, which is the default."""
+
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from tpuexp import Example, Features, Part, Problem, Source, register
+from tpuexp.typing import Array
 
 from ..features.image.image import Image
 from ..features.scalar.category import Category
@@ -37,5 +39,5 @@ class Digits(Problem):
         }
 
 
-def _examples(pixels: Any, labels: list[int], rows: list[int]) -> Iterator[Example]:
+def _examples(pixels: Array, labels: list[int], rows: list[int]) -> Iterator[Example]:
     return (Example(str(row), {"image": pixels[row], "label": labels[row]}) for row in rows)

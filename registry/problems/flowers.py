@@ -1,10 +1,12 @@
+"""The `flowers` problem, which also reads the TFRecords of Kaggle's Petals to the Metal."""
+
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import tpuexp
 from tpuexp import (
@@ -50,21 +52,22 @@ class Flowers(Problem):
         return Features({"image": self._image()}, {"label": Category()})
 
     def open(self) -> Source:
-        if location := self.path or _on_kaggle():
+        if location := self.path or _kaggle_mount():
             root, name = tpuexp.open_location(location), str(location)
         else:
             root, name = tpuexp.open_location(self._download()), f"flower_photos, from {self.url}"
-        if layout := find_layout(root, self._image().size):
-            source = open_petals(layout, self._image(layout.size))
+        if layout := _find_layout(root, self._image().size):
+            source = _open_petals(layout, self._image(layout.size))
             return replace(source, warnings=unused_fractions(self, ("validation", "test")))
         return open_class_folders(self, root, self._image(), name)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         root = tpuexp.open_location(location)
-        layout = find_layout(root, features.inputs["image"].shape[0])
-        files = layout.files("validation" if labelled else "test") if layout else records_in(root)
+        layout = _find_layout(root, features.inputs["image"].shape[0])
+        files = layout.files("validation" if labelled else "test") if layout else _records_in(root)
         if files:
-            return open_new_records(files, features, labelled=labelled)
+            name, parts = f"TFRecords in {files[0].parent}", {"test": _parts(files, labelled)}
+            return Source(name, fingerprint(files), features, lambda: parts)
         return open_new_files(location, features, PHOTOS, labelled=labelled)
 
     def _image(self, native_size: int | None = None) -> Image:
@@ -81,45 +84,47 @@ class Flowers(Problem):
         )
 
 
-def _on_kaggle() -> Path | None:
+def _kaggle_mount() -> Path | None:
     roots = (KAGGLE_INPUT, KAGGLE_INPUT / "competitions")
     mounts = (root / competition for competition in _COMPETITIONS for root in roots)
     return next((mount for mount in mounts if mount.is_dir()), None)
 
 
 @dataclass(frozen=True)
-class Layout:
+class _PetalsLayout:
     folder: Path
-    """Holds train/, val/ and test/."""
+    """The folder that holds train/, val/ and test/."""
     size: int | None
-    """Of its images, if the folder's name tells."""
+    """The size of its images, if the folder's name gives it."""
 
     def files(self, split: str) -> list[Path]:
-        return [file for name in _FOLDERS[split] for file in records_in(self.folder / name)]
+        return [file for name in _FOLDERS[split] for file in _records_in(self.folder / name)]
 
 
-def find_layout(root: Path, wanted_size: int) -> Layout | None:
-    """Of several sizes, the smallest that needs no enlarging."""
+def _find_layout(root: Path, wanted_size: int) -> _PetalsLayout | None:
+    """Find the competition's folders. Of several sizes, take the smallest that is large enough."""
     if not root.is_dir():
         return None
-    if records_in(root / "train"):
+    if _records_in(root / "train"):
         named = _SIZE_FOLDER.fullmatch(root.name)
-        return Layout(root, int(named[1]) if named else None)
+        return _PetalsLayout(root, int(named[1]) if named else None)
     folders = [child for child in root.iterdir() if child.is_dir() and child.name[0] not in "._"]
     sizes = {int(m[1]): child for child in folders if (m := _SIZE_FOLDER.fullmatch(child.name))}
     if sizes:
         size = min((size for size in sizes if size >= wanted_size), default=max(sizes))
-        return Layout(sizes[size], size)
+        return _PetalsLayout(sizes[size], size)
     is_wrapper = len(folders) == 1 and not folders[0].is_symlink()
-    return find_layout(folders[0], wanted_size) if is_wrapper else None
+    return _find_layout(folders[0], wanted_size) if is_wrapper else None
 
 
-def records_in(path: Path) -> list[Path]:
-    files = sorted(path.iterdir()) if path.is_dir() else [path] if path.is_file() else []
+def _records_in(path: Path) -> list[Path]:
+    if not path.exists():
+        return []
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
     return [f for f in files if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")]
 
 
-def open_petals(layout: Layout, image: InputFeature) -> Source:
+def _open_petals(layout: _PetalsLayout, image: InputFeature) -> Source:
     files = {split: layout.files(split) for split in _FOLDERS}
     for split in ("train", "validation"):
         if not files[split]:
@@ -136,11 +141,6 @@ def open_petals(layout: Layout, image: InputFeature) -> Source:
         parts=lambda: {split: _parts(group, split != "test") for split, group in files.items()},
         metric="macro_f1",  # what the competition scores
     )
-
-
-def open_new_records(files: Sequence[Path], features: Features, *, labelled: bool) -> Source:
-    parts = {"test": _parts(files, labelled)}
-    return Source(f"TFRecords in {files[0].parent}", fingerprint(files), features, lambda: parts)
 
 
 def _parts(files: Sequence[Path], needs_class: bool) -> list[Part]:
@@ -165,9 +165,9 @@ def _examples(file: Path, needs_class: bool) -> Iterator[Example]:
         yield Example(f"{file.name}:{number}" if given_id is None else _text(given_id), values)
 
 
-def _first(record: dict[str, list[Any]], *keys: str) -> Any:
+def _first(record: Mapping[str, Sequence[object]], *keys: str) -> object:
     return next((record[key][0] for key in keys if record.get(key)), None)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -1,4 +1,4 @@
-"""Tells photos and recordings from the other files that lie among them."""
+"""Finds the photos or recordings under a folder, and turns them into a source's parts."""
 
 import os
 import re
@@ -18,22 +18,26 @@ from .fingerprints import fingerprint
 
 _LABEL_SUFFIXES = {".txt", ".json", ".xml", ".csv"}  # often one beside each example
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-_FILES_A_SHARD = 256
+_FILES_PER_PART = 256
 
 
 @dataclass(frozen=True)
-class Medium:
+class MediaType:
+    """How to tell photos, or recordings, from the other files that lie among them."""
+
     type_name: str
     noun: str
     suffixes: tuple[str, ...]
     signature: re.Pattern[bytes]
-    look_alikes: tuple[str, ...] = ()
+    excluded_suffixes: tuple[str, ...] = ()
 
-    def is_at(self, path: Path) -> bool:
-        """Files saved from the web often have no extension, or one such as `.jpg?width=600`."""
+    def matches(self, path: Path) -> bool:
         suffix = path.suffix.lower()
-        if suffix in self.suffixes or suffix in (*_LABEL_SUFFIXES, *self.look_alikes):
-            return suffix in self.suffixes
+        if suffix in self.suffixes:
+            return True
+        if suffix in _LABEL_SUFFIXES or suffix in self.excluded_suffixes:
+            return False
+        # Files saved from the web often have no extension, or one such as `.jpg?width=600`.
         try:
             with path.open("rb") as file:
                 return bool(self.signature.match(file.read(12)))
@@ -41,7 +45,7 @@ class Medium:
             return False
 
 
-PHOTOS = Medium(
+PHOTOS = MediaType(
     "image",
     "photos",
     (
@@ -49,25 +53,14 @@ PHOTOS = Medium(
         *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
     ),
     re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL),
-    look_alikes=(".dng", ".cr2", ".nef", ".arw", ".pef"),  # TIFF inside, but only a thumbnail reads
+    excluded_suffixes=(".dng", ".cr2", ".nef", ".arw", ".pef"),  # raw: only a thumbnail reads
 )
-RECORDINGS = Medium(
+RECORDINGS = MediaType(
     "audio",
     "recordings",
-    # The last three cannot be read. They are listed, so that they are named when skipped.
     (
-        ".wav",
-        ".flac",
-        ".ogg",
-        ".oga",
-        ".opus",
-        ".mp3",
-        ".aif",
-        ".aiff",
-        ".au",
-        ".m4a",
-        ".aac",
-        ".wma",
+        *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au"),
+        *(".m4a", ".aac", ".wma"),  # unreadable, but listed so that they are named when skipped
     ),
     re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|FORM....AIF", re.DOTALL),
 )
@@ -80,10 +73,10 @@ class MediaFile:
     id: str
     """Its path from the folder that the user gave."""
     folders: tuple[str, ...]
-    """Those that it lies in, outermost first, that no one has accounted for yet."""
+    """The folders that hold it, outermost first, less any wrapper or split folder."""
     status: os.stat_result | None
 
-    def inside(self) -> "MediaFile":
+    def without_top_folder(self) -> "MediaFile":
         return replace(self, folders=self.folders[1:])
 
     @property
@@ -91,38 +84,36 @@ class MediaFile:
         return self.folders[0] if self.folders else None
 
 
-def list_files(root: Path, medium: Medium) -> list[MediaFile]:
-    """In an order that is the same on every machine."""
-    if not root.is_dir():
-        found = [_media_file(root, (root.name,), root.stat(), medium)]
+def list_files(root: Path, media: MediaType) -> list[MediaFile]:
+    """Return the media files under `root`, in an order that is the same on every machine."""
+    if root.is_dir():
+        found = list(_walk(root, (), frozenset(), media))
     else:
-        found = list(_walk(root, (), frozenset(), medium))
+        found = [_media_file(root, (root.name,), root.stat(), media)]
     files = [file for file in found if file]
     if not files:
-        raise UserError(
-            f"There are no {medium.noun} in {root}.",
-            f"Give a folder, zip or tar that has a folder of {medium.noun} for each class.",
-            *["For the TFRecords of Petals to the Metal, use problem=flowers."]
-            * (medium is PHOTOS),
-        )
+        hints = [f"Give a folder, zip or tar that has a folder of {media.noun} for each class."]
+        if media is PHOTOS:
+            hints.append("For the TFRecords of Petals to the Metal, use problem=flowers.")
+        raise UserError(f"There are no {media.noun} in {root}.", *hints)
     return sorted(files, key=lambda file: unicodedata.normalize("NFC", file.id))
 
 
-def holds(location: str, medium: Medium) -> bool:
-    """Whether it is a folder or archive that has such files."""
+def contains_media(location: str, media: MediaType) -> bool:
+    """Return whether the location is a folder or archive that has such files."""
     if any(mark in location for mark in "*?"):
         return False
     root = tpuexp.open_location(location)
-    return root.is_dir() and any(_walk(root, (), frozenset(), medium))
+    return root.is_dir() and any(_walk(root, (), frozenset(), media))
 
 
-def unwrapped(files: list[MediaFile]) -> list[MediaFile]:
+def strip_wrapper_folders(files: list[MediaFile]) -> list[MediaFile]:
     """Step into a folder that only wraps the others, as an archive's top folder does."""
     while True:
         nested = [file for file in files if file.folders]
         if len({file.label for file in nested}) != 1 or all(len(p.folders) < 2 for p in nested):
             return files
-        files = [file.inside() for file in files]
+        files = [file.without_top_folder() for file in files]
 
 
 def media_fingerprint(files: Sequence[MediaFile]) -> str:
@@ -132,33 +123,37 @@ def media_fingerprint(files: Sequence[MediaFile]) -> str:
     return f"{digest} {reads_heic}"
 
 
-def as_parts(files: Sequence[MediaFile], medium: Medium, *, labelled: bool = True) -> list[Part]:
-    chunks = (files[i : i + _FILES_A_SHARD] for i in range(0, len(files), _FILES_A_SHARD))
+def as_parts(files: Sequence[MediaFile], media: MediaType, *, labelled: bool = True) -> list[Part]:
+    chunks = (files[i : i + _FILES_PER_PART] for i in range(0, len(files), _FILES_PER_PART))
     return [
-        Part(partial(_examples, chunk, medium.type_name, labelled), len(chunk)) for chunk in chunks
+        Part(partial(_examples, chunk, media.type_name, labelled), len(chunk)) for chunk in chunks
     ]
 
 
-def in_class_folders(files: list[MediaFile], where: object, medium: Medium) -> list[MediaFile]:
+def require_class_folders(files: list[MediaFile], where: str, media: MediaType) -> list[MediaFile]:
+    """Return the files that lie in a class folder, and warn of the others."""
     if loose := [file.id for file in files if not file.label]:
         if len(loose) == len(files):
             raise UserError(
-                f"The {medium.noun} in {where} have no classes.",
-                f"Put them in one folder for each class, such as cats/1{medium.suffixes[0]}.",
+                f"The {media.noun} in {where} have no classes.",
+                f"Put them in one folder for each class, such as cats/1{media.suffixes[0]}.",
             )
         tpuexp.notify(
-            f"Passed over {len(loose):,} outside any class folder, such as {loose[0]}", warning=True
+            f"Ignored {len(loose):,} outside any class folder, such as {loose[0]}", warning=True
         )
     return [file for file in files if file.label]
 
 
-def open_new_files(location: str, features: Features, medium: Medium, *, labelled: bool) -> Source:
-    files = list_files(tpuexp.open_location(location), medium)
+def open_new_files(
+    location: str, features: Features, media: MediaType, *, labelled: bool
+) -> Source:
+    """Open new files for a trained run. Labelled ones lie in folders named for its classes."""
+    files = list_files(tpuexp.open_location(location), media)
     if labelled:
         known = features.outputs["label"].positions  # type: ignore[attr-defined]
         if not any(file.label in known for file in files):
-            files = unwrapped(files)
-        files = in_class_folders(files, location, medium)
+            files = strip_wrapper_folders(files)
+        files = require_class_folders(files, location, media)
         for file in files:
             if file.label not in known and len(file.folders) > 1 and file.folders[1] in known:
                 raise UserError(
@@ -167,13 +162,9 @@ def open_new_files(location: str, features: Features, medium: Medium, *, labelle
                 )
             if file.label not in known:
                 raise ConfigError.unknown("class folder", str(file.label), known)
-    parts = {"test": as_parts(files, medium, labelled=labelled)}
-    return Source(
-        f"{medium.noun} in {location}",
-        f"{media_fingerprint(files)} {labelled}",
-        features,
-        lambda: parts,
-    )
+    parts = {"test": as_parts(files, media, labelled=labelled)}
+    digest = f"{media_fingerprint(files)} {labelled}"
+    return Source(f"{media.noun} in {location}", digest, features, lambda: parts)
 
 
 def _examples(files: Sequence[MediaFile], name: str, labelled: bool) -> Iterator[Example]:
@@ -182,7 +173,7 @@ def _examples(files: Sequence[MediaFile], name: str, labelled: bool) -> Iterator
 
 
 def _walk(
-    folder: Path, names: tuple[str, ...], above: frozenset[Path], medium: Medium
+    folder: Path, names: tuple[str, ...], above: frozenset[Path], media: MediaType
 ) -> Iterator[MediaFile | None]:
     if folder.resolve() in above:  # a link back to a folder that we are in
         return
@@ -198,20 +189,20 @@ def _walk(
         try:
             status = child.stat()
         except OSError:  # a broken link: if its name fits, it is reported when read
-            yield _media_file(child, (*names, child.name), None, medium)
+            yield _media_file(child, (*names, child.name), None, media)
             continue
         if stat.S_ISDIR(status.st_mode):
-            yield from _walk(child, (*names, child.name), above | {folder.resolve()}, medium)
+            yield from _walk(child, (*names, child.name), above | {folder.resolve()}, media)
         elif stat.S_ISREG(status.st_mode):
-            yield _media_file(child, (*names, child.name), status, medium)
+            yield _media_file(child, (*names, child.name), status, media)
 
 
 def _media_file(
-    path: Path, names: tuple[str, ...], status: os.stat_result | None, medium: Medium
+    path: Path, names: tuple[str, ...], status: os.stat_result | None, media: MediaType
 ) -> MediaFile | None:
-    if not medium.is_at(path):
+    if not media.matches(path):
         return None
-    # macOS and others spell an accent differently; a name in no encoding must still be printable.
+    # macOS encodes accents differently, and a name in no valid encoding must still be printable.
     folders = (name.encode(errors="backslashreplace").decode() for name in names[:-1])
     normalized = tuple(unicodedata.normalize("NFC", name) for name in folders)
     return MediaFile(path, "/".join(names), normalized, status)

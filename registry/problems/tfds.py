@@ -1,3 +1,5 @@
+"""The `tfds` problem. Its work is in `records/tfds_source.py`, which loads only when used."""
+
 import re
 from dataclasses import field
 from typing import Annotated

@@ -1,8 +1,11 @@
+"""The `tfrecord` problem. Its work is in `records/`, which loads only when used."""
+
 from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any
 
 from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
+from tpuexp.typing import JsonObject
 
 Keys = Annotated[str | list[str], Names()]
 
@@ -24,7 +27,7 @@ class TFRecord(Problem):
     id: Keys = field(default_factory=list)
 
     def declared(self) -> Features:
-        from ..records.sources import declared
+        from ..records.sources import declare_features
 
         targets = as_list(self.target)
         if not self.features:
@@ -36,7 +39,7 @@ class TFRecord(Problem):
                 raise self._incomplete(f"The schema gives {key} no type.", key)
         if self.features.keys() <= set(targets):
             raise self._incomplete("The schema has no input.")
-        return declared(self.features, targets, as_list(self.id), {})
+        return declare_features(self.features, targets, as_list(self.id), {})
 
     def open(self) -> Source:
         from ..records.files import record_files, require_keys
@@ -50,7 +53,8 @@ class TFRecord(Problem):
                 needed = features.inputs if split == "test" else features.all
                 require_keys(files[split], [*needed, *as_list(self.id)], path)
         count = len(files["train"])
-        return open_records(self, features, files, self.path + f", {count:,} files" * (count > 1))
+        description = f"{self.path}, {count:,} files" if count > 1 else self.path
+        return open_records(self, features, files, description)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from ..records.sources import open_new_records
@@ -58,26 +62,29 @@ class TFRecord(Problem):
         return open_new_records(location, features, labelled=labelled)
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
+    def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
         from ..records.files import record_files
-        from ..records.inference import drafted, holds_records
+        from ..records.inference import are_tfrecords, infer_schema
 
-        if not holds_records(files := record_files(values["path"])):
+        if not are_tfrecords(files := record_files(values["path"])):
             return None
         given = cls(**values)
         ids = as_list(given.id) if "id" in values else None
-        return {**values, **drafted(files, given.path, as_list(given.target), ids, given.features)}
+        schema = infer_schema(files, given.path, as_list(given.target), ids, given.features)
+        return {**values, **schema}
 
     def _incomplete(self, mistake: str, *keys: str) -> ConfigError:
-        from ..records.files import record_files, require_keys, sample, shown
-        from ..records.sources import described
+        """Return the error for an incomplete schema, which shows what the first record holds."""
+        from ..records.files import format_names, record_files, require_keys, sample_records
+        from ..records.sources import describe_values
 
         files = record_files(self.path)
         require_keys(files, keys, self.path)  # a misspelt key is the likelier mistake
-        held = [f"{key} ({described(own)})" for key, own in sorted(next(sample(files)).items())]
+        record = next(sample_records(files))
+        held = [f"{key} ({describe_values(record[key])})" for key in sorted(record)]
         return ConfigError(
             mistake,
-            f"The first record has {shown(held)}.",
+            f"The first record has {format_names(held)}.",
             "Give each key to use a problem.features.KEY.type, and name one as problem.target.",
             "`tpuexp init PATH --target KEY` drafts that.",
         )

@@ -1,7 +1,7 @@
 """The process that asks TensorFlow Datasets to describe or prepare a data set."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,19 @@ import requests
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import visibility
 from tensorflow_datasets.core.download import downloader
+from tensorflow_datasets.core.features import FeatureConnector
 from tensorflow_datasets.core.utils import gcs_utils
 
 from tpuexp import ConfigError, UserError
+from tpuexp.typing import JsonObject
 
 from ..features.image.image import DEFAULT_SIZE
 
-Settings = dict[str, Any]
-
 _CONNECT_AND_STALL_SECONDS = (5, 60)
-_HIGHEST_RATE = 16_000
+_MAX_RATE = 16_000
 
 
-def main(request: tuple[str, str, str]) -> dict[str, Any]:
+def main(request: tuple[str, str, str]) -> JsonObject:
     dataset, data_dir, action = request  # the action is "describe" or "prepare"
     _limit_requests()
     try:
@@ -44,12 +44,12 @@ def main(request: tuple[str, str, str]) -> dict[str, Any]:
         ) from error
     except Exception as error:  # each data set's own code runs here
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
-        told = lines if len(lines) <= 7 else [*lines[:3], "...", *lines[-3:]]
-        raise UserError(f"TensorFlow Datasets cannot {action} {dataset}:", *told) from error
+        shown = lines if len(lines) <= 7 else [*lines[:3], "...", *lines[-3:]]
+        raise UserError(f"TensorFlow Datasets cannot {action} {dataset}:", *shown) from error
 
 
 def _limit_requests() -> None:
-    """Only a data set's own source is asked, and not for minutes on end."""
+    """Make TFDS contact only a data set's own source, and give up on it soon."""
     gcs_utils._is_gcs_disabled = True
     visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
     downloader.MAX_RETRIES = 1
@@ -57,7 +57,7 @@ def _limit_requests() -> None:
     session.request = partialmethod(session.request, timeout=_CONNECT_AND_STALL_SECONDS)
 
 
-def _description(builder: Any) -> dict[str, Any]:
+def _description(builder: tfds.core.DatasetBuilder) -> JsonObject:
     info, splits = builder.info, {}
     if builder.is_prepared():
         if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
@@ -74,15 +74,18 @@ def _description(builder: Any) -> dict[str, Any]:
     }
 
 
-def _names(keys: Any) -> list[str]:
+def _names(keys: object) -> list[str]:
     if isinstance(keys, str):
         return [keys]
-    members = keys.values() if isinstance(keys, dict) else keys or ()
-    return [name for member in members for name in _names(member)]
+    if isinstance(keys, dict):
+        keys = keys.values()
+    return [name for key in keys for name in _names(key)] if isinstance(keys, Iterable) else []
 
 
-def _leaves(key: str, feature: Any, depth: int) -> Iterator[tuple[str, Any, int]]:
-    """Under their keys in a record, each with the number of lists that it lies in."""
+def _leaves(
+    key: str, feature: FeatureConnector, depth: int
+) -> Iterator[tuple[str, FeatureConnector, int]]:
+    """Yield each feature with its key in a record, and how many lists it is nested in."""
     if isinstance(feature, tfds.features.FeaturesDict):
         for name, member in feature.items():
             yield from _leaves(f"{key}/{name}".lstrip("/"), member, depth)
@@ -92,20 +95,19 @@ def _leaves(key: str, feature: Any, depth: int) -> Iterator[tuple[str, Any, int]
         yield key, feature, depth
 
 
-def _settings(feature: Any, depth: int) -> Settings:
-    """Empty for what no feature type takes, such as a video or lists of lists."""
+def _settings(feature: FeatureConnector, depth: int) -> JsonObject:
+    """Return the matching feature settings, or {} for what no type takes, such as a video."""
     kinds = tfds.features
     if isinstance(feature, kinds.ClassLabel) and depth < 2:
-        return {"type": "set" if depth else "binary" if feature.num_classes == 2 else "category"}
+        if depth:
+            return {"type": "set"}
+        return {"type": "binary" if feature.num_classes == 2 else "category"}
     if isinstance(feature, kinds.Image) and not depth:
         height, width, channels = feature.shape
         size = min(max(height or DEFAULT_SIZE, width or DEFAULT_SIZE, 4), DEFAULT_SIZE)
         return {"type": "image", "size": size, "channels": 1 if channels == 1 else 3}
     if isinstance(feature, kinds.Audio) and not depth and len(feature.shape) == 1:
-        return {
-            "type": "audio",
-            "sample_rate": min(feature.sample_rate or _HIGHEST_RATE, _HIGHEST_RATE),
-        }
+        return {"type": "audio", "sample_rate": min(feature.sample_rate or _MAX_RATE, _MAX_RATE)}
     if type(feature) not in (kinds.Tensor, kinds.Scalar, kinds.Text):
         return {}
     shape, dtype = (None,) * depth + tuple(feature.shape), str(feature.np_dtype)
@@ -118,7 +120,7 @@ def _settings(feature: Any, depth: int) -> Settings:
     return {"type": "timeseries" if None in shape else "vector"}
 
 
-def _coding(feature: Any) -> dict[str, Any]:
+def _coding(feature: FeatureConnector) -> JsonObject:
     if isinstance(feature, tfds.features.ClassLabel) and feature.num_classes:
         return {"names": feature.names}
     if isinstance(feature, tfds.features.Audio) and feature.sample_rate:

@@ -1,37 +1,36 @@
-"""The tfds problem at work. TFDS prepares and describes the files, and we read them."""
+"""Opens the `tfds` problem: TFDS prepares and describes the files, and tpuexp reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from tpuexp import ConfigError, Features, Source, Task, UserError, spawn
+from tpuexp.typing import JsonObject
 
 from ..problems.tfds import TensorFlowDatasets
 from ..problems.tfrecord import as_list
-from .files import shown
-from .inference import ID_KEY
-from .sources import declared, open_records
-
-Description = dict[str, Any]
+from .files import format_names
+from .inference import ID_KEY, with_user_settings
+from .sources import declare_features, open_records
 
 _USUAL_NAMES = {"validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
-_descriptions: dict[tuple[str, str], Description] = {}
+_descriptions: dict[tuple[str, str], JsonObject] = {}
 
 
 def declared_dataset(problem: TensorFlowDatasets) -> Features:
-    return _features(problem, _described(problem, prepare=False))
+    return _features(problem, _describe(problem, prepare=False))
 
 
 def open_dataset(problem: TensorFlowDatasets) -> Source:
-    found = _described(problem, prepare=True)
-    files = {ours: list(map(Path, found["splits"][own])) for ours, own in _splits(problem, found)}
-    description = f"{found['name']} of TensorFlow Datasets, in {found['folder']}"
-    return open_records(problem, _features(problem, found), files, description)
+    info = _describe(problem, prepare=True)
+    files = {ours: list(map(Path, info["splits"][own])) for ours, own in _splits(problem, info)}
+    description = f"{info['name']} of TensorFlow Datasets, in {info['folder']}"
+    return open_records(problem, _features(problem, info), files, description)
 
 
-def _splits(problem: TensorFlowDatasets, found: Description) -> list[tuple[str, str]]:
-    known = found["splits"]
+def _splits(problem: TensorFlowDatasets, info: JsonObject) -> list[tuple[str, str]]:
+    """Pair each of our splits with the data set's name for it, if it has one."""
+    known = info["splits"]
     chosen: list[tuple[str, str]] = []
     for ours in ("train", "validation", "test"):
         key, named = f"problem.{ours}_split", getattr(problem, f"{ours}_split")
@@ -45,18 +44,19 @@ def _splits(problem: TensorFlowDatasets, found: Description) -> list[tuple[str, 
             raise error
         elif named in taken:
             raise ConfigError(f"{key}={named} is in use as another split.", key=key)
-        chosen += [(ours, named)] if named else []
+        if named:
+            chosen.append((ours, named))
     return chosen
 
 
-def _features(problem: TensorFlowDatasets, found: Description) -> Features:
-    types: dict[str, Any] = found["types"]
-    usual_inputs, usual_targets = found["supervised"]
+def _features(problem: TensorFlowDatasets, info: JsonObject) -> Features:
+    types = info["types"]
+    usual_inputs, usual_targets = info["supervised"]
     targets = _keys(as_list(problem.target) or usual_targets, types, "problem.target")
     if not targets:
         raise ConfigError(
             f"{problem.dataset} does not say what to predict, so it needs problem.target.",
-            f"It has {shown(list(types))}.",
+            f"It has {format_names(list(types))}.",
             key="problem.target",
         )
     ids = _keys(as_list(problem.id), types, "problem.id")
@@ -75,19 +75,18 @@ def _features(problem: TensorFlowDatasets, found: Description) -> Features:
         if not usual and "type" not in own:
             raise ConfigError(
                 f"No feature type takes the {key} of {problem.dataset}.",
-                f"Choose problem.inputs and problem.target from {shown(usable)}.",
+                f"Choose problem.inputs and problem.target from {format_names(usable)}.",
             )
-        is_same = own.get("type", usual.get("type")) == usual.get("type")
-        schema[key] = usual | own if is_same else own
-    codings = {key: coding for key, coding in found["codings"].items() if key in schema}
+        schema[key] = with_user_settings(usual, own)
+    codings = {key: coding for key, coding in info["codings"].items() if key in schema}
     for key in targets:
         if schema[key]["type"] == "binary" and "names" in codings.get(key, {}):
             schema[key] = {"positive": codings[key]["names"][-1], **schema[key]}
-    return declared(schema, targets, ids, codings)
+    return declare_features(schema, targets, ids, codings)
 
 
-def _keys(names: Sequence[str], types: Mapping[str, Any], setting: str) -> list[str]:
-    """A group's name stands for all that is in it."""
+def _keys(names: Sequence[str], types: Collection[str], setting: str) -> list[str]:
+    """Return the record keys for these names. A group's name stands for all its members."""
     keys = []
     for name in names:
         members = [key for key in types if key == name or key.startswith(f"{name}/")]
@@ -97,19 +96,19 @@ def _keys(names: Sequence[str], types: Mapping[str, Any], setting: str) -> list[
     return keys
 
 
-def _described(problem: TensorFlowDatasets, *, prepare: bool) -> Description:
+def _describe(problem: TensorFlowDatasets, *, prepare: bool) -> JsonObject:
     key = (problem.dataset, problem.data_dir or "")
     if key not in _descriptions:
         with Task(f"Looking up {problem.dataset}"):
-            _descriptions[key] = _asked(*key, "describe")
+            _descriptions[key] = _call_tfds(*key, "describe")
     if prepare and not _descriptions[key]["splits"]:
         with Task(f"Downloading and preparing {problem.dataset}"):
-            _descriptions[key] = _asked(*key, "prepare")
+            _descriptions[key] = _call_tfds(*key, "prepare")
     return _descriptions[key]
 
 
-def _asked(*arguments: str) -> Description:
-    """In a process of its own, since TFDS loads TensorFlow and prints as it likes."""
+def _call_tfds(*arguments: str) -> JsonObject:
+    """Call TFDS in a child process, since it loads TensorFlow and prints a lot."""
     if find_spec("tensorflow_datasets") is None:
         raise UserError(
             "problem=tfds needs the tfds extra.", "In tpuexp's folder: pip install '.[tfds]'"
@@ -117,5 +116,5 @@ def _asked(*arguments: str) -> Description:
     # Without NO_GCE_CHECK, TensorFlow and Google's clients ask a cloud metadata address.
     env = {"NO_GCE_CHECK": "true", "CUDA_VISIBLE_DEVICES": "-1"}
     with spawn(f"{__package__}.tfds_process", arguments, env) as child:
-        description: Description = child.result("TensorFlow Datasets")
+        description: JsonObject = child.result("TensorFlow Datasets")
     return description

@@ -42,7 +42,7 @@ def test_photos_are_found_whatever_their_names_and_strays_are_not(photos):
     assert data.skipped == 0
 
 
-def test_class_names_in_any_script_sort_naturally_and_accents_are_one_spelling():
+def test_class_names_in_any_script_sort_naturally_and_accents_are_normalized():
     for name in ("10", "9", "薔薇", "ori\u0301n", "or\u00edn", os.fsdecode(b"caf\xe9")):
         for number in range(3):
             save(f"photos/{name}/{number}.jpg", photo("red", number))

@@ -87,7 +87,7 @@ def stored(split, key):
 
 
 @pytest.mark.slow
-def test_a_drafted_schema_of_every_type_trains_predicts_and_evaluates():
+def test_an_inferred_schema_of_every_type_trains_predicts_and_evaluates():
     write_records("a.tfrecord.gz", map(of_every_type, range(60)))
     drafted = tpuexp("init", "a.tfrecord.gz", "--target", LABEL, "--target", "weight").succeeded()
     problem = yaml.safe_load(drafted.out)["problem"]
@@ -112,7 +112,7 @@ def test_a_drafted_schema_of_every_type_trains_predicts_and_evaluates():
     tpuexp("evaluate", "run", "unlabelled.tfrecord").refused(f"has the key {LABEL}")
 
 
-def test_lists_are_outputs_too_and_a_missing_key_is_a_blank():
+def test_lists_can_be_outputs_and_an_absent_key_is_a_missing_value():
     records = [of_every_type(row) for row in range(20)]
     del records[1]["weight"]
     write_records("a.tfrecord", records)
@@ -225,7 +225,7 @@ def test_preparing_loads_no_tensorflow():
 
 
 @pytest.mark.real_data
-def test_petals_by_a_drafted_schema(assets):
+def test_petals_with_an_inferred_schema(assets):
     folder = assets / "data/petals/tfrecords-jpeg-224x224"
     write("my.yaml", tpuexp("init", folder / "train", "--target", "class").succeeded().out)
     paths = [f"problem.validation_path={folder}/val", f"problem.test_path={folder}/test"]
