@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -136,3 +137,21 @@ def _folder(text: str) -> Path:
     if not folder.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {folder}")
     return folder
+
+
+def split_trainer_arguments(arguments: Sequence[str]) -> tuple[JsonObject, list[str]]:
+    """Return the values of `trainer=NAME` and `trainer.KEY=VALUE`, and the other arguments."""
+    values, others = {}, []
+    for argument in arguments:
+        match = re.fullmatch(r"trainer(?:\.(\w+))?=(.*)", argument)
+        if not match or Path(argument).exists():
+            others.append(argument)
+        elif not match[1]:
+            values["name"] = match[2]
+        elif (value := parse_value(f"trainer.{match[1]}", match[2])).is_sweep_override():
+            raise UserError(f"{argument} must be one value.")
+        else:
+            values[match[1]] = value.value()
+    if not others:
+        raise UserError("The RUN folder is missing from the command.")
+    return values, others

@@ -7,11 +7,11 @@ from collections import Counter
 
 from tpuexp.catalog.lookup import find
 from tpuexp.cli.arguments import Parser
-from tpuexp.cli.output import open_terminal
 from tpuexp.core.errors import UserError
 from tpuexp.data.cache import VARIABLE, cache_root
 from tpuexp.preflight.conflicts import Conflict, Setup
 from tpuexp.preflight.installed import Installed
+from tpuexp.report.terminal import open_terminal
 
 _DEVELOPMENT_EXTRAS = ("dev", "test")
 

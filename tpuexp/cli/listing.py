@@ -6,11 +6,11 @@ from pathlib import Path
 from tpuexp.catalog.lookup import INPUT, KINDS, OUTPUT, entries, plural
 from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.cli.arguments import Parser
-from tpuexp.cli.output import open_terminal
 from tpuexp.config.hydra_app import conf_folders
 from tpuexp.config.overrides import CHOICE_KEYS
 from tpuexp.config.sources import YAML_SUFFIXES, built_in_folder
 from tpuexp.core.errors import ConfigError
+from tpuexp.report.terminal import open_terminal
 
 _KINDS = tuple(dict.fromkeys((*CHOICE_KEYS, *KINDS)))
 

@@ -2,10 +2,11 @@
 
 import io
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tpuexp.core import interrupts
@@ -25,21 +26,27 @@ class Command(NamedTuple):
 # A module is imported only when its command runs, which keeps start-up fast.
 # `tpuexp --help` lists the commands in this order. Without one, `train.py` runs.
 COMMANDS = {
-    "list": Command("listing", "[KIND]", "list problems, models and more"),
-    "check": Command("check", "[KEY=VALUE ...] [--tpu TYPE]", "validate without training"),
-    "doctor": Command("doctor", "", "show versions, devices and conflicts"),
-    "init": Command("init", "DATA [--target COLUMN]", "infer an experiment from data"),
-    "import": Command("importing", "FILE", "convert another tool's config"),
-    "prepare": Command("prepare", "[KEY=VALUE ...]", "write the data as TFRecord shards"),
-    "cache": Command("cache", "[--clear]", "show or clear the cache"),
-    "evaluate": Command("evaluate", "RUN [DATA] [--json]", "score a trained run"),
-    "predict": Command("predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
-    "report": Command("report", "RUN [RUN ...]", "write report.html, or compare runs"),
-    "watch": Command("watch", "RUN", "follow a running job"),
-    "compress": Command("compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"),
-    "export": Command("export", "RUN --format F -o PATH", "export as SavedModel, LiteRT or ONNX"),
-    "serve": Command("serve", "RUN_OR_EXPORT", "serve predictions over HTTP"),
-    "submit": Command("submit", "vertex|tony [KEY=VALUE ...]", "run on Vertex AI or YARN"),
+    "list": Command("listing:main", "[KIND]", "list problems, models and more"),
+    "check": Command(
+        "experiments:check", "[KEY=VALUE ...] [--tpu TYPE]", "validate without training"
+    ),
+    "doctor": Command("doctor:main", "", "show versions, devices and conflicts"),
+    "init": Command("experiments:init", "DATA [--target COLUMN]", "infer an experiment from data"),
+    "import": Command("experiments:import_config", "FILE", "convert another tool's config"),
+    "prepare": Command("data:prepare", "[KEY=VALUE ...]", "write the data as TFRecord shards"),
+    "cache": Command("data:cache", "[--clear]", "show or clear the cache"),
+    "evaluate": Command("inference:evaluate", "RUN [DATA] [--json]", "score a trained run"),
+    "predict": Command("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
+    "report": Command("reports:report", "RUN [RUN ...]", "write report.html, or compare runs"),
+    "watch": Command("reports:watch", "RUN", "follow a running job"),
+    "compress": Command(
+        "deployment:compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"
+    ),
+    "export": Command(
+        "deployment:export", "RUN --format F -o PATH", "export as SavedModel, LiteRT or ONNX"
+    ),
+    "serve": Command("deployment:serve", "RUN_OR_EXPORT", "serve predictions over HTTP"),
+    "submit": Command("submit:main", "vertex|tony [KEY=VALUE ...]", "run on Vertex AI or YARN"),
 }
 
 
@@ -50,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    from tpuexp.cli.output import interrupted_exit_code, print_error
+    from tpuexp.report.terminal import print_error
 
     try:
         with interrupts.raising():
@@ -75,6 +82,11 @@ def _dispatch(arguments: list[str]) -> int:
         # Any other word goes on to the parser of overrides, which has its own message.
         raise ConfigError.unknown("command", first, COMMANDS)
     else:
-        module = "train"
-    code: int = import_module(f"tpuexp.cli.{module}").main(arguments)
+        module = "train:main"
+    code: int = resolve_name(f"tpuexp.cli.{module}")(arguments)
     return code
+
+
+def interrupted_exit_code(interruption: KeyboardInterrupt) -> int:
+    """Return 128 plus the signal's number, as a shell does."""
+    return 128 + int(getattr(interruption, "signal_number", signal.SIGINT))

@@ -11,13 +11,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
-from tpuexp.cli.output import open_terminal
 from tpuexp.cloud import tony
 from tpuexp.cloud.submission import Submission
 from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, choose_gpus, machine_spec
 from tpuexp.cloud.vertex_request import VertexOptions, build_request, send
 from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.report.terminal import open_terminal
 
 _USAGE = "tpuexp submit vertex|tony [KEY=VALUE ...] [-m] [--dry-run]"
 

@@ -9,20 +9,18 @@ from typing import TYPE_CHECKING
 from tpuexp import api
 from tpuexp.cli import hydra_flags
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
-from tpuexp.cli.main import COMMANDS
-from tpuexp.cli.output import interrupted_exit_code, open_terminal, print_error
+from tpuexp.cli.main import COMMANDS, interrupted_exit_code
 from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
-from tpuexp.report.formatting import format_duration, format_number
+from tpuexp.report.formatting import format_number
 from tpuexp.report.summaries import display_path
-from tpuexp.report.terminal import Terminal
+from tpuexp.report.terminal import Terminal, open_terminal, print_error
 
 if TYPE_CHECKING:
     from tpuexp.runs.result import TrialRecord
     from tpuexp.search.leaderboard import Leaderboard
-    from tpuexp.search.sweep import SweepResult
 
 _DESCRIPTION = """\
 Choose a problem=, model=, hparams=, trainer=, search= or experiment=, and override
@@ -90,21 +88,22 @@ def _sweep(terminal: Terminal, options: argparse.Namespace, overrides: Overrides
     if result is None:
         terminal.line(_NOT_THE_CHIEF)
         return 0
+    from tpuexp.report import sweep_summary
     from tpuexp.search.leaderboard import by_problem, rank_trials
 
     for studies in by_problem(result.studies):
         if ranked := rank_trials(studies):
-            summaries.show_leaderboard(terminal, studies, ranked)
+            sweep_summary.show_leaderboard(terminal, studies, ranked)
             _show_best(terminal, options, overrides, *ranked[0])
     folder = result.folder.path
     if result.studies:
-        _show_sweep_summary(terminal, result)
+        sweep_summary.show_totals(terminal, result)
     if result.interruption:
         if not folder.exists():
             raise result.interruption
         return _interrupted(terminal, options, overrides, folder, result.interruption)
     if not any(study.ranked for study in result.studies):
-        print_error(summaries.failure_lines(result.studies, folder))
+        print_error(sweep_summary.failure_lines(result.studies, folder))
         return 1
     return 0
 
@@ -142,27 +141,6 @@ def _show_best(
     terminal.line()
     terminal.line("To repeat the best trial:")
     terminal.line(f"  {_command(options, list(arguments.values()))}", "cyan")
-
-
-def _show_sweep_summary(terminal: Terminal, result: "SweepResult") -> None:
-    from tpuexp.report.advice import advice_for_study
-    from tpuexp.report.views import StudyView
-    from tpuexp.search.leaderboard import by_problem, count_states, rank_trials
-
-    terminal.line()
-    for studies in by_problem(result.studies):
-        if not result.interruption and (ranked := rank_trials(studies)):
-            best, _ = ranked[0]
-            summaries.show_advice(terminal, advice_for_study(StudyView.load("", best.folder)))
-    for study in result.studies:
-        if study.stopped:
-            terminal.line(f"Stopped {study.plan.name}".strip() + f": {study.stopped}.", "yellow")
-    counts = ", ".join(f"{n} {state}" for state, n in count_states(result.studies).items() if n)
-    seconds = sum(study.seconds for study in result.studies)
-    runs = (s.folder.trial(t.number).read_result() for s in result.studies for t in s.trials)
-    summaries.show_time(terminal, "Time in trials", list(filter(None, runs)))
-    terminal.line(f"Trials: {counts or 'none'}, in {format_duration(seconds)}", "bold")
-    summaries.show_saved(terminal, result.folder.path)
 
 
 def _interrupted(

@@ -9,8 +9,7 @@ from pathlib import Path
 from tpuexp.config.yaml_files import MAX_BYTES, read_yaml, to_yaml
 from tpuexp.core.errors import UserError, without_passwords
 from tpuexp.importers import ludwig, tuning
-from tpuexp.importers.draft import Draft
-from tpuexp.importers.settings import Setting
+from tpuexp.importers.draft import Draft, Setting
 from tpuexp.typing import JsonObject
 
 # Each module has a NAME, the MARKER_KEYS that identify its configs, a SHAPE, and `convert`.

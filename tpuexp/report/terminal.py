@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import TextIO
 
 from rich import box
@@ -11,7 +12,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded
+from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded, listening
 from tpuexp.report.formatting import (
     format_duration,
     format_number,
@@ -106,3 +107,16 @@ class Terminal:
             self._console.print(Text(printable(text), style), no_wrap=True, overflow="ellipsis")
         else:
             self.line(text, style)
+
+
+_MAX_LINES = 10
+
+
+@contextmanager
+def open_terminal(file: TextIO | None = None) -> Iterator[Terminal]:
+    with closing(Terminal(file)) as terminal, listening(terminal):
+        yield terminal
+
+
+def print_error(lines: Sequence[str], *, details: str = "") -> None:
+    print(printable(details + "\n".join(lines[:_MAX_LINES])), file=sys.stderr)

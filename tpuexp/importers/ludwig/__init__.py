@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 
 from tpuexp.core.errors import UserError
-from tpuexp.importers.draft import Draft
-from tpuexp.importers.ludwig.columns import FEATURE_LISTS, convert_columns
-from tpuexp.importers.ludwig.features import convert_features
+from tpuexp.importers.draft import Draft, Keys, flatten_config, settings_under, string_value
+from tpuexp.importers.ludwig.features import FEATURE_LISTS, convert_columns, convert_features
 from tpuexp.importers.ludwig.hyperopt import convert_hyperopt
 from tpuexp.importers.ludwig.training import convert_model, convert_split, convert_trainer
-from tpuexp.importers.settings import Keys, flatten_config, settings_under, string_value
 from tpuexp.typing import JsonObject
 
 NAME = "Ludwig"

@@ -5,11 +5,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from tpuexp.config.overrides import format_value
-from tpuexp.importers.draft import Draft, Rule, Unsupported, in_section
-from tpuexp.importers.ludwig.columns import Column, current_type
-from tpuexp.importers.ludwig.features import feature_rules
+from tpuexp.importers.draft import (
+    Draft,
+    Rule,
+    Setting,
+    Unsupported,
+    in_section,
+    settings_under,
+    string_value,
+)
+from tpuexp.importers.ludwig.features import Column, current_type, feature_rules
 from tpuexp.importers.ludwig.training import translate_metric
-from tpuexp.importers.settings import Setting, settings_under, string_value
 from tpuexp.typing import JsonObject
 
 Sections = Mapping[str, Mapping[str, Rule]]

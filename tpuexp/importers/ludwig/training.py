@@ -1,9 +1,15 @@
 """Converts Ludwig's combiner to a model, its trainer to hparams, and its split and metrics."""
 
-from tpuexp.importers.draft import Draft, Rule, Unsupported, in_section
-from tpuexp.importers.ludwig.columns import Column
-from tpuexp.importers.ludwig.features import SEQUENCE_TYPES
-from tpuexp.importers.settings import Setting, settings_under, string_value
+from tpuexp.importers.draft import (
+    Draft,
+    Rule,
+    Setting,
+    Unsupported,
+    in_section,
+    settings_under,
+    string_value,
+)
+from tpuexp.importers.ludwig.features import SEQUENCE_TYPES, Column
 
 _NAME, _MODEL = ("model", "name"), ("model",)
 _DROPOUT = dict.fromkeys(("dropout", "dropout_rate"), Rule("dropout", section=("hparams",)))

@@ -14,7 +14,7 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.report import formatting, views
 from tpuexp.report.advice import Advice, advice_for_run, advice_for_study
-from tpuexp.report.page import run_figures, sweep_figures
+from tpuexp.report.page import figures
 from tpuexp.report.views import RunView, load_studies
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.remote.staging import with_urls
@@ -123,7 +123,7 @@ def _templates() -> jinja2.Environment:
         "flat": flatten,
         "command": lambda words: shlex.join(map(with_urls, words)),
     }
-    templates.globals.update(run_figures=run_figures, sweep_figures=sweep_figures, views=views)
+    templates.globals.update(figures=figures, views=views)
     templates.globals.update(advice_for_run=advice_for_run, advice_for_study=advice_for_study)
     templates.globals["plotly_js"] = Markup(get_plotlyjs())
     return templates

@@ -1,16 +1,40 @@
-"""`tpuexp cache`."""
+"""`tpuexp prepare` and `cache`, which fill and clear the cache."""
 
 from collections import Counter
 
-from tpuexp.cli.arguments import Parser
-from tpuexp.cli.output import open_terminal
-from tpuexp.core.errors import ConfigError
+from tpuexp import api
+from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
+from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.data import inventory
 from tpuexp.data.cache import VARIABLE, cache_root
+from tpuexp.data.shards import shards_entry
 from tpuexp.report.formatting import format_size
+from tpuexp.report.terminal import open_terminal
 
 
-def main(arguments: list[str]) -> int:
+def prepare(arguments: list[str]) -> int:
+    parser = Parser(
+        "prepare",
+        "Write a problem's data to the cache as TFRecord shards, for later runs to use.\n"
+        f"Set {VARIABLE} to move the cache to a folder or to gs://BUCKET/cache.\n"
+        "hydra/launcher=ray spreads the work over a Ray cluster.",
+    )
+    add_config_arguments(parser)
+    options = parser.parse(arguments)
+    overrides = parse_overrides(options)
+    if options.multirun or "out" in overrides.typed:
+        raise UserError(
+            "`tpuexp prepare` takes neither -m nor out.",
+            f"To choose where the shards go, set {VARIABLE} both now and when you train.",
+        )
+    with open_terminal() as terminal:
+        prepared = api.write_shards(overrides, options.config_dir)
+        files = sum(len(split.files) for split in prepared.splits.values())
+        terminal.line(f"{files:,} shards are in {shards_entry(prepared.key).folder}", "bold")
+    return 0
+
+
+def cache(arguments: list[str]) -> int:
     parser = Parser("cache", f"Show or clear the cache. Set {VARIABLE} to move it.")
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(inventory.KINDS))
     parser.add_flag("--clear", help="delete it; run folders are kept")

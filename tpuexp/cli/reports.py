@@ -1,4 +1,4 @@
-"""`tpuexp watch`."""
+"""`tpuexp report` and `watch`, which show a finished or a running job."""
 
 import json
 import os
@@ -13,16 +13,46 @@ from rich.console import Console
 from rich.live import Live
 
 from tpuexp.cli.arguments import Parser
-from tpuexp.cli.output import open_terminal
-from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.core import atomic
+from tpuexp.core.errors import ConfigError, UserError, disk_full
 from tpuexp.report.dashboard import probe_cells, screen, status_lines
 from tpuexp.report.monitor import JobMonitor
+from tpuexp.report.page.render import advice_for, is_report, render_page
+from tpuexp.report.summaries import display_path, show_advice
+from tpuexp.report.terminal import open_terminal
+from tpuexp.runs.folder import readable_folder
+
+
+def report(arguments: list[str]) -> int:
+    parser = Parser("report", "Write the report of a run or a sweep, or compare several.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run or sweep folders")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="default: RUN/report.html, or ./report.html"
+    )
+    options = parser.parse(arguments)
+    folders = list(dict.fromkeys(map(readable_folder, options.runs)))
+    page = render_page(folders)
+    home = folders[0] if len(folders) == 1 and "://" not in options.runs[0] else Path.cwd()
+    file = Path(options.output).expanduser().absolute() if options.output else home / "report.html"
+    if file.exists() and not is_report(file):
+        raise UserError(f"{file} is not a report, and would be overwritten.", "Give -o FILE.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_text(file, page)
+    except OSError as error:
+        cause = f"Cannot write {file}: {error.strerror}."
+        raise disk_full(error) or UserError(cause, "Choose another file with -o FILE.") from error
+    with open_terminal() as terminal:
+        show_advice(terminal, advice_for(folders[0]) if len(folders) == 1 else [])
+        terminal.line(f"Wrote {display_path(file)}", "bold")
+    return 0
+
 
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-def main(arguments: list[str]) -> int:
+def watch(arguments: list[str]) -> int:
     parser = Parser("watch", "Follow a run or a sweep live. `tpuexp list probe` lists the probes.")
     parser.add_argument("run", metavar="RUN", help="a run or sweep folder")
     parser.add_argument("--trial", type=int, metavar="N", help="which trial of a sweep to show")

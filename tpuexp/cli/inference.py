@@ -1,0 +1,86 @@
+"""`tpuexp evaluate` and `predict`, which run a trained model over a data set."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from tpuexp.catalog.problem import SPLITS
+from tpuexp.cli.arguments import Parser, parse_problem_values, split_trainer_arguments
+from tpuexp.core.errors import UserError
+from tpuexp.data.inventory import in_use
+from tpuexp.deploy import inference
+from tpuexp.deploy.inference import Member
+from tpuexp.deploy.run_data import members_for
+from tpuexp.report.summaries import display_path, show_metrics
+from tpuexp.report.terminal import open_terminal
+
+
+def evaluate(arguments: list[str]) -> int:
+    parser = Parser("evaluate", "Score a trained run on labelled examples.")
+    _add_data_arguments(parser, "validation")
+    parser.add_flag("--json", help="print only JSON on stdout")
+    options = parser.parse(arguments)
+    with open_terminal(sys.stderr if options.json else None) as terminal, in_use():
+        members = _open_members(options, labelled=True)
+        metrics, split = inference.evaluate(members), members[0].split
+        if not options.json:
+            show_metrics(terminal, {"value": metrics})
+    if options.json:
+        print(json.dumps({"examples": split.examples - split.unlabelled, "metrics": metrics}))
+    return 0
+
+
+def predict(arguments: list[str]) -> int:
+    parser = Parser("predict", "Write a trained run's predictions to a CSV file.")
+    _add_data_arguments(parser, "test")
+    parser.add_output("FILE", "the CSV file")
+    parser.add_flag("--probabilities", help="add a column for each class")
+    parser.add_flag("--verbatim", help="do not escape cells that look like formulas")
+    options = parser.parse(arguments)
+    file = _writable(Path(options.output).expanduser().resolve())
+    with open_terminal() as terminal, in_use():
+        members = _open_members(options, labelled=False)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        inference.predict(
+            members, file, probabilities=options.probabilities, verbatim=options.verbatim
+        )
+        count = members[0].split.examples
+        terminal.line(f"Wrote {count:,} predictions to {display_path(file)}", "bold")
+    return 0
+
+
+def _writable(file: Path) -> Path:
+    folder = next(parent for parent in file.parents if parent.exists())
+    if file.exists() and not file.is_file():
+        raise UserError(f"Cannot write {file}: it is not a plain file.", "Give -o a file name.")
+    if file.suffix.lower() not in (".csv", ".txt", "") or file.name == "-":
+        raise UserError(f"Predictions go to a CSV file, not {file.name}.", "Give -o a .csv name.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {file}: {folder} is not a writable folder.")
+    return file
+
+
+def _add_data_arguments(parser: Parser, default_split: str) -> None:
+    parser.add_run()
+    add = parser.add_argument
+    add("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="e.g. trainer=cpu, or how to read DATA")
+    add("--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})")
+    add("--average", type=int, default=1, metavar="N", help="average a sweep's best N models")
+    parser.set_defaults(default_split=default_split)
+
+
+def _open_members(options: argparse.Namespace, *, labelled: bool) -> list[Member]:
+    # argparse cannot tell `trainer=cpu` from RUN or DATA, so the positions are assigned again.
+    given = [word for word in (options.run, options.data, *options.overrides) if word is not None]
+    trainer, (run, *others) = split_trainer_arguments(given)
+    data, split = others[0] if others else None, options.split
+    if data and split:
+        raise UserError("Give either DATA or --split, not both.")
+    if data in (*SPLITS, "val") and not Path(data).exists():
+        data, split = None, "validation" if data == "val" else data
+    reading = parse_problem_values(others[1:])
+    how = {"average": options.average, "reading": reading, "trainer": trainer}
+    return members_for(run, data, split or options.default_split, labelled=labelled, **how)

@@ -1,0 +1,93 @@
+"""What is printed when a sweep ends. It imports Optuna, which a single run does not need."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpuexp.report.advice import advice_for_study
+from tpuexp.report.formatting import format_duration, format_number, format_param, short_keys
+from tpuexp.report.summaries import display_path, show_advice, show_saved, show_time
+from tpuexp.report.terminal import Terminal
+from tpuexp.report.views import StudyView
+from tpuexp.runs.result import TrialRecord
+from tpuexp.search.leaderboard import Leaderboard, by_problem, count_states, rank_trials
+from tpuexp.search.sweep import SweepResult
+
+_TOP_TRIALS = 5
+
+
+def show_leaderboard(
+    terminal: Terminal,
+    studies: Sequence[Leaderboard],
+    ranked: Sequence[tuple[Leaderboard, TrialRecord]],
+) -> None:
+    """Rank the studies of one problem. Each study's best trial is shown, wherever it ranks."""
+    goals, metrics = studies[0].goals, list(studies[0].goals.directions)
+    if len(metrics) > 1:
+        front = {id(trial) for trial in goals.pareto_front([trial for _, trial in ranked])}
+        title, shown = "Pareto front", [pair for pair in ranked if id(pair[1]) in front]
+    else:
+        shown = [
+            (s, t) for place, (s, t) in enumerate(ranked) if place < _TOP_TRIALS or t is s.ranked[0]
+        ]
+        title = "Leaderboard"
+    keys = short_keys(list(dict.fromkeys(key for s in studies for key in s.plan.space.keys)))
+    names = ["study"] if len(studies) > 1 else []
+
+    def row(study: Leaderboard, trial: TrialRecord) -> list[str]:
+        scores = [_with_spread(trial.measures[m], trial.deviations.get(m)) for m in metrics]
+        params = [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
+        return [*(study.plan.name for _ in names), str(trial.number), *scores, *params]
+
+    terminal.line()
+    terminal.line(f"{title} for {studies[0].plan.composition.choices['problem']}", "bold")
+    header = [*names, "trial", *metrics, *keys.values()]
+    terminal.table(header, [row(*pair) for pair in shown], text=len(names))
+    for study in studies:
+        for spread in study.rerun_scores():
+            name = f"{study.plan.name} trial".strip().capitalize()
+            seeds = f"{len(spread.values)} of {spread.seeds} seeds"
+            value = _with_spread(spread.mean, spread.deviation)
+            terminal.line(f"{name} {spread.trial} on {seeds}: {goals.first} {value}")
+
+
+def failure_lines(studies: Sequence[Leaderboard], folder: Path) -> list[str]:
+    """Explain why no trial completed, and what to try."""
+    trials = [trial for study in studies for trial in study.trials]
+    states = Counter(trial.state for trial in trials)
+    causes = Counter(
+        f"{t.state}: {t.reason}" for t in trials if t.state in ("failed", "infeasible")
+    )
+    counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+    hints = {
+        "diverged": "The loss was not finite: lower hparams.learning_rate, or set clip_norm.",
+        "failed": f"Each trial's traceback is in its train.log, under {display_path(folder)}.",
+        "infeasible": "Narrow the space, loosen the constraints or lower the batch size.",
+    }
+    return [
+        f"No trial completed: {counts or 'none was started'}.",
+        *(f"  {count} × {cause}" for cause, count in causes.most_common(4)),
+        *(hint for state, hint in hints.items() if states[state]),
+    ]
+
+
+def _with_spread(mean: float, deviation: float | None) -> str:
+    return format_number(mean) + ("" if deviation is None else f" ± {format_number(deviation)}")
+
+
+def show_totals(terminal: Terminal, result: SweepResult) -> None:
+
+    terminal.line()
+    for studies in by_problem(result.studies):
+        if not result.interruption and (ranked := rank_trials(studies)):
+            best, _ = ranked[0]
+            show_advice(terminal, advice_for_study(StudyView.load("", best.folder)))
+    for study in result.studies:
+        if study.stopped:
+            terminal.line(f"Stopped {study.plan.name}".strip() + f": {study.stopped}.", "yellow")
+    counts = ", ".join(f"{n} {state}" for state, n in count_states(result.studies).items() if n)
+    seconds = sum(study.seconds for study in result.studies)
+    runs = (s.folder.trial(t.number).read_result() for s in result.studies for t in s.trials)
+    show_time(terminal, "Time in trials", list(filter(None, runs)))
+    terminal.line(f"Trials: {counts or 'none'}, in {format_duration(seconds)}", "bold")
+    show_saved(terminal, result.folder.path)
