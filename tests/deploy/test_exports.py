@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp.deploy.serving.service import InferenceService, model_loader
+from tpuexp.deploy.serving.service import service_loader
 
 from commands import in_a_process, result_of, rows_of, tpuexp, write
 from made_tables import mixed_rows, save_table, table
@@ -22,7 +22,7 @@ def export(run, kind, *options, to="exported"):
 
 
 def served_predictions(model, instances):
-    service = InferenceService(*model_loader(str(model))(), 32)
+    service = service_loader(str(model), "auto", 32)()
     return service.predict(service.parse(instances, map(str, range(len(instances)))))
 
 

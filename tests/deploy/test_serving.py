@@ -105,9 +105,9 @@ def test_a_request_that_fails_in_its_batch_fails_alone_and_a_full_queue_refuses(
     from tpuexp.deploy.serving.batching import Batcher
     from tpuexp.deploy.serving.middleware import Metrics
     from tpuexp.deploy.serving.protocol import RequestError
-    from tpuexp.deploy.serving.service import InferenceService, ParsedExample, model_loader
+    from tpuexp.deploy.serving.service import ParsedExample, service_loader
 
-    service, metrics = InferenceService(*model_loader(str(table_run.run))(), 32), Metrics()
+    service, metrics = service_loader(str(table_run.run), "auto", 32)(), Metrics()
     batcher = Batcher(service, 3, metrics)
     first, second = service.parse(table_run.instances[:2], ["first", "second"])
     bad = ParsedExample("bad", first.values | {"day": "never"})

@@ -1,1 +1,1 @@
-"""The command line. Each command is one module here, and one row of `main.COMMANDS`."""
+"""The command line. `main.COMMANDS` lists the commands, and says how to add one."""

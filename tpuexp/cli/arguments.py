@@ -20,10 +20,9 @@ _Number = TypeVar("_Number", int, float)
 class Parser(argparse.ArgumentParser):
     """Accepts flags anywhere among the other arguments, and raises its errors as UserError."""
 
-    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
+    def __init__(self, command: str, description: str | None) -> None:
         super().__init__(
             prog=f"tpuexp {command}".strip(),
-            usage=usage,
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
@@ -35,10 +34,22 @@ class Parser(argparse.ArgumentParser):
     def add_run(self) -> None:
         self.add_argument("run", metavar="RUN", help="a run folder, or a sweep to use its best run")
 
+    def add_overrides(self, help: str, form: str = "KEY=VALUE") -> None:
+        self.add_argument("overrides", nargs="*", metavar=form, help=help)
+
     def add_output(self, name: str, help: str) -> None:
         """Add a required -o, which must be a path on this machine."""
-        add = self.add_argument
-        add("-o", "--output", required=True, type=_local_path, metavar=name, help=help)
+        self.add_argument("-o", "--output", required=True, type=_local, metavar=name, help=help)
+
+    def add_config_dir(self, *aliases: str) -> None:
+        self.add_argument(
+            *("-cd", "--config-dir", *aliases),
+            action="append",
+            default=[],
+            type=_folder,
+            metavar="DIR",
+            help="another config folder, which takes precedence over ./conf",
+        )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         options, unknown = self.parse_known_intermixed_args(arguments)
@@ -63,7 +74,18 @@ def bounded(kind: type[_Number], low: float, high: float) -> Callable[[str], _Nu
     return number
 
 
-def _local_path(text: str) -> str:
+def matching(pattern: str, what: str) -> Callable[[str], str]:
+    """Return an argparse `type` for text that matches the pattern, which `what` describes."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise argparse.ArgumentTypeError(f"it must be {what}, not '{text}'")
+        return text
+
+    return check
+
+
+def _local(text: str) -> str:
     if "://" in text:
         raise argparse.ArgumentTypeError("this command cannot write to a URL. Give -o a path.")
     return text
@@ -71,19 +93,9 @@ def _local_path(text: str) -> str:
 
 def add_config_arguments(parser: Parser) -> None:
     """Add the arguments that choose an experiment. `parse_overrides` reads them."""
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides")
+    parser.add_overrides("such as model=mlp or hparams.epochs=5")
     parser.add_flag("-m", "--multirun", help="run a sweep")
-    parser.add_argument(
-        "-cd",
-        "--config-dir",
-        "-cp",
-        "--config-path",
-        action="append",
-        default=[],
-        type=_folder,
-        metavar="DIR",
-        help="another config folder, which takes precedence over ./conf",
-    )
+    parser.add_config_dir("-cp", "--config-path")
     parser.add_argument("-cn", "--config-name", metavar="NAME", help="an experiment file in DIR")
     parser.add_argument(
         "--experiment-json",

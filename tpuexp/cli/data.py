@@ -12,13 +12,12 @@ from tpuexp.report.formatting import format_size
 from tpuexp.report.terminal import open_terminal
 
 
-def prepare(arguments: list[str]) -> int:
-    parser = Parser(
-        "prepare",
-        "Write a problem's data to the cache as TFRecord shards, for later runs to use.\n"
-        f"Set {VARIABLE} to move the cache to a folder or to gs://BUCKET/cache.\n"
-        "hydra/launcher=ray spreads the work over a Ray cluster.",
-    )
+def prepare(parser: Parser, arguments: list[str]) -> None:
+    """Write a problem's data to the cache as TFRecord shards, for later runs to use.
+
+    Set TPUEXP_CACHE to move the cache to a folder or to gs://BUCKET/cache.
+    hydra/launcher=ray spreads the work over a Ray cluster.
+    """
     add_config_arguments(parser)
     options = parser.parse(arguments)
     overrides = parse_overrides(options)
@@ -31,13 +30,12 @@ def prepare(arguments: list[str]) -> int:
         prepared = api.write_shards(overrides, options.config_dir)
         files = sum(len(split.files) for split in prepared.splits.values())
         terminal.line(f"{files:,} shards are in {shards_entry(prepared.key).folder}", "bold")
-    return 0
 
 
-def cache(arguments: list[str]) -> int:
-    parser = Parser("cache", f"Show or clear the cache. Set {VARIABLE} to move it.")
+def cache(parser: Parser, arguments: list[str]) -> None:
+    """Show or clear the cache. Set TPUEXP_CACHE to move it."""
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(inventory.KINDS))
-    parser.add_flag("--clear", help="delete it; run folders are kept")
+    parser.add_flag("--clear", help="delete these kinds, or everything; run folders are kept")
     options = parser.parse(arguments)
     for kind in set(options.kinds) - set(inventory.KINDS):
         raise ConfigError.unknown("kind", kind, inventory.KINDS)
@@ -50,11 +48,10 @@ def cache(arguments: list[str]) -> int:
         if options.clear:
             inventory.clear(entries)
             terminal.line(f"Removed {format_size(sizes.total())} from {cache_root()}", "bold")
-            return 0
+            return
         if entries:
             rows = [[kind, about, format_size(size)] for (kind, about), size in sizes.most_common()]
             terminal.table(["kind", "content", "size"], rows, text=2)
             terminal.line()
         total = format_size(sizes.total()) if entries else "Nothing"
         terminal.line(f"{total} in {cache_root()}", "bold")
-    return 0

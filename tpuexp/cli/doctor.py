@@ -16,8 +16,9 @@ from tpuexp.report.terminal import open_terminal
 _DEVELOPMENT_EXTRAS = ("dev", "test")
 
 
-def main(arguments: list[str]) -> int:
-    Parser("doctor", "Show versions and devices, and how to fix any conflict.").parse(arguments)
+def doctor(parser: Parser, arguments: list[str]) -> None:
+    """Show versions and devices, and how to fix any conflict."""
+    parser.parse(arguments)
     tpu, pod = find("trainer", "tpu")(), os.environ.get("TPU_NAME", "")
     installed, passed_over = Installed(), find("trainer", "auto")().passed_over()
     # Where JAX drives this machine's chips, TPU_NAME is at most their own name.
@@ -41,7 +42,6 @@ def main(arguments: list[str]) -> int:
         for line in _advice(setup):
             terminal.line(line)
         terminal.line("OK: no conflicts.", "green")
-    return 0
 
 
 def _software(setup: Setup) -> dict[str, str]:
@@ -103,8 +103,8 @@ def _advice(setup: Setup) -> list[str]:
             lines.append("If the CUDA libraries are missing, run this in tpuexp's folder:")
             lines.append("  pip install '.[gpu]'")
     elif not installed.has_jax_for_tpu() and not has_tpu_build:
-        lines += ["For the estimates of `check --tpu`, run this in tpuexp's folder:"]
-        lines += ["  pip install '.[tpu-compiler]'"]
+        lines.append("For the estimates of `check --tpu`, run this in tpuexp's folder:")
+        lines.append("  pip install '.[tpu-compiler]'")
     if has_tpu_build:
         lines.append("Installing tpuexp or an extra brings tensorflow back. After that, run:")
         lines.append(f"  {setup.tensorflow_recipe}")

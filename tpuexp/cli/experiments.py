@@ -2,10 +2,11 @@
 
 import argparse
 import sys
+from inspect import getattr_static
 from pathlib import Path
 
 from tpuexp import api
-from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.problem import Problem
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides, parse_problem_values
 from tpuexp.config.experiment import entry_from_config
@@ -19,6 +20,7 @@ from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.report.terminal import open_terminal, print_error
 from tpuexp.typing import JsonObject
 
+_NO_INFERENCE = getattr_static(Problem, "infer")
 _HEADING = """\
 # Inferred from the data. Edit it, save it as my.yaml, and then run:
 #   tpuexp experiment=my.yaml        train once
@@ -26,13 +28,12 @@ _HEADING = """\
 """
 
 
-def init(arguments: list[str]) -> int:
-    parser = Parser("init", "Print an experiment as YAML, inferred from the data.")
+def init(parser: Parser, arguments: list[str]) -> None:
+    """Print an experiment as YAML, inferred from the data."""
     parser.add_argument("data", metavar="DATA", help="a table, TFRecords or class folders")
-    parser.add_argument("overrides", nargs="*", metavar="problem.KEY=VALUE", help="values to keep")
-    parser.add_argument(
-        "--target", action="append", metavar="COLUMN", help="what to predict; may be repeated"
-    )
+    parser.add_overrides("a value to use instead of inferring it", form="problem.KEY=VALUE")
+    target = "the column to predict; repeat the flag for several"
+    parser.add_argument("--target", action="append", metavar="COLUMN", help=target)
     options = parser.parse(arguments)
     values = {"path": options.data, **parse_problem_values(options.overrides)}
     if options.target:
@@ -40,17 +41,16 @@ def init(arguments: list[str]) -> int:
     with open_terminal(sys.stderr):
         section = _infer_problem(values)
         features = declared_features(entry_from_config("problem", section))
-    model = entries("model")["auto"].delegate(features)  # type: ignore[attr-defined]
+    model = find("model", "auto").delegate(features)
     print(_HEADING + to_yaml({"problem": section, "model": model}), end="")
-    return 0
 
 
 def _infer_problem(values: JsonObject) -> JsonObject:
     """Return the section of the first problem that recognises the data."""
-    problems = {
+    problems = {  # those that override `infer`
         name: problem
         for name, problem in entries("problem").items()
-        if issubclass(problem, Problem) and problem.infer.__func__ is not Problem.infer.__func__  # type: ignore[attr-defined]
+        if issubclass(problem, Problem) and getattr_static(problem, "infer") is not _NO_INFERENCE
     }
     candidates = [name for name in problems if values.keys() <= field_hints(problems[name]).keys()]
     if not candidates:
@@ -62,19 +62,19 @@ def _infer_problem(values: JsonObject) -> JsonObject:
         checked = {key: check_value(hints[key], v, f"problem.{key}") for key, v in values.items()}
         if (section := problems[name].infer(checked)) is not None:
             return {"name": name, **section}
-    raise UserError(f"No problem can read {values['path']} with those keys.")
-
-
-def import_config(arguments: list[str]) -> int:
-    parser = Parser(
-        "import",
-        "Convert a Ludwig config, or a Vertex AI or AI Platform tuning config, and print\n"
-        "the experiment. A comment at its top lists what could not be carried over.",
+    raise UserError(
+        f"No problem can read {values['path']} with those keys.",
+        "`tpuexp list problem` shows what each one reads.",
     )
+
+
+def import_config(parser: Parser, arguments: list[str]) -> None:
+    """Convert a Ludwig config, or a Vertex AI or AI Platform tuning config.
+
+    The experiment is printed as YAML. A comment at its top lists what was not carried over.
+    """
     parser.add_argument("file", metavar="FILE", type=Path, help="the config, as YAML or JSON")
-    parser.add_argument(
-        "values", nargs="*", metavar="problem.KEY=VALUE", help="such as problem.path=train.csv"
-    )
+    parser.add_overrides("such as problem.path=train.csv", form="problem.KEY=VALUE")
     parser.add_argument(
         "--map",
         nargs="+",
@@ -85,14 +85,13 @@ def import_config(arguments: list[str]) -> int:
         help="the tpuexp key for a tuning parameter, or the tpuexp name for a metric",
     )
     options = parser.parse(arguments)
-    values = parse_problem_values(options.values)
+    values = parse_problem_values(options.overrides)
     draft = import_file(options.file.expanduser(), dict(options.map))
     draft.override_problem(values)
     print(format_experiment(draft, options.file.name), end="")
     if count := len(draft.left_out()):
         summary = f"Not carried over: {count} of {len(draft.settings)} keys. The file lists them."
         print_error([summary, *draft.advice])
-    return 0
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -102,8 +101,8 @@ def _pair(text: str) -> tuple[str, str]:
     return name, key
 
 
-def check(arguments: list[str]) -> int:
-    parser = Parser("check", "Validate the config and data and build the model, without training.")
+def check(parser: Parser, arguments: list[str]) -> None:
+    """Validate the config and data and build the model, without training."""
     add_config_arguments(parser)
     parser.add_argument("--tpu", metavar="TYPE", help="check that it runs on this TPU (e.g. v5e-8)")
     options = parser.parse(arguments)
@@ -112,4 +111,3 @@ def check(arguments: list[str]) -> int:
     with open_terminal() as terminal:
         api.check(overrides, options.config_dir, is_sweep=options.multirun, tpu=tpu)
         terminal.line("OK: the config and the data are valid, and the model builds.", "green")
-    return 0

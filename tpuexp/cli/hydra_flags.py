@@ -20,13 +20,14 @@ _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument_group("Hydra's options").add_argument
-    add("-c", "--cfg", choices=("job", "hydra", "all"), help="show the config")
+    add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and exit")
     add("-p", "--package", metavar="KEY", help="with --cfg: only this section")
     add("--resolve", action="store_true", help="with --cfg: resolve interpolations")
-    topics = "|".join(_TOPICS)
+    topics = f"show what Hydra found: {', '.join(_TOPICS)}"
     add("-i", "--info", nargs="?", const="all", choices=_TOPICS, metavar="TOPIC", help=topics)
-    add("-sc", "--shell-completion", action="store_true", help='eval "$(tpuexp -sc install=bash)"')
-    add("-r", "--run", action="store_true", help=argparse.SUPPRESS)
+    completion = 'for tab completion, run: eval "$(tpuexp -sc install=bash)"'
+    add("-sc", "--shell-completion", action="store_true", help=completion)
+    add("-r", "--run", action="store_true", help=argparse.SUPPRESS)  # the default: no sweep
 
 
 def handle(options: argparse.Namespace) -> bool:

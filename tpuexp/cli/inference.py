@@ -17,8 +17,8 @@ from tpuexp.report.summaries import display_path, show_metrics
 from tpuexp.report.terminal import open_terminal
 
 
-def evaluate(arguments: list[str]) -> int:
-    parser = Parser("evaluate", "Score a trained run on labelled examples.")
+def evaluate(parser: Parser, arguments: list[str]) -> None:
+    """Score a trained run on labelled examples."""
     _add_data_arguments(parser, "validation")
     parser.add_flag("--json", help="print only JSON on stdout")
     options = parser.parse(arguments)
@@ -29,14 +29,13 @@ def evaluate(arguments: list[str]) -> int:
             show_metrics(terminal, {"value": metrics})
     if options.json:
         print(json.dumps({"examples": split.examples - split.unlabelled, "metrics": metrics}))
-    return 0
 
 
-def predict(arguments: list[str]) -> int:
-    parser = Parser("predict", "Write a trained run's predictions to a CSV file.")
+def predict(parser: Parser, arguments: list[str]) -> None:
+    """Write a trained run's predictions to a CSV file."""
     _add_data_arguments(parser, "test")
-    parser.add_output("FILE", "the CSV file")
-    parser.add_flag("--probabilities", help="add a column for each class")
+    parser.add_output("FILE", "the CSV file to write")
+    parser.add_flag("--probabilities", help="add a column with the probability of each class")
     parser.add_flag("--verbatim", help="do not escape cells that look like formulas")
     options = parser.parse(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
@@ -48,7 +47,6 @@ def predict(arguments: list[str]) -> int:
         )
         count = members[0].split.examples
         terminal.line(f"Wrote {count:,} predictions to {display_path(file)}", "bold")
-    return 0
 
 
 def _writable(file: Path) -> Path:
@@ -66,7 +64,7 @@ def _add_data_arguments(parser: Parser, default_split: str) -> None:
     parser.add_run()
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="e.g. trainer=cpu, or how to read DATA")
+    parser.add_overrides("e.g. trainer=cpu, or how to read DATA")
     add("--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})")
     add("--average", type=int, default=1, metavar="N", help="average a sweep's best N models")
     parser.set_defaults(default_split=default_split)
@@ -82,5 +80,7 @@ def _open_members(options: argparse.Namespace, *, labelled: bool) -> list[Member
     if data in (*SPLITS, "val") and not Path(data).exists():
         data, split = None, "validation" if data == "val" else data
     reading = parse_problem_values(others[1:])
-    how = {"average": options.average, "reading": reading, "trainer": trainer}
-    return members_for(run, data, split or options.default_split, labelled=labelled, **how)
+    split, average = split or options.default_split, options.average
+    return members_for(
+        run, data, split, labelled=labelled, average=average, reading=reading, trainer=trainer
+    )

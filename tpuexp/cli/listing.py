@@ -15,11 +15,10 @@ from tpuexp.report.terminal import open_terminal
 _KINDS = tuple(dict.fromkeys((*CHOICE_KEYS, *KINDS)))
 
 
-def main(arguments: list[str]) -> int:
-    parser = Parser("list", "List the available problems, models, hparams sets and more.")
+def list_entries(parser: Parser, arguments: list[str]) -> None:
+    """List the available problems, models, hparams sets and more."""
     parser.add_argument("kind", nargs="?", metavar="KIND", help=", ".join(_KINDS))
-    add = parser.add_argument
-    add("-cd", "--config-dir", action="append", default=[], type=Path, metavar="DIR")
+    parser.add_config_dir()
     options = parser.parse(arguments)
     plurals = {plural(kind): kind for kind in _KINDS}
     wanted = plurals.get(options.kind, options.kind)
@@ -32,14 +31,17 @@ def main(arguments: list[str]) -> int:
             found = _options(kind, options.config_dir)
             rows = [[name, *found[name]] for name in sorted(found)]
             terminal.table([kind, "origin", ""], rows, text=3)
-    return 0
 
 
 def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
     """Return each name's origin and summary. A config file hides an entry of the same name."""
+    known = dict(entries(kind))
     if kind == "feature":
-        return _feature_types()
-    found = {name: (origin_of(entry), _summary(entry)) for name, entry in entries(kind).items()}
+        roles = {"in": entries(INPUT), "out": entries(OUTPUT)}
+        known = {f"{name} ({role})": roles[role][name] for role in roles for name in roles[role]}
+    found = {name: (origin_of(entry), _summary(entry)) for name, entry in known.items()}
+    if kind not in CHOICE_KEYS:  # only these can be given as config files
+        return found
     origins = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
     for folder in reversed(conf_folders(config_dirs)):
         for file in sorted((folder / kind).rglob("*")):
@@ -48,15 +50,6 @@ def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
                 name = file.relative_to(folder / kind).with_suffix("").as_posix()
                 found[name] = (origin, _first_comment(file))
     return found
-
-
-def _feature_types() -> dict[str, tuple[str, str]]:
-    roles = {"in": entries(INPUT), "out": entries(OUTPUT)}
-    return {
-        f"{name} ({role})": (origin_of(entry), _summary(entry))
-        for role, known in roles.items()
-        for name, entry in known.items()
-    }
 
 
 def _summary(entry: type) -> str:

@@ -6,8 +6,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from inspect import getdoc
 from pkgutil import resolve_name
-from typing import NamedTuple
 
 from tpuexp.core import interrupts
 from tpuexp.core.context import current_context
@@ -15,38 +15,26 @@ from tpuexp.core.errors import ConfigError, JobError, UserError, disk_full, near
 from tpuexp.core.timing import Timer
 from tpuexp.training.runtime import set_environment
 
-
-class Command(NamedTuple):
-    module: str
-    """In this package. Its `main(arguments)` returns the exit code."""
-    arguments: str
-    summary: str
-
-
-# A module is imported only when its command runs, which keeps start-up fast.
-# `tpuexp --help` lists the commands in this order. Without one, `train.py` runs.
+# To add a command, write a function `(parser, arguments)` in this package and give it a row here:
+# where the function is, and its usage and summary for `tpuexp --help`. The function's docstring
+# heads the command's own --help. It raises UserError to exit with 2, and JobError to exit with 1.
+# A module is imported only when one of its commands runs, which keeps start-up fast.
 COMMANDS = {
-    "list": Command("listing:main", "[KIND]", "list problems, models and more"),
-    "check": Command(
-        "experiments:check", "[KEY=VALUE ...] [--tpu TYPE]", "validate without training"
-    ),
-    "doctor": Command("doctor:main", "", "show versions, devices and conflicts"),
-    "init": Command("experiments:init", "DATA [--target COLUMN]", "infer an experiment from data"),
-    "import": Command("experiments:import_config", "FILE", "convert another tool's config"),
-    "prepare": Command("data:prepare", "[KEY=VALUE ...]", "write the data as TFRecord shards"),
-    "cache": Command("data:cache", "[--clear]", "show or clear the cache"),
-    "evaluate": Command("inference:evaluate", "RUN [DATA] [--json]", "score a trained run"),
-    "predict": Command("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
-    "report": Command("reports:report", "RUN [RUN ...]", "write report.html, or compare runs"),
-    "watch": Command("reports:watch", "RUN", "follow a running job"),
-    "compress": Command(
-        "deployment:compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"
-    ),
-    "export": Command(
-        "deployment:export", "RUN --format F -o PATH", "export as SavedModel, LiteRT or ONNX"
-    ),
-    "serve": Command("deployment:serve", "RUN_OR_EXPORT", "serve predictions over HTTP"),
-    "submit": Command("submit:main", "vertex|tony [KEY=VALUE ...]", "run on Vertex AI or YARN"),
+    "list": ("listing:list_entries", "[KIND]", "list problems, models and more"),
+    "check": ("experiments:check", "[KEY=VALUE ...] [--tpu TYPE]", "validate without training"),
+    "doctor": ("doctor:doctor", "", "show versions, devices and conflicts"),
+    "init": ("experiments:init", "DATA [--target COLUMN]", "infer an experiment from data"),
+    "import": ("experiments:import_config", "FILE", "convert another tool's config"),
+    "prepare": ("data:prepare", "[KEY=VALUE ...]", "write the data as TFRecord shards"),
+    "cache": ("data:cache", "[--clear]", "show or clear the cache"),
+    "evaluate": ("inference:evaluate", "RUN [DATA] [--json]", "score a trained run"),
+    "predict": ("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
+    "report": ("reports:report", "RUN [RUN ...]", "write report.html, or compare runs"),
+    "watch": ("reports:watch", "RUN", "follow a running job"),
+    "compress": ("deployment:compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"),
+    "export": ("deployment:export", "RUN --format F -o PATH", "save as SavedModel, LiteRT or ONNX"),
+    "serve": ("deployment:serve", "RUN_OR_EXPORT", "serve predictions over HTTP"),
+    "submit": ("submit:submit", "vertex|tony [KEY=VALUE ...]", "run on Vertex AI or YARN"),
 }
 
 
@@ -67,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return interrupted_exit_code(interruption)
     except Exception as error:
         known = error if isinstance(error, UserError | JobError) else disk_full(error)
-        if known is None:
+        if known is None:  # a bug, which needs its traceback
             raise
         details = traceback.format_exc() if os.environ.get("HYDRA_FULL_ERROR") == "1" else ""
         print_error(str(known).splitlines(), details=details)
@@ -75,16 +63,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    from tpuexp.cli.arguments import Parser
+
     first = arguments[0] if arguments else "-"
     if first in COMMANDS:
-        module, arguments = COMMANDS[first].module, arguments[1:]
+        name, location, arguments = first, COMMANDS[first][0], arguments[1:]
     elif "=" not in first and first[:1] not in "-~" and nearest(first, COMMANDS):
         # Any other word goes on to the parser of overrides, which has its own message.
         raise ConfigError.unknown("command", first, COMMANDS)
     else:
-        module = "train:main"
-    code: int = resolve_name(f"tpuexp.cli.{module}")(arguments)
-    return code
+        name, location = "", "train:train"
+    command = resolve_name(f"tpuexp.cli.{location}")
+    return command(Parser(name, getdoc(command)), arguments) or 0
 
 
 def interrupted_exit_code(interruption: KeyboardInterrupt) -> int:

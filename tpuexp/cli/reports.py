@@ -22,20 +22,22 @@ from tpuexp.report.summaries import display_path, show_advice
 from tpuexp.report.terminal import open_terminal
 from tpuexp.runs.folder import readable_folder
 
+_POLL_SECONDS = 0.5
+_SECONDS_BETWEEN_LINES = 5.0
 
-def report(arguments: list[str]) -> int:
-    parser = Parser("report", "Write the report of a run or a sweep, or compare several.")
+
+def report(parser: Parser, arguments: list[str]) -> None:
+    """Write the report of a run or a sweep, or compare several."""
     parser.add_argument("runs", nargs="+", metavar="RUN", help="run or sweep folders")
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="default: RUN/report.html, or ./report.html"
-    )
+    default = "default: RUN/report.html, or ./report.html for several runs or a URL"
+    parser.add_argument("-o", "--output", metavar="FILE", help=default)
     options = parser.parse(arguments)
     folders = list(dict.fromkeys(map(readable_folder, options.runs)))
     page = render_page(folders)
     home = folders[0] if len(folders) == 1 and "://" not in options.runs[0] else Path.cwd()
     file = Path(options.output).expanduser().absolute() if options.output else home / "report.html"
     if file.exists() and not is_report(file):
-        raise UserError(f"{file} is not a report, and would be overwritten.", "Give -o FILE.")
+        raise UserError(f"{file} is not a report, and would be overwritten.", "Choose another -o.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(file, page)
@@ -43,17 +45,13 @@ def report(arguments: list[str]) -> int:
         cause = f"Cannot write {file}: {error.strerror}."
         raise disk_full(error) or UserError(cause, "Choose another file with -o FILE.") from error
     with open_terminal() as terminal:
-        show_advice(terminal, advice_for(folders[0]) if len(folders) == 1 else [])
+        if len(folders) == 1:
+            show_advice(terminal, advice_for(folders[0]))
         terminal.line(f"Wrote {display_path(file)}", "bold")
-    return 0
 
 
-_POLL_SECONDS = 0.5
-_SECONDS_BETWEEN_LINES = 5.0
-
-
-def watch(arguments: list[str]) -> int:
-    parser = Parser("watch", "Follow a run or a sweep live. `tpuexp list probe` lists the probes.")
+def watch(parser: Parser, arguments: list[str]) -> None:
+    """Follow a run or a sweep live. `tpuexp list probe` lists the probes."""
     parser.add_argument("run", metavar="RUN", help="a run or sweep folder")
     parser.add_argument("--trial", type=int, metavar="N", help="which trial of a sweep to show")
     parser.add_argument("--probe", metavar="NAME", help="print this probe's values and exit")
@@ -68,15 +66,14 @@ def watch(arguments: list[str]) -> int:
         console = Console()
         if options.probe:
             _print_probe(job, options.probe, as_json=options.json)
-            return 0
+            return
         if options.once:
-            job.ask(2)
+            job.ask(seconds=2)
         elif console.is_terminal and not console.is_dumb_terminal:
             _show_live(job, console)
         else:
             _print_lines(job)
         console.print(screen(job, console.width, console.height - 1, with_keys=False))
-    return 0
 
 
 def _print_probe(job: JobMonitor, name: str, *, as_json: bool) -> None:
@@ -86,7 +83,7 @@ def _print_probe(job: JobMonitor, name: str, *, as_json: bool) -> None:
     if "error" in reply:
         raise UserError(reply["error"])
     if as_json:
-        rows = json.loads(json.dumps(reply["rows"]), parse_constant=lambda _: None)
+        rows = json.loads(json.dumps(reply["rows"]), parse_constant=lambda _: None)  # NaN is null
         print(json.dumps({"step": reply["step"], "rows": rows}))
         return
     with open_terminal() as terminal:
@@ -98,7 +95,7 @@ def _print_probe(job: JobMonitor, name: str, *, as_json: bool) -> None:
 def _show_live(job: JobMonitor, console: Console) -> None:
     with _keyboard() as read_key, Live(console=console, screen=True, auto_refresh=False) as live:
         while not job.is_over:
-            job.ask(0.05)
+            job.ask(seconds=0.05)
             live.update(screen(job, *console.size, with_keys=True), refresh=True)
             key = read_key(_POLL_SECONDS)
             if key in ("q", "Q"):
@@ -106,7 +103,7 @@ def _show_live(job: JobMonitor, console: Console) -> None:
             if key.isdigit() and int(key) <= len(job.probe_names):
                 job.choose(["", *job.probe_names][int(key)])
             job.refresh()
-    job.choose("")
+    job.choose("")  # the screen that stays after this one shows no probe
 
 
 def _print_lines(job: JobMonitor) -> None:

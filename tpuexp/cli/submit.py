@@ -3,14 +3,13 @@
 import argparse
 import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
+from tpuexp.cli.arguments import Parser, add_config_arguments, matching, parse_overrides
 from tpuexp.cloud import tony
 from tpuexp.cloud.submission import Submission
 from tpuexp.cloud.vertex_machines import DEFAULT_MACHINE, TPUS, choose_gpus, machine_spec
@@ -19,22 +18,20 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.report.terminal import open_terminal
 
-_USAGE = "tpuexp submit vertex|tony [KEY=VALUE ...] [-m] [--dry-run]"
 
-
-def main(arguments: list[str]) -> int:
+def submit(parser: Parser, arguments: list[str]) -> None:
+    """Run on Vertex AI or YARN. Each service has its own --help."""
     services = {"vertex": _vertex, "tony": _tony}
     first = arguments[0] if arguments else "-"
     if first not in services:
         if first.isalpha():
             raise ConfigError.unknown("service", first, services)
-        parser = Parser("submit", "Run on Vertex AI or YARN. Each has its own --help.", _USAGE)
-        parser.parse_known_args(arguments)
+        parser.usage = "tpuexp submit vertex|tony [KEY=VALUE ...] [-m] [--dry-run]"
+        parser.parse_known_args(arguments)  # for --help
         parser.error("name the service first: vertex or tony")
     # Notices go to stderr, so that a request or a command can be piped.
     with open_terminal(sys.stderr):
         services[first](arguments[1:])
-    return 0
 
 
 def _vertex(arguments: list[str]) -> None:
@@ -73,22 +70,23 @@ def _vertex(arguments: list[str]) -> None:
 def _vertex_parser() -> Parser:
     parser = _parser("vertex", "Send a run or a sweep to Vertex AI.")
     add = parser.add_argument
-    project = os.environ.get("GOOGLE_CLOUD_PROJECT")
-    add("--project", type=_matching(r"[\w.:-]+", "a project id"), default=project, metavar="ID")
-    region = _matching(r"[a-z]+(-[a-z]+\d*)+", "a region such as us-central1")
+    project = matching(r"[\w.:-]+", "a project id")
+    add("--project", type=project, metavar="ID", help="default: $GOOGLE_CLOUD_PROJECT")
+    parser.set_defaults(project=os.environ.get("GOOGLE_CLOUD_PROJECT"))
+    region = matching(r"[a-z]+(-[a-z]+\d*)+", "a region such as us-central1")
     add("--region", type=region, default="us-central1", help="default: %(default)s")
     add("--image", help="a container built from tpuexp's Dockerfile")
     add("--bucket", metavar="URL", help="results go to a dated folder here, unless out= is set")
     add("--tpu", metavar="TYPE", help=", ".join(TPUS))
     add("--machine", metavar="TYPE", help=f"default: one with the GPUs, or {DEFAULT_MACHINE}")
     add("--accelerator", metavar="TYPE", help="a GPU, such as NVIDIA_TESLA_T4")
-    add("--accelerators", type=_at_least(1), metavar="N", help="how many each machine has")
+    add("--accelerators", type=_at_least(1), metavar="N", help="GPUs on each machine")
     add("--custom-job", action="store_true", help="run tpuexp's own sweep, not a tuning job")
     add("--spot", action="store_true", help="use spot (preemptible) machines")
     add("--service-account", metavar="EMAIL", help="the account that the job runs as")
     in_image = "a data folder that the image already contains"
     add("--in-image", type=Path, action="append", default=[], metavar="FOLDER", help=in_image)
-    endpoint = _matching(r"https?://\S+", "an https:// URL")
+    endpoint = matching(r"https?://\S+", "an https:// URL")
     add("--endpoint", type=endpoint, metavar="URL", help="default: the region's public endpoint")
     return parser
 
@@ -124,7 +122,7 @@ def _tony(arguments: list[str]) -> None:
 def _tony_parser() -> Parser:
     parser = _parser("tony", "Write tony.xml, and print the command that submits it to YARN.")
     add = parser.add_argument
-    memory = _matching(r"[1-9]\d*[gm]", "a size such as 8g or 512m")
+    memory = matching(r"[1-9]\d*[gm]", "a size such as 8g or 512m")
     add("--memory", type=memory, default="8g", help="for each task (default: %(default)s)")
     add("--cores", type=_at_least(1), default=4, metavar="N", help="for each task (default: 4)")
     add("--gpus", type=_at_least(0), default=0, metavar="N", help="for each worker")
@@ -133,7 +131,7 @@ def _tony_parser() -> Parser:
     add("--venv", metavar="ZIP", help="a zipped Python environment with tpuexp, sent to each node")
     add("--python", metavar="PATH", help="on the nodes (default: python3, or venv/bin/python)")
     add("--jar", default="tony-cli-all.jar", help="TonY's client (default: %(default)s)")
-    add("-o", "--output", type=Path, default=Path("tony.xml"), metavar="FILE")
+    add("-o", "--output", type=Path, default="tony.xml", metavar="FILE", help="default: tony.xml")
     return parser
 
 
@@ -141,7 +139,7 @@ def _parser(service: str, description: str) -> Parser:
     parser = Parser(f"submit {service}", description)
     add_config_arguments(parser)
     add = parser.add_argument
-    add("--dry-run", action="store_true", help="print the job without sending or saving it")
+    parser.add_flag("--dry-run", help="print the job without sending or saving it")
     add("--workers", type=_at_least(1), default=1, metavar="N", help="machines, counting the chief")
     add("--ps", type=_at_least(0), default=0, metavar="N", help="parameter servers")
     return parser
@@ -179,15 +177,6 @@ def _without_credentials() -> Iterator[None]:
         del conf["gs"]["token"]
 
 
-def _matching(pattern: str, what: str) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise argparse.ArgumentTypeError(f"it must be {what}, not '{text}'")
-        return text
-
-    return check
-
-
 def _at_least(minimum: int) -> Callable[[str], int]:
-    check = _matching(r"0*[1-9]\d*" if minimum else r"\d+", f"a whole number of at least {minimum}")
+    check = matching(r"0*[1-9]\d*" if minimum else r"\d+", f"a whole number of at least {minimum}")
     return lambda text: int(check(text))

@@ -40,29 +40,23 @@ def members_for(
     return [Member(run, new_split(run, data, reading, labelled=labelled), chosen) for run in runs]
 
 
-def prepared_data(run: RunFolder, *, takes_other: bool = False) -> Prepared:
-    """Return the run's own data. `takes_other` says whether errors may suggest other data."""
+def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
+    """Return the run's own data. `accepts_data` says whether the command could use other data."""
+    hint = "Restore the data, or train again."
+    if accepts_data:
+        hint = "To use other data, give its path after the run."
     experiment, trained_on = run.experiment(), run.manifest["data"]
-    prepared = load_prepared(trained_on["key"])
-    if prepared is None:
-        try:
-            prepared = prepare(experiment)
-        except UserError as error:
-            hint = "That is the run's own data. To use other data, give its path after the run."
-            hint = hint if takes_other else "That is the run's own data, which this command needs."
-            raise UserError(error.args[0], hint) from error
+    try:
+        prepared = load_prepared(trained_on["key"]) or prepare(experiment)
+    except UserError as error:
+        raise UserError(error.args[0], f"That is the run's own data. {hint}") from error
     if prepared.digest != trained_on["digest"]:
-        raise UserError(
-            f"The data has changed since {run.path} was trained, and with it its splits.",
-            "Give the path of the examples to use, after the run."
-            if takes_other
-            else "Restore the data, or train again.",
-        )
+        raise UserError(f"The data has changed since {run.path} was trained.", hint)
     return prepared
 
 
-def own_split(run: RunFolder, name: str, *, takes_other: bool = True) -> Split:
-    prepared, problem = prepared_data(run, takes_other=takes_other), run.experiment().problem
+def own_split(run: RunFolder, name: str, *, accepts_data: bool = True) -> Split:
+    prepared, problem = prepared_data(run, accepts_data=accepts_data), run.experiment().problem
     if name not in prepared.splits:
         others = " or ".join(f"--split {other}" for other in prepared.splits)
         raise UserError(

@@ -1,8 +1,10 @@
 """The experiment that an importer builds, and the rules that map another tool's keys into it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from tpuexp.catalog.lookup import INPUT, OUTPUT, find
@@ -15,7 +17,10 @@ from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.search.space import parse_space
 from tpuexp.typing import JsonObject
 
+Key = tuple[str, ...]
+"""A key of the experiment. It is kept in parts, because a column's name may contain a dot."""
 Keys = tuple[str | int, ...]
+"""A path in the other tool's config."""
 
 MAX_DEPTH = 8
 
@@ -25,7 +30,6 @@ class Setting:
     """One value in the config. Settings are compared by identity."""
 
     keys: Keys
-    """Its path in the file."""
     value: Any
     label: str
     """Its path as the user sees it, in which an item of a list goes by its name."""
@@ -49,21 +53,8 @@ def flatten_config(
         yield Setting(keys, value, label)
 
 
-def settings_under(settings: list[Setting], *prefix: str | int) -> dict[str, Setting]:
-    """Return the settings of one section, by the rest of their dotted key."""
-    return {
-        ".".join(map(str, setting.keys[len(prefix) :])): setting
-        for setting in settings
-        if setting.keys[: len(prefix)] == prefix
-    }
-
-
 def string_value(setting: Setting | None) -> str | None:
     return setting.value if setting and isinstance(setting.value, str) else None
-
-
-Key = tuple[str, ...]
-"""A key of the experiment. It is kept in parts, because a column's name may contain a dot."""
 
 
 class Unsupported(Exception):
@@ -116,6 +107,18 @@ class Draft:
     advice: list[str] = field(default_factory=list)
     """What the user can do to have more converted."""
 
+    def section(self, *prefix: str | int) -> dict[str, Setting]:
+        """Return the settings under a path of the config, by the rest of their dotted key."""
+        return dict(self._sections.get(prefix, {}))
+
+    @cached_property
+    def _sections(self) -> dict[Keys, dict[str, Setting]]:
+        sections: dict[Keys, dict[str, Setting]] = defaultdict(dict)
+        for setting in self.settings:
+            for depth in range(len(setting.keys) + 1):
+                sections[setting.keys[:depth]][".".join(map(str, setting.keys[depth:]))] = setting
+        return sections
+
     @property
     def targets(self) -> list[str]:
         return list(self.get(("problem", "target")) or [])
@@ -136,10 +139,6 @@ class Draft:
 
     def mark_converted(self, *settings: Setting | None) -> None:
         self.converted.update(filter(None, settings))
-
-    def mark_changed(self, setting: Setting, change: str) -> None:
-        self.converted.add(setting)
-        self.changes[setting] = change
 
     def apply(self, rules: Mapping[str, Rule], given: Mapping[str, Setting]) -> None:
         """Convert each setting that has a rule. If two rules set one key, the first wins."""

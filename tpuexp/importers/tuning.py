@@ -34,6 +34,7 @@ SHAPE = "studySpec or trainingInput"
 # Google reads both maxTrials and max_trials, so fields are compared in lower case without `_`.
 _LEGACY, _VERTEX = "traininginput.hyperparameters", "studyspec"  # AI Platform's, and Vertex AI's
 _LISTS = (f"{_LEGACY}.params", f"{_VERTEX}.parameters")
+_JOB_SECTIONS = ("traininginput.", "trialjobspec.")
 _SAMPLER = Rule(
     "sampler",
     same={"GRID_SEARCH": "grid", "RANDOM_SEARCH": "random"},
@@ -44,9 +45,8 @@ _RULES = in_section(
     {
         **dict.fromkeys((f"{_LEGACY}.maxtrials", "maxtrialcount"), Rule("trials")),
         **dict.fromkeys((f"{_LEGACY}.maxparalleltrials", "paralleltrialcount"), Rule("workers")),
-        **dict.fromkeys(
-            (f"{_LEGACY}.maxfailedtrials", "maxfailedtrialcount"), Rule("max_failures")
-        ),
+        f"{_LEGACY}.maxfailedtrials": Rule("max_failures"),
+        "maxfailedtrialcount": Rule("max_failures"),
         **dict.fromkeys((f"{_LEGACY}.algorithm", f"{_VERTEX}.algorithm"), _SAMPLER),
         f"{_LEGACY}.enabletrialearlystopping": Rule(
             "pruner", same={False: "none"}, near={True: "median"}
@@ -56,6 +56,8 @@ _RULES = in_section(
 _STOPPING = tuple(
     f"{_VERTEX}.{kind}stoppingspec" for kind in ("medianautomated", "decaycurve", "convexautomated")
 )
+_TYPES = ("double", "integer", "categorical", "discrete")
+_CHILDREN = "conditionalparameterspecs"
 _METRICS = {"acc": "accuracy", "top1accuracy": "accuracy", "rocauc": "auc", "f1score": "f1"}
 
 
@@ -70,7 +72,7 @@ def convert(config: JsonObject, names: Mapping[str, str]) -> Draft:
             "Expected a list under trainingInput.hyperparameters.params or studySpec.parameters.",
         )
     draft.apply(_RULES, given)
-    parameters = ParameterConverter(draft, names)
+    parameters = _ParameterConverter(draft, names)
     parameters.convert(lists[0])
     known = [*parameters.names, *_convert_goals(given, names, draft)]
     for name in names.keys() - known:
@@ -151,14 +153,8 @@ def _explain_the_rest(given: Mapping[str, Setting], draft: Draft) -> None:
             with draft.converting(setting):
                 if string_value(setting) != "BEST_MEASUREMENT":
                     raise Unsupported("a trial's score is that of its best epoch")
-        elif field.startswith(("traininginput.", "trialjobspec.")) and not field.startswith(
-            _LEGACY
-        ):
+        elif field.startswith(_JOB_SECTIONS) and not field.startswith(_LEGACY):
             draft.reasons[setting] = "`tpuexp submit vertex` sets up the job"
-
-
-_TYPES = ("double", "integer", "categorical", "discrete")
-_CHILDREN = "conditionalparameterspecs"
 
 
 @dataclass(frozen=True)
@@ -171,7 +167,9 @@ class _Parent:
     values: object
 
 
-class ParameterConverter:
+class _ParameterConverter:
+    """Converts a job's parameters, and those conditional on them, to a search space."""
+
     def __init__(self, draft: Draft, mapped: Mapping[str, str]) -> None:
         self._draft, self._mapped = draft, mapped
         self._swept: dict[str, Setting] = {}

@@ -12,6 +12,8 @@ from tpuexp.report.formatting import format_number, format_param
 from tpuexp.report.views import ClassScores, RunView, StudyView, class_scores
 from tpuexp.search.space import Choices, Interval
 
+_MIN_TRIALS = 6  # fewer say nothing about where in an interval the best values lie
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -171,25 +173,29 @@ def _duplicates(run: RunView) -> Advice | None:
     )
 
 
-_MIN_TRIALS = 6
-
-
 def advice_for_study(study: StudyView) -> list[Advice]:
     """Suggest wider ranges, and add the best run's advice on keys that were not swept."""
-
-    def is_new(advice: Advice) -> bool:
-        keys = {word.partition("=")[0] for word in advice.overrides if word != "-m"}
-        return not keys <= study.space.keys()
-
+    found = []
+    if edges := list(_edges(study)):
+        # Sweeps on a command line replace the default space, so the other keys are repeated.
+        space = {k: d for k, d in study.space.items() if all(k in t.params for t in study.ranked)}
+        space |= {key: wider for key, _, wider in edges}
+        texts = " ".join(text for _, text, _ in edges)
+        overrides = tuple(f"{key}={domain}" for key, domain in space.items())
+        found.append(Advice("At the edge", f"{texts} Search a wider range:", overrides))
     best = study.best_run
-    return [*_at_the_edge(study), *filter(is_new, advice_for_run(best) if best else ())]
+    for advice in advice_for_run(best) if best else []:
+        keys = {word.partition("=")[0] for word in advice.overrides if word != "-m"}
+        if not keys <= study.space.keys():
+            found.append(advice)
+    return found
 
 
 def relative_position(value: Any, domain: Interval | Choices) -> float:
     """Return where a value lies in its domain, from 0 to 1, on the domain's own scale."""
     if isinstance(domain, Choices):
         values = ordered_values(domain)
-        return values.index(value) / (len(values) - 1) if values[1:] else 0.5
+        return values.index(value) / (len(values) - 1) if len(values) > 1 else 0.5
     low, high = domain.low, domain.high
     if domain.scale == "linear":
         return float((value - low) / (high - low))
@@ -200,16 +206,6 @@ def relative_position(value: Any, domain: Interval | Choices) -> float:
 
 def ordered_values(domain: Choices) -> list[Any]:
     return sorted(domain.values) if _are_numbers(domain) else list(domain.values)
-
-
-def _at_the_edge(study: StudyView) -> Iterator[Advice]:
-    if edges := list(_edges(study)):
-        # Sweeps on a command line replace the default space, so the other keys are repeated.
-        space = {k: d for k, d in study.space.items() if all(k in t.params for t in study.ranked)}
-        space |= {key: wider for key, _, wider in edges}
-        texts = " ".join(text for _, text, _ in edges)
-        overrides = tuple(f"{key}={domain}" for key, domain in space.items())
-        yield Advice("At the edge", f"{texts} Search a wider range:", overrides)
 
 
 def _edges(study: StudyView) -> Iterator[tuple[str, str, Interval | Choices]]:
@@ -242,8 +238,9 @@ def _widened(
     values = ordered_values(domain) if isinstance(domain, Choices) else [domain.low, domain.high]
     end, inner = (values[-1], values[-2]) if is_high else values[:2]
     if isinstance(domain, Choices):
-        candidates = [end * end / inner] if end > 0 and inner > 0 and domain.step is None else []
-        candidates += [2 * end - inner]
+        candidates = [2 * end - inner]
+        if end > 0 and inner > 0 and domain.step is None:  # prefer to continue by the same ratio
+            candidates.insert(0, end * end / inner)
     elif domain.scale == "linear":
         candidates = [end + (end - inner) / part for part in (2, 4, 10)]
         if end > 0 and not is_high:

@@ -8,13 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tpuexp.report.formatting import (
-    format_duration,
-    format_number,
-    format_param,
-    printable,
-    short_keys,
-)
+from tpuexp.report import formatting
+from tpuexp.report.formatting import format_number, printable
 from tpuexp.report.monitor import JobMonitor
 from tpuexp.report.summaries import display_path
 from tpuexp.report.terminal import STATE_STYLES
@@ -127,12 +122,12 @@ def _probe(job: JobMonitor, max_rows: int) -> RenderableType:
     if len(rows) > max_rows:
         title += f": {max_rows} of {len(rows)} rows; --probe {job.probe} prints all"
     header, cells = probe_cells(rows[:max_rows])
-    return Group(_text(title, "bold"), _table(header, [(row, "") for row in cells], 1))
+    return Group(_text(title, "bold"), _table(header, [(row, "") for row in cells], text=1))
 
 
 def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
     """List the best few trials, and then the latest ones."""
-    keys = short_keys(list(dict.fromkeys(key for study in studies for key in study.space)))
+    keys = formatting.short_keys(key for study in studies for key in study.space)
     goals = list(dict.fromkeys(goal for study in studies for goal in study.goals))
     names = ["study"] if len(studies) > 1 else []
     best = [(study, trial) for study in studies for trial in study.ranked[: 1 if names else 3]]
@@ -141,12 +136,13 @@ def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
     for study, trial in [*best, *latest][:max_rows]:
         is_best = trial in study.ranked[:1]
         state = "best" if is_best else trial.state.replace("interrupted", "running")
-        cells = [*(study.name for _ in names), str(trial.number), state]
+        cells = [*([study.name] if names else []), str(trial.number), state]
         cells += [format_number(trial.measures[g]) if g in trial.measures else "" for g in goals]
-        cells.append(format_duration(trial.seconds))
-        cells += [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
+        cells.append(formatting.format_duration(trial.seconds))
+        cells += formatting.format_params(trial.params, keys).values()
         rows.append((cells, "green" if is_best else STATE_STYLES.get(state, "")))
     header = [*names, "trial", "state", *goals, "time", *keys.values()]
+    # Leave out the last columns if the screen is too narrow for them.
     columns = zip(header, *(cells for cells, _ in rows), strict=True)
     widths = [max(map(len, column)) + 2 for column in columns]
     fitting = max(n for n in range(1, len(header) + 1) if n == 1 or sum(widths[:n]) <= width + 2)
@@ -154,6 +150,7 @@ def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
 
 
 def _table(header: Sequence[str], rows: Sequence[tuple[Sequence[str], str]], text: int) -> Table:
+    """Each row comes with its style. The first `text` columns are aligned left."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, title in enumerate(header):
         table.add_column(_text(title), justify="left" if position < text else "right", no_wrap=True)

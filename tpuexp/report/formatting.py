@@ -1,6 +1,8 @@
 """Formats numbers, and makes the user's text safe to print."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from tpuexp.config.overrides import format_value
 from tpuexp.core.errors import without_passwords
@@ -41,12 +43,17 @@ def format_param(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else format_exact(value)
 
 
-def short_keys(keys: list[str]) -> dict[str, str]:
+def format_params(params: Mapping[str, object], keys: Iterable[str] = ()) -> dict[str, str]:
+    """Format a trial's values for `keys`, or all of them, by short key. A missing one is empty."""
+    names = short_keys(keys or params)
+    return {name: format_param(params.get(key, "")) for key, name in names.items()}
+
+
+def short_keys(keys: Iterable[str]) -> dict[str, str]:
     """Map each key to its name without the section, unless that would be ambiguous."""
-    tails = [key.partition(".")[2] or key for key in keys]
-    return {
-        key: tail if tails.count(tail) == 1 else key for key, tail in zip(keys, tails, strict=True)
-    }
+    tails = {key: key.partition(".")[2] or key for key in keys}
+    counts = Counter(tails.values())
+    return {key: tail if counts[tail] == 1 else key for key, tail in tails.items()}
 
 
 def format_size(size_bytes: float) -> str:

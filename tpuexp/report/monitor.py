@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from tpuexp.core.errors import UserError
-from tpuexp.report.views import RunView, StudyView, load_studies
+from tpuexp.report.views import RunView, load_studies
 from tpuexp.runs.channel import Question, is_running
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.result import UNFINISHED
@@ -36,9 +36,8 @@ class JobMonitor:
         self._has_run_here |= self.is_running
         folder = Folder(self.path)
         self.result = folder.read("result.json") if folder.is_started else {}
-        is_sweep = folder.has_config and kind_of(self.path) == "sweep"
-        self.studies: list[StudyView] = load_studies(self.path) if is_sweep else []
-        path = self._shown_trial() if is_sweep else self.path
+        self.studies = load_studies(self.path)
+        path = self._shown_trial() if self.studies else self.path
         if not (path and self.run and self.run.folder.path == path):
             self.status = {}
             self.close()
@@ -46,10 +45,10 @@ class JobMonitor:
 
     @property
     def is_over(self) -> bool:
-        """Whether the job has ended. One killed earlier looks like one on another machine."""
-        is_open = self.result.get("status", "interrupted") == "interrupted"
-        is_open &= bool(self.studies) or self.result.get("reason", UNFINISHED) == UNFINISHED
-        return not self.is_running and (self._has_run_here or not is_open)
+        """Whether the job has ended. An unfinished one may be running on another machine."""
+        is_interrupted = self.result.get("status", "interrupted") == "interrupted"
+        has_reason = not self.studies and self.result.get("reason", UNFINISHED) != UNFINISHED
+        return not self.is_running and (self._has_run_here or has_reason or not is_interrupted)
 
     def choose(self, probe: str) -> None:
         self.probe, self.probe_reply, self._next_probe = probe, {}, 0.0

@@ -18,13 +18,13 @@ class _Clock:
     """Estimates the time left from the mean rate. Rich looks back only 30 s, less than a trial."""
 
     def __init__(self, progress: Progress) -> None:
-        self.started = time.monotonic()
+        self.started = self.printed_at = time.monotonic()
         self._marks = [(self.started, progress.done)]
+        """The time and the amount done: at the start, after the first step and after the latest."""
 
     def tick(self, progress: Progress) -> None:
         if progress.done > self._marks[-1][1]:
-            self._marks[2:] = []
-            self._marks.append((time.monotonic(), progress.done))
+            self._marks[2:] = [(time.monotonic(), progress.done)]
 
     def _seconds_left(self, progress: Progress) -> float | None:
         if not progress.total or len(self._marks) < 2:
@@ -90,23 +90,20 @@ class ProgressLines:
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write = write
         self._clocks: dict[str, _Clock] = {}
-        self._written_at: dict[str, float] = {}
 
     def show(self, progress: Progress) -> None:
         now, label = time.monotonic(), progress.label
         clock = self._clocks.setdefault(label, _Clock(progress))
         clock.tick(progress)
-        is_due = now - self._written_at.get(label, clock.started) >= _SECONDS_BETWEEN_LINES
-        # Epochs and trials get a line of their own when they end.
-        needs_last_line = progress.unit == "bytes" or (
-            progress.unit == "examples" and now - clock.started >= 1
-        )
-        if needs_last_line if progress.ended else is_due:
-            self._write(f"{label}: {clock.status(progress)}")
-            self._written_at[label] = now
+        is_due = now - clock.printed_at >= _SECONDS_BETWEEN_LINES
         if progress.ended:
             del self._clocks[label]
-            self._written_at.pop(label, None)
+            # Epochs and trials get a line of their own when they end.
+            was_slow = progress.unit == "examples" and now - clock.started >= 1
+            is_due = was_slow or progress.unit == "bytes"
+        if is_due:
+            self._write(f"{label}: {clock.status(progress)}")
+            clock.printed_at = now
 
     def close(self) -> None:
         pass

@@ -1,29 +1,24 @@
-"""The summaries that are printed when a run, a sweep, a compression or an export ends."""
+"""The summaries that are printed when a run ends, and the parts that other commands share."""
 
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tpuexp.report.formatting import (
-    PHASES,
-    format_duration,
-    format_number,
-)
+from tpuexp.report.advice import Advice, advice_for_run
+from tpuexp.report.formatting import PHASES, format_duration, format_number
 from tpuexp.report.terminal import Terminal
+from tpuexp.report.views import RunView
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult
-
-if TYPE_CHECKING:
-    from tpuexp.report.advice import Advice
+from tpuexp.runs.run_folder import RunFolder
 
 
 def display_path(path: Path) -> str:
     """Return the shortest form of a path, quoted for pasting into a shell."""
-    is_inside = path.is_relative_to(Path.cwd())
-    named = with_urls(str(path))
-    return shlex.quote(os.path.relpath(path) if is_inside and named == str(path) else named)
+    named = with_urls(str(path))  # the local copy of a bucket's folder goes by its URL
+    is_below_here = named == str(path) and path.is_relative_to(Path.cwd())
+    return shlex.quote(os.path.relpath(path) if is_below_here else named)
 
 
 def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]) -> None:
@@ -33,9 +28,6 @@ def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]
 
 
 def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
-    from tpuexp.report.advice import advice_for_run
-    from tpuexp.report.views import RunView
-
     terminal.line()
     show_metrics(terminal, result.metrics)
     terminal.line()
@@ -61,7 +53,7 @@ def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> N
         terminal.paragraph(f"{title}: {', '.join(parts)}", "dim")
 
 
-def show_advice(terminal: Terminal, advice: Sequence["Advice"]) -> None:
+def show_advice(terminal: Terminal, advice: Sequence[Advice]) -> None:
     for piece in advice:
         terminal.paragraph(f"{piece.topic}: {piece.text}", "yellow")
         terminal.line(f"  {shlex.join(piece.overrides)}", "cyan")
@@ -74,8 +66,6 @@ def show_saved(terminal: Terminal, folder: Path) -> None:
 
 
 def show_best_so_far(terminal: Terminal, folder: Path) -> None:
-    from tpuexp.runs.run_folder import RunFolder
-
     result = RunFolder(folder).read_result()
     if result and result.value is not None:
         best = f"{result.metric} {format_number(result.value)} (epoch {result.best_epoch})"

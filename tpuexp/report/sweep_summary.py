@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpuexp.report.advice import advice_for_study
-from tpuexp.report.formatting import format_duration, format_number, format_param, short_keys
+from tpuexp.report.formatting import format_duration, format_number, format_params, short_keys
 from tpuexp.report.summaries import display_path, show_advice, show_saved, show_time
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.views import StudyView
@@ -27,20 +27,19 @@ def show_leaderboard(
         front = {id(trial) for trial in goals.pareto_front([trial for _, trial in ranked])}
         title, shown = "Pareto front", [pair for pair in ranked if id(pair[1]) in front]
     else:
-        shown = [
-            (s, t) for place, (s, t) in enumerate(ranked) if place < _TOP_TRIALS or t is s.ranked[0]
-        ]
         title = "Leaderboard"
-    keys = short_keys(list(dict.fromkeys(key for s in studies for key in s.plan.space.keys)))
+        shown = list(ranked[:_TOP_TRIALS])
+        shown += [(s, trial) for s, trial in ranked[_TOP_TRIALS:] if trial is s.ranked[0]]
+    keys = short_keys(key for study in studies for key in study.plan.space.keys)
     names = ["study"] if len(studies) > 1 else []
 
     def row(study: Leaderboard, trial: TrialRecord) -> list[str]:
         scores = [_with_spread(trial.measures[m], trial.deviations.get(m)) for m in metrics]
-        params = [format_param(trial.params[key]) if key in trial.params else "" for key in keys]
-        return [*(study.plan.name for _ in names), str(trial.number), *scores, *params]
+        params = format_params(trial.params, keys).values()
+        name = [study.plan.name] if names else []
+        return [*name, str(trial.number), *scores, *params]
 
-    terminal.line()
-    terminal.line(f"{title} for {studies[0].plan.composition.choices['problem']}", "bold")
+    terminal.line(f"\n{title} for {studies[0].plan.composition.choices['problem']}", "bold")
     header = [*names, "trial", *metrics, *keys.values()]
     terminal.table(header, [row(*pair) for pair in shown], text=len(names))
     for study in studies:
@@ -49,6 +48,11 @@ def show_leaderboard(
             seeds = f"{len(spread.values)} of {spread.seeds} seeds"
             value = _with_spread(spread.mean, spread.deviation)
             terminal.line(f"{name} {spread.trial} on {seeds}: {goals.first} {value}")
+    study, best = ranked[0]
+    run, metric = study.folder.trial(best.number).read_result(), study.goals.epoch_goal[0]
+    if run and metric in run.metrics.get("test", {}):
+        value = format_number(run.metrics["test"][metric])
+        terminal.line(f"On the test split (held out), the best trial has {metric} {value}.")
 
 
 def failure_lines(studies: Sequence[Leaderboard], folder: Path) -> list[str]:
@@ -76,7 +80,7 @@ def _with_spread(mean: float, deviation: float | None) -> str:
 
 
 def show_totals(terminal: Terminal, result: SweepResult) -> None:
-
+    """Print the advice, why any study stopped early, and the trials' counts and time."""
     terminal.line()
     for studies in by_problem(result.studies):
         if not result.interruption and (ranked := rank_trials(studies)):

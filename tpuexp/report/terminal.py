@@ -1,10 +1,9 @@
 """Shows events and results on a terminal, or as plain lines when output is piped."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TextIO
 
 from rich import box
@@ -13,15 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded, listening
-from tpuexp.report.formatting import (
-    format_duration,
-    format_number,
-    format_param,
-    printable,
-    short_keys,
-)
+from tpuexp.report.formatting import format_duration, format_number, format_params, printable
 from tpuexp.report.progress import ProgressBars, ProgressLines
 
+_MAX_ERROR_LINES = 10
 _PIPED_WIDTH = 10_000
 STATE_STYLES = {"pruned": "dim", "diverged": "yellow", "infeasible": "yellow", "failed": "red"}
 
@@ -30,7 +24,7 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         # `| head` or a closed terminal must not end a long sweep.
         self.quiet = True
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
@@ -76,6 +70,7 @@ class Terminal:
             table.add_column(Text(printable(title)), justify=justify, overflow="fold")
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
+        # Rich pads each line to the full width, which is noise in a pipe or a log.
         for segments in self._console.render_lines(table, pad=False):
             line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
@@ -95,8 +90,7 @@ class Terminal:
 
     def _trial(self, ended: TrialEnded) -> None:
         scores = "  ".join(f"{name} {format_number(value)}" for name, value in ended.values.items())
-        names = short_keys(list(ended.params))
-        params = " ".join(f"{names[key]}={format_param(ended.params[key])}" for key in names)
+        params = " ".join(f"{key}={value}" for key, value in format_params(ended.params).items())
         reason = f"({ended.reason})" if ended.reason and ended.state != "pruned" else ""
         state = f"{'new best' if ended.is_best else ended.state:<8}"
         time = format_duration(ended.seconds)
@@ -109,14 +103,12 @@ class Terminal:
             self.line(text, style)
 
 
-_MAX_LINES = 10
-
-
 @contextmanager
 def open_terminal(file: TextIO | None = None) -> Iterator[Terminal]:
+    """Yield a terminal that shows all events during the block."""
     with closing(Terminal(file)) as terminal, listening(terminal):
         yield terminal
 
 
 def print_error(lines: Sequence[str], *, details: str = "") -> None:
-    print(printable(details + "\n".join(lines[:_MAX_LINES])), file=sys.stderr)
+    print(printable(details + "\n".join(lines[:_MAX_ERROR_LINES])), file=sys.stderr)

@@ -8,6 +8,7 @@ from pathlib import Path
 from tpuexp.config.hparams import HParams
 from tpuexp.config.validation import validate
 from tpuexp.core.errors import UserError
+from tpuexp.runs.folder import kind_of
 from tpuexp.runs.result import UNFINISHED, RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import RERUN_TO_UPDATE, SweepFolder
@@ -97,14 +98,14 @@ class StudyView:
 
 
 def load_studies(path: Path) -> list[StudyView]:
+    """Return the studies of a sweep. A run has none, nor has a sweep that is still preparing."""
     folder = SweepFolder(path)
+    if not folder.has_config or kind_of(path) != "sweep":
+        return []
     names = folder.manifest.get("studies")
     if names is None:
         return [StudyView.load("", folder)]
     return [StudyView.load(name, folder.study(name)) for name in names]
-
-
-UNSEEN = "(not in training)"
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def class_scores(analysis: JsonObject) -> list[ClassScores]:
         predicted[guess] += count
         if truth == guess:
             correct[truth] += count
-    names, counts = [*analysis["names"], UNSEEN], [*analysis["trained_on"], 0]
+    names, counts = [*analysis["names"], "(not in training)"], [*analysis["trained_on"], 0]
     classes = enumerate(zip(names, counts, strict=True))
     return [ClassScores(name, n, examples[i], predicted[i], correct[i]) for i, (name, n) in classes]
 

@@ -9,10 +9,11 @@ from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
-from tpuexp.core.events import notify
+from tpuexp.core.events import Task, notify
 from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
+from tpuexp.deploy.compression.measures import measure_run
 from tpuexp.runs.identity import describe_file, locations
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
@@ -52,16 +53,25 @@ class Compression:
         experiment = resolve_auto(compose_run(create_hydra().config_loader, overrides)).experiment
         prepared = self._same_data(experiment)
         if pruning:
-            self.record()
+            self._record()
             return overrides
         start = self._out.path / _INITIAL_WEIGHTS
         widths = self._out.read(_RECORD).get("conv_widths") if self._out.is_started else None
         widths = widths or self._reshaped(experiment, prepared, start)
-        self.record(conv_widths=widths)
+        self._record(conv_widths=widths)
         narrow = f"hparams.conv_widths={format_value(widths)}", f"hparams.initial_weights={start}"
         return self._with_overrides(*own, *narrow)
 
-    def record(self, **values: object) -> None:
+    def measure(self, metric: str) -> tuple[dict[str, float], dict[str, float]]:
+        """Measure the source and the finished run, record both, and return them in that order."""
+        hardware = runtime.connect(self._out.experiment().trainer)
+        with Task("Measuring"):
+            before = measure_run(self._source, metric, hardware)
+            after = measure_run(self._out, metric, hardware)
+        self._record(metric=metric, before=before, after=after)
+        return before, after
+
+    def _record(self, **values: object) -> None:
         """Add values to `compression.json`."""
         kept = self._out.read(_RECORD) if self._out.is_started else {}
         content = kept | {"format": FORMAT, "request": self._identity, **values}

@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -29,19 +28,13 @@ TITLES = {"savedmodel": "SavedModel", "litert": "LiteRT", "onnx": "ONNX"}
 _MIN_AGREEMENT = 0.99
 
 
-@dataclass(frozen=True)
-class ExportResult:
-    before: "Measurement"
-    after: "Measurement"
-    sizes: tuple[int, int]
-    """In bytes: the run's model, and the export."""
-    agreement: float
-
-
-def export(run: RunFolder, kind: Format, quantize: str | None, path: Path) -> ExportResult:
+def export(
+    run: RunFolder, kind: Format, quantize: str | None, path: Path
+) -> tuple["Measurement", "Measurement", float]:
+    """Return how the run and its export score, and the fraction of examples they agree on."""
     _check_destination(path, kind)
     metadata = ExportMetadata.from_run(run, kind, quantize)
-    validation = own_split(run, "validation", takes_other=False)
+    validation = own_split(run, "validation", accepts_data=False)
     runtime.connect(find("trainer", "cpu")())  # on a GPU, a trace may use GPU-only ops
     from tpuexp.deploy.exports import verification
     from tpuexp.deploy.runtimes import RunRuntime
@@ -68,14 +61,13 @@ def export(run: RunFolder, kind: Format, quantize: str | None, path: Path) -> Ex
                 f"The export predicts differently from the run on {which}.",
                 "Nothing was written. Try another --format, or `tpuexp serve` the run.",
             )
-        exported = ExportResult(before, after, (_size(run.model_file), _size(draft)), agreement)
         metadata.validation = {"run": before.metrics, "export": after.metrics}
         metadata.write(draft)
         if draft.is_file():
             metadata_file(draft).replace(metadata_file(path))
         with atomic.replacing(path) as scratch:
             draft.rename(scratch)
-    return exported
+    return before, after, agreement
 
 
 def load(path: Path, metadata: ExportMetadata) -> "Runtime":
@@ -149,7 +141,3 @@ def _silenced() -> Iterator[None]:
         redirect_stdout(sys.__stderr__),
     ):
         yield
-
-
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

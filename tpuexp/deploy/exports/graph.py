@@ -30,6 +30,10 @@ class ExportRuntime(Runtime):
         return scores
 
 
+def input_specs(metadata: ExportMetadata) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(e["shape"], e["dtype"], e["tensor"]) for e in metadata.inputs.values()]
+
+
 def output_tensors(
     scores: Mapping[str, Tensor], metadata: ExportMetadata, features: Features
 ) -> dict[str, Tensor]:
@@ -49,8 +53,7 @@ def network_function(
         scores = source.scoring(dict(zip(metadata.inputs, parsed, strict=True)))
         return output_tensors(scores, metadata, source.features)
 
-    inputs = metadata.inputs.values()
-    specs = [tf.TensorSpec(entry["shape"], entry["dtype"], entry["tensor"]) for entry in inputs]
+    specs = input_specs(metadata)
     inner = [tf.TensorSpec([batch, *spec.shape[1:]], spec.dtype) for spec in specs]
     traced = tf.function(network, inner, autograph=False)
     return tf.function(lambda *parsed: traced(*parsed), specs, autograph=False)

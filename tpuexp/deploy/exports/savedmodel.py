@@ -9,7 +9,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tpuexp.catalog.feature import Features, InputFeature
 from tpuexp.core.events import notify
-from tpuexp.deploy.exports.graph import ExportRuntime, output_tensors, weights_module
+from tpuexp.deploy.exports.graph import ExportRuntime, input_specs, output_tensors, weights_module
 from tpuexp.deploy.exports.metadata import ExportMetadata, tensor_names
 from tpuexp.deploy.runtimes import Arrays, Columns, RunRuntime
 from tpuexp.typing import Array, Tensor
@@ -48,9 +48,7 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: obj
         decoded = {name: values for name, values in labels.items() if values is not None}
         return decoded | output_tensors(scores, metadata, features)
 
-    inputs = metadata.inputs.values()
-    specs = [tf.TensorSpec(entry["shape"], entry["dtype"], entry["tensor"]) for entry in inputs]
-    signatures = {_SIGNATURE: tf.function(serve, specs, autograph=False)}
+    signatures = {_SIGNATURE: tf.function(serve, input_specs(metadata), autograph=False)}
     tf.saved_model.save(weights_module(source), str(path), signatures)
     _name_inputs_as_columns(path, features)
     for name, entry in metadata.inputs.items():

@@ -28,10 +28,10 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class ServerSettings:
-    name: str = "default"
-    token: str | None = None
-    max_body: int = 32_000_000
-    max_queue: int = 2048
+    name: str
+    token: str | None
+    max_body: int  # in bytes
+    max_queue: int  # in examples
 
 
 def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
@@ -55,20 +55,19 @@ def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
         scheme = {"token": {"type": "http", "scheme": "bearer"}}
         app.openapi().setdefault("components", {})["securitySchemes"] = scheme
 
-    async def not_found(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
+    @app.exception_handler(HTTPException)
+    async def not_found(request: Request, error: HTTPException) -> Response:
         hint = f" The model is at {model}:predict." if error.status_code in (404, 405) else ""
         return json_response({"error": f"{error.detail.rstrip('.')}.{hint}"}, error.status_code)
 
-    async def disconnected(request: Request, error: Exception) -> Response:
+    @app.exception_handler(ClientDisconnect)
+    async def disconnected(request: Request, error: ClientDisconnect) -> Response:
         return json_response({"error": "The request ended early."}, 400)
 
+    @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
         return json_response({"error": "The model failed. See the server's log."}, 500)
 
-    app.add_exception_handler(HTTPException, not_found)
-    app.add_exception_handler(ClientDisconnect, disconnected)
-    app.add_exception_handler(Exception, failed)
     app.add_middleware(
         AuthMiddleware, settings.token, _OPEN_PATHS, settings.max_body, routes.collectors
     )

@@ -73,7 +73,9 @@ def raw_value(feature: InputFeature, value: object) -> object:
         if kind == "number" and not isinstance(value, str):
             return _number(value)
         if kind == "numbers" and not isinstance(value, str):
-            return [np.nan if item is None else _number(item) for item in _list(value)]
+            if not isinstance(value, list):
+                raise TypeError
+            return [np.nan if item is None else _number(item) for item in value]
         if kind == "items" and isinstance(value, list):
             return list(map(_text, value))
         if kind != "file":
@@ -105,6 +107,7 @@ def _decode_base64(text: object) -> bytes:
     try:
         if not isinstance(text, str):
             raise ValueError
+        # Accept line breaks, the URL-safe alphabet and missing padding.
         plain = "".join(text.split()).replace("-", "+").replace("_", "/")
         return base64.b64decode(plain + "=" * (-len(plain) % 4), validate=True)
     except ValueError:
@@ -118,12 +121,6 @@ def _pixels(rows: list[object]) -> NDArray[np.uint8]:
     if not (is_image and pixels.dtype.kind in "if" and np.isin(pixels, range(256)).all()):
         raise UnusableValue("pixels must be rows of whole numbers from 0 to 255, grey or RGB")
     return pixels.astype(np.uint8)
-
-
-def _list(value: object) -> list[object]:
-    if not isinstance(value, list):
-        raise TypeError
-    return value
 
 
 def _number(value: object) -> float:
@@ -168,9 +165,7 @@ def upload_body(features: Features) -> JsonObject:
 
 def model_metadata(features: Features, labels: Mapping[str, list[str]]) -> JsonObject:
     inputs = {n: {"type": f.name, "takes": f.raw_type} for n, f in features.inputs.items()}
-    outputs: JsonObject = {
-        name: {"type": feature.name} for name, feature in features.outputs.items()
-    }
+    outputs: JsonObject = {n: {"type": f.name} for n, f in features.outputs.items()}
     for name, names in labels.items():
         outputs[name]["probabilities_of"] = names
     return {"inputs": inputs, "outputs": outputs}

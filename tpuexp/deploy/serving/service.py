@@ -111,8 +111,8 @@ class InferenceService:
             start += size
 
 
-def model_loader(location: str, trainer: str = "auto") -> Callable[[], tuple[Problem, "Runtime"]]:
-    """Make the quick checks now, and return a function that loads the problem and the model."""
+def service_loader(location: str, trainer: str, max_batch: int) -> Callable[[], InferenceService]:
+    """Make the quick checks now, and return a function that loads the model."""
     path = readable_folder(location)
     if not path.exists():
         raise UserError(f"{path} does not exist.", "Give a run, a sweep or an export.")
@@ -133,14 +133,15 @@ def model_loader(location: str, trainer: str = "auto") -> Callable[[], tuple[Pro
                 "Its plugin must set raw_type, which says what a request may send.",
             )
 
-    def load() -> tuple[Problem, "Runtime"]:
+    def load() -> InferenceService:
         runtime.load_tensorflow()
         # Left to itself, TensorFlow would take all the memory of every GPU.
         notify(f"Device: {runtime.connect(serving_trainer(trainer)).description}")
         from tpuexp.deploy.runtimes import RunRuntime
 
         with runtime.quietly():
-            return problem, RunRuntime(run) if run else exporting.load(path, metadata)
+            model = RunRuntime(run) if run else exporting.load(path, metadata)
+        return InferenceService(problem, model, max_batch)
 
     return load
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tpuexp.core.errors import UserError
-from tpuexp.importers.draft import Draft, Keys, flatten_config, settings_under, string_value
+from tpuexp.importers.draft import Draft, Keys, flatten_config, string_value
 from tpuexp.importers.ludwig.features import FEATURE_LISTS, convert_columns, convert_features
 from tpuexp.importers.ludwig.hyperopt import convert_hyperopt
 from tpuexp.importers.ludwig.training import convert_model, convert_split, convert_trainer
@@ -26,7 +26,7 @@ def convert(config: JsonObject, names: Mapping[str, str]) -> Draft:
                 "  - {name: age, type: number}",
             )
     draft = Draft(NAME, list(flatten_config(config, _is_leaf)), {"problem": {"name": "table"}})
-    top = settings_under(draft.settings)
+    top = draft.section()
     draft.mark_converted(top.get("ludwig_version"))
     if string_value(top.get("model_type")) == "ecd":
         draft.mark_converted(top["model_type"])

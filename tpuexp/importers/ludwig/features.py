@@ -4,21 +4,12 @@ from dataclasses import dataclass
 
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.core.errors import UserError
-from tpuexp.importers.draft import (
-    Draft,
-    Key,
-    Rule,
-    Setting,
-    Unsupported,
-    in_section,
-    settings_under,
-    string_value,
-)
+from tpuexp.importers.draft import Draft, Rule, Setting, Unsupported, in_section, string_value
 from tpuexp.typing import JsonObject
 
 FEATURE_LISTS = ("input_features", "output_features")
 
-_OLD_TYPES = {"numerical": "number"}
+OLD_TYPES = {"numerical": "number"}
 _NEAR_TYPES = {"bag": "set"}
 # In 0.4, any other key of a feature belongs to its encoder or decoder.
 _OWN_KEYS = {"name", "type", "column", "active", "preprocessing", "encoder", "decoder", "loss"}
@@ -29,7 +20,6 @@ _OLD_NAMES = {
     "weight": "loss.weight",
     "preprocessing.sequence_length_limit": "preprocessing.max_sequence_length",
 }
-_OUTPUT_SECTIONS = ("decoder", "loss")
 
 
 @dataclass(frozen=True)
@@ -44,34 +34,25 @@ class Column:
     """Its settings by their current keys, including the defaults for its type."""
 
     @property
-    def section(self) -> Key:
+    def section(self) -> tuple[str, str, str]:
         return "problem", "features", self.name
 
     def current_key(self, key: str) -> str:
         return _current_key(key, self.is_output, string_value(self.given.get("encoder.level")))
 
 
-def current_type(name: str) -> str:
-    return _OLD_TYPES.get(name, name)
-
-
 def convert_columns(config: JsonObject, draft: Draft) -> list[Column]:
     """Set the problem's targets, inputs and feature types, and return the columns."""
     columns: dict[str, Column] = {}
-    shared = [setting for setting in draft.settings if setting.keys[0] not in FEATURE_LISTS]
     for listing, key in (("output_features", "target"), ("input_features", "inputs")):
-        own_settings: list[list[Setting]] = [[] for _ in config[listing]]
-        for setting in draft.settings:
-            if setting.keys[0] == listing:
-                own_settings[int(setting.keys[1])].append(setting)
         names, reason = [], "none is active"
-        for index, settings in enumerate(own_settings):
-            own = settings_under(settings, listing, index)
+        for index in range(len(config[listing])):
+            own = draft.section(listing, index)
             if "active" in own and own["active"].value is False:
                 draft.mark_converted(*own.values())
                 continue
             try:
-                column = _parse_column(own, f"{listing}[{index}]", key == "target", shared)
+                column = _parse_column(own, f"{listing}[{index}]", key == "target", draft)
                 if column.name in columns:
                     raise Unsupported("a column can be only one feature")
             except Unsupported as error:
@@ -91,18 +72,17 @@ def convert_columns(config: JsonObject, draft: Draft) -> list[Column]:
     return list(columns.values())
 
 
-def _parse_column(
-    own: dict[str, Setting], place: str, is_output: bool, shared: list[Setting]
-) -> Column:
+def _parse_column(own: dict[str, Setting], place: str, is_output: bool, draft: Draft) -> Column:
     feature = _required_name(own, "name", place)
-    ludwig_type = current_type(_required_name(own, "type", place))
+    written_type = _required_name(own, "type", place)
+    ludwig_type = OLD_TYPES.get(written_type, written_type)
     kind = OUTPUT if is_output else INPUT
     if (type_name := _NEAR_TYPES.get(ludwig_type, ludwig_type)) not in entries(kind):
         raise Unsupported(f"there is no {kind} {ludwig_type}")
     has_column = "column" in own and own["column"].value is not None
     name = _required_name(own, "column", place) if has_column else feature
     level = string_value(own.get("level"))
-    given = _type_defaults(ludwig_type, is_output, shared) | own
+    given = _type_defaults(ludwig_type, is_output, draft) | own
     given = {_current_key(key, is_output, level): setting for key, setting in given.items()}
     return Column(name, feature, type_name, ludwig_type, is_output, given)
 
@@ -114,13 +94,13 @@ def _required_name(own: dict[str, Setting], key: str, place: str) -> str:
     return str(value)
 
 
-def _type_defaults(ludwig_type: str, is_output: bool, shared: list[Setting]) -> dict[str, Setting]:
+def _type_defaults(ludwig_type: str, is_output: bool, draft: Draft) -> dict[str, Setting]:
     found: dict[str, Setting] = {}
-    for name in (ludwig_type, *(old for old, new in _OLD_TYPES.items() if new == ludwig_type)):
-        old = settings_under(shared, "preprocessing", name)
+    for name in (ludwig_type, *(old for old, new in OLD_TYPES.items() if new == ludwig_type)):
+        old = draft.section("preprocessing", name)
         found |= {f"preprocessing.{key}": setting for key, setting in old.items()}
-        found |= settings_under(shared, "defaults", name)
-    other_role = ("encoder",) if is_output else _OUTPUT_SECTIONS
+        found |= draft.section("defaults", name)
+    other_role = ("encoder",) if is_output else ("decoder", "loss")
     return {key: setting for key, setting in found.items() if not key.startswith(other_role)}
 
 
@@ -234,12 +214,11 @@ _REASONS = {
 
 def feature_rules(column: Column, draft: Draft) -> dict[str, Rule]:
     """Return the rule for each of the feature's Ludwig keys."""
-    if is_encoded_by_model(column, draft):
-        rules = in_section(("model",), {f"encoder.{key}": rule for key, rule in _SIZES.items()})
-    elif column.is_output:
-        rules = {f"decoder.{key}": rule for key, rule in _SIZES.items()}
-    else:
-        rules = {f"encoder.{key}": rule for key, rule in _SIZES.items()}
+    part = "decoder" if column.is_output else "encoder"
+    rules = {f"{part}.{key}": rule for key, rule in _SIZES.items()}
+    if _is_encoded_by_model(column, draft):
+        rules = in_section(("model",), rules)
+    elif not column.is_output:
         if column.type in _ENCODERS:
             rules = {"encoder.type": _ENCODERS[column.type], **rules}
         if column.type in ("number", "vector"):
@@ -250,7 +229,7 @@ def feature_rules(column: Column, draft: Draft) -> dict[str, Rule]:
     return in_section(column.section, rules | _RULES | {"preprocessing.most_common": Rule(limit)})
 
 
-def is_encoded_by_model(column: Column, draft: Draft) -> bool:
+def _is_encoded_by_model(column: Column, draft: Draft) -> bool:
     is_sequence = column.type in SEQUENCE_TYPES and not column.is_output
     return is_sequence and draft.get(("model", "name")) == "transformer"
 
@@ -264,8 +243,9 @@ def convert_features(columns: list[Column], draft: Draft) -> None:
                 draft.mark_converted(given[key])
         draft.reasons |= {given[key]: reason for key, reason in _REASONS.items() if key in given}
         if string_value(given.get("decoder.type")) == "generator":
-            draft.mark_changed(given["decoder.type"], "the decoder is a Transformer")
-        if is_encoded_by_model(column, draft) and (encoder := given.get("encoder.type")):
+            draft.mark_converted(given["decoder.type"])
+            draft.changes[given["decoder.type"]] = "the decoder is a Transformer"
+        if _is_encoded_by_model(column, draft) and (encoder := given.get("encoder.type")):
             draft.mark_converted(encoder)
             if encoder.value != "transformer":
                 draft.changes[encoder] = "the Transformer's own encoder is used"

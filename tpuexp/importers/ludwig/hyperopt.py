@@ -5,20 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from tpuexp.config.overrides import format_value
-from tpuexp.importers.draft import (
-    Draft,
-    Rule,
-    Setting,
-    Unsupported,
-    in_section,
-    settings_under,
-    string_value,
-)
-from tpuexp.importers.ludwig.features import Column, current_type, feature_rules
+from tpuexp.importers.draft import Draft, Rule, Setting, Unsupported, in_section, string_value
+from tpuexp.importers.ludwig.features import OLD_TYPES, Column, feature_rules
 from tpuexp.importers.ludwig.training import translate_metric
 from tpuexp.typing import JsonObject
 
 Sections = Mapping[str, Mapping[str, Rule]]
+"""The rules for `combiner` and `trainer`, by the section's name."""
 
 _SAMPLER = Rule(
     "sampler",
@@ -30,7 +23,8 @@ _PRUNER = Rule(
     same={
         **dict.fromkeys(("async_hyperband", "asynchyperband", "asha"), "successive_halving"),
         **dict.fromkeys(("median_stopping_rule", "medianstoppingrule"), "median"),
-        **{"hyperband": "hyperband", "fifo": "none"},
+        "hyperband": "hyperband",
+        "fifo": "none",
     },
     near={"hb_bohb": "hyperband"},
 )
@@ -41,9 +35,8 @@ _RULES = in_section(
         **{key: _SAMPLER for name in _ALGORITHMS for key in (f"{name}.type", name)},
         **dict.fromkeys(("executor.scheduler.type", "sampler.scheduler.type"), _PRUNER),
         **dict.fromkeys(("executor.num_samples", "sampler.num_samples"), Rule("trials")),
-        **dict.fromkeys(
-            ("executor.max_concurrent_trials", "executor.num_workers"), Rule("workers")
-        ),
+        "executor.max_concurrent_trials": Rule("workers"),
+        "executor.num_workers": Rule("workers"),
         "executor.time_budget_s": Rule("timeout"),
     },
 )
@@ -57,8 +50,8 @@ _IMPLIED = {
 
 
 def convert_hyperopt(sections: Sections, columns: list[Column], draft: Draft) -> None:
-    given = settings_under(draft.settings, "hyperopt")
-    parameters = settings_under(draft.settings, "hyperopt", "parameters")
+    given = draft.section("hyperopt")
+    parameters = draft.section("hyperopt", "parameters")
     is_grid = string_value(given.get("sampler.type")) == "grid"
     for name, setting in parameters.items():
         with draft.converting(setting):
@@ -84,7 +77,8 @@ def _rules_for(name: str, sections: Sections, columns: list[Column], draft: Draf
         if section in ("defaults", "preprocessing"):
             type_name, _, key = key.partition(".")
             key = key if section == "defaults" else f"preprocessing.{key}"
-            keys = [(c, key) for c in columns if c.ludwig_type == current_type(type_name)]
+            type_name = OLD_TYPES.get(type_name, type_name)
+            keys = [(c, key) for c in columns if c.ludwig_type == type_name]
         else:
             named = [c for c in columns if name.startswith(f"{c.feature}.")]
             keys = [(c, name.removeprefix(f"{c.feature}.")) for c in named]

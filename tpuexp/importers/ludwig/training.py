@@ -1,14 +1,6 @@
 """Converts Ludwig's combiner to a model, its trainer to hparams, and its split and metrics."""
 
-from tpuexp.importers.draft import (
-    Draft,
-    Rule,
-    Setting,
-    Unsupported,
-    in_section,
-    settings_under,
-    string_value,
-)
+from tpuexp.importers.draft import Draft, Rule, Setting, Unsupported, in_section, string_value
 from tpuexp.importers.ludwig.features import SEQUENCE_TYPES, Column
 
 _NAME, _MODEL = ("model", "name"), ("model",)
@@ -52,7 +44,7 @@ _VARIANTS = {
 
 def convert_model(columns: list[Column], draft: Draft) -> dict[str, Rule]:
     """Choose the model from the combiner or an image encoder, and return the combiner's rules."""
-    given = settings_under(draft.settings, "combiner")
+    given = draft.section("combiner")
     combiner = given.get("type") or given.get("")
     inputs = [column for column in columns if not column.is_output]
     generates = any(column.is_output and column.type in ("text", "sequence") for column in columns)
@@ -63,7 +55,7 @@ def convert_model(columns: list[Column], draft: Draft) -> dict[str, Rule]:
         draft.put(_NAME, "transformer")
     elif string_value(combiner) in (None, "concat"):
         layers = given.get("num_fc_layers")
-        swept = settings_under(draft.settings, "hyperopt", "parameters")
+        swept = draft.section("hyperopt", "parameters")
         is_swept = "combiner.num_fc_layers" in swept
         is_linear = layers and layers.value == 0 and not is_swept and not _fc_layers(given)
         draft.put(_NAME, "linear" if is_linear else "mlp")
@@ -152,7 +144,7 @@ _TRAINER_RULES = in_section(
 
 def convert_trainer(columns: list[Column], draft: Draft) -> dict[str, Rule]:
     """Convert the section `trainer`, which 0.4 calls `training`, and return its rules."""
-    given = settings_under(draft.settings, "training") | settings_under(draft.settings, "trainer")
+    given = draft.section("training") | draft.section("trainer")
     if "early_stop" in given and given["early_stop"].value == -1:  # never, which is our default
         draft.mark_converted(given.pop("early_stop"))
     draft.apply(_TRAINER_RULES, given)
@@ -179,7 +171,7 @@ _SPLITS = {
 
 
 def convert_split(draft: Draft) -> None:
-    given = settings_under(draft.settings, "preprocessing")
+    given = draft.section("preprocessing")
     kind, column = given.get("split.type"), given.get("split.column")
     if kind:
         with draft.converting(kind, column if string_value(kind) != "random" else None):

@@ -19,16 +19,25 @@ Axis = str | Mapping[str, object]
 # Each is legible on white and on near-black, and they differ under the common colour blindnesses.
 BLUE, ORANGE, GREEN, RED, GREY = "#3987e5", "#e8890c", "#1baf7a", "#e0455b", "#8b93a1"
 PALETTE = (BLUE, ORANGE, GREEN, "#b06fe0", RED, "#22b3c7", "#b5a012", GREY)
+MAX_CLASSES = 120
+_MAX_CLASSES_WITH_COUNTS = 30
+MIN_TRIALS_FOR_IMPORTANCES = 6
+_MAX_LINES = 300
+_MARKERS: dict[str, JsonObject] = {
+    "complete": {"color": BLUE},
+    "pruned": {"color": GREY, "symbol": "circle-open", "line": {"width": 1.5}},
+    "diverged": {"color": RED, "symbol": "x"},
+    "infeasible": {"color": GREY, "symbol": "square-open"},
+    "failed": {"color": RED, "symbol": "square-open"},
+}
 
 
 def figure(traces: Sequence[Trace], x: Axis, y: Axis, **layout: object) -> Figure:
     """Return a figure. Each axis is given as its title, or as a dict of settings."""
-
-    def axis(given: Axis) -> dict[str, object]:
-        settings = {"title": given} if isinstance(given, str) else dict(given)
-        return {**settings, "title": {"text": label(settings.get("title", ""))}}
-
-    return {"data": list(traces), "layout": {"xaxis": axis(x), "yaxis": axis(y), **layout}}
+    for name, axis in (("xaxis", x), ("yaxis", y)):
+        settings = {"title": axis} if isinstance(axis, str) else dict(axis)
+        layout[name] = settings | {"title": {"text": label(settings.get("title", ""))}}
+    return {"data": list(traces), "layout": layout}
 
 
 def line(
@@ -124,10 +133,6 @@ def _stage_marks(rows: list[JsonObject]) -> JsonObject:
     return {"shapes": shapes, "annotations": notes}
 
 
-MAX_CLASSES = 120
-_MAX_CLASSES_WITH_COUNTS = 30
-
-
 def confusion_matrix(analysis: JsonObject) -> Figure:
     """Draw errors in a colour of their own, since the diagonal would otherwise hide them."""
     rows = class_scores(analysis)
@@ -212,6 +217,7 @@ def forecasts(analysis: JsonObject) -> list[Figure]:
     steps, places, figures = len(analysis["error_by_step"]), range(len(ids)), list[Figure]()
     ticks = places[:: max(len(ids) // 6, 1)]
     axis = {"tickvals": list(ticks), "ticktext": [label(ids[tick], 24) for tick in ticks]}
+    # The first and the last step ahead, which are one figure if there is only one step.
     for step, (truth, predicted) in {steps: columns[2:], 1: columns[:2]}.items():
         traces = [line(places, truth, "truth", BLUE, width=1.3)]
         traces.append(line(places, predicted, "forecast", ORANGE, width=1.6))
@@ -222,17 +228,6 @@ def forecasts(analysis: JsonObject) -> list[Figure]:
         errors = line(range(1, steps + 1), analysis["error_by_step"], "error", BLUE)
         figures.append(figure([errors], "steps ahead", "mean absolute error"))
     return figures
-
-
-MIN_TRIALS_FOR_IMPORTANCES = 6
-_MAX_LINES = 300
-_MARKERS: dict[str, JsonObject] = {
-    "complete": {"color": BLUE},
-    "pruned": {"color": GREY, "symbol": "circle-open", "line": {"width": 1.5}},
-    "diverged": {"color": RED, "symbol": "x"},
-    "infeasible": {"color": GREY, "symbol": "square-open"},
-    "failed": {"color": RED, "symbol": "square-open"},
-}
 
 
 def progress(study: StudyView) -> Figure:
@@ -259,11 +254,10 @@ def importances(study: StudyView) -> Figure | None:
     # -1 stands for a conditional key that the trial did not have.
     places = [[-1 if p is None else p for p in _positions(t.params, study.space)] for t in trials]
     forest = ExtraTreesRegressor(100, random_state=0).fit(places, rankdata(scores))
-    found = zip(study.space, forest.feature_importances_, strict=True)
+    found = zip(short_keys(study.space).values(), forest.feature_importances_, strict=True)
     shares = dict(sorted(found, key=lambda pair: -pair[1]))
-    names = short_keys(list(study.space))
     bars: Trace = {"type": "bar", "orientation": "h", "marker": {"color": BLUE}}
-    bars |= {"x": list(map(float, shares.values())), "y": [label(names[key]) for key in shares]}
+    bars |= {"x": list(map(float, shares.values())), "y": list(map(label, shares))}
     bars["hovertemplate"] = "%{y}: %{x:.0%}<extra></extra>"
     x = {"title": "importance", "tickformat": ".0%"}
     return figure([bars], x, {"autorange": "reversed", "type": "category"})
@@ -271,7 +265,7 @@ def importances(study: StudyView) -> Figure | None:
 
 def slices(study: StudyView) -> list[Figure]:
     figures = []
-    for key, name in short_keys(list(study.space)).items():
+    for key, name in short_keys(study.space).items():
         domain, axis = study.space[key], JsonObject(title=name)
         if isinstance(domain, Choices):
             ticks = list(enumerate(ordered_values(domain)))[:: math.ceil(len(domain.values) / 12)]
@@ -280,7 +274,8 @@ def slices(study: StudyView) -> list[Figure]:
         elif domain.scale == "log":
             axis |= {"type": "log", "exponentformat": "power"}
             decades = math.log10(domain.high / domain.low)
-            axis |= {"dtick": math.ceil(decades / 4)} if decades > 1.5 else {}
+            if decades > 1.5:
+                axis["dtick"] = math.ceil(decades / 4)
 
         def x_of(trial: TrialRecord, key: str = key) -> object:
             own, value = study.space[key], trial.params[key]
@@ -318,7 +313,7 @@ def parallel_coordinates(study: StudyView) -> Figure | None:
             y = relative_position(tick, domain)
             side = {"showarrow": False, "yshift": -10 if y == 0 else 10}
             notes.append({"text": text, "x": position, "y": y, **side})
-    names = [*short_keys(list(study.space)).values(), study.metric]
+    names = [*short_keys(study.space).values(), study.metric]
     x = {"tickvals": list(range(len(axes))), "ticktext": [label(name, 28) for name in names]}
     x |= {"range": [-0.3, len(axes) - 0.7], "gridwidth": 2}
     y_axis = {"visible": False, "range": [-0.1, 1.1]}
@@ -327,8 +322,10 @@ def parallel_coordinates(study: StudyView) -> Figure | None:
 
 def pareto_fronts(study: StudyView) -> list[Figure]:
     """Plot the first goal against each of the others."""
-    figures, first = [], study.metric
-    for other in list(study.goals)[1:] if study.ranked else ():
+    if not study.ranked:
+        return []
+    figures, (first, *others) = [], study.goals
+    for other in others:
         front = sorted(study.pareto_front, key=lambda trial: trial.measures[other])
         rest = [trial for trial in study.ranked if trial not in front]
         traces = [

@@ -26,8 +26,8 @@ _GENERATOR_TAG = b'<meta name="generator" content="tpuexp">'
 def write_reports(path: Path) -> None:
     """Write the report of a run; or those of a sweep, its studies and their best runs."""
     folders = [Folder(path)]
-    if folders[0].has_config and kind_of(path) == "sweep":
-        sweeps = [SweepFolder(path), *(s.folder for s in load_studies(path) if s.name)]
+    if studies := load_studies(path):
+        sweeps = [SweepFolder(path), *(study.folder for study in studies if study.name)]
         folders = [*sweeps, *(sweep.best for sweep in sweeps)]
     for folder in folders:
         if folder.has_config:
@@ -36,7 +36,8 @@ def write_reports(path: Path) -> None:
 
 def render_page(paths: Sequence[Path]) -> str:
     for path in paths:
-        if kind_of(path) and not Folder(path).has_config:
+        kind_of(path)  # raises unless it is a run or a sweep
+        if not Folder(path).has_config:
             raise UserError(f"{path} has nothing to report yet.")
     if len(paths) > 1:
         return _comparison(paths)
@@ -50,14 +51,13 @@ def render_page(paths: Sequence[Path]) -> str:
 def render_summary(path: Path, status: str) -> str:
     """Return a short HTML summary for a notebook cell, without scripts or styles."""
     folder = Folder(path)
-    is_sweep = folder.has_config and kind_of(path) == "sweep"
     return _render(
         "summary.html",
         path,
         folder=folder,
         status=status,
         result=folder.read("result.json"),
-        studies=load_studies(path) if is_sweep else [],
+        studies=load_studies(path),
         advice=advice_for(path) if folder.has_config and status == "complete" else [],
     )
 
