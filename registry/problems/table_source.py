@@ -119,7 +119,7 @@ class OpenTable:
             return problem.split, self._columns([problem.split_column], "split_column")[0]
         if problem.split == "auto":
             for name in self._profile.columns:
-                is_split = _names_splits(self._profile.distinct[name] or [])
+                is_split = _names_splits(self._profile.stats[name].distinct or [])
                 if is_split and name not in self._columns(problem.target, "target"):
                     return "column", name
         return problem.split, ""
@@ -144,7 +144,9 @@ class OpenTable:
     def _declare_features(self) -> Features:
         schema, profile = self.schema, self._profile
         types = {name: s["type"] for name, s in (schema.inputs | schema.outputs).items()}
-        numeric = [n for n in types if types[n] in CLASS_TYPES and profile.non_numbers[n] == {}]
+        numeric = [
+            n for n in types if types[n] in CLASS_TYPES and profile.stats[n].non_numbers == {}
+        ]
         conventions = Conventions.detect(profile.sample, types)
         return Features(
             inputs={name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
@@ -158,7 +160,7 @@ class OpenTable:
         split, column, seed = self._split, self._split_column, self._problem.split_seed
         profile, parser = self._profile, self._train.parser
         if split == "column":
-            named = map(splitting.parse_split, profile.distinct[column] or ())
+            named = map(splitting.parse_split, profile.stats[column].distinct or ())
             given_splits = {**given_splits, **dict.fromkeys(named, True)}
         fractions = fractions_of(self._problem, given_splits)
         target, output = next(iter(self.features.outputs.items()))

@@ -35,6 +35,9 @@ class RowBatch:
     def __getitem__(self, part: slice) -> "RowBatch":
         return RowBatch(self.table[part], self.lines[part])
 
+    def locate(self, unit: str, file_name: str, row: int) -> str:
+        return f"{unit} {self.lines[row]} of {file_name}"
+
     def filter(self, keep: Mask) -> "RowBatch":
         return self if keep.all() else RowBatch(self.table.filter(keep), self.lines[keep])
 

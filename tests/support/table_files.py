@@ -15,7 +15,7 @@ import pytest
 from tpuexp import UserError
 from tpuexp.registry.tables.blocks import Block
 from tpuexp.registry.tables.options import ReadOptions
-from tpuexp.registry.tables.parse.columns import Conventions, parse_dates, parse_numbers
+from tpuexp.registry.tables.parse.columns import Column, Conventions
 from tpuexp.registry.tables.parse.missing import mask_missing
 from tpuexp.registry.tables.schema.profile import TableProfile, profile_table
 
@@ -44,14 +44,14 @@ class Table:
         return mask_missing(cells, self.options, numeric=False).to_pylist()
 
     def numbers(self, column):
-        return self._parsed(parse_numbers, column, "number")
+        return self._parsed(Column.numbers, column, "number")
 
     def dates(self, column):
-        return self._parsed(parse_dates, column, "date")
+        return self._parsed(Column.dates, column, "date")
 
     def _parsed(self, parse, column, type_name):
         conventions = Conventions.detect(self.profile.sample, {column: type_name})
-        parts = [parse(block, column, self.options, conventions) for block in self.blocks()]
+        parts = [parse(Column(block, column, self.options, conventions)) for block in self.blocks()]
         return listed(np.concatenate(parts))
 
 

@@ -39,126 +39,132 @@ class Conventions:
         return cls(_agreed(numbers, _decimals_in), _agreed(dates, _orders_in))
 
 
-def parse_numbers(block: Block, column: str, options: ReadOptions, default: Conventions) -> Floats:
-    """Return a column's numbers, with NaN for a missing value."""
-    cells = _present_cells(block, column, options, "number")
-    values = cast_numbers(cells)
-    if values is None or not _cast_is_right(cells, options):
-        point, comma = decimal_marks(cells)
-        _refuse_invalid(block, column, as_mask(cells.is_valid()) & ~point & ~comma, "number")
-        with_comma = comma & ~point
-        ambiguous = point & comma & has_mark(cells)
-        if ambiguous.any():
-            own = _shown(point=point & ~comma, comma=with_comma)
-            if _resolve_decimal(block, column, options, default, own, ambiguous) == "comma":
+@dataclass(frozen=True)
+class Column:
+    """One column of a block, to be parsed as numbers or as dates."""
+
+    block: Block
+    name: str
+    options: ReadOptions
+    default: Conventions
+
+    def numbers(self) -> Floats:
+        """Return the numbers, with NaN for a missing value."""
+        cells = self._present_cells("number")
+        values = cast_numbers(cells)
+        if values is None or not self._cast_is_right(cells):
+            point, comma = decimal_marks(cells)
+            self._refuse_invalid(as_mask(cells.is_valid()) & ~point & ~comma, "number")
+            with_comma = comma & ~point
+            ambiguous = point & comma & has_mark(cells)
+            shown = _shown(point=point & ~comma, comma=with_comma)
+            if ambiguous.any() and self._decimal_mark(shown, ambiguous) == "comma":
                 with_comma |= ambiguous
-        if values is None or with_comma.any():
-            values = convert_numbers(cells, with_comma)
-    return np.where(np.isfinite(values), values, np.nan)
+            if values is None or with_comma.any():
+                values = convert_numbers(cells, with_comma)
+        return np.where(np.isfinite(values), values, np.nan)
 
+    def dates(self) -> Floats:
+        """Return seconds since 1970, in UTC if a cell has an offset, with NaN for a missing one."""
+        cells = self._present_cells("date")
+        if (seconds := cast_dates(cells)) is not None:
+            return seconds
+        coded = cells.dictionary_encode(null_encoding="encode")  # dates repeat, and parsing is slow
+        parts, codes = DateParts.parse(coded.dictionary), coded.indices.to_numpy()
+        day_first, month_first = parts.orders()
+        ambiguous = parts.ambiguous()
+        if ambiguous.any():
+            shown = _shown(day_first=day_first, month_first=month_first)
+            if not shown and self.options.date_order == "auto" and parts.dotted()[ambiguous].all():
+                shown = {"day_first"}
+            if self._date_order(shown, ambiguous[codes]) == "day_first":
+                day_first = day_first | ambiguous
+        values: Floats = parts.seconds(day_first)[codes]
+        self._refuse_invalid(as_mask(cells.is_valid()) & np.isnan(values), "date")
+        return values
 
-def parse_dates(block: Block, column: str, options: ReadOptions, default: Conventions) -> Floats:
-    """Return seconds since 1970, in UTC if a cell has an offset, with NaN for a missing value."""
-    cells = _present_cells(block, column, options, "date")
-    if (seconds := cast_dates(cells)) is not None:
-        return seconds
-    coded = cells.dictionary_encode(null_encoding="encode")  # dates repeat, and parsing is slow
-    parts, codes = DateParts.parse(coded.dictionary), coded.indices.to_numpy()
-    day_first, month_first = parts.orders()
-    ambiguous = parts.ambiguous()
-    if ambiguous.any():
-        own = _shown(day_first=day_first, month_first=month_first)
-        if not own and options.date_order == "auto" and parts.dotted()[ambiguous].all():
-            own = {"day_first"}
-        if _resolve_order(block, column, options, default, own, ambiguous[codes]) == "day_first":
-            day_first = day_first | ambiguous
-    values: Floats = parts.seconds(day_first)[codes]
-    _refuse_invalid(block, column, as_mask(cells.is_valid()) & np.isnan(values), "date")
-    return values
+    def _present_cells(self, kind: str) -> pa.Array:
+        cells = mask_missing(self.block.text(self.name), self.options, numeric=True)
+        if cells.type != pa.string():
+            raise UserError(f"The column {self.name} holds binary data, not {kind}s.")
+        return cells
 
+    def _cast_is_right(self, cells: pa.Array) -> bool:
+        """Tell whether each point is surely a decimal point, in cells that a cast can read."""
+        if self.options.decimal == "point":
+            return True
+        is_proven = pc.match_substring_regex(cells[:256], _NOT_LIKE_THOUSANDS).true_count
+        if self.options.decimal == "auto" and is_proven:
+            return True
+        return not pc.match_substring_regex(cells, _LIKE_THOUSANDS).true_count
 
-def _present_cells(block: Block, column: str, options: ReadOptions, kind: str) -> pa.Array:
-    cells = mask_missing(block.text(column), options, numeric=True)
-    if cells.type != pa.string():
-        raise UserError(f"The column {column} holds binary data, not {kind}s.")
-    return cells
+    def _decimal_mark(self, shown: set[str], rows: Mask) -> str:
+        if mark := self._decide("decimal", shown, rows):
+            return mark
+        if not shown and self.block.separator != ";":  # 1.234 is then as a program writes it
+            rows = rows & as_mask(pc.match_substring(self.block.text(self.name), ","))
+            if not rows.any():
+                return "point"
+        cell, where = self._first_cell(rows)
+        point, comma = ("decimals", "thousands") if "." in cell else ("thousands", "decimals")
+        raise UserError(
+            f"{where} can be read in two ways.",
+            f"Set problem.decimal=point if it marks {point}, or problem.decimal=comma if {comma}.",
+        )
 
+    def _date_order(self, shown: set[str], rows: Mask) -> str:
+        if order := self._decide("date_order", shown, rows):
+            return order
+        reason = ", and the column has dates in both orders" if shown else ""
+        raise UserError(
+            f"{self._first_cell(rows)[1]} can be read in two ways{reason}.",
+            "Set problem.date_order=day_first or problem.date_order=month_first.",
+        )
 
-def _cast_is_right(cells: pa.Array, options: ReadOptions) -> bool:
-    """Tell whether each point is surely a decimal point, in cells that a plain cast can read."""
-    if options.decimal == "point":
-        return True
-    if options.decimal == "auto" and _any_match(cells[:256], _NOT_LIKE_THOUSANDS):
-        return True
-    return not _any_match(cells, _LIKE_THOUSANDS)
+    def _decide(self, key: str, shown: set[str], rows: Mask) -> str | None:
+        """Decide a convention for the ambiguous `rows`, given those that the other cells show."""
+        configured: str = getattr(self.options, key)
+        if configured == "auto":
+            return _only(shown) if shown else self._block_shows(key) or getattr(self.default, key)
+        if shown and configured not in shown:  # a run applies its keys to new files too
+            raise UserError(
+                f"{self._first_cell(rows)[1]} can be read in two ways:"
+                f" problem.{key}={configured}, but other cells of the column fit only"
+                f" {_only(shown)}.",
+                f"Set problem.{key}={_only(shown)}, or save the column as the key says.",
+            )
+        return configured
 
+    def _block_shows(self, key: str) -> str | None:
+        """Return the convention on which the block's columns agree."""
+        matches, shown_in = (is_number, _decimals_in) if key == "decimal" else (is_date, _orders_in)
 
-def _any_match(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.match_substring_regex(cells, pattern).true_count)
+        def all_match(cells: pa.Array) -> bool:
+            present = mask_missing(cells, self.options, numeric=True).drop_null()
+            return not matches(present).false_count
 
+        if key not in self.block.conventions:
+            # Only columns of nothing but numbers, or dates, count: among words, 1,2 may be a list.
+            columns = map(self.block.text, self.block.table.column_names)
+            pure = (cells for cells in columns if all_match(cells[:64]) and all_match(cells))
+            self.block.conventions[key] = _agreed(pure, shown_in)
+        return self.block.conventions[key]
 
-def _resolve_decimal(
-    block: Block,
-    column: str,
-    options: ReadOptions,
-    default: Conventions,
-    own: set[str],
-    rows: Mask,
-) -> str:
-    """Decide the decimal mark of the ambiguous `rows`. The column's other cells show `own`."""
-    if options.decimal != "auto":
-        _check_key(block, column, "decimal", options.decimal, own, rows)
-        return options.decimal
-    mark = _only(own) if own else _block_convention(block, options, "decimal") or default.decimal
-    if mark:
-        return mark
-    if not own and block.separator != ";":  # 1.234 is then as a program writes it
-        rows = rows & as_mask(pc.match_substring(block.text(column), ","))
-        if not rows.any():
-            return "point"
-    cell, where = _first_cell(block, column, rows)
-    point, comma = ("decimals", "thousands") if "." in cell else ("thousands", "decimals")
-    raise UserError(
-        f"{where} can be read in two ways.",
-        f"Set problem.decimal=point if it marks {point}, or problem.decimal=comma if {comma}.",
-    )
+    def _refuse_invalid(self, invalid: Mask, kind: str) -> None:
+        if invalid.any():
+            cell, where = self._first_cell(invalid)
+            raise UserError(
+                f"{where} is not a {kind}.",
+                f'Fix it. If it marks a missing value, set "problem.blanks=[{quote(cell)}]".',
+                f"If the column does not hold {kind}s,"
+                f" set problem.features.{self.name}.type=category.",
+            )
 
-
-def _resolve_order(
-    block: Block,
-    column: str,
-    options: ReadOptions,
-    default: Conventions,
-    own: set[str],
-    rows: Mask,
-) -> str:
-    """Decide the date order of the ambiguous `rows`. The column's other cells show `own`."""
-    if options.date_order != "auto":
-        _check_key(block, column, "date_order", options.date_order, own, rows)
-        return options.date_order
-    order = _only(own) if own else _block_convention(block, options, "order") or default.date_order
-    if order:
-        return order
-    reason = ", and the column has dates in both orders" if own else ""
-    raise UserError(
-        f"{_first_cell(block, column, rows)[1]} can be read in two ways{reason}.",
-        "Set problem.date_order=day_first or problem.date_order=month_first.",
-    )
-
-
-def _block_convention(block: Block, options: ReadOptions, kind: str) -> str | None:
-    """Return the `decimal` mark or the date `order` on which the block's columns agree."""
-    matches, shown_in = (is_number, _decimals_in) if kind == "decimal" else (is_date, _orders_in)
-
-    def all_match(cells: pa.Array) -> bool:
-        return not matches(mask_missing(cells, options, numeric=True).drop_null()).false_count
-
-    if kind not in block.conventions:
-        # Only columns of nothing but numbers, or dates, count: among words, 1,2 may be a list.
-        columns = map(block.text, block.table.column_names)
-        pure = (cells for cells in columns if all_match(cells[:64]) and all_match(cells))
-        block.conventions[kind] = _agreed(pure, shown_in)
-    return block.conventions[kind]
+    def _first_cell(self, rows: Mask) -> tuple[str, str]:
+        """Return the first of the rows' cells, and the words with which a message names it."""
+        row = int(rows.argmax())
+        cell = self.block.text(self.name)[row].as_py()
+        return cell, f"{quote(cell)} in the column {self.name}, at {self.block.locate(row)},"
 
 
 def _agreed(columns: Iterable[pa.Array], shown_in: Callable[[pa.Array], set[str]]) -> str | None:
@@ -185,30 +191,3 @@ def _orders_in(cells: pa.Array) -> set[str]:
     cells = cells.filter(pc.match_substring_regex(cells, r"^\D*\d\d?[-/.]"))
     day_first, month_first = DateParts.parse(pc.unique(cells)).orders()
     return _shown(day_first=day_first, month_first=month_first)
-
-
-def _check_key(block: Block, column: str, key: str, value: str, own: set[str], rows: Mask) -> None:
-    """Refuse a key that the column contradicts. A run applies its keys to new files too."""
-    if own and value not in own:
-        raise UserError(
-            f"{_first_cell(block, column, rows)[1]} can be read in two ways:"
-            f" problem.{key}={value}, but other cells of the column fit only {_only(own)}.",
-            f"Set problem.{key}={_only(own)}, or save the column as the key says.",
-        )
-
-
-def _refuse_invalid(block: Block, column: str, invalid: Mask, kind: str) -> None:
-    if invalid.any():
-        cell, where = _first_cell(block, column, invalid)
-        raise UserError(
-            f"{where} is not a {kind}.",
-            f'Fix it. If it marks a missing value, set "problem.blanks=[{quote(cell)}]".',
-            f"If the column does not hold {kind}s, set problem.features.{column}.type=category.",
-        )
-
-
-def _first_cell(block: Block, column: str, rows: Mask) -> tuple[str, str]:
-    """Return the first of the rows' cells, and the words with which a message names it."""
-    row = int(rows.argmax())
-    cell = block.text(column)[row].as_py()
-    return cell, f"{quote(cell)} in the column {column}, at {block.locate(row)},"

@@ -15,7 +15,7 @@ from tpuexp.typing import Tensor
 from ..blocks import SPACE, Block, Floats
 from ..formatting import format_value
 from ..options import ReadOptions
-from .columns import Conventions, parse_dates, parse_numbers
+from .columns import Column, Conventions
 from .missing import ascii_lower, mask_missing, missing_markers
 
 NUMERIC_TYPES = ("number", "date")
@@ -57,8 +57,8 @@ class ColumnParser:
         return cells.fill_null("") if type_name == "set" else cells
 
     def floats(self, block: Block, column: str, type_name: str) -> Floats:
-        parse = parse_dates if type_name == "date" else parse_numbers
-        return parse(block, column, self.options, self.conventions)
+        cells = Column(block, column, self.options, self.conventions)
+        return cells.dates() if type_name == "date" else cells.numbers()
 
     def path(self, cell: str) -> Path:
         assert self.media_root is not None

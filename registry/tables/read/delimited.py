@@ -1,6 +1,6 @@
 """Reads the rows of CSV, TSV and the like: with Arrow where a chunk is plain, else in Python."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ from tpuexp import UserError
 
 from ..blocks import MAX_CELL, SPACE, RowBatch, strip_cells
 from ..names import quote
-from ..options import ReadOptions
 from .dialect import NO_SEPARATOR, MisplacedQuote, Tokenizer, UnclosedQuote, detect_dialects
 from .fitting import RowFitter
 from .scan import BadRow, FileScan, Layout, ReadNotice
@@ -30,15 +29,13 @@ _UNSUPPORTED_FORMATS = {
 }
 
 
-def detect_layouts(
-    scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
-) -> list[Layout]:
+def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
     for magic, kind in _UNSUPPORTED_FORMATS.items():
         if start.lstrip().lower().startswith(magic.lower()):
             raise UserError(
                 f"{scan.name} is {kind}.", "Save the table as CSV, xlsx, Parquet or JSON Lines."
             )
-    return detect_dialects(scan, detect_encoding(start, options.encoding), options, expected)
+    return detect_dialects(scan, detect_encoding(start, scan.options.encoding))
 
 
 def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:

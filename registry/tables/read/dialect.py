@@ -1,7 +1,6 @@
 """Splits delimited text into cells, and detects its separator, header and quoting."""
 
 import re
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,8 +8,7 @@ from typing import NamedTuple
 from tpuexp import ConfigError
 
 from ..blocks import SPACE
-from ..options import ReadOptions
-from .header import HEAD_ROWS, Head, Record, find_header
+from .header import HEAD_ROWS, Head, Record, with_header
 from .scan import FileScan, Layout
 from .text import text_chunks
 
@@ -76,48 +74,36 @@ class _Score(NamedTuple):
     fitting_share: float = 0
 
 
-def detect_dialects(
-    scan: FileScan, encoding: str, options: ReadOptions, expected: Sequence[str]
-) -> list[Layout]:
+def detect_dialects(scan: FileScan, encoding: str) -> list[Layout]:
     """Return the ways to read the file, best first. Only a full pass can tell which is right."""
-    text = _first_lines(scan, encoding, options.header_row or 0)
-    separator = _configured_separator(options.separator)
+    text = _first_lines(scan, encoding)
+    separator = _configured_separator(scan.options.separator)
     if declared := _EXCEL_DECLARATION.match(text):
         separator, text = separator or declared[1], text[declared.end() - 1 :]
     if separator:
-        head = _read_head(text, separator, options)
+        head = _read_head(text, separator, scan)
     else:
-        separator, head = _detect_separator(text, options, expected)
-    header, first_line = find_header(head, options, expected, scan)
-    layout = Layout(
-        "delimited",
-        unit="line",
-        encoding=encoding,
-        separator=separator,
-        header=header,
-        first_line=first_line,
-        width=max(len(header), head.width),
-        ragged_rows=options.ragged_rows,
-    )
-    if options.quoting != "auto":
-        return [replace(layout, quoting=options.quoting)]
-    return _quoting_candidates(layout, text)
+        separator, head = _detect_separator(text, scan)
+    layout = with_header(Layout("delimited", "line", encoding, separator), head)
+    if scan.options.quoting != "auto":
+        return [replace(layout, quoting=scan.options.quoting)]
+    return _quoting_candidates(layout, text, allows_ragged=scan.options.ragged_rows != "refuse")
 
 
-def _detect_separator(text: str, options: ReadOptions, expected: Sequence[str]) -> tuple[str, Head]:
-    heads = {mark: _read_head(text, mark, options) for mark in _SEPARATORS}
-    scores = {mark: _score(head, mark, options, expected) for mark, head in heads.items()}
+def _detect_separator(text: str, scan: FileScan) -> tuple[str, Head]:
+    heads = {mark: _read_head(text, mark, scan) for mark in _SEPARATORS}
+    scores = {mark: _score(head, mark) for mark, head in heads.items()}
     best = max(scores, key=lambda mark: scores[mark])
     # Any sentence has spaces, so only the expected names can show that spaces separate columns.
-    if best == NO_SEPARATOR and expected and not scores[best].has_expected_names:
-        spaced = _read_head(text, " ", options)
-        score = _score(spaced, " ", options, expected)
+    if best == NO_SEPARATOR and scan.expected and not scores[best].has_expected_names:
+        spaced = _read_head(text, " ", scan)
+        score = _score(spaced, " ")
         if score.is_table and score.has_expected_names and score.fitting_share > 0.9:
             return " ", spaced
     return best, heads[best]
 
 
-def _quoting_candidates(layout: Layout, text: str) -> list[Layout]:
+def _quoting_candidates(layout: Layout, text: str, *, allows_ragged: bool) -> list[Layout]:
     mark = re.escape(layout.separator or "")
     quoted_cell = re.compile(rf'(?:^|{mark}) *"(?:[^"\n]|"")*+" *(?:$|{mark})', re.MULTILINE)
     above = text.split("\n", layout.first_line - 1)[:-1]
@@ -125,10 +111,10 @@ def _quoting_candidates(layout: Layout, text: str) -> list[Layout]:
     if above and quoted_cell.search(above[-1]):  # a program that quotes the header quotes the rows
         return [layout]
     if layout.separator in ("\t", "|", NO_SEPARATOR):  # often written with no thought of quotes
-        if layout.ragged_rows != "refuse" or layout.separator == NO_SEPARATOR:
+        if allows_ragged or layout.separator == NO_SEPARATOR:
             return [layout, unquoted]  # no row could show that `unquoted` is wrong
         return [replace(layout, quoting="strict"), unquoted, layout]
-    if layout.ragged_rows != "refuse" or '\\"' in text or quoted_cell.search(text):
+    if allows_ragged or '\\"' in text or quoted_cell.search(text):
         return [layout]
     return [layout, unquoted]
 
@@ -144,8 +130,8 @@ def _configured_separator(key: str) -> str | None:
     return None if key == "auto" else separator
 
 
-def _first_lines(scan: FileScan, encoding: str, header_row: int) -> str:
-    chunks = []
+def _first_lines(scan: FileScan, encoding: str) -> str:
+    chunks, header_row = [], scan.options.header_row or 0
     with closing(text_chunks(FileScan(scan.path, scan.name), encoding, _HEAD_BYTES)) as lines:
         for line, chunk in lines:
             chunks.append(chunk)
@@ -154,11 +140,11 @@ def _first_lines(scan: FileScan, encoding: str, header_row: int) -> str:
     return b"".join(chunks).decode()
 
 
-def _read_head(text: str, separator: str, options: ReadOptions) -> Head:
-    tokenizer = Tokenizer(separator, "none" if options.quoting == "none" else "standard")
+def _read_head(text: str, separator: str, scan: FileScan) -> Head:
+    tokenizer = Tokenizer(separator, "none" if scan.options.quoting == "none" else "standard")
     records: list[Record] = []
     start, line = 0, 1
-    while start < len(text) and len(records) < HEAD_ROWS + (options.header_row or 0):
+    while start < len(text) and len(records) < HEAD_ROWS + (scan.options.header_row or 0):
         try:
             cells, end = tokenizer.read_record(text, start)
         except (UnclosedQuote, MisplacedQuote):
@@ -168,20 +154,19 @@ def _read_head(text: str, separator: str, options: ReadOptions) -> Head:
         if record.filled:
             records.append(record)
         start, line = end, record.end
-    return Head(records)
+    return Head(records, scan)
 
 
-def _score(head: Head, separator: str, options: ReadOptions, expected: Sequence[str]) -> _Score:
-    index = head.header_index(options.header_row, expected) if head.records else None
-    if index is None:
+def _score(head: Head, separator: str) -> _Score:
+    if not head.records or (index := head.header_index) is None:
         return _Score()
     header, rows = head.records[index], head.records[index:]
-    has_names = header.count_matches(expected) > 0
+    has_names = header.count_matches(head.scan.expected) > 0
     if separator == NO_SEPARATOR:
         return _Score(is_table=True, has_expected_names=has_names)
     fitting = sum(header.extent <= len(r.cells) and r.extent <= len(header.cells) for r in rows)
     is_table = len(header.cells) > 1
-    if index or options.header_row == 0:
+    if index or head.scan.options.header_row == 0:
         # It may instead be one column, some of whose cells hold the mark, such as 1,5.
         has_decimal_commas = index > 0 and header.is_all_values and separator == ","
         is_table = is_table and fitting / len(rows) > 0.7 and not has_decimal_commas

@@ -77,12 +77,12 @@ class RowFitter:
 
     def _ragged_row_notice(self, line: int, cells: list[str], is_long: bool) -> ReadNotice:
         """Decide what happens to a row with too few or too many cells, or refuse it."""
-        layout = self.layout
+        layout, ragged_rows = self.layout, self.scan.options.ragged_rows
         if cells[0].startswith("#") and len(cells) == 1:
             return ReadNotice.COMMENTS
-        if layout.ragged_rows == "skip":
+        if ragged_rows == "skip":
             return ReadNotice.RAGGED_ROWS
-        if layout.ragged_rows == "pad" and not is_long:
+        if ragged_rows == "pad" and not is_long:
             return ReadNotice.PADDED_ROWS
         count = "1 cell" if len(cells) == 1 else f"{len(cells):,} cells"
         pad = "" if is_long else ", and problem.ragged_rows=pad fills them with missing values"

@@ -1,6 +1,6 @@
 """The file formats. To add one, write a module that is a `Reader`, and list it in `READERS`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tpuexp import UserError
 
-from ..blocks import Block, Integers, RowBatch, regroup
+from ..blocks import Block, RowBatch, regroup
 from ..options import ReadOptions
 from . import delimited, json_rows, parquet, workbook
 from .dialect import NO_SEPARATOR
@@ -21,13 +21,8 @@ from .streams import open_bytes
 class Reader(Protocol):
     """The two functions of a module that reads one format. `parquet.py` is the shortest."""
 
-    def detect_layouts(
-        self, scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
-    ) -> list[Layout]:
-        """Return the ways to read the file, best first, or none if it is in another format.
-
-        `start` is the first 4 kB of its content. `expected` are column names that it may have.
-        """
+    def detect_layouts(self, scan: FileScan, start: bytes) -> list[Layout]:
+        """Given the first 4 kB, return the ways to read the file, or none for another format."""
 
     def read_batches(self, scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
         """Yield all rows, in batches of any size that fits in memory."""
@@ -42,11 +37,11 @@ READERS: dict[str, Reader] = {
 }
 
 
-def detect_layouts(scan: FileScan, options: ReadOptions, expected: Sequence[str]) -> list[Layout]:
+def detect_layouts(scan: FileScan) -> list[Layout]:
     """Tell the file's format by its content, and return the ways to read it, best first."""
     with open_bytes(scan) as file:
         start = file.read(4096)
-    answers = (reader.detect_layouts(scan, start, options, expected) for reader in READERS.values())
+    answers = (reader.detect_layouts(scan, start) for reader in READERS.values())
     return next(layouts for layouts in answers if layouts)
 
 
@@ -62,6 +57,7 @@ class TableFile:
 
     path: Path
     name: str
+    options: ReadOptions
     rows: int
     layout: Layout
     columns: dict[str, str | None]
@@ -71,14 +67,12 @@ class TableFile:
     def separator(self) -> str | None:
         return "," if self.layout.separator == NO_SEPARATOR else self.layout.separator
 
-    def locate(self, line: int) -> str:
-        return f"{self.layout.unit} {line} of {self.name}"
-
     def blocks(self) -> Iterator[Block]:
-        batches = read_batches(FileScan(self.path, self.name), self.layout)
+        batches = read_batches(FileScan(self.path, self.name, self.options), self.layout)
         start = 0
         for rows in regroup(RowBatch(self.align(batch.table), batch.lines) for batch in batches):
-            yield Block(rows.table, start, partial(self._locate_row, rows.lines), self.separator)
+            locate = partial(rows.locate, self.layout.unit, self.name)
+            yield Block(rows.table, start, locate, self.separator)
             start += len(rows)
         if start != self.rows:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")
@@ -88,6 +82,3 @@ class TableFile:
         own = dict(zip(table.column_names, table.columns, strict=True))
         missing = pa.nulls(len(table), pa.string())
         return pa.table({name: own.get(source, missing) for name, source in self.columns.items()})
-
-    def _locate_row(self, lines: Integers, row: int) -> str:
-        return self.locate(int(lines[row]))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
@@ -16,7 +16,7 @@ from ..options import ReadOptions
 from ..parse.dates import is_date
 from ..parse.missing import mask_missing
 from ..parse.numbers import is_number
-from .scan import EmptyFile, FileScan, ReadNotice
+from .scan import EmptyFile, FileScan, Layout, ReadNotice
 
 HEAD_ROWS = 300
 _MAX_TITLES = 100
@@ -64,6 +64,7 @@ class Head:
     """The first rows of a file that are not empty."""
 
     records: list[Record]
+    scan: FileScan
 
     @cached_property
     def width(self) -> int:
@@ -72,8 +73,10 @@ class Head:
         overall = Counter(len(record.cells) for record in self.records)
         return max(late, key=lambda width: (late[width], overall[width]))
 
-    def header_index(self, header_row: int | None, expected: Sequence[str]) -> int | None:
-        """Return the header's index, or None if no record is on the line that the user named."""
+    @cached_property
+    def header_index(self) -> int | None:
+        """The header's index, or None if no record is on the line that the user named."""
+        header_row, expected = self.scan.options.header_row, self.scan.expected
         if header_row == 0:
             return 0
         if header_row is not None:
@@ -151,25 +154,23 @@ class Head:
         return has_values and self.records[index].could_be_names
 
 
-def find_header(
-    head: Head, options: ReadOptions, expected: Sequence[str], scan: FileScan
-) -> tuple[list[str], int]:
-    """Return the header's cells, and the line on which the rows start."""
+def with_header(layout: Layout, head: Head) -> Layout:
+    """Complete a layout with the header, and the line on which the rows start."""
+    scan, header_row = head.scan, head.scan.options.header_row
     if not head.records:
         raise EmptyFile(scan.name)
-    index = head.header_index(options.header_row, expected)
-    if index is None:
+    if (index := head.header_index) is None:
         raise UserError(
-            f"problem.header_row={options.header_row}, but {scan.name} has no names on that line.",
+            f"problem.header_row={header_row}, but {scan.name} has no names on that line.",
             "Count lines from 1, empty ones too; problem.header_row=0 says there is no header.",
         )
     record = head.records[index]
-    if options.header_row == 0:
-        check_width(head.width, scan.name)
-        return [""] * head.width, record.line
-    check_width(record.extent, scan.name)
-    if options.header_row is None:
-        if head.is_data(index) and not record.count_matches(expected):
+    header, first_line = record.cells, record.end
+    check_width(head.width if header_row == 0 else record.extent, scan.name)
+    if header_row == 0:
+        header, first_line = [""] * head.width, record.line
+    elif header_row is None:
+        if head.is_data(index) and not record.count_matches(scan.expected):
             raise UserError(
                 f"{scan.name} seems to have no header: line {record.line} holds values,"
                 f" such as {quote(record.cells[max(record.values, default=-1)])}.",
@@ -180,5 +181,5 @@ def find_header(
             scan.note(ReadNotice.TITLE_LINES, head.records[0].line, count=index)
         if head.holds_units(index + 1):
             scan.note(ReadNotice.UNITS, head.records[index + 1].line)
-            return record.cells, head.records[index + 1].end
-    return record.cells, record.end
+            first_line = head.records[index + 1].end
+    return replace(layout, header=header, first_line=first_line, width=max(len(header), head.width))

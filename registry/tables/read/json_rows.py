@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,6 @@ from tpuexp.typing import JsonObject
 from ..blocks import MAX_CELL, SPACE, RowBatch, check_cell_lengths, check_width, strip_cells
 from ..formatting import format_value
 from ..names import quote
-from ..options import ReadOptions
 from .scan import FileScan, Layout
 from .text import detect_encoding, text_chunks
 
@@ -21,12 +20,10 @@ _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _BATCH_ROWS, _BATCH_CHARACTERS = 8192, 4 << 20
 
 
-def detect_layouts(
-    scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
-) -> list[Layout]:
-    if options.separator != "auto":
+def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
+    if scan.options.separator != "auto":
         return []
-    encoding = detect_encoding(start, options.encoding)
+    encoding = detect_encoding(start, scan.options.encoding)
     text = start.decode("utf-8" if encoding == "auto" else encoding, "replace")
     if re.match(r'[\s\ufeff]*\{\s*["}]', text):
         return [Layout("json", unit="line", encoding=encoding)]

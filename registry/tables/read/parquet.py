@@ -1,6 +1,6 @@
 """Reads the rows of a Parquet file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +17,13 @@ from ..blocks import (
 )
 from ..formatting import format_array
 from ..names import unique_names
-from ..options import ReadOptions
 from .scan import FileScan, Layout
 from .streams import open_seekable
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def detect_layouts(
-    scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
-) -> list[Layout]:
+def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
     return [Layout("parquet")] if start.startswith(b"PAR1\x15") else []
 
 

@@ -1,5 +1,6 @@
 """What is known during one pass over a file: its layout, the progress, and what to report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -7,6 +8,8 @@ from threading import Event
 from typing import Literal
 
 from tpuexp import UserError
+
+from ..options import ReadOptions
 
 
 class EmptyFile(UserError):
@@ -43,7 +46,6 @@ class Layout:
     """The line of a last row of totals, which is skipped."""
     width: int = 0
     """How many cells a row usually has. With trailing separators, that is more than the header."""
-    ragged_rows: str = "refuse"
 
 
 class ReadNotice(Enum):
@@ -78,12 +80,15 @@ class FileScan:
 
     path: Path
     name: str
+    options: ReadOptions = field(default_factory=ReadOptions)
+    expected: Sequence[str] = ()
+    """Column names that the file may have. They help to find its header."""
     cancelled: Event = field(default_factory=Event)
     position: int = 0
     notes: dict[ReadNotice, tuple[int, int]] = field(default_factory=dict)
     """How often each thing occurred, and the first line on which it did."""
 
-    def note(self, notice: ReadNotice, line: int, count: int = 1) -> None:
+    def note(self, notice: ReadNotice, line: int = 0, count: int = 1) -> None:
         earlier, first = self.notes.get(notice, (0, line))
         self.notes[notice] = earlier + count, min(first, line)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -13,9 +12,8 @@ from tpuexp import ConfigError, UserError
 
 from ..blocks import SPACE, RowBatch
 from ..formatting import format_value
-from ..options import ReadOptions
 from .fitting import RowFitter
-from .header import HEAD_ROWS, Head, Record, find_header
+from .header import HEAD_ROWS, Head, Record, with_header
 from .scan import Cancelled, EmptyFile, FileScan, Layout, ReadNotice
 from .streams import damaged_file, open_seekable
 
@@ -29,25 +27,21 @@ _BATCH_CELLS = 50_000
 warnings.filterwarnings("ignore", category=UserWarning, module=r"openpyxl\.")
 
 
-def detect_layouts(
-    scan: FileScan, start: bytes, options: ReadOptions, expected: Sequence[str]
-) -> list[Layout]:
+def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
     if not start.startswith(b"PK\x03\x04"):
         return []
+    wanted = scan.options.sheet
     with _open_workbook(scan) as book:
-        heads = {sheet.title: _read_head(sheet, options) for sheet in _candidates(book, options)}
+        heads = {sheet.title: _read_head(sheet, scan) for sheet in _candidates(book, wanted)}
     heads = {title: head for title, head in heads.items() if head.records}
     if not heads:
-        raise EmptyFile(
-            scan.name if options.sheet is None else f"Sheet {options.sheet} of {scan.name}"
-        )
-    title = max(heads, key=lambda title: _sheet_score(heads[title], options, expected))
-    header, first_line = find_header(heads[title], options, expected, scan)
+        raise EmptyFile(scan.name if wanted is None else f"Sheet {wanted} of {scan.name}")
+    title = max(heads, key=lambda title: _sheet_score(heads[title]))
+    layout = with_header(Layout("xlsx", sheet=title), heads[title])
     if len(heads) > 1:
-        scan.note(ReadNotice.OTHER_SHEETS, line=0)
-    _check_formulas(scan, title, heads[title], first_line)
-    layout = Layout("xlsx", sheet=title, header=header, first_line=first_line)
-    return [replace(layout, width=len(header), ragged_rows=options.ragged_rows)]
+        scan.note(ReadNotice.OTHER_SHEETS)
+    _check_formulas(scan, title, heads[title], layout.first_line)
+    return [layout]
 
 
 def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
@@ -83,16 +77,15 @@ def _open_workbook(scan: FileScan, *, values: bool = True) -> Iterator[Workbook]
             raise damaged_file(scan.name, error) from error
 
 
-def _candidates(book: Workbook, options: ReadOptions) -> list[Worksheet]:
+def _candidates(book: Workbook, wanted: str | int | None) -> list[Worksheet]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
-    if options.sheet is None:
+    if wanted is None:
         return [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
-    wanted = str(options.sheet)
     by_number = {str(number): sheet for number, sheet in enumerate(sheets.values(), 1)}
     by_name = {title.casefold().strip(): sheet for title, sheet in sheets.items()}
-    if sheet := (by_number | by_name).get(wanted.casefold().strip()):
+    if sheet := (by_number | by_name).get(str(wanted).casefold().strip()):
         return [sheet]
-    raise ConfigError.unknown("sheet", wanted, sheets, key="problem.sheet")
+    raise ConfigError.unknown("sheet", str(wanted), sheets, key="problem.sheet")
 
 
 def _read_records(sheet: Worksheet) -> Iterator[tuple[int, list[str]]]:
@@ -102,17 +95,17 @@ def _read_records(sheet: Worksheet) -> Iterator[tuple[int, list[str]]]:
         yield line, [format_value(value).strip(SPACE) for value in values]
 
 
-def _read_head(sheet: Worksheet, options: ReadOptions) -> Head:
+def _read_head(sheet: Worksheet, scan: FileScan) -> Head:
     filled = (Record(line, line + 1, cells) for line, cells in _read_records(sheet) if any(cells))
-    records = list(islice(filled, HEAD_ROWS + (options.header_row or 0)))
+    records = list(islice(filled, HEAD_ROWS + (scan.options.header_row or 0)))
     width = max((record.extent for record in records), default=0)
-    return Head([Record(r.line, r.end, (r.cells + [""] * width)[:width]) for r in records])
+    return Head([Record(r.line, r.end, (r.cells + [""] * width)[:width]) for r in records], scan)
 
 
-def _sheet_score(head: Head, options: ReadOptions, expected: Sequence[str]) -> tuple[int, bool]:
+def _sheet_score(head: Head) -> tuple[int, bool]:
     """The first sheet wins, unless it lacks the expected names or is only a cover page."""
-    index = head.header_index(options.header_row, expected)
-    matches = 0 if index is None else head.records[index].count_matches(expected)
+    index = head.header_index
+    matches = 0 if index is None else head.records[index].count_matches(head.scan.expected)
     return matches, head.width > 1 and len(head.records) > 2
 
 

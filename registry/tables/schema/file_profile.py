@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -44,35 +45,35 @@ class ColumnStats:
     """What a sample cannot tell about a column. A field is None once it would hold too many."""
 
     distinct: list[str] | None = field(default_factory=list)
-    non_numbers: dict[str, int] | None = field(default_factory=dict)
-    """The cells that are neither a number nor missing, each with its first line."""
+    non_numbers: dict[str, str] | None = field(default_factory=dict)
+    """The cells that are neither a number nor missing, each with the place of its first row."""
 
-    def update(self, cells: pa.ChunkedArray, lines: Integers, options: ReadOptions) -> None:
+    def update(self, cells: pa.Array, locate: Callable[[int], str], options: ReadOptions) -> None:
         if cells.type == pa.binary():
             self.distinct = self.non_numbers = None
         # The first few cells decide most columns, which saves hashing the rest.
         if len(cells) > _PEEK_ROWS and self.distinct == []:
-            self.update(cells[:_PEEK_ROWS], lines, options)
+            self.update(cells[:_PEEK_ROWS], locate, options)
         if (known := self.distinct) is not None:
-            values = pc.unique(cells).drop_null()
-            self.distinct = merge_distinct(known, values[: MAX_DISTINCT + 1].to_pylist())
+            self.merge(ColumnStats(distinct=pc.unique(cells).drop_null().to_pylist()))
             if self.distinct == known:
                 return
         if self.non_numbers is not None and cast_numbers(cells) is None:
             text = as_array(cells)
             others = pc.unique(text.filter(~as_mask(is_number(text))))
             others = mask_missing(others, options, numeric=True).drop_null()
-            for cell in others[: MAX_NON_NUMBERS + 1].to_pylist():
-                self.non_numbers.setdefault(cell, int(lines[pc.index(text, cell).as_py()]))
-            if len(self.non_numbers) > MAX_NON_NUMBERS:
-                self.non_numbers = None
+            first = others[: MAX_NON_NUMBERS + 1].to_pylist()
+            places = {cell: locate(pc.index(text, cell).as_py()) for cell in first}
+            self.merge(ColumnStats(non_numbers=places))
 
-
-def merge_distinct(known: list[str] | None, more: list[str] | None) -> list[str] | None:
-    if known is None or more is None:
-        return None
-    values = list(dict.fromkeys(known + more))
-    return values if len(values) <= MAX_DISTINCT else None
+    def merge(self, later: "ColumnStats") -> None:
+        distinct = others = None
+        if self.distinct is not None and later.distinct is not None:
+            distinct = list(dict.fromkeys(self.distinct + later.distinct))
+        if self.non_numbers is not None and later.non_numbers is not None:
+            others = self.non_numbers | later.non_numbers | self.non_numbers  # first places win
+        self.distinct = distinct if len(distinct or ()) <= MAX_DISTINCT else None
+        self.non_numbers = others if len(others or ()) <= MAX_NON_NUMBERS else None
 
 
 class Sampler:
@@ -154,10 +155,10 @@ class FileProfile:
         return cls(Layout(**layout), rows, stats, notices, sample, origins)
 
 
-def profile_file(scan: FileScan, options: ReadOptions, expected: Sequence[str]) -> FileProfile:
+def profile_file(scan: FileScan) -> FileProfile:
     """Profile the file with the first of its possible layouts that reads every row."""
     try:
-        layouts = detect_layouts(scan, options, expected)
+        layouts = detect_layouts(scan)
     except EmptyFile:  # one of many parts may well be empty, as Spark writes them
         return FileProfile.empty(f"Skipped {scan.name}, which is empty.")
     errors: dict[str, BadRow] = {}
@@ -165,7 +166,7 @@ def profile_file(scan: FileScan, options: ReadOptions, expected: Sequence[str]) 
     for layout in layouts:
         scan.notes = notes.copy()
         try:
-            return _profile_with(scan, layout, options)
+            return _profile_with(scan, layout)
         except BadRow as error:
             errors[layout.quoting] = error
     first, unquoted = errors.get("standard") or errors["none"], errors.get("none")
@@ -174,15 +175,16 @@ def profile_file(scan: FileScan, options: ReadOptions, expected: Sequence[str]) 
     raise UserError(*first.args, f"With quotes as plain text it fails too. {unquoted.args[0]}")
 
 
-def _profile_with(scan: FileScan, layout: Layout, options: ReadOptions) -> FileProfile:
+def _profile_with(scan: FileScan, layout: Layout) -> FileProfile:
     names = unique_names(layout.header)
     stats = {name: ColumnStats() for name in names}
     sampler, count, earlier_notes = Sampler(), 0, scan.notes.copy()
     for rows in regroup(read_batches(scan, layout)):
         check_width(len(stats.keys() | set(rows.table.column_names)), scan.name)
+        locate = partial(rows.locate, layout.unit, scan.name)
         for name, cells in zip(rows.table.column_names, rows.table.columns, strict=True):
             scan.check_cancelled()
-            stats.setdefault(name, ColumnStats()).update(cells, rows.lines, options)
+            stats.setdefault(name, ColumnStats()).update(cells, locate, scan.options)
         indices = np.arange(count, count + len(rows))
         sampler.add(rows.table, hash_indices(indices), np.column_stack([indices, rows.lines]))
         count += len(rows)
@@ -191,14 +193,14 @@ def _profile_with(scan: FileScan, layout: Layout, options: ReadOptions) -> FileP
     if layout.header and not layout.totals_line and count > 2 and _ends_in_totals(rows):
         scan.notes, line = earlier_notes, int(rows.lines[-1])
         scan.note(ReadNotice.TOTALS, line)
-        return _profile_with(scan, replace(layout, totals_line=line), options)
+        return _profile_with(scan, replace(layout, totals_line=line))
     for name in _spurious_columns(layout, stats):
         del stats[name]
-    if options.quoting == "none":
+    if scan.options.quoting == "none":
         scan.notes.pop(ReadNotice.PLAIN_QUOTES, None)
     notices = scan.notices(layout)
     renamed = [new for new, old in zip(names, layout.header, strict=True) if new != old]
-    if (kept := [name for name in renamed if name in stats]) and options.header_row != 0:
+    if (kept := [name for name in renamed if name in stats]) and scan.options.header_row != 0:
         notices.append(
             f"Columns of {scan.name} with no name or a repeated one are now: {abridge(kept)}."
         )

@@ -56,7 +56,7 @@ class ColumnSample:
         self._numeric_cells = present(profile.sample.text(name), numeric=True)
         self._is_text = self._cells.type == pa.string()
         # All values of the whole column, if they are few.
-        few = profile.distinct[name]
+        few = profile.stats[name].distinct
         self._values = None if few is None else present(pa.array(few, pa.string())).to_pylist()
         self.is_empty = self._values == []
         self.has_id_name = bool(_ID_NAME.search(name))
@@ -86,7 +86,7 @@ class ColumnSample:
             return Inferred(unused_because="constant")
         if {as_boolean(value) for value in values} == {False, True}:
             return _typed("binary")
-        if self._profile.non_numbers[self.name] == {} and len(self._numeric_cells):
+        if self._profile.stats[self.name].non_numbers == {} and len(self._numeric_cells):
             return self._infer_numeric(is_output)
         if self._share_that(is_date) >= _NEARLY_ALL and not is_output:
             return _typed("date")
@@ -148,7 +148,7 @@ class ColumnSample:
         return _typed("number")
 
     def _stray_word_error(self) -> ConfigError:
-        if known := self._profile.non_numbers[self.name]:
+        if known := self._profile.stats[self.name].non_numbers:
             cell = next(iter(known))
             where = f", at {known[cell]}"
         else:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -25,16 +26,9 @@ from ..read.formats import TableFile
 from ..read.locations import find_files
 from ..read.scan import FileScan
 from ..read.streams import file_version
-from .file_profile import (
-    MAX_NON_NUMBERS,
-    ColumnStats,
-    FileProfile,
-    Sampler,
-    merge_distinct,
-    profile_file,
-)
+from .file_profile import ColumnStats, FileProfile, Sampler, profile_file
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _THREADS = min(os.cpu_count() or 1, 8)
 _MAX_NOTICES = 8
 
@@ -48,10 +42,7 @@ class TableProfile:
     rows: int
     fingerprint: str
     notices: list[str]
-    distinct: dict[str, list[str] | None]
-    """Each column's distinct cells, if they are few."""
-    non_numbers: dict[str, dict[str, str] | None]
-    """Each column's cells that are neither a number nor missing, with their place, if few."""
+    stats: dict[str, ColumnStats]
     sample: Block
     """All rows if they are few, and otherwise a uniform sample, as text and in order."""
     sample_weights: Floats
@@ -73,10 +64,10 @@ def profile_table(path: str, options: ReadOptions, expected: Sequence[str] = ())
 def _profile_table(
     paths: tuple[Path, ...], versions: tuple[_Version, ...], keys: str, expected: tuple[str, ...]
 ) -> TableProfile:
-    merger, cancelled = _Merger(), Event()
-    scans = [FileScan(*file, cancelled) for file in zip(paths, _display_names(paths), strict=True)]
-    options = ReadOptions(**json.loads(keys))
-    with closing(_profile_files(scans, list(versions), options, expected)) as profiles:
+    merger, cancelled, options = _Merger(), Event(), ReadOptions(**json.loads(keys))
+    names = zip(paths, _display_names(paths), strict=True)
+    scans = [FileScan(path, name, options, expected, cancelled) for path, name in names]
+    with closing(_profile_files(scans, versions)) as profiles:
         for scan, profile in zip(scans, profiles, strict=True):
             merger.add(scan, profile)
     if not merger.columns:
@@ -88,18 +79,9 @@ def _profile_table(
 
 
 def _profile_files(
-    scans: list[FileScan], versions: list[_Version], options: ReadOptions, expected: Sequence[str]
+    scans: list[FileScan], versions: Sequence[_Version]
 ) -> Generator[FileProfile, None, None]:
     """Yield the profiles in order. Only a few files are read ahead, so that memory stays flat."""
-    keys = asdict(options)
-    del keys["decimal"], keys["date_order"]  # they affect only what a cell means
-
-    def load(index: int) -> FileProfile:
-        scan = scans[index]
-        key = ["table", _CACHE_VERSION, str(scan.path), scan.name, versions[index], keys, expected]
-        content = tpuexp.cached(key, lambda: profile_file(scan, options, expected).to_bytes())
-        return FileProfile.from_bytes(content)
-
     label = f"Reading {scans[0].name}" if len(scans) == 1 else f"Reading {len(scans):,} files"
     sizes = [size for size, _ in versions]
     pool = ThreadPoolExecutor(_THREADS)
@@ -109,7 +91,8 @@ def _profile_files(
             finished = 0
             for index, size in enumerate(sizes):
                 for later in range(index + len(pending), min(index + 2 * _THREADS, len(scans))):
-                    pending.append(pool.submit(load, later))
+                    run = copy_context().run  # so that the thread reports to the same listeners
+                    pending.append(pool.submit(run, _cached_profile, scans[later], versions[later]))
                 while not wait([pending[0]], timeout=0.1).done:
                     under_way = sum(scan.position for scan in scans[index : index + len(pending)])
                     task.advance(max(finished + under_way - task.done, 0))
@@ -119,6 +102,13 @@ def _profile_files(
     finally:
         scans[0].cancelled.set()  # all scans share this event
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _cached_profile(scan: FileScan, version: _Version) -> FileProfile:
+    options = asdict(scan.options)
+    del options["decimal"], options["date_order"]  # they affect only what a cell means
+    key = ["table", _CACHE_VERSION, str(scan.path), scan.name, version, options, scan.expected]
+    return FileProfile.from_bytes(tpuexp.cached(key, lambda: profile_file(scan).to_bytes()))
 
 
 def _display_names(paths: Sequence[Path]) -> list[str]:
@@ -136,8 +126,7 @@ class _Merger:
         self.columns: list[str] = []
         self.files: list[TableFile] = []
         self._notices: list[str] = []
-        self._distinct: dict[str, list[str] | None] = {}
-        self._non_numbers: dict[str, dict[str, str] | None] = {}
+        self._stats: dict[str, ColumnStats] = {}
         self._sampler = Sampler()
         self._all_json = True
 
@@ -146,9 +135,10 @@ class _Merger:
         if not profile.rows:
             return
         sources = self._match_columns(scan.name, profile)
-        file = TableFile(scan.path, scan.name, profile.rows, profile.layout, sources)
+        file = TableFile(scan.path, scan.name, scan.options, profile.rows, profile.layout, sources)
         for column, source in sources.items():
-            self._add_stats(column, profile.stats[source] if source else ColumnStats(), file)
+            stats = self._stats.setdefault(column, ColumnStats())
+            stats.merge(profile.stats[source] if source else ColumnStats())
         # Evenly spaced keys give each file its exact share of the sample.
         ranks = hash_indices(profile.origins[:, 0]).argsort().argsort()
         keys = (ranks + hash_indices(np.array([len(self.files)]))) / file.rows
@@ -165,19 +155,20 @@ class _Merger:
         notices = self._notices
         if (more := len(notices) - _MAX_NOTICES) > 1:
             notices = [*notices[:_MAX_NOTICES], f"And {more:,} more such notices."]
+        separator = ";" if any(file.separator == ";" for file in files) else files[0].separator
+
+        def locate(row: int) -> str:
+            file = files[owners[row]]
+            return f"{file.layout.unit} {lines[row]} of {file.name}"
+
         return TableProfile(
             columns=self.columns,
             files=files,
             rows=int(rows.sum()),
             fingerprint=fingerprint,
             notices=notices,
-            distinct=self._distinct,
-            non_numbers=self._non_numbers,
-            sample=Block(
-                sample,
-                locate=lambda row: files[owners[row]].locate(int(lines[row])),
-                separator=";" if any(f.separator == ";" for f in files) else files[0].separator,
-            ),
+            stats=self._stats,
+            sample=Block(sample, locate=locate, separator=separator),
             sample_weights=rows[owners] / np.bincount(owners)[owners],
             sample_indices=(np.cumsum(rows) - rows)[owners] + indices,
         )
@@ -205,13 +196,3 @@ class _Merger:
         check_width(len(self.columns), name)
         sources |= {column: column for column in extra}
         return {column: sources.get(column) for column in self.columns}
-
-    def _add_stats(self, column: str, stats: ColumnStats, file: TableFile) -> None:
-        self._distinct[column] = merge_distinct(self._distinct.get(column, []), stats.distinct)
-        known = self._non_numbers.get(column, {})
-        if known is None or stats.non_numbers is None:
-            self._non_numbers[column] = None
-            return
-        for cell, line in stats.non_numbers.items():
-            known.setdefault(cell, file.locate(line))
-        self._non_numbers[column] = known if len(known) <= MAX_NON_NUMBERS else None

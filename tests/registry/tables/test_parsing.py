@@ -6,18 +6,20 @@ from table_files import block_of, listed, read, refusal
 
 from tpuexp.registry.tables.names import match_columns
 from tpuexp.registry.tables.options import ReadOptions
-from tpuexp.registry.tables.parse.columns import Conventions, parse_dates, parse_numbers
+from tpuexp.registry.tables.parse.columns import Column, Conventions
 from tpuexp.registry.tables.parse.numbers import is_number
 
 UNKNOWN = Conventions()
 
 
 def numbers(*texts, separator=",", fallback=UNKNOWN, **keys):
-    return listed(parse_numbers(block_of(separator, x=texts), "x", ReadOptions(**keys), fallback))
+    return listed(
+        Column(block_of(separator, x=texts), "x", ReadOptions(**keys), fallback).numbers()
+    )
 
 
 def dates(*texts, fallback=UNKNOWN, **keys):
-    seconds = listed(parse_dates(block_of(x=texts), "x", ReadOptions(**keys), fallback))
+    seconds = listed(Column(block_of(x=texts), "x", ReadOptions(**keys), fallback).dates())
     moments = [s if s is None else datetime.fromtimestamp(s, UTC) for s in seconds]
     return [m and m.strftime("%Y-%m-%d %H:%M:%S").removesuffix(" 00:00:00") for m in moments]
 

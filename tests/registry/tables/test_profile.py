@@ -17,8 +17,12 @@ def test_a_long_table_is_sampled_evenly_and_its_rare_cells_are_still_known():
     assert drawn.tolist() == profile.sample_indices.tolist() == sorted(drawn)
     assert drawn.mean() == pytest.approx(MANY / 2, rel=0.01)
     assert profile.sample_weights.sum() == pytest.approx(MANY)
-    assert profile.distinct == {"n": None, "amount": None, "kind": ["common", "rare"]}
-    assert profile.non_numbers["amount"] == {"oops": "line 70002 of data.csv"}
+    assert [column.distinct for column in profile.stats.values()] == [
+        None,
+        None,
+        ["common", "rare"],
+    ]
+    assert profile.stats["amount"].non_numbers == {"oops": "line 70002 of data.csv"}
 
 
 def test_blocks_do_not_depend_on_the_format():
