@@ -9,6 +9,7 @@ from tpuexp import Loss, register
 from tpuexp.typing import Tensor
 
 from .features.sequence.tokens import PADDING
+from .lazy import ops
 
 if TYPE_CHECKING:
     from .features.sequence.text import TokensOutput
@@ -21,8 +22,6 @@ class CrossEntropy(Loss):
     accepts = ("category", "binary")
 
     def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
-        from keras import ops
-
         smoothed = targets * (1 - label_smoothing) + label_smoothing / scores.shape[-1]
         return -ops.sum(smoothed * ops.log_softmax(scores), axis=-1)
 
@@ -34,8 +33,6 @@ class BinaryCrossEntropy(Loss):
     accepts = ("set",)
 
     def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
-        from keras import ops
-
         # The last column counts the labels that training never saw, which have no score.
         smoothed = targets[:, :-1] * (1 - label_smoothing) + label_smoothing / 2
         return ops.mean(ops.binary_crossentropy(smoothed, scores, from_logits=True), axis=-1)
@@ -50,8 +47,6 @@ class TokenCrossEntropy(Loss):
         output: TokensOutput
 
     def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
-        from keras import ops
-
         log_probs = ops.log_softmax(scores)
         of_target = ops.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
         smoothed = (1 - label_smoothing) * of_target + label_smoothing * ops.mean(log_probs, -1)
@@ -69,8 +64,6 @@ class _RegressionLoss(Loss):
         """Return the penalty of each absolute error."""
 
     def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
-        from keras import ops
-
         penalties, known = self.penalty(ops.abs(scores - targets[..., 0])), targets[..., 1]
         return ops.sum(penalties * known, axis=-1) / ops.maximum(ops.sum(known, axis=-1), 1)
 
@@ -80,8 +73,6 @@ class MeanSquaredError(_RegressionLoss):
     """The mean squared error."""
 
     def penalty(self, errors: Tensor) -> Tensor:
-        from keras import ops
-
         return ops.square(errors)
 
 
@@ -100,7 +91,5 @@ class Huber(_RegressionLoss):
     delta: Annotated[float, Gt(0)] = 1.0
 
     def penalty(self, errors: Tensor) -> Tensor:
-        from keras import ops
-
         linear = self.delta * (errors - self.delta / 2)
         return ops.where(errors < self.delta, ops.square(errors) / 2, linear)

@@ -11,9 +11,9 @@ import numpy as np
 from tpuexp import UnusableValue
 from tpuexp.typing import Array
 
+from ..lazy import pa, tf
+
 if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
     from numpy.typing import ArrayLike
 
 _MISSING = {"", "nan", "na", "null", "none", "?", "n/a"}
@@ -51,8 +51,6 @@ def _parse_numbers(text: str) -> list[float]:
 
 def pack_rows(rows: Array) -> pa.Array:
     """Return the bytes of each row of a matrix."""
-    import pyarrow as pa
-
     rows = np.ascontiguousarray(rows, "<f8")
     kind = pa.binary(8 * rows.shape[1])
     return pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(rows)]).cast(pa.binary())
@@ -70,8 +68,6 @@ def unpack_rows(stored: pa.Array) -> Array:
 
 def parse_rows(stored: tf.Tensor, length: int) -> tf.Tensor:
     """Decode a batch of stored lists, truncated or padded with NaN to `length`."""
-    import tensorflow as tf
-
     values = tf.io.decode_raw(stored, tf.float64, fixed_length=8 * length)
     is_given = tf.sequence_mask(tf.strings.length(stored) // 8, length)
     return tf.where(is_given, values, np.float64(np.nan))
@@ -79,8 +75,6 @@ def parse_rows(stored: tf.Tensor, length: int) -> tf.Tensor:
 
 def standardize(values: tf.Tensor, means: ArrayLike, deviations: ArrayLike) -> tf.Tensor:
     """Return the pair (standardized value, 1) for each known value, and (0, 0) for the others."""
-    import tensorflow as tf
-
     is_known = tf.math.is_finite(values)
     scaled = tf.clip_by_value((values - np.array(means)) / np.array(deviations), -1e9, 1e9)
     scaled = tf.where(is_known, tf.cast(scaled, tf.float32), 0.0)

@@ -6,13 +6,10 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
+from ..lazy import pa, tf
 
 Counts = dict[str, int]
 
@@ -30,8 +27,6 @@ def as_text(value: object) -> str:
 
 def as_texts(values: Iterable[object]) -> pa.Array:
     """Convert a column to strings, with the empty string for a missing value."""
-    import pyarrow as pa
-
     array = values if isinstance(values, pa.Array) else pa.array(map(as_text, values), pa.string())
     return array.cast(pa.string()).fill_null("")
 
@@ -64,8 +59,6 @@ def describe_values(values: Sequence[object], noun: str, plural: str = "") -> st
 
 def look_up(texts: tf.Tensor, positions: Mapping[str, int], default: int) -> tf.Tensor:
     """Map strings to positions by 63-bit hashes. A table would tie the pipeline to one process."""
-    import tensorflow as tf
-
     with tf.init_scope():
         known = tf.constant(list(positions), tf.string)
         hashes = tf.strings.to_hash_bucket_fast(known, _BUCKETS).numpy()

@@ -6,16 +6,14 @@ import os
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import tpuexp
 from tpuexp import ConfigError, Features, Graph, Location, Model, UserError, notify
 from tpuexp.typing import Tensor
 
+from ..lazy import keras, layers, ops
 from .inputs import has_generated_output, inputs_of_type, with_other_inputs
-
-if TYPE_CHECKING:
-    import keras
 
 Scaling = Literal["none", "unit", "symmetric", "torch", "caffe"]
 
@@ -102,8 +100,6 @@ class Backbone(Model):
             )
 
     def _from_keras(self) -> keras.Model:
-        import keras
-
         name = self.application().name
         weights = "imagenet" if self.weights == "imagenet" else None
         build = getattr(keras.applications, name)
@@ -122,8 +118,6 @@ class Backbone(Model):
         return network
 
     def _load_saved(self) -> keras.Model:
-        import keras
-
         try:
             network = keras.saving.load_model(self.weights, compile=False, safe_mode=True)
             (given,), (result,) = network.inputs, network.outputs
@@ -152,8 +146,6 @@ class Backbone(Model):
         return "none"
 
     def _fit_to_backbone(self, image: Tensor, network: keras.Model) -> Tensor:
-        from keras import layers
-
         _, height, width, channels = network.inputs[0].shape
         side = image.shape[1]
         if not self._is_saved_backbone:
@@ -183,8 +175,6 @@ def _has_own_scaling(network: keras.Model) -> bool:
 
 
 def _scale_pixels(pixels: Tensor, scaling: Scaling) -> Tensor:
-    from keras import layers, ops
-
     def rescale(
         values: Tensor, scale: float | list[float], offset: float | list[float] = 0.0
     ) -> Tensor:

@@ -7,6 +7,7 @@ from annotated_types import Ge
 from tpuexp import Features, Graph, Model, register
 from tpuexp.typing import Tensor
 
+from ..lazy import layers
 from .inputs import inputs_of_type, with_other_inputs
 
 _MIN_SIDE = 4  # Pooling stops at this size.
@@ -32,8 +33,6 @@ class Cnn(Model):
         return "from_scratch"
 
     def _tower(self, image: Tensor) -> Tensor:
-        from keras import layers
-
         halvings = max(image.shape[1] // _MIN_SIDE, 1).bit_length() - 1
         hidden = layers.Rescaling(1 / 127.5, offset=-1)(image)
         for stage in range(self.depth or max(halvings + 1, 2)):

@@ -9,6 +9,7 @@ from tpuexp import ConfigError, Features, Graph, Model, Names, register
 from tpuexp.typing import Tensor
 
 from ..features.scalar.category import CategoryInput
+from ..lazy import layers, ops
 from .inputs import hparams_for
 
 _MAX_CROSSES = 28  # Every pair of eight columns.
@@ -42,8 +43,6 @@ class Mlp(Model):
         return hparams_for(features)
 
     def _hidden_layers(self, hidden: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         for position in range(self.depth):
             if position:
                 hidden = graph.dropout(hidden)
@@ -60,8 +59,6 @@ class WideDeep(Mlp):
     """The largest number of ids that a cross is hashed into."""
 
     def build(self, graph: Graph) -> Tensor:
-        from keras import layers
-
         encoded = graph.encoded()
         crosses = [self._embed_cross(names, graph) for names in self._crosses(graph)]
         return layers.Concatenate()([self._hidden_layers(encoded, graph), encoded, *crosses])
@@ -79,8 +76,6 @@ class WideDeep(Mlp):
         return [names for names in self.crosses if names]
 
     def _embed_cross(self, names: list[str], graph: Graph) -> Tensor:
-        from keras import layers, ops
-
         sizes = _category_sizes(graph)
         combined, count = 0, 1
         for name in names:

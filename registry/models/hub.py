@@ -8,6 +8,7 @@ from tpuexp.typing import Tensor
 
 from ..features.sequence.pretrained_text import PretrainedText
 from ..features.sequence.text import TextInput
+from .hub_networks import image_network, load_backbone, scale_pixels, text_network
 from .hub_presets import EXAMPLES, import_extra, open_preset
 from .inputs import inputs_of_type, with_other_inputs
 
@@ -47,8 +48,6 @@ class Hub(Model):
         return ()
 
     def build(self, graph: Graph) -> Tensor:
-        from .hub_networks import image_network, load_backbone, scale_pixels, text_network
-
         preset = open_preset(self.preset)
         backbone, vectors = load_backbone(preset), {}
         is_text = preset.input_type == "text"

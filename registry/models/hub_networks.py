@@ -1,13 +1,13 @@
 """Rebuilds a keras-hub backbone as a chain of blocks, from one input to one vector."""
 
-import inspect
+from __future__ import annotations
 
-import keras
-from keras import layers, ops
+import inspect
 
 from tpuexp import ConfigError, notify
 from tpuexp.typing import Tensor
 
+from ..lazy import keras, layers, ops
 from .hub_presets import Preset, import_extra
 
 

@@ -3,6 +3,8 @@
 from tpuexp import Features, GeneratedFeature, Graph
 from tpuexp.typing import Tensor
 
+from ..lazy import layers
+
 _OTHER_INPUTS_WIDTH = 128
 
 
@@ -12,8 +14,6 @@ def inputs_of_type(features: Features, type_name: str) -> list[str]:
 
 def with_other_inputs(graph: Graph, vectors: dict[str, Tensor]) -> Tensor:
     """Concatenate the vectors of some inputs with a hidden layer on all the other inputs."""
-    from keras import layers
-
     parts = list(vectors.values())
     if others := [name for name in graph.inputs if name not in vectors]:
         parts.append(layers.Dense(_OTHER_INPUTS_WIDTH, "relu")(graph.encoded(others)))

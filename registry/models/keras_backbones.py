@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+import numpy as np
 
 from tpuexp import register
 
+from ..lazy import keras
 from .backbone import Application, Backbone, Scaling
-
-if TYPE_CHECKING:
-    import keras
 
 _FOLDER = "tensorflow/keras-applications"
 _NO_TOP = "weights_tf_dim_ordering_tf_kernels_notop.h5"
@@ -34,8 +34,6 @@ class EfficientNet(Backbone):
     def fix_loaded_weights(self, network: keras.Model) -> None:
         # The published file holds deviations where variances belong. Keras makes up for that with
         # an extra layer, but only when it downloads the file itself.
-        import numpy as np
-
         for layer in network.layers:
             if type(layer).__name__ == "Normalization" and layer.weights:
                 mean, variance, count = layer.get_weights()

@@ -8,6 +8,8 @@ from tpuexp import ConfigError, Features, Graph, Memory, Model, register
 from tpuexp.typing import Tensor
 
 from ..features.sequence.base import SequentialInput
+from ..features.sequence.encoders import add_positions, attention_blocks, pool_steps
+from ..lazy import layers, ops
 from .inputs import has_generated_output
 
 Size = Annotated[int, Ge(1)]
@@ -30,10 +32,6 @@ class FtTransformer(Model):
         return "ft_transformer"
 
     def build(self, graph: Graph) -> Tensor:
-        from keras import layers, ops
-
-        from ..features.sequence.encoders import attention_blocks
-
         if len(graph.inputs) > _MAX_COLUMNS:
             raise ConfigError(
                 f"ft_transformer takes up to {_MAX_COLUMNS} inputs, not {len(graph.inputs):,}.",
@@ -67,10 +65,6 @@ class Transformer(Model):
         return "transformer"
 
     def build(self, graph: Graph) -> Tensor:
-        from keras import ops
-
-        from ..features.sequence.encoders import attention_blocks, pool_steps
-
         width, depth, heads = self.width or 128, self.depth or 2, self.heads or 4
         steps, masks = zip(*(_as_steps(name, width, graph) for name in graph.inputs), strict=True)
         states, mask = (ops.concatenate(list(parts), axis=1) for parts in (steps, masks))
@@ -82,10 +76,6 @@ class Transformer(Model):
 
 def _as_steps(name: str, width: int, graph: Graph) -> tuple[Tensor, Tensor]:
     """Return an input's steps and their mask. An input that is not sequential is one step."""
-    from keras import layers, ops
-
-    from ..features.sequence.encoders import add_positions
-
     feature = graph.features.inputs[name]
     if isinstance(feature, SequentialInput):
         steps, mask = feature.embed(graph.inputs[name], width)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import field, replace
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
@@ -13,6 +13,7 @@ from annotated_types import Ge, Interval
 from tpuexp import Graph, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, ops, pa, tf
 from ..sequence.base import Encoder, SequentialInput
 from ..statistics import (
     Lengths,
@@ -26,10 +27,6 @@ from ..statistics import (
     truncated_share,
     truncation_note,
 )
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
 
 _DEFAULT_RATE = 16_000
 _FRAME_RATE = 100
@@ -108,8 +105,6 @@ class Audio(SequentialInput):
         return replace(fitted, deviations=standard_deviations(moments), cut=cut)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         count, size = self.shape[0], 2 * self.bands
         # TensorFlow pads what it decodes only for some types, of which float16 is none.
         values = tf.bitcast(tf.io.decode_raw(stored, tf.int16, fixed_length=count * size), tf.half)
@@ -119,8 +114,6 @@ class Audio(SequentialInput):
 
     def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """A step spans several frames, and more of them in a long recording."""
-        from keras import layers, ops
-
         stride = max(2, math.ceil(value.shape[1] / _MAX_STEPS))
         steps = layers.Conv1D(width, 2 * stride + 1, stride, "same", activation="relu")(value)
         real = value[:, ::stride, -1]

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import tensorflow as tf
-
+from ...lazy import tf
 from .in_step import LUMA, Drawn, blend_images, per_image
 
 if TYPE_CHECKING:

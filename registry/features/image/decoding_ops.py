@@ -1,9 +1,10 @@
 """Decodes photos with TensorFlow's ops, for a SavedModel, as `decoding` does with Pillow."""
 
+from __future__ import annotations
+
 from functools import partial
 
-import tensorflow as tf
-
+from ...lazy import tf
 from .in_step import LUMA
 
 _REDUCTIONS = (1, 2, 4, 8)

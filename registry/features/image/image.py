@@ -7,17 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
+import numpy as np
 from annotated_types import Interval
 
 from tpuexp import Graph, InputFeature, register
 from tpuexp.typing import Array, Tensor
 
-if TYPE_CHECKING:
-    import tensorflow as tf
+from ...lazy import layers, tf
+from .augmentation import augment, mix
+from .decoding_ops import decode_photos
+from .in_step import ImagesInStep
 
+if TYPE_CHECKING:
     from tpuexp.config.hparams import Augmentation
 
-    from .in_step import ImagesInStep
 
 Resize = Literal["crop", "pad", "stretch"]
 ImageSize = Annotated[int, Interval(ge=4, le=2048)]
@@ -54,13 +57,9 @@ class Image(InputFeature):
         return store_photo(value, self.size, self.channels, self.resize)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         return tf.cast(self._decode(stored), tf.float32)
 
     def _decode(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         def from_pixels(pixels: tf.Tensor) -> tf.Tensor:
             return tf.reshape(tf.io.decode_raw(pixels, tf.uint8), [-1, *self.shape])
 
@@ -81,8 +80,6 @@ class Image(InputFeature):
         )
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        from .decoding_ops import decode_photos
-
         return decode_photos(raw, self.size, self.channels, self.resize)
 
     def raw_of(self, stored: bytes) -> bytes:
@@ -104,8 +101,6 @@ class Image(InputFeature):
         )
 
     def shown(self, stored: bytes) -> Array:
-        import numpy as np
-
         from .decoding import store_photo
 
         if len(stored) != math.prod(self.shape):
@@ -114,8 +109,6 @@ class Image(InputFeature):
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
         """Flatten the pixels, after averaging them down to at most 32 a side."""
-        from keras import layers
-
         if self.size > _MAX_ENCODED_SIDE:
             window = math.ceil(self.size / _MAX_ENCODED_SIDE)
             value = layers.AveragePooling2D(window, padding="same")(value)
@@ -125,18 +118,12 @@ class Image(InputFeature):
         return replace(self, size=side)
 
     def augment(self, values: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Tensor:
-        from .augmentation import augment
-
         return augment(values, settings, seed)
 
     def mix(
         self, values: tf.Tensor, others: tf.Tensor, settings: Augmentation, seed: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        from .augmentation import mix
-
         return mix(values, others, settings, seed)
 
     def step_transform(self) -> ImagesInStep:
-        from .in_step import ImagesInStep
-
         return ImagesInStep(self.size, self._decode)

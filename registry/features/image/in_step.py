@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from keras import ops
 
 from tpuexp.typing import Array, Tensor
+
+from ...lazy import ops
 
 if TYPE_CHECKING:
     from tpuexp.config.hparams import Augmentation

@@ -22,6 +22,7 @@ from tpuexp import (
 )
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, ops, pa, tf
 from ..vocabulary import (
     Counts,
     as_boolean,
@@ -40,9 +41,6 @@ from ..vocabulary import (
 )
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
-
     from tpuexp.config.hparams import HParams
 
 _FEW_VALUES = 32
@@ -116,8 +114,6 @@ class CategoryInput(_Categorical, InputFeature):
         )
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        from keras import layers, ops
-
         has_many_values = self.id_count > 2 * _FEW_VALUES
         if self.encoder == "embedding" or (self.encoder == "auto" and has_many_values):
             return layers.Embedding(self.id_count, self.width)(value)
@@ -184,13 +180,9 @@ class Category(_Categorical, OutputFeature):
         return classes
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         return tf.one_hot(look_up(stored, self.positions, default=-1), len(self.classes))
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         return layers.Dense(len(self.classes), dtype="float32")(representation)
 
     def default_loss(self) -> str:
@@ -222,16 +214,12 @@ class Category(_Categorical, OutputFeature):
         return {f"probability_{c}": p for c, p in zip(self.classes, columns, strict=True)}
 
     def activate(self, scores: Tensor) -> Tensor:
-        from keras import layers
-
         return layers.Softmax(dtype="float32")(scores)
 
     def scores_of(self, activated: Array) -> Array:
         return np.asarray(np.log(np.maximum(activated, np.finfo(np.float32).tiny)))
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         return tf.gather(tf.constant(self.classes), tf.argmax(scores, axis=-1))
 
     def explain(self) -> str:
@@ -258,8 +246,6 @@ class BinaryInput(_Categorical, InputFeature):
         return replace(self, values=list(_two_values(summary)))
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         positions = binary_positions(*self.values) if len(self.values) == 2 else {}
         signs = {value: 2 * position - 1 for value, position in positions.items()}
         return tf.cast(look_up(stored, signs, default=0), tf.float32)[:, None]

@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from tpuexp import Graph, InputFeature, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, pa, tf
 from ..floats import as_floats, pack_rows, unpack_rows
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
+from .date_ops import date_parts
 
 _DAY = 86_400
 _MONTH = _DAY * 365.2425 / 12
@@ -75,13 +73,9 @@ class Date(InputFeature):
         return replace(self, first=summary[0], last=summary[1]) if summary else self
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         return self._encode_parts(tf.io.decode_raw(stored, tf.float64))
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        from .date_ops import date_parts
-
         return self._encode_parts(date_parts(raw))
 
     def raw_of(self, stored: bytes) -> str:
@@ -97,16 +91,12 @@ class Date(InputFeature):
         )
 
     def _encode_parts(self, parts: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         half = (self.last - self.first) / 2 or 1.0
         elapsed = parts @ np.array([[1 / half], [0], [-(self.first + half) / half]])
         columns = [tf.clip_by_value(elapsed, -1, 1), tf.sin(parts @ self._waves())]
         return tf.cast(tf.concat(columns, axis=1), tf.float32)
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         return layers.Rescaling([float(self.trend)] + [1.0] * (value.shape[1] - 1))(value)
 
     def _waves(self) -> Array:

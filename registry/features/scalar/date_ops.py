@@ -1,6 +1,8 @@
 """Parses ISO 8601 dates with TensorFlow's ops, for a SavedModel."""
 
-import tensorflow as tf
+from __future__ import annotations
+
+from ...lazy import tf
 
 _DAY = 86_400
 _TIME = r"([01]\d|2[0-3]):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Gt, Interval
@@ -12,6 +12,7 @@ from annotated_types import Ge, Gt, Interval
 from tpuexp import Graph, InputFeature, OutputFeature, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, pa, tf
 from ..floats import as_floats, pack_rows, parse_rows, round_to_float32, standardize, unpack_rows
 from ..statistics import (
     Moments,
@@ -24,10 +25,6 @@ from ..statistics import (
     sketch_of,
     standard_deviations,
 )
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
 
 _MAX_BINS = 128
 
@@ -92,13 +89,9 @@ class NumberInput(InputFeature):
         return replace(self, median=median, scale=scale, edges=edges, count=count, blanks=missing)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         return tf.cast(tf.io.decode_raw(stored, tf.float64) @ self._scaling, tf.float32)
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         is_known = tf.math.is_finite(raw)
         pairs = tf.stack([tf.where(is_known, raw, 0), tf.cast(is_known, tf.float64)], axis=1)
         return tf.cast(pairs @ self._scaling, tf.float32)
@@ -116,8 +109,6 @@ class NumberInput(InputFeature):
         return "[(number - `median`) / `scale`, 1], or [0, 0] for a missing value."
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         vectors = NumberInput.encode_all([(self, value)], graph)
         return vectors[0] if len(vectors) == 1 else layers.Concatenate()(vectors)
 
@@ -150,8 +141,6 @@ class Regression(OutputFeature):
         return standardize(parse_rows(stored, len(self.means)), self.means, self.deviations)
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         return layers.Dense(len(self.means), dtype="float32")(representation)
 
     def default_loss(self) -> str:
@@ -165,8 +154,6 @@ class Regression(OutputFeature):
         return scores.astype(np.float64) * self.deviations + self.means
 
     def activate(self, scores: Tensor) -> Tensor:
-        from keras import layers
-
         return layers.Rescaling(self.deviations, self.means, dtype="float32")(scores)
 
     def scores_of(self, activated: Array) -> Array:

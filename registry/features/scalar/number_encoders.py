@@ -8,12 +8,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import keras
 import numpy as np
-from keras import layers, ops
 
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import keras, layers, ops
 from .number import NumberInput
 
 _DEFAULT_BINS = 64

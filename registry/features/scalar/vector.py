@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
@@ -12,6 +12,7 @@ from annotated_types import Ge
 from tpuexp import Graph, InputFeature, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, pa, tf
 from ..floats import (
     as_float_list,
     format_numbers,
@@ -22,10 +23,7 @@ from ..floats import (
 )
 from ..statistics import Moments, merge_moments, moments_of, standard_deviations
 from .number import Regression
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
+from .number_encoders import soft_clip
 
 
 @dataclass(kw_only=True)
@@ -78,8 +76,6 @@ class VectorInput(_Vector, InputFeature):
         return standardize(parse_rows(stored, self.shape[0]), self.means, self.deviations)[..., 0]
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         rows = tf.ensure_shape(raw, [None, *self.shape])
         return standardize(rows, self.means, self.deviations)[..., 0]
 
@@ -91,10 +87,6 @@ class VectorInput(_Vector, InputFeature):
         return "(numbers - `means`) / `deviations`, with 0 for a missing value."
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
-        from .number_encoders import soft_clip
-
         value = soft_clip(value)
         return layers.Dense(self.width, "relu")(value) if self.encoder == "dense" else value
 

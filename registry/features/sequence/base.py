@@ -9,6 +9,8 @@ from annotated_types import Ge
 from tpuexp import Graph, InputFeature
 from tpuexp.typing import Tensor
 
+from .encoders import ENCODERS, pool_steps
+
 Encoder = Literal["bag", "cnn", "rnn", "transformer"]
 
 
@@ -25,7 +27,5 @@ class SequentialInput(InputFeature):
         """Return a vector for each step, and a mask that is 1 until the padding starts."""
 
     def encode_with(self, encoder: Encoder, value: Tensor, graph: Graph) -> Tensor:
-        from .encoders import ENCODERS, pool_steps
-
         steps, mask = self.embed(value, self.width)
         return pool_steps(ENCODERS[encoder](steps, mask, self.depth, graph.dropout), mask)

@@ -1,11 +1,14 @@
 """Encoders of a batch of steps. All are stock Keras, and none lets padding affect a real step."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np
-from keras import layers, ops
 
 from tpuexp.typing import Array, Tensor
+
+from ...lazy import layers, ops
 
 Dropout = Callable[[Tensor], Tensor]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
@@ -12,12 +12,10 @@ from annotated_types import Ge, Interval
 from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, pa, tf
 from ..vocabulary import describe_values, natural_order
+from . import token_ops
 from .tokens import FIRST, UNKNOWN, Tokenized, TokenSummary, join_items, split_items
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
 
 
 @dataclass(kw_only=True)
@@ -44,8 +42,6 @@ class _Set(Tokenized):
         return join_items(sorted(set(tokens), key=natural_order), self.separator)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         ids = self.token_ids(stored)
         indices = tf.stack([tf.cast(ids.value_rowids(), tf.int32), ids.values], axis=1)
         shape = [tf.shape(stored)[0], FIRST + len(self.vocabulary)]
@@ -64,16 +60,12 @@ class SetInput(_Set, InputFeature):
     width: Annotated[int, Ge(1)] = 32
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        from . import token_ops
-
         return self.parse(token_ops.split_items(raw, self.separator))
 
     def explain(self) -> str:
         return "For each of `vocabulary`, 1 if it is a member and else 0; and then one more 0."
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         members = value[:, :-1] if self.vocabulary else value * 0
         if self.encoder == "embedding":
             return layers.Dense(self.width, use_bias=False)(members)
@@ -96,13 +88,9 @@ class Set(_Set, OutputFeature):
         return replace(self, vocabulary=sorted(labels, key=natural_order))
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         return layers.Dense(len(self.vocabulary), dtype="float32")(representation)
 
     def activate(self, scores: Tensor) -> Tensor:
-        from keras import layers
-
         return layers.Activation("sigmoid", dtype="float32")(scores)
 
     def scores_of(self, activated: Array) -> Array:
@@ -110,10 +98,6 @@ class Set(_Set, OutputFeature):
         return np.asarray(np.log(probabilities / (1 - probabilities)), np.float32)
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
-        from . import token_ops
-
         positions = tf.broadcast_to(tf.range(len(self.vocabulary)), tf.shape(scores))
         return token_ops.join_tokens(
             self.vocabulary, positions, scores > self.logit_threshold, self.separator

@@ -15,6 +15,7 @@ from annotated_types import Ge
 from tpuexp import ConfigError, Graph, InputFeature, register
 from tpuexp.typing import Tensor
 
+from ...lazy import pa, pc, tf
 from ...models.hub_presets import import_extra
 from ..statistics import (
     Lengths,
@@ -27,8 +28,6 @@ from ..statistics import (
 from ..vocabulary import as_texts
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
     import tokenizers
 
 _SPECIAL_TOKENS = 2  # One starts a text, and one ends it.
@@ -72,8 +71,6 @@ class PretrainedText(InputFeature):
         return self._tokenize([value])[0]
 
     def store_all(self, values: pa.Array) -> pa.Array | None:
-        import pyarrow as pa
-
         return pa.array(self._tokenize(values), pa.binary())
 
     def _tokenize(self, values: Iterable[object]) -> list[bytes]:
@@ -99,8 +96,6 @@ class PretrainedText(InputFeature):
         )
 
     def summarize(self, stored: pa.Array) -> Lengths:
-        import pyarrow.compute as pc
-
         return count_lengths(pc.binary_length(stored).to_numpy() // 4 - _SPECIAL_TOKENS)
 
     def merge(self, summary: Lengths, other: Lengths) -> Lengths:
@@ -112,8 +107,6 @@ class PretrainedText(InputFeature):
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         """A truncated text keeps its end token."""
-        import tensorflow as tf
-
         size, last = 4 * self.shape[0], tf.strings.length(stored) - 4
         start = tf.strings.substr(stored, tf.zeros_like(last), tf.minimum(last, size - 4))
         kept = start + tf.strings.substr(stored, -4, 4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
@@ -13,6 +13,8 @@ from annotated_types import Ge, Interval
 from tpuexp import GeneratedFeature, Graph, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, ops, pa, tf
+from . import token_ops
 from .base import Encoder, SequentialInput
 from .tokens import (
     FIRST,
@@ -25,10 +27,6 @@ from .tokens import (
     split_items,
     split_text,
 )
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 
@@ -53,8 +51,6 @@ class _TokensInput(TokenSequence, SequentialInput):
     min_count: Annotated[int, Ge(1)] = 2  # So the unknown token is trained too.
 
     def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        from keras import layers, ops
-
         # Without the scaling, the first layers' output would drown the embedding.
         vectors = layers.Embedding(self.id_count, width)(value) * width**0.5
         return vectors, ops.cast(value > PADDING, "float32")
@@ -70,8 +66,6 @@ class SequenceInput(_Separated, _TokensInput):
     raw_type = "items"
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        from . import token_ops
-
         return self.parse(token_ops.split_items(raw, self.separator))
 
     def explain(self) -> str:
@@ -95,8 +89,6 @@ class TextInput(_TokensInput):
         return (" " if self.tokens == "words" else "").join(tokens)
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        from . import token_ops
-
         return self.parse(token_ops.split_text(raw, self.tokens, lowercase=self.lowercase))
 
     def explain(self) -> str:
@@ -136,8 +128,6 @@ class TokensOutput(TokenSequence, GeneratedFeature):
         return replace(fitted, mean_length=float(np.average(kept, weights=list(lengths.values()))))
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
-        from keras import ops
-
         from .decoder import TokenDecoder
 
         if graph.memory:
@@ -167,10 +157,6 @@ class TokensOutput(TokenSequence, GeneratedFeature):
         return f"The tokens that were written. {self.id_explanation}"
 
     def _join_in_graph(self, scores: tf.Tensor, separator: str) -> tf.Tensor:
-        import tensorflow as tf
-
-        from . import token_ops
-
         is_kept = tf.cumsum(tf.cast(scores < FIRST, tf.int32), axis=1) == 0
         return token_ops.join_tokens(self.vocabulary, scores - FIRST, is_kept, separator)
 
@@ -196,6 +182,4 @@ class TextOutput(TokensOutput):
         return "".join(tokens).strip()
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         return tf.strings.strip(self._join_in_graph(scores, "none"))

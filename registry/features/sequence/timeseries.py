@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
@@ -12,6 +12,7 @@ from annotated_types import Ge
 from tpuexp import ConfigError, Graph, Names, register
 from tpuexp.typing import Array, Tensor
 
+from ...lazy import layers, ops, pa, pc, tf
 from ..floats import (
     as_float_list,
     as_floats,
@@ -23,6 +24,7 @@ from ..floats import (
     unpack_rows,
 )
 from ..scalar.number import Regression
+from ..scalar.number_encoders import soft_clip
 from ..statistics import (
     Lengths,
     Moments,
@@ -36,10 +38,6 @@ from ..statistics import (
     truncation_note,
 )
 from .base import Encoder, SequentialInput
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
 
 _MAX_DEFAULT_LENGTH = 2048
 _MAX_DENSE_LENGTH = 512
@@ -71,8 +69,6 @@ class _Series:
         return pack_rows(self._in_stored_order(as_floats(values.flatten()).reshape(-1, size)))
 
     def summarize(self, stored: pa.Array) -> _Summary:
-        import pyarrow.compute as pc
-
         rows = unpack_rows(stored)
         centred = rows - np.array(moments_of(rows.T)[1])[:, None]
         lengths = count_lengths(pc.binary_length(stored).to_numpy() // 8)
@@ -138,8 +134,6 @@ class TimeseriesInput(_Series, SequentialInput):
         return standardize(parse_rows(stored, self.shape[0]), self.mean, self.deviation)
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        import tensorflow as tf
-
         filled = tf.pad(raw[:, ::-1], [[0, 0], [0, self.shape[0]]], constant_values=np.nan)
         return standardize(filled[:, : self.shape[0]], self.mean, self.deviation)
 
@@ -154,16 +148,12 @@ class TimeseriesInput(_Series, SequentialInput):
 
     def level_and_residuals(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return each series' mean, and its distances from it in units of `swing`."""
-        from keras import ops
-
         numbers, known = value[:, :, 0], value[:, :, 1]
         count = ops.maximum(ops.sum(known, axis=1, keepdims=True), 1)
         level = ops.sum(numbers, axis=1, keepdims=True) / count
         return level, (numbers - level) * known / self.swing
 
     def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        from keras import layers, ops
-
         known = value[:, :, 1]
         ages = ops.cumsum(ops.ones_like(known), axis=1)
         # Without its age, pooling could not tell the latest steps from the others.
@@ -179,8 +169,6 @@ class TimeseriesInput(_Series, SequentialInput):
         return self.encode_with("cnn", value, graph)
 
     def _numbers(self, value: Tensor) -> Tensor:
-        from ..scalar.number_encoders import soft_clip
-
         return soft_clip(self.level_and_residuals(value)[1] if self.relative else value[:, :, 0])
 
 
@@ -206,8 +194,6 @@ class Timeseries(_Series, Regression):
         )
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
-        from keras import layers
-
         if self.continues is None:
             return super().head(representation, graph)
         past = graph.features.inputs.get(self.continues)

@@ -10,10 +10,11 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from annotated_types import Ge
 
+from ...lazy import pa, pc, tf
 from ..statistics import (
     Lengths,
     count_lengths,
@@ -23,10 +24,6 @@ from ..statistics import (
     truncation_note,
 )
 from ..vocabulary import Counts, as_text, as_texts, count_values, look_up, merge_counts, most_common
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import tensorflow as tf
 
 PADDING, UNKNOWN, END, FIRST = range(4)  # Token ids. Those of the vocabulary start at FIRST.
 
@@ -70,8 +67,6 @@ class Tokenized(ABC):
         return self.shown(stored)
 
     def summarize(self, stored: pa.Array) -> TokenSummary:
-        import pyarrow.compute as pc
-
         rows = pc.split_pattern(as_texts(stored), MARK)
         counts = count_values(rows.flatten())
         del counts[END_MARK]
@@ -84,8 +79,6 @@ class Tokenized(ABC):
         return replace(self, vocabulary=most_common(summary[0], self.min_count, self.max_tokens))
 
     def token_ids(self, stored: tf.Tensor) -> tf.RaggedTensor:
-        import tensorflow as tf
-
         ids = {token: position for position, token in enumerate(self.vocabulary, FIRST)}
         tokens = tf.strings.split(stored, MARK)
         return tokens.with_values(look_up(tokens.values, ids | {END_MARK: END}, UNKNOWN))
@@ -131,8 +124,6 @@ def split_text(
     values: Iterable[object], by: str, *, reversible: bool, lowercase: bool = False
 ) -> pa.Array:
     """If `reversible`, a word keeps the space before it, so that joining gives the text again."""
-    import pyarrow.compute as pc
-
     texts = pc.replace_substring_regex(as_texts(values), SPACES, " ")
     if not reversible:  # This gives one spelling to an accent, a ligature or a full-width letter.
         texts = pc.utf8_normalize(texts, "NFKD")
@@ -151,7 +142,6 @@ def split_text(
 
 def split_items(values: Iterable[object], separator: str) -> pa.Array:
     """Tokenize lists, or text that holds a list in brackets or items with a separator."""
-    import pyarrow as pa
 
     def mark(items: list[str]) -> str:
         cleaned = (item.replace(MARK, " ").replace(END_MARK, " ") for item in items if item)
