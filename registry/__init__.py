@@ -10,7 +10,7 @@ _MODULES = {
     "features.image": "image",
     "features.scalar": "category date number vector",
     "features.sequence": "label_set text timeseries",
-    "models": "auto cnn dense hub keras_backbones transformers",
+    "models": "auto backbones cnn dense hub transformers",
     "problems": "class_folders digits flowers forecast table tfds tfrecord",
     "trainers": "cluster local on_jax tpu",
 }

@@ -3,7 +3,7 @@
 from tpuexp import Features, Graph, Model, register
 from tpuexp.typing import Tensor
 
-from ..features.sequence.base import SequentialInput
+from ..features.sequence.encoders import SequentialInput
 from .inputs import has_generated_output
 
 _MIN_PHOTO_SIDE = 96  # Below this, ImageNet's features help little.

@@ -7,8 +7,12 @@ from annotated_types import Ge, Interval
 from tpuexp import ConfigError, Features, Graph, Memory, Model, register
 from tpuexp.typing import Tensor
 
-from ..features.sequence.base import SequentialInput
-from ..features.sequence.encoders import add_positions, attention_blocks, pool_steps
+from ..features.sequence.encoders import (
+    SequentialInput,
+    add_positions,
+    attention_blocks,
+    pool_steps,
+)
 from ..lazy import layers, ops
 from .inputs import has_generated_output
 

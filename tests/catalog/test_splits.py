@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuexp.catalog.splits import stratified_split
+from tpuexp.catalog.problem import stratified_split
 
 labels = st.lists(st.integers(0, 6), min_size=1, max_size=200)
 fractions = st.floats(0, 0.45)

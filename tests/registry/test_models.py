@@ -10,7 +10,7 @@ from tpuexp.catalog.lookup import entries, find
 from tpuexp.config.keys import field_hints
 from tpuexp.network.blocks import sorted_nodes
 from tpuexp.network.network import Network, NetworkSpec
-from tpuexp.registry.models.backbone import Backbone
+from tpuexp.registry.models.backbones import Backbone
 
 from commands import composed, history_of, model_of, prepared, result_of, tpuexp
 from samples import class_folders, images

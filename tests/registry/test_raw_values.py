@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tpuexp.registry.features.image.image import Image as ImageFeature
-from tpuexp.registry.features.scalar.date import Date
+from tpuexp.registry.features.scalar.date import Date, date_parts
 from tpuexp.registry.features.sequence import tokens
 
 from samples import encoded
@@ -25,19 +25,15 @@ ITEMS = st.lists(st.text("ab é,;[", min_size=1, max_size=4), max_size=4)
 
 @given(TEXTS, st.sampled_from(["words", "characters"]), st.booleans())
 def test_text_is_split_into_the_same_tokens(text, by, lowercase):
-    from tpuexp.registry.features.sequence import token_ops
-
     wanted = tokens.split_text([text], by, reversible=False, lowercase=lowercase)[0].as_py()
-    assert token_ops.split_text([text], by, lowercase=lowercase).numpy()[0].decode() == wanted
+    assert tokens.split_text_in_graph([text], by, lowercase=lowercase).numpy()[0].decode() == wanted
 
 
 @given(ITEMS, st.sampled_from([*tokens.SEPARATORS, "list", " -> "]), st.booleans())
 def test_items_are_the_same(items, separator, as_list):
-    from tpuexp.registry.features.sequence import token_ops
-
     text = repr(items) if as_list else tokens.join_items(items, separator)
     wanted = tokens.split_items([text], separator)[0].as_py()
-    assert token_ops.split_items([text], separator).numpy()[0].decode() == wanted
+    assert tokens.split_items_in_graph([text], separator).numpy()[0].decode() == wanted
 
 
 @given(
@@ -47,8 +43,6 @@ def test_items_are_the_same(items, separator, as_list):
 )
 def test_dates_are_the_same(moment, offset, is_first):
     import tensorflow as tf
-
-    from tpuexp.registry.features.scalar.date_ops import date_parts
 
     zone = offset and datetime.timezone(datetime.timedelta(minutes=offset))
     moment = moment.replace(tzinfo=zone or None, day=1 if is_first else moment.day)

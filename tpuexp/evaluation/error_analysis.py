@@ -1,20 +1,23 @@
-"""Finds what a model gets wrong on a split, with the inputs of its worst mistakes."""
+"""Finds what a model gets wrong on a split, batch by batch and in bounded memory."""
 
 import base64
+import heapq
 import io
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, compress, islice
 
 import numpy as np
 from PIL import Image
 
-from tpuexp.catalog.feature import Feature, Stored
+from tpuexp.catalog.feature import Feature, Features, OutputFeature, Stored
 from tpuexp.data.cache import path_or_url
 from tpuexp.data.records import framed_records, parse_record
 from tpuexp.data.shards import Split, record_key
-from tpuexp.evaluation.accumulators import PredictionRows, accumulator_for
 from tpuexp.evaluation.scoring import BatchPredictions
-from tpuexp.typing import JsonObject
+from tpuexp.typing import Array, JsonObject
 
 _MAX_OUTPUTS = 12
 _MAX_INPUTS = 40
@@ -23,6 +26,11 @@ _MAX_TEXT_LENGTH = 400
 _THUMBNAIL_SIDE = 160
 
 _Record = Mapping[str, Sequence[Stored]]
+_MAX_MISTAKES = 24
+_MAX_SAMPLES = 12
+_BINS = 10  # Of confidence, for the calibration plot.
+_MAX_POINTS = 2000
+_MAX_SERIES_ROWS = 400
 
 
 def analyze_errors(batches: Iterable[BatchPredictions], split: Split) -> dict[str, JsonObject]:
@@ -97,3 +105,156 @@ def _display(feature: Feature, stored: Stored) -> str | dict[str, str] | None:
     content = io.BytesIO()
     image.save(content, kind)
     return {"kind": kind, "base64": base64.b64encode(content.getvalue()).decode()}
+
+
+@dataclass(frozen=True)
+class PredictionRows:
+    """The examples of a batch that have a label for this output."""
+
+    positions: Array
+    ids: list[str]
+    targets: Array
+    scores: Array
+    losses: Array
+
+    def id(self, row: int) -> str:
+        return self.ids[row].replace(Features.id_separator, " ")
+
+
+class Accumulator:
+    """Keeps the first examples of any output, and those with the highest loss."""
+
+    def __init__(self, feature: OutputFeature) -> None:
+        self._feature = feature
+        self._worst: list[tuple[float, int, JsonObject]] = []
+        self._samples: list[JsonObject] = []
+
+    def update(self, rows: PredictionRows) -> None:
+        decoded = self._feature.decode(rows.scores)
+
+        def example(row: int) -> JsonObject:
+            return {"predicted": str(decoded[row]), "loss": float(rows.losses[row])}
+
+        for row in range(min(_MAX_SAMPLES - len(self._samples), len(rows.ids))):
+            self._samples.append(_with_id(rows, row, example(row)))
+        self._keep_worst(rows, rows.losses, example)
+
+    def result(self) -> JsonObject:
+        return {"kind": "other", "samples": self._samples, "mistakes": self._mistakes}
+
+    @property
+    def _mistakes(self) -> list[JsonObject]:
+        return [example for *_, example in self._worst]
+
+    def _keep_worst(
+        self, rows: PredictionRows, severity: Array, example: Callable[[int], JsonObject]
+    ) -> None:
+        """Keep the most severe mistakes so far. A severity of 0 is no mistake."""
+        threshold = self._worst[-1][0] if len(self._worst) == _MAX_MISTAKES else 0.0
+        worse = [row for row in np.argsort(-severity)[:_MAX_MISTAKES] if severity[row] > threshold]
+        new = [(severity[r], -rows.positions[r], _with_id(rows, r, example(r))) for r in worse]
+        self._worst = heapq.nlargest(_MAX_MISTAKES, [*self._worst, *new])
+
+
+class ClassAccumulator(Accumulator):
+    """Keeps a confusion matrix, calibration bins and the most confident mistakes."""
+
+    def __init__(self, feature: OutputFeature) -> None:
+        super().__init__(feature)
+        self._names = [name for name, _ in feature.class_counts()]
+        self._confusion: Counter[tuple[int, int]] = Counter()
+        self._bins = np.zeros((3, _BINS))
+
+    def update(self, rows: PredictionRows) -> None:
+        unseen = len(self._names)
+        truth = np.where(rows.targets.any(axis=-1), rows.targets.argmax(axis=-1), unseen)
+        predicted, scores = rows.scores.argmax(axis=-1), rows.scores.astype(np.float64)
+        others = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        others[np.arange(len(others)), predicted] = 0
+        odds_against = others.sum(axis=-1)  # It still ranks where confidence rounds to 1.
+        confidence = 1 / (1 + odds_against)
+        self._confusion.update(zip(truth.tolist(), predicted.tolist(), strict=True))
+        bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
+        self._bins += [np.bincount(bins, w, _BINS) for w in (None, confidence, truth == predicted)]
+
+        def example(row: int) -> JsonObject:
+            known = {"truth": self._names[truth[row]]} if truth[row] != unseen else {}
+            guess = self._names[predicted[row]]
+            return known | {"predicted": guess, "confidence": float(confidence[row])}
+
+        self._keep_worst(rows, (truth != predicted) / (odds_against + 1e-300), example)
+
+    def result(self) -> JsonObject:
+        return {
+            "kind": "classes",
+            "names": self._names,
+            "trained_on": [count for _, count in self._feature.class_counts()],
+            "confusion": [[*pair, count] for pair, count in sorted(self._confusion.items())],
+            "calibration": [
+                {"examples": int(n), "confidence": confidence / n, "accuracy": right / n}
+                for n, confidence, right in self._bins.T.tolist()
+                if n
+            ],
+            "mistakes": self._mistakes,
+        }
+
+
+class NumberAccumulator(Accumulator):
+    """Keeps a sample of predictions, the error at each step and the largest errors."""
+
+    def __init__(self, feature: OutputFeature, examples: int) -> None:
+        super().__init__(feature)
+        self._examples = examples
+        self._points: list[list[object]] = []
+        self._series: list[list[object]] = []
+        self._sums: Array = np.zeros((2, 1))  # The error and the count at each step.
+
+    def update(self, rows: PredictionRows) -> None:
+        truth, predicted = self._feature.numbers(rows.targets, rows.scores) or ((), ())
+        is_known, width = ~np.isnan(truth), np.shape(truth)[1]
+        errors = np.where(is_known, np.abs(np.subtract(predicted, truth)), 0)
+        self._sums = self._sums + np.stack([errors.sum(axis=0), is_known.sum(axis=0)])
+        is_sampled = rows.positions % math.ceil(self._examples / _MAX_POINTS) == 0
+        for row in np.flatnonzero(is_sampled).tolist():
+            place = len(self._points) % width  # The points take turns among the columns.
+            if is_known[row, place]:
+                self._points.append([rows.id(row), truth[row][place], predicted[row][place]])
+        for row in range(min(_MAX_SERIES_ROWS - len(self._series), len(rows.ids))):
+            ends = [values[row][place] for place in (0, -1) for values in (truth, predicted)]
+            self._series.append([rows.id(row), *(None if np.isnan(v) else v for v in ends)])
+        mean_errors = errors.sum(axis=1) / np.maximum(is_known.sum(axis=1), 1)
+
+        def example(row: int) -> JsonObject:
+            formatted = {
+                "truth": _format_numbers(truth[row]),
+                "predicted": _format_numbers(predicted[row]),
+            }
+            return formatted | {"error": float(mean_errors[row])}
+
+        self._keep_worst(rows, mean_errors, example)
+
+    def result(self) -> JsonObject:
+        series = {
+            "kind": "series",
+            "stretch": self._series,
+            "error_by_step": (self._sums[0] / np.maximum(self._sums[1], 1)).tolist(),
+        }
+        plain = {"kind": "numbers", "points": self._points, "mistakes": self._mistakes}
+        return plain | (series if self._feature.is_series else {})
+
+
+def accumulator_for(feature: OutputFeature, examples: int) -> Accumulator:
+    if feature.class_counts():
+        return ClassAccumulator(feature)
+    is_numeric = type(feature).numbers is not OutputFeature.numbers
+    return NumberAccumulator(feature, examples) if is_numeric else Accumulator(feature)
+
+
+def _with_id(rows: PredictionRows, row: int, example: JsonObject) -> JsonObject:
+    """The position in the split is how `analyze_errors` finds the example's inputs."""
+    return {"position": int(rows.positions[row]), "id": rows.id(row), **example}
+
+
+def _format_numbers(numbers: Array) -> str:
+    shown = ["-" if np.isnan(number) else f"{number:.6g}" for number in numbers[:12]]
+    return " ".join(shown) + (" ..." if len(numbers) > 12 else "")

@@ -14,7 +14,7 @@ from tpuexp import Graph, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, tf
-from ..sequence.base import Encoder, SequentialInput
+from ..sequence.encoders import Encoder, SequentialInput
 from ..statistics import (
     Lengths,
     Moments,

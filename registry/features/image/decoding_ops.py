@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from ...lazy import tf
-from .in_step import LUMA
+from .augmentation import LUMA
 
 _REDUCTIONS = (1, 2, 4, 8)
 _EXIF_BYTES = 70_000

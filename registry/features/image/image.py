@@ -14,9 +14,8 @@ from tpuexp import Graph, InputFeature, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, tf
-from .augmentation import augment, mix
+from .augmentation import ImagesInStep, augment, mix
 from .decoding_ops import decode_photos
-from .in_step import ImagesInStep
 
 if TYPE_CHECKING:
     from tpuexp.config.hparams import Augmentation

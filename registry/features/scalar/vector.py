@@ -22,8 +22,7 @@ from ..floats import (
     unpack_rows,
 )
 from ..statistics import Moments, merge_moments, moments_of, standard_deviations
-from .number import Regression
-from .number_encoders import soft_clip
+from .number import Regression, soft_clip
 
 
 @dataclass(kw_only=True)

@@ -1,18 +1,44 @@
-"""Encoders of a batch of steps. All are stock Keras, and none lets padding affect a real step."""
+"""Encodes the inputs that are a series of steps: text, sequence, timeseries and audio.
+
+All encoders are made of stock Keras layers, and none lets padding affect a real step.
+"""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from annotated_types import Ge
 
+from tpuexp import Graph, InputFeature
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops
 
+Encoder = Literal["bag", "cnn", "rnn", "transformer"]
 Dropout = Callable[[Tensor], Tensor]
 
 _HEAD_WIDTH = 32
+
+
+@dataclass(kw_only=True)
+class SequentialInput(InputFeature):
+    stored_as = "string"
+    network_keys: ClassVar[tuple[str, ...]] = ("encoder", "width", "depth")
+
+    width: Annotated[int, Ge(1)] = 64
+    depth: Annotated[int, Ge(1)] = 2
+
+    @abstractmethod
+    def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Return a vector for each step, and a mask that is 1 until the padding starts."""
+
+    def encode_with(self, encoder: Encoder, value: Tensor, graph: Graph) -> Tensor:
+        steps, mask = self.embed(value, self.width)
+        return pool_steps(ENCODERS[encoder](steps, mask, self.depth, graph.dropout), mask)
 
 
 def pool_steps(states: Tensor, mask: Tensor) -> Tensor:

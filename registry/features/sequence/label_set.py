@@ -14,8 +14,16 @@ from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, pa, tf
 from ..vocabulary import describe_values, natural_order
-from . import token_ops
-from .tokens import FIRST, UNKNOWN, Tokenized, TokenSummary, join_items, split_items
+from .tokens import (
+    FIRST,
+    UNKNOWN,
+    Tokenized,
+    TokenSummary,
+    join_items,
+    join_tokens,
+    split_items,
+    split_items_in_graph,
+)
 
 
 @dataclass(kw_only=True)
@@ -60,7 +68,7 @@ class SetInput(_Set, InputFeature):
     width: Annotated[int, Ge(1)] = 32
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        return self.parse(token_ops.split_items(raw, self.separator))
+        return self.parse(split_items_in_graph(raw, self.separator))
 
     def explain(self) -> str:
         return "For each of `vocabulary`, 1 if it is a member and else 0; and then one more 0."
@@ -99,7 +107,7 @@ class Set(_Set, OutputFeature):
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
         positions = tf.broadcast_to(tf.range(len(self.vocabulary)), tf.shape(scores))
-        return token_ops.join_tokens(
+        return join_tokens(
             self.vocabulary, positions, scores > self.logit_threshold, self.separator
         )
 

@@ -14,8 +14,7 @@ from tpuexp import GeneratedFeature, Graph, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, tf
-from . import token_ops
-from .base import Encoder, SequentialInput
+from .encoders import Encoder, SequentialInput
 from .tokens import (
     FIRST,
     LONG_NUMBER,
@@ -24,8 +23,11 @@ from .tokens import (
     TokenSequence,
     TokenSummary,
     join_items,
+    join_tokens,
     split_items,
+    split_items_in_graph,
     split_text,
+    split_text_in_graph,
 )
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
@@ -66,7 +68,7 @@ class SequenceInput(_Separated, _TokensInput):
     raw_type = "items"
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        return self.parse(token_ops.split_items(raw, self.separator))
+        return self.parse(split_items_in_graph(raw, self.separator))
 
     def explain(self) -> str:
         return f"Split it into tokens by `separator`. {self.id_explanation} Cut the numbers to fit."
@@ -89,7 +91,7 @@ class TextInput(_TokensInput):
         return (" " if self.tokens == "words" else "").join(tokens)
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        return self.parse(token_ops.split_text(raw, self.tokens, lowercase=self.lowercase))
+        return self.parse(split_text_in_graph(raw, self.tokens, lowercase=self.lowercase))
 
     def explain(self) -> str:
         words = f"Replace {LONG_NUMBER} with 00000. The tokens are the RE2 matches of {WORD} ."
@@ -158,7 +160,7 @@ class TokensOutput(TokenSequence, GeneratedFeature):
 
     def _join_in_graph(self, scores: tf.Tensor, separator: str) -> tf.Tensor:
         is_kept = tf.cumsum(tf.cast(scores < FIRST, tf.int32), axis=1) == 0
-        return token_ops.join_tokens(self.vocabulary, scores - FIRST, is_kept, separator)
+        return join_tokens(self.vocabulary, scores - FIRST, is_kept, separator)
 
 
 @register("sequence")

@@ -23,8 +23,7 @@ from ..floats import (
     standardize,
     unpack_rows,
 )
-from ..scalar.number import Regression
-from ..scalar.number_encoders import soft_clip
+from ..scalar.number import Regression, soft_clip
 from ..statistics import (
     Lengths,
     Moments,
@@ -37,7 +36,7 @@ from ..statistics import (
     truncated_share,
     truncation_note,
 )
-from .base import Encoder, SequentialInput
+from .encoders import Encoder, SequentialInput
 
 _MAX_DEFAULT_LENGTH = 2048
 _MAX_DENSE_LENGTH = 512
