@@ -1,18 +1,16 @@
 """The built-in losses."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from annotated_types import Gt
 
 from tpuexp import Loss, register
 from tpuexp.typing import Tensor
 
+from .features.sequence.text import TokensOutput
 from .features.sequence.tokens import PADDING
 from .lazy import ops
-
-if TYPE_CHECKING:
-    from .features.sequence.text import TokensOutput
 
 
 @register("cross_entropy")
@@ -43,10 +41,9 @@ class TokenCrossEntropy(Loss):
     """Cross-entropy per token. Each token counts equally, however long its sequence is."""
 
     accepts = ("sequence", "text")
-    if TYPE_CHECKING:
-        output: TokensOutput
 
     def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        assert isinstance(self.output, TokensOutput)
         log_probs = ops.log_softmax(scores)
         of_target = ops.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
         smoothed = (1 - label_smoothing) * of_target + label_smoothing * ops.mean(log_probs, -1)

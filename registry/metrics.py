@@ -2,19 +2,17 @@
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 import numpy as np
 
-from tpuexp import Metric, Scorer, register
+from tpuexp import Metric, OutputFeature, Scorer, register
 from tpuexp.typing import Array
 
+from .features.scalar.number import Regression
+from .features.sequence.label_set import Set
 from .features.sequence.tokens import END, FIRST, PADDING
 from .features.statistics import merge_moments, moments_of
-
-if TYPE_CHECKING:
-    from .features.scalar.number import Regression
-    from .features.sequence.label_set import Set
 
 _CLASSES = ("category", "binary")
 
@@ -61,33 +59,29 @@ def _true_classes(targets: Array) -> Array:
     return np.where(targets.any(axis=-1), targets.argmax(axis=-1), targets.shape[-1])
 
 
-def _label_counts(output: "Set", targets: Array, scores: Array) -> tuple[Array, Array]:
-    """Return the true and the predicted labels. The last column counts the unseen labels."""
+def _labels(output: OutputFeature, targets: Array, scores: Array) -> tuple[Array, Array]:
+    """Return a set's true and predicted labels. The last column counts the unseen labels."""
+    assert isinstance(output, Set)
     predicted = np.pad(scores > output.logit_threshold, ((0, 0), (0, 1)))
     return targets.astype(np.int64), predicted.astype(np.int64)
 
 
-class _Classification(_Streaming):
-    if TYPE_CHECKING:
-        output: Set  # Only the metrics of a set read it.
-
-
 @register("accuracy")
-class Accuracy(_Classification):
+class Accuracy(_Streaming):
     """The share of examples whose class, or whole set of labels, is right."""
 
     accepts = (*_CLASSES, "set")
 
     def statistics(self, targets: Array, scores: Array) -> Array:
         if self.output.base_type == "set":
-            is_right = np.equal(*_label_counts(self.output, targets, scores)).all(axis=1)
+            is_right = np.equal(*_labels(self.output, targets, scores)).all(axis=1)
         else:
             is_right = _true_classes(targets) == scores.argmax(axis=-1)
         return np.array([np.count_nonzero(is_right), len(targets)])
 
 
 @register("top5_accuracy")
-class Top5Accuracy(_Classification):
+class Top5Accuracy(_Streaming):
     """The share of examples whose class is among the five with the highest scores."""
 
     accepts = _CLASSES
@@ -101,12 +95,14 @@ class Top5Accuracy(_Classification):
         return np.array([np.count_nonzero(is_right), len(targets)])
 
 
-class _PerClass(_Classification):
+class _PerClass(_Streaming):
     """Its totals have three rows, with each class's right, true and predicted examples."""
+
+    accepts: ClassVar[tuple[str, ...]] = (*_CLASSES, "set")
 
     def statistics(self, targets: Array, scores: Array) -> Array:
         if self.output.base_type == "set":
-            true, predicted = _label_counts(self.output, targets, scores)
+            true, predicted = _labels(self.output, targets, scores)
             return np.array([rows.sum(axis=0) for rows in (true * predicted, true, predicted)])
         true, predicted = _true_classes(targets), scores.argmax(axis=-1)
         groups = (true[true == predicted], true, predicted)
@@ -134,8 +130,6 @@ def _f1(totals: Array) -> Array:
 class MacroF1(_PerClass):
     """The mean F1 score of the classes or labels that occur in the truth or the predictions."""
 
-    accepts = (*_CLASSES, "set")
-
     def value(self, totals: Array) -> float:
         return _macro_average(_f1(totals), totals)
 
@@ -143,8 +137,6 @@ class MacroF1(_PerClass):
 @register("micro_f1")
 class MicroF1(_PerClass):
     """The F1 score of all classes or labels together."""
-
-    accepts = (*_CLASSES, "set")
 
     def value(self, totals: Array) -> float:
         return float(_f1(totals.sum(axis=1))) if totals.any() else 1.0
@@ -164,8 +156,6 @@ class F1(_PerClass):
 class Precision(_PerClass):
     """The precision of a binary output's positive class, or else its mean over the classes."""
 
-    accepts = (*_CLASSES, "set")
-
     def value(self, totals: Array) -> float:
         return self.average(totals[0] / np.maximum(totals[2], 1), totals)
 
@@ -173,8 +163,6 @@ class Precision(_PerClass):
 @register("recall")
 class Recall(_PerClass):
     """The recall of a binary output's positive class, or else its mean over the classes."""
-
-    accepts = (*_CLASSES, "set")
 
     def value(self, totals: Array) -> float:
         return self.average(totals[0] / np.maximum(totals[1], 1), totals)
@@ -196,13 +184,13 @@ class Auc(Metric):
 
 
 @register("jaccard")
-class Jaccard(_Classification):
+class Jaccard(_Streaming):
     """The mean overlap of the true and the predicted set: their intersection over their union."""
 
     accepts = ("set",)
 
     def statistics(self, targets: Array, scores: Array) -> Array:
-        true, predicted = _label_counts(self.output, targets, scores)
+        true, predicted = _labels(self.output, targets, scores)
         both, either = (true * predicted).sum(axis=1), np.maximum(true, predicted).sum(axis=1)
         return np.array([np.where(either, both / np.maximum(either, 1), 1).sum(), len(targets)])
 
@@ -215,8 +203,7 @@ class _RegressionMetric(_Streaming):
 
     accepts = ("number", "vector", "timeseries")
     direction = "minimize"
-    if TYPE_CHECKING:
-        output: Regression
+    output: Regression
 
     def truth_and_errors(self, targets: Array, scores: Array) -> tuple[Array, Array]:
         """Where a value is unknown, the truth is NaN and the error is 0."""

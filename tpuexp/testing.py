@@ -3,9 +3,9 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+from unittest import mock
 
 from tpuexp import api
 from tpuexp.config.overrides import Overrides
@@ -32,21 +32,21 @@ def check_contract(*overrides: str, xla: bool = True) -> None:
     """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        run, reported = _trained(folder, "first", overrides)
+        run, reported = _train(folder, "first", overrides)
         with _cache_in(folder / "first cache"):
             _check_source(run)
             _check_saved_model(run, reported, folder / "predictions.csv")
-        again, repeated = _trained(folder, "again", overrides)
+        again, repeated = _train(folder, "again", overrides)
         _require(
             again.manifest["data"]["digest"] == run.manifest["data"]["digest"],
             "The same config must give the same examples, in the same order and splits.",
         )
         _require_close(repeated, reported, "The same config and seed must give the same result")
         if xla:
-            _trained(folder, "compiled with XLA", (*overrides, "trainer.xla=true"))
+            _train(folder, "compiled with XLA", (*overrides, "trainer.xla=true"))
 
 
-def _trained(
+def _train(
     folder: Path, name: str, overrides: tuple[str, ...]
 ) -> tuple[RunFolder, dict[str, float]]:
     with _cache_in(folder / f"{name} cache"):
@@ -82,13 +82,5 @@ def _require(condition: bool, promise: str) -> None:
         raise AssertionError(promise)
 
 
-@contextmanager
-def _cache_in(folder: Path) -> Iterator[None]:
-    before = os.environ.get(VARIABLE)
-    os.environ[VARIABLE] = str(folder)
-    try:
-        yield
-    finally:
-        del os.environ[VARIABLE]
-        if before is not None:
-            os.environ[VARIABLE] = before
+def _cache_in(folder: Path) -> AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, {VARIABLE: str(folder)})

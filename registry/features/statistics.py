@@ -1,7 +1,6 @@
 """Statistics that are gathered shard by shard and merged: moments, quantiles and lengths."""
 
 import math
-from collections import Counter
 
 import numpy as np
 
@@ -12,7 +11,7 @@ Moments = list[list[float]]
 Sketch = list[list[float]]
 """Two rows: sorted values of a column, and how many values each stands for."""
 Lengths = dict[str, int]
-"""How many examples have each length. The keys are text, as JSON needs."""
+"""How many examples have each length. The keys are text, as JSON and `merge_counts` need."""
 
 _SKETCH_SIZE = 1024
 
@@ -93,10 +92,6 @@ def _cap_weights(weights: Array, count: int) -> Array:
 def count_lengths(lengths: Array | list[int]) -> Lengths:
     values, counts = np.unique(lengths, return_counts=True)
     return dict(zip(map(str, values), counts.tolist(), strict=True))
-
-
-def merge_lengths(first: Lengths, second: Lengths) -> Lengths:
-    return dict(Counter(first) + Counter(second))
 
 
 def length_quantile(lengths: Lengths, share: float) -> int:

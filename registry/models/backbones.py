@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -19,12 +20,10 @@ from .inputs import has_generated_output, inputs_of_type, with_other_inputs
 
 Scaling = Literal["none", "unit", "symmetric", "torch", "caffe"]
 
-_WEIGHTS_HOST = "https://storage.googleapis.com/"
-_TORCH_MEAN, _TORCH_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CAFFE_BGR_MEAN = (103.939, 116.779, 123.68)
 _FOLDER = "tensorflow/keras-applications"
 _NO_TOP = "weights_tf_dim_ordering_tf_kernels_notop.h5"
-_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Application:
 
     @property
     def url(self) -> str:
-        return _WEIGHTS_HOST + self.weights_path
+        return f"https://storage.googleapis.com/{self.weights_path}"
 
 
 @dataclass(kw_only=True)
@@ -79,9 +78,8 @@ class Backbone(Model):
         if others:
             raise ConfigError(f"Model {self.name} takes one image, not {1 + len(others)}.")
         network = self._load_saved() if self._is_saved_backbone else self._from_keras()
-        pixels = _scale_pixels(
-            self._fit_to_backbone(graph.inputs[name], network), self._scaling(network)
-        )
+        image = self._fit_to_backbone(graph.inputs[name], network)
+        pixels = _scale_pixels(image, self._scaling(network))
         pooled = graph.backbone(network, pixels, pretrained=self.weights != "none")
         return with_other_inputs(graph, {name: pooled})
 
@@ -174,27 +172,29 @@ def _has_own_scaling(network: keras.Model) -> bool:
         for operation in getattr(network, "operations", network.layers)
         if type(operation).__name__ not in ("InputLayer", "ZeroPadding2D", "Resizing")
     )
-    return (
-        _has_own_scaling(first) if hasattr(first, "layers") else "Conv" not in type(first).__name__
-    )
+    if hasattr(first, "layers"):
+        return _has_own_scaling(first)
+    return "Conv" not in type(first).__name__
 
 
 def _scale_pixels(pixels: Tensor, scaling: Scaling) -> Tensor:
-    def rescale(
-        values: Tensor, scale: float | list[float], offset: float | list[float] = 0.0
-    ) -> Tensor:
-        return layers.Rescaling(scale, offset, name="pixel_scaling")(values)
-
-    if scaling == "unit":
-        return rescale(pixels, 1 / 255)
-    if scaling == "symmetric":
-        return rescale(pixels, 1 / 127.5, -1.0)
-    if scaling == "torch":
-        offset = [-m / d for m, d in zip(_TORCH_MEAN, _TORCH_DEVIATION, strict=True)]
-        return rescale(pixels, [1 / (255 * d) for d in _TORCH_DEVIATION], offset)
+    if scaling == "none":
+        return pixels
     if scaling == "caffe":
-        return rescale(ops.flip(pixels, axis=-1), [1.0] * 3, [-m for m in _CAFFE_BGR_MEAN])
-    return pixels
+        pixels = ops.flip(pixels, axis=-1)
+    scale, offset = {
+        "unit": (1 / 255, 0.0),
+        "symmetric": (1 / 127.5, -1.0),
+        "torch": standardizing(_IMAGENET_MEAN, _IMAGENET_DEVIATION),
+        "caffe": ([1.0] * 3, [-mean for mean in _CAFFE_BGR_MEAN]),
+    }[scaling]
+    return layers.Rescaling(scale, offset, name="pixel_scaling")(pixels)
+
+
+def standardizing(means: Sequence[float], deviations: Sequence[float]) -> list[list[float]]:
+    """Return the scales and offsets for pixels of 0 to 255, given statistics of 0 to 1."""
+    offsets = [-mean / deviation for mean, deviation in zip(means, deviations, strict=True)]
+    return [[1 / (255 * deviation) for deviation in deviations], offsets]
 
 
 @register("efficientnet")

@@ -87,6 +87,4 @@ class WideDeep(Mlp):
 
 def _category_sizes(graph: Graph) -> dict[str, int]:
     inputs = graph.features.inputs.items()
-    return {
-        name: feature.id_count for name, feature in inputs if isinstance(feature, CategoryInput)
-    }
+    return {name: f.id_count for name, f in inputs if isinstance(f, CategoryInput)}

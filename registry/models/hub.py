@@ -12,6 +12,7 @@ from tpuexp.typing import Tensor
 from ..features.sequence.pretrained_text import PretrainedText
 from ..features.sequence.text import TextInput
 from ..lazy import keras, layers, ops
+from .backbones import standardizing
 from .hub_presets import EXAMPLES, Preset, import_extra, open_preset
 from .inputs import inputs_of_type, with_other_inputs
 
@@ -52,20 +53,20 @@ class Hub(Model):
 
     def build(self, graph: Graph) -> Tensor:
         preset = open_preset(self.preset)
-        backbone, vectors = load_backbone(preset), {}
+        backbone, vectors = _load_backbone(preset), {}
         is_text = preset.input_type == "text"
         for name in inputs_of_type(graph.features, PretrainedText.name if is_text else "image"):
             value = graph.inputs[name]
             if is_text:
-                network = text_network(preset, backbone, value.shape[1])
+                network = _text_network(preset, backbone, value.shape[1])
             else:
-                network = image_network(preset, backbone)
-                value = scale_pixels(preset, backbone, value)
+                network = _image_network(preset, backbone)
+                value = _scale_pixels(preset, backbone, value)
             vectors[name] = graph.backbone(network, value, pretrained=True)
         return with_other_inputs(graph, vectors)
 
 
-def load_backbone(preset: Preset) -> keras.Model:
+def _load_backbone(preset: Preset) -> keras.Model:
     backbones = import_extra("keras_hub").models.Backbone
     # DINOv2 is saved for a larger size than it is meant to be used at.
     side = preset.crop_side if preset.family == "dinov2" else None
@@ -79,7 +80,7 @@ def load_backbone(preset: Preset) -> keras.Model:
         ) from error
 
 
-def text_network(preset: Preset, backbone: keras.Model, length: int) -> keras.Model:
+def _text_network(preset: Preset, backbone: keras.Model, length: int) -> keras.Model:
     ids = keras.Input((length,), dtype="int32")
     mask = ops.cast(ids >= 0, "int32")
     embedded = backbone.embeddings_dropout.output
@@ -100,7 +101,7 @@ def text_network(preset: Preset, backbone: keras.Model, length: int) -> keras.Mo
     return keras.Model(ids, layers.LayerNormalization(center=False, scale=False)(pooled))
 
 
-def image_network(preset: Preset, backbone: keras.Model) -> keras.Model:
+def _image_network(preset: Preset, backbone: keras.Model) -> keras.Model:
     """keras-hub holds all blocks of a vision Transformer in one layer, so this unpacks them."""
     if preset.family == "timm":
         return backbone
@@ -125,13 +126,11 @@ def _fix_config(layer: keras.Layer) -> None:
     layer.get_config = lambda: {key: v for key, v in get_config().items() if key in accepted}
 
 
-def scale_pixels(preset: Preset, backbone: keras.Model, image: Tensor) -> Tensor:
+def _scale_pixels(preset: Preset, backbone: keras.Model, image: Tensor) -> Tensor:
     side = backbone.inputs[0].shape[1]
     if side not in (None, image.shape[1]):
         notify(f"Images are resized from {image.shape[1]} to {side} pixels for the backbone.")
         image = layers.Resizing(side, side)(image)
     if image.shape[-1] == 1:
         image = layers.Concatenate()([image] * 3)
-    means, deviations = preset.pixel_statistics
-    offsets = [-mean / deviation for mean, deviation in zip(means, deviations, strict=True)]
-    return layers.Rescaling([1 / (255 * deviation) for deviation in deviations], offsets)(image)
+    return layers.Rescaling(*standardizing(*preset.pixel_statistics))(image)

@@ -56,7 +56,7 @@ class Names:
         return core_schema.no_info_before_validator_function(_as_text, handler(source))
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     if isinstance(value, list):
         return [_as_text(item) for item in value]
     return str(value) if type(value) is int else value

@@ -44,7 +44,8 @@ def register(name: str) -> Callable[[EntryType], EntryType]:
 
     def add(cls: EntryType) -> EntryType:
         if not hasattr(cls, "kind"):
-            raise UserError(f"{cls.__name__} must extend tpuexp's class for a {_one_of(KINDS)}.")
+            kinds = f"{', '.join(KINDS[:-1])} or {KINDS[-1]}"
+            raise UserError(f"{cls.__name__} must extend tpuexp's class for a {kinds}.")
         if "__dataclass_fields__" not in vars(cls):
             dataclasses.dataclass(kw_only=True)(cls)
         cls._set_name(name)
@@ -59,10 +60,6 @@ def register(name: str) -> Callable[[EntryType], EntryType]:
         return cls
 
     return add
-
-
-def _one_of(words: tuple[str, ...]) -> str:
-    return f"{', '.join(words[:-1])} or {words[-1]}"
 
 
 def plural(kind: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def escaped(name: str) -> str:
-    """The name as one part of a dotted key."""
+    """Return the name in a form that can be one part of a dotted key."""
     return re.sub(r"[^\w-]", lambda match: f"-u{ord(match[0]):x}-", name, flags=re.ASCII)
 
 
@@ -14,7 +14,7 @@ def unescaped(part: str) -> str:
 
 
 def same_name(name: str, known: Sequence[str]) -> str | None:
-    """The one of `known` that is spelled as `name`, but perhaps for letter case."""
+    """Return the one of `known` that equals `name`, ignoring case if there is no exact match."""
     if name in known:
         return name
     alike = [other for other in known if other.casefold() == name.casefold()]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from annotated_types import Ge
 
 from tpuexp.catalog.lookup import find
-from tpuexp.catalog.loss import CombinedScorer, Direction, Loss, Metric, Scorer
+from tpuexp.catalog.loss import CombinedScorer, Direction, Metric, Scorer
 from tpuexp.typing import Array, JsonObject, Tensor
 
 if TYPE_CHECKING:
@@ -31,8 +31,9 @@ class TrainingMixin(ABC):
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         """Add the layers from a model's representation to raw scores, and return those."""
 
+    @property
     def default_loss(self) -> str:
-        """Return the name of the registered `Loss` that it trains with unless another is chosen."""
+        """The name of the registered `Loss` that it trains with, unless another is chosen."""
         raise NotImplementedError
 
     def loss(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
@@ -40,11 +41,10 @@ class TrainingMixin(ABC):
 
         A type may override this instead of `default_loss`. Users can then choose no other loss.
         """
-        loss: Loss = _create("loss", self._loss_config(), self)
-        return loss(targets, scores, label_smoothing)
+        return _create("loss", self._loss_config(), self)(targets, scores, label_smoothing)
 
     def _loss_config(self) -> JsonObject:
-        return self.loss_config or {"name": self.default_loss()}
+        return self.loss_config or {"name": self.default_loss}
 
     def class_names(self) -> Collection[str]:
         """Return the names that `hparams.class_weights` may use."""
@@ -69,15 +69,14 @@ class ReportingMixin(ABC):
 
     def scorer(self) -> Scorer:
         """Return a new scorer for `metrics`. By default, those are names of registered metrics."""
-        defaults: list[Metric] = [_create("metric", {"name": name}, self) for name in self.metrics]
-        return CombinedScorer(metric.scorer() for metric in defaults)
+        return CombinedScorer(_create("metric", {"name": n}, self).scorer() for n in self.metrics)
 
     def added_metrics(self) -> list[Metric]:
         """Return the metrics that the config adds to those of `metrics`."""
         return [_create("metric", config, self) for config in self.metric_configs]
 
     @abstractmethod
-    def decode(self, scores: Array) -> Sequence[Any]:
+    def decode(self, scores: Array) -> Sequence[object]:
         """Return a prediction for each row of raw scores, written as the data writes its labels."""
 
     def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:

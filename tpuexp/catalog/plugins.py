@@ -1,4 +1,4 @@
-"""Importing the modules that register entries: ours, installed packages' and `./plugins`."""
+"""Imports the modules that register entries: the registry, installed plugins and `./plugins`."""
 
 import os
 import sys
@@ -40,7 +40,7 @@ def load_plugins() -> None:
 
 
 def plugin_conf_folders() -> Mapping[Path, str]:
-    """The `conf` folders that plugins bring, each with its origin."""
+    """Return the `conf` folders that plugins bring, each with its origin."""
     load_plugins()
     return _conf_folders
 
@@ -53,15 +53,15 @@ def origin_of(cls: type) -> str:
 
 
 def _load_folder(folder: Path) -> None:
-    # A package of its own, so that plugins/random.py cannot hide the standard library's.
+    # They get a package of their own, so that plugins/random.py cannot hide the standard library.
     package = sys.modules[_LOCAL_PACKAGE] = ModuleType(_LOCAL_PACKAGE)
     package.__path__ = [str(folder.resolve())]
     found = [*folder.glob("*.py"), *(init.parent for init in folder.glob("*/__init__.py"))]
     for path in sorted(found):
         if not path.name.startswith(("_", ".")):
-            module = f"{_LOCAL_PACKAGE}.{path.stem}"
-            _load(module, f"from {path.as_posix()}", partial(import_module, module))
-            _add_conf(path, f"from {path.as_posix()}")
+            module, origin = f"{_LOCAL_PACKAGE}.{path.stem}", f"from {path.as_posix()}"
+            _load(module, origin, partial(import_module, module))
+            _add_conf(path, origin)
     _add_conf(folder, f"from {folder.as_posix()}")
 
 
@@ -81,13 +81,10 @@ def _load(module: str, origin: str, load: Callable[[], object]) -> None:
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         place = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
-        line = "" if isinstance(error, SyntaxError) else f" ({_short(place)})"
+        file = place.filename.removeprefix(f"{Path.cwd()}{os.sep}")
+        line = "" if isinstance(error, SyntaxError) else f" ({file}, line {place.lineno})"
         raise UserError(
             f"The plugin {origin} failed to load.",
             f"{type(error).__name__}: {first_line(error)}{line}",
             "HYDRA_FULL_ERROR=1 shows the traceback.",
         ) from error
-
-
-def _short(frame: traceback.FrameSummary) -> str:
-    return f"{frame.filename.removeprefix(str(Path.cwd()) + os.sep)}, line {frame.lineno}"

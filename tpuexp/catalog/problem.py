@@ -13,7 +13,7 @@ from tpuexp.catalog.feature import Features
 from tpuexp.catalog.fields import Fraction, Seed
 from tpuexp.catalog.names import same_name, unescaped
 from tpuexp.core.errors import ConfigError, UserError
-from tpuexp.typing import Tensor
+from tpuexp.typing import JsonObject, Tensor
 
 SPLITS = ("train", "validation", "test")
 SPLIT_KEYS = (
@@ -24,20 +24,20 @@ SPLIT_KEYS = (
 
 @dataclass(frozen=True)
 class Example:
-    """`values` has one value for each feature; an unlabelled example lacks the outputs."""
+    """One example, with a value for each feature. An unlabelled example lacks the outputs."""
 
     id: str
-    values: Mapping[str, Any]
+    values: Mapping[str, object]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Many examples at once, for speed. `ids` and each column are lists or arrays."""
+    """Many examples at once, which is faster. `ids` and each column are lists or arrays."""
 
     ids: Any
     columns: Mapping[str, Any]
     splits: Any = None
-    """The split of each row, where that is not the split of its part."""
+    """The split of each row, if the rows do not all belong to the split of their part."""
 
 
 @dataclass(frozen=True)
@@ -51,25 +51,29 @@ class Part:
 
 @dataclass(frozen=True)
 class Source:
+    """What `Problem.open` returns: the features of the data, and how to read its examples."""
+
     description: str
-    """Shown to the user, so that they always know which data is used."""
+    """It is shown to the user, so that they always know which data is used."""
     fingerprint: str
-    """Changes whenever the data does. It keys the cache, along with the problem's config."""
+    """It must change whenever the data does. With the problem's config, it is the cache key."""
     features: Features
     parts: Callable[[], Mapping[str, Sequence[Part]]]
-    """The parts of each split. It is not called when the cache already holds them."""
+    """Returns the parts of each split. It is not called if the cache already holds them."""
     metric: str | None = None
-    """The default goal, where it is not the first output's."""
+    """The default metric to optimize, if that is not the first output's first metric."""
     remarks: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    """Both are shown when the data is used. `open` may run several times, so it says nothing."""
+    """Remarks and warnings are shown once. `open` may run often, so it should print nothing."""
 
 
 @dataclass(kw_only=True)
 class Problem(Entry):
+    """A data set: where its examples come from, what they hold and how they are split."""
+
     kind = "problem"
     sweepable_keys: ClassVar[tuple[str, ...] | None] = None
-    """The fields that leave the validation examples as they are. None is all its own."""
+    """The fields that do not change the validation examples. None stands for all that it adds."""
     reading_keys: ClassVar[tuple[str, ...]] = ()
     """The fields that say how a file is read, which `predict` and `evaluate` may change."""
     infers_last: ClassVar[bool] = False
@@ -80,8 +84,9 @@ class Problem(Entry):
     validation_fraction: Fraction = 0.2
     test_fraction: Fraction = 0.0
     train_on_validation: bool = False
-    drop_duplicates: bool = False  # the training examples whose inputs another split has too
-    features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    drop_duplicates: bool = False
+    """Whether to drop the training examples whose inputs are also in another split."""
+    features: dict[str, JsonObject] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         given, self.features = self.features, {}
@@ -96,20 +101,20 @@ class Problem(Entry):
 
     @abstractmethod
     def open(self) -> Source:
-        """Find the data, without TensorFlow."""
+        """Find the data and describe it, without importing TensorFlow."""
 
     def declared(self) -> Features:
-        """The features' types, for choosing and checking a model. Override it if `open` is slow."""
+        """Return the features, to choose and check a model. Override it if `open` is slow."""
         return self.open().features
 
     @classmethod
-    def infer(cls, values: Mapping[str, Any]) -> dict[str, Any] | None:
-        """For `tpuexp init`: its config, spelled out, if `values["path"]` is its kind of data."""
+    def infer(cls, values: JsonObject) -> JsonObject | None:
+        """Return a full config for `tpuexp init`, if `values["path"]` is its kind of data."""
         return None
 
-    def settings_by_feature(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """What `problem.features` says of each of `names`. Any other name in it is refused."""
-        found: dict[str, dict[str, Any]] = {}
+    def settings_by_feature(self, names: Sequence[str]) -> dict[str, JsonObject]:
+        """Return the settings in `problem.features` by name, and refuse any not in `names`."""
+        found: dict[str, JsonObject] = {}
         for given, settings in self.features.items():
             name = same_name(given, names)
             if name is None:
@@ -121,24 +126,24 @@ class Problem(Entry):
         return found
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
-        """New examples for a trained run, as a `test` split that has that run's features."""
+        """Open new examples for a trained run, as a `test` split with that run's features."""
         raise UserError(
             f"Problem {self.name} reads no data but its own.",
             "Leave the path out, or name a split with --split.",
         )
 
-    def cleaned(self, features: Features, name: str, value: Any) -> Any:
-        """A request's value for an input, as it would have read that in its own data."""
+    def cleaned(self, features: Features, name: str, value: object) -> object:
+        """Clean an input's value from a request, in the way that it cleans its own data."""
         return value
 
     def cleaned_in_graph(self, features: Features, name: str, raw: Tensor) -> Tensor:
-        """The same for a batch in a SavedModel, before the input's `parse_raw`."""
+        """Do what `cleaned` does for a batch in a SavedModel, before the input's `parse_raw`."""
         return raw
 
     def stratified(
         self, labels: Sequence[Hashable], *, validation: bool = True, test: bool = True
     ) -> dict[str, list[int]]:
-        """The positions in each split, seeded and stratified. Turn off a split the data brings."""
+        """Return each split's positions in `labels`. Turn off a split that the data has already."""
         fractions = {
             "validation": self.validation_fraction if validation else 0.0,
             "test": self.test_fraction if test else 0.0,
@@ -149,12 +154,14 @@ class Problem(Entry):
 def stratified_split(
     labels: Sequence[Hashable], fractions: Mapping[str, float], seed: int
 ) -> dict[str, list[int]]:
-    """Hold out each fraction of every class; the rest is `train`, which keeps every class.
+    """Hold out each fraction of every class. The rest is `train`, which keeps every class.
 
     scikit-learn's splitter refuses a class of one, which real folders have. Held-out positions
     come sorted. Training positions come shuffled, as a shuffle buffer cannot undo a class order.
     """
-    shuffled = sorted(range(len(labels)), key=lambda position: _lot(seed, "split", position))
+    shuffled = sorted(
+        range(len(labels)), key=lambda position: _shuffle_key(seed, "split", position)
+    )
     remaining: dict[Hashable, list[int]] = defaultdict(list)
     for position in shuffled:
         remaining[labels[position]].append(position)
@@ -169,11 +176,12 @@ def stratified_split(
             remaining[label].pop() for label, count in counts.items() for _ in range(count)
         )
     train = [position for members in remaining.values() for position in members]
-    return {"train": sorted(train, key=lambda position: _lot(seed, "order", position)), **held_out}
+    train.sort(key=lambda position: _shuffle_key(seed, "order", position))
+    return {"train": train, **held_out}
 
 
-def _lot(seed: int, purpose: str, position: int) -> bytes:
-    # A hash, since no library promises to keep its shuffle the same between versions.
+def _shuffle_key(seed: int, purpose: str, position: int) -> bytes:
+    # It is a hash, since no library promises to keep its shuffle the same between versions.
     return hashlib.blake2b(f"{seed}:{purpose}:{position}".encode(), digest_size=8).digest()
 
 

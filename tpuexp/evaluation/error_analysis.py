@@ -36,7 +36,7 @@ _MAX_SERIES_ROWS = 400
 def analyze_errors(batches: Iterable[BatchPredictions], split: Split) -> dict[str, JsonObject]:
     """Return the error analysis of each output, as a run stores it in findings.json."""
     outputs = islice(split.features.outputs.items(), _MAX_OUTPUTS)
-    accumulators = {name: accumulator_for(feature, split.examples) for name, feature in outputs}
+    accumulators = {name: _accumulator_for(feature, split.examples) for name, feature in outputs}
     start = 0
     for batch in batches:
         positions = start + np.arange(len(batch.ids))
@@ -225,25 +225,20 @@ class NumberAccumulator(Accumulator):
         mean_errors = errors.sum(axis=1) / np.maximum(is_known.sum(axis=1), 1)
 
         def example(row: int) -> JsonObject:
-            formatted = {
-                "truth": _format_numbers(truth[row]),
-                "predicted": _format_numbers(predicted[row]),
-            }
-            return formatted | {"error": float(mean_errors[row])}
+            true, guess = _format_numbers(truth[row]), _format_numbers(predicted[row])
+            return {"truth": true, "predicted": guess, "error": float(mean_errors[row])}
 
         self._keep_worst(rows, mean_errors, example)
 
     def result(self) -> JsonObject:
-        series = {
-            "kind": "series",
-            "stretch": self._series,
-            "error_by_step": (self._sums[0] / np.maximum(self._sums[1], 1)).tolist(),
-        }
-        plain = {"kind": "numbers", "points": self._points, "mistakes": self._mistakes}
-        return plain | (series if self._feature.is_series else {})
+        analysis = {"kind": "numbers", "points": self._points, "mistakes": self._mistakes}
+        if not self._feature.is_series:
+            return analysis
+        by_step = (self._sums[0] / np.maximum(self._sums[1], 1)).tolist()
+        return analysis | {"kind": "series", "stretch": self._series, "error_by_step": by_step}
 
 
-def accumulator_for(feature: OutputFeature, examples: int) -> Accumulator:
+def _accumulator_for(feature: OutputFeature, examples: int) -> Accumulator:
     if feature.class_counts():
         return ClassAccumulator(feature)
     is_numeric = type(feature).numbers is not OutputFeature.numbers

@@ -54,9 +54,10 @@ class Network:
     def __init__(self, spec: NetworkSpec, seed: int) -> None:
         self.spec, self.features = spec, spec.features
         with building_layers(seed, spec.precision):
-            self._build(spec, spec.features)
+            self._build()
 
-    def _build(self, spec: NetworkSpec, features: Features) -> None:
+    def _build(self) -> None:
+        spec, features = self.spec, self.features
         graph = _Graph(spec)
         representation = graph.dropout(_build_body(spec, graph))
         scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
@@ -230,7 +231,7 @@ class _Graph:
     def __init__(self, spec: NetworkSpec) -> None:
         self._spec = spec
         self.features = spec.features
-        self.inputs = _input_tensors(self.features)
+        self.inputs: Mapping[str, Tensor] = _input_tensors(self.features)
         self.memory: Memory | None = None
         self.cuts: dict[str, Tensor] = {}  # The output of each input's frozen part.
         self.dropouts: list[keras.layers.Dropout] = []

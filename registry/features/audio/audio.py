@@ -14,19 +14,10 @@ from tpuexp import Graph, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, tf
+from .. import statistics as stats
 from ..sequence.encoders import Encoder, SequentialInput
-from ..statistics import (
-    Lengths,
-    Moments,
-    count_lengths,
-    length_quantile,
-    merge_lengths,
-    merge_moments,
-    moments_of,
-    standard_deviations,
-    truncated_share,
-    truncation_note,
-)
+from ..statistics import Lengths, Moments
+from ..vocabulary import merge_counts
 
 _DEFAULT_RATE = 16_000
 _FRAME_RATE = 100
@@ -59,7 +50,8 @@ class Audio(SequentialInput):
         return (round((self.seconds or _MAX_DEFAULT_SECONDS) * _FRAME_RATE), self.bands + 1)
 
     def describe(self) -> str:
-        return f"up to {self.seconds:g} s at {self.sample_rate:,} Hz{truncation_note(self.cut)}"
+        note = stats.truncation_note(self.cut)
+        return f"up to {self.seconds:g} s at {self.sample_rate:,} Hz{note}"
 
     def store(self, value: object) -> bytes:
         from .spectrogram import spectrogram
@@ -92,17 +84,18 @@ class Audio(SequentialInput):
     def summarize(self, stored: pa.Array) -> _Summary:
         clips = [np.frombuffer(clip, "<f2").reshape(-1, self.bands) for clip in stored.to_pylist()]
         frames = np.concatenate(clips).astype(np.float64)
-        return moments_of(frames), count_lengths([len(clip) for clip in clips])
+        return stats.moments_of(frames), stats.count_lengths([len(clip) for clip in clips])
 
     def merge(self, summary: _Summary, other: _Summary) -> _Summary:
-        return merge_moments(summary[0], other[0]), merge_lengths(summary[1], other[1])
+        return stats.merge_moments(summary[0], other[0]), merge_counts(summary[1], other[1])
 
     def fit(self, summary: _Summary) -> Self:
         moments, lengths = summary
-        usual = min(max(length_quantile(lengths, 0.99) / _FRAME_RATE, 0.05), _MAX_DEFAULT_SECONDS)
-        fitted = replace(self, seconds=self.seconds or usual, means=moments[1])
-        cut = truncated_share(lengths, fitted.shape[0])
-        return replace(fitted, deviations=standard_deviations(moments), cut=cut)
+        usual = max(stats.length_quantile(lengths, 0.99) / _FRAME_RATE, 0.05)
+        seconds = self.seconds or min(usual, _MAX_DEFAULT_SECONDS)
+        fitted = replace(self, seconds=seconds, means=moments[1])
+        cut = stats.truncated_share(lengths, fitted.shape[0])
+        return replace(fitted, deviations=stats.standard_deviations(moments), cut=cut)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         count, size = self.shape[0], 2 * self.bands

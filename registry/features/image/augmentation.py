@@ -20,10 +20,10 @@ from ...lazy import ops, tf
 if TYPE_CHECKING:
     from tpuexp.config.hparams import Augmentation
 
-_MAX_LOG_STRETCH = math.log(4 / 3)
 Drawn = dict[str, Tensor]
 
 LUMA = (0.299, 0.587, 0.114)
+_MAX_LOG_STRETCH = math.log(4 / 3)
 
 
 def draw(settings: Augmentation, side: int, uniform: Callable[[int], tf.Tensor]) -> Drawn:
@@ -104,12 +104,12 @@ def augment(images: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Te
     drawn = draw(settings, side, lambda rows: tf.random.stateless_uniform([rows, count], seed))
     for axis, name in ((2, "horizontal"), (1, "vertical")):
         if settings.flip in (name, "both"):
-            is_flipped = per_image(drawn["flips"][:, axis - 1])
+            is_flipped = _per_image(drawn["flips"][:, axis - 1])
             images = tf.where(is_flipped, tf.reverse(images, [axis]), images)
     if (to_source := drawn.get("turn", drawn.get("crop"))) is not None:
         images = _resample(images, to_source)
     if "color" in drawn:
-        images = _recolor(images, *map(per_image, tf.unstack(drawn["color"], axis=1)))
+        images = _recolor(images, drawn["color"])
     return images
 
 
@@ -118,7 +118,7 @@ def mix(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Apply mixup or cutmix, and also return each image's share in the result."""
     drawn = draw_mixing(settings, images.shape[1], seed, images.shape[0])
-    return blend_images(images, others, drawn), drawn["share"]
+    return _blend_images(images, others, drawn), drawn["share"]
 
 
 def _resample(images: tf.Tensor, to_source: tf.Tensor) -> tf.Tensor:
@@ -133,9 +133,8 @@ def _resample(images: tf.Tensor, to_source: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(moved, images.shape)
 
 
-def _recolor(
-    images: tf.Tensor, brightness: tf.Tensor, contrast: tf.Tensor, saturation: tf.Tensor
-) -> tf.Tensor:
+def _recolor(images: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    brightness, contrast, saturation = map(_per_image, tf.unstack(factors, axis=1))
     if images.shape[-1] == 3:
         grey = tf.reduce_sum(images * LUMA, axis=-1, keepdims=True)
         images = grey + saturation * (images - grey)
@@ -145,6 +144,8 @@ def _recolor(
 
 @dataclass(frozen=True)
 class ImagesInStep:
+    """The `StepTransform` of images, which reach the step as uint8."""
+
     side: int
     parse: Callable[[Tensor], Tensor]
 
@@ -162,28 +163,28 @@ class ImagesInStep:
             images = ops.einsum("xc,bycd->byxd", weights, images)
         if "flips" in drawn:
             for axis in (1, 2):
-                is_flipped = per_image(drawn["flips"][:, axis - 1])
+                is_flipped = _per_image(drawn["flips"][:, axis - 1])
                 images = ops.where(is_flipped, ops.flip(images, axis), images)
         if "crop" in drawn:
             images = _crop(images, drawn["crop"])
         if "turn" in drawn:
             images = _rotate(images, drawn["turn"])
         if "color" in drawn:
-            images = _recolor_in_step(images, *(per_image(drawn["color"][:, n]) for n in range(3)))
+            images = _recolor_in_step(images, drawn["color"])
         return images
 
     def mix(self, values: Tensor, others: Tensor, drawn: Drawn) -> Tensor:
-        return blend_images(values, others, drawn)
+        return _blend_images(values, others, drawn)
 
 
-def blend_images(images: Tensor, others: Tensor, drawn: Drawn) -> Tensor:
+def _blend_images(images: Tensor, others: Tensor, drawn: Drawn) -> Tensor:
     """It uses only operators, so that it serves the input pipeline as well."""
     patch = drawn["rows"][:, :, None, None] * drawn["columns"][:, None, :, None]
-    kept = per_image(drawn["blend"]) * (1 - patch)
+    kept = _per_image(drawn["blend"]) * (1 - patch)
     return kept * images + (1 - kept) * others
 
 
-def per_image(values: Tensor) -> Tensor:
+def _per_image(values: Tensor) -> Tensor:
     """Reshape one value for each image so that it broadcasts over the pixels."""
     return values[:, None, None, None]
 
@@ -236,9 +237,8 @@ def _reflect(position: Tensor, side: int) -> Tensor:
     return ops.clip(ops.minimum(folded, 2 * side - folded) - 0.5, 0, side - 1)
 
 
-def _recolor_in_step(
-    images: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor
-) -> Tensor:
+def _recolor_in_step(images: Tensor, factors: Tensor) -> Tensor:
+    brightness, contrast, saturation = (_per_image(factors[:, n]) for n in range(3))
     if images.shape[-1] == 3:
         grey = ops.sum(images * np.array(LUMA, np.float32), axis=-1, keepdims=True)
         images = grey + saturation * (images - grey)

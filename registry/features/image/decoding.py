@@ -127,7 +127,6 @@ def _resize(image: Image.Image, size: int, resize: str) -> Image.Image:
         return image.resize((size, size), _FILTER)
     width, height = (max(round(side * size / max(image.size)), 1) for side in image.size)
     canvas = Image.new(image.mode, (size, size))
-    canvas.paste(
-        image.resize((width, height), _FILTER), ((size - width) // 2, (size - height) // 2)
-    )
+    corner = (size - width) // 2, (size - height) // 2
+    canvas.paste(image.resize((width, height), _FILTER), corner)
     return canvas

@@ -63,9 +63,8 @@ def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
 def _decode_on_white(content: tf.Tensor) -> tf.Tensor:
     image = tf.io.decode_image(content, 0, expand_animations=False)
     # Which channels are red, green, blue and alpha. An opaque channel is appended to the image.
-    order = tf.gather(
-        [[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]], tf.shape(image)[2] - 1
-    )
+    orders = [[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]]
+    order = tf.gather(orders, tf.shape(image)[2] - 1)
     padded = tf.pad(tf.cast(image, tf.float32), [[0, 0], [0, 0], [0, 1]], constant_values=255.0)
     colour, alpha = tf.split(tf.gather(padded, order, axis=2), [3, 1], axis=2)
     return tf.round(255 + (colour - 255) * alpha / 255)

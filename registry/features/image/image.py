@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Interval
@@ -14,12 +14,9 @@ from tpuexp import Graph, InputFeature, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, tf
-from .augmentation import ImagesInStep, augment, mix
+from . import augmentation
+from .augmentation import ImagesInStep
 from .decoding_ops import decode_photos
-
-if TYPE_CHECKING:
-    from tpuexp.config.hparams import Augmentation
-
 
 Resize = Literal["crop", "pad", "stretch"]
 ImageSize = Annotated[int, Interval(ge=4, le=2048)]
@@ -35,6 +32,8 @@ class Image(InputFeature):
     stored_as = "string"
     is_picture = True
     raw_type = "file"
+    augment = staticmethod(augmentation.augment)
+    mix = staticmethod(augmentation.mix)
 
     size: ImageSize = DEFAULT_SIZE
     channels: Literal[1, 3] = 3
@@ -115,14 +114,6 @@ class Image(InputFeature):
 
     def resized(self, side: int) -> Self:
         return replace(self, size=side)
-
-    def augment(self, values: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Tensor:
-        return augment(values, settings, seed)
-
-    def mix(
-        self, values: tf.Tensor, others: tf.Tensor, settings: Augmentation, seed: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return mix(values, others, settings, seed)
 
     def step_transform(self) -> ImagesInStep:
         return ImagesInStep(self.size, self._decode)

@@ -73,6 +73,7 @@ class _Categorical:
 class CategoryInput(_Categorical, InputFeature):
     """One of a set of values. Rare and unseen ones share an id; a missing one has its own."""
 
+    shape = ()
     dtype = "int32"
     raw_type = "text"
     fitted_keys = ("values",)
@@ -83,10 +84,6 @@ class CategoryInput(_Categorical, InputFeature):
     min_count: Annotated[int, Ge(1)] | None = None
     max_values: Annotated[int, Ge(1)] = 20_000
     values: list[str] = field(default_factory=list)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return ()
 
     @property
     def id_count(self) -> int:
@@ -128,6 +125,7 @@ class Category(_Categorical, OutputFeature):
     metrics = dict.fromkeys(
         ("accuracy", "top5_accuracy", "macro_f1", "precision", "recall"), "maximize"
     )
+    default_loss = "cross_entropy"
     fitted_keys = ("classes", "names", "counts", "is_closed")
 
     classes: list[str] | list[int] = field(default_factory=list)
@@ -185,9 +183,6 @@ class Category(_Categorical, OutputFeature):
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         return layers.Dense(len(self.classes), dtype="float32")(representation)
 
-    def default_loss(self) -> str:
-        return "cross_entropy"
-
     def class_names(self) -> Collection[str]:
         return [str(name) for name in (*self.classes, *self.names)]
 
@@ -230,14 +225,11 @@ class Category(_Categorical, OutputFeature):
 class BinaryInput(_Categorical, InputFeature):
     """One of two values, given to the model as -1 or 1. A missing or other value is 0."""
 
+    shape = (1,)
     raw_type = "text"
     fitted_keys = ("values",)
 
     values: list[str] = field(default_factory=list)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (1,)
 
     def describe(self) -> str:
         return " or ".join(self.values)

@@ -19,18 +19,9 @@ from tpuexp import Graph, InputFeature, OutputFeature, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import keras, layers, ops, pa, tf
+from .. import statistics as stats
 from ..floats import as_floats, pack_rows, parse_rows, round_to_float32, standardize, unpack_rows
-from ..statistics import (
-    Moments,
-    Sketch,
-    bin_edges,
-    merge_moments,
-    merge_sketches,
-    moments_of,
-    quantiles,
-    sketch_of,
-    standard_deviations,
-)
+from ..statistics import Moments, Sketch
 
 _MAX_BINS = 128
 
@@ -46,6 +37,7 @@ class NumberInput(InputFeature):
     """A number, which the model gets centred and scaled, with a flag that says if it is known."""
 
     stored_as = "string"
+    shape = (2,)
     raw_type = "number"
     fitted_keys = ("median", "scale", "edges", "count", "blanks")
     network_keys = ("encoder", "bins", "width", "frequency")
@@ -60,10 +52,6 @@ class NumberInput(InputFeature):
     count: int = 0
     blanks: int = 0
     """The number of missing training values. The name is part of the data digest."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (2,)
 
     def describe(self) -> str:
         span = f"{self.edges[0]:,.7g} to {self.edges[-1]:,.7g}" if self.edges else "no values"
@@ -82,17 +70,17 @@ class NumberInput(InputFeature):
 
     def summarize(self, stored: pa.Array) -> _Summary:
         numbers, is_known = unpack_rows(stored).T
-        return sketch_of(numbers[is_known > 0]), int(np.sum(is_known == 0))
+        return stats.sketch_of(numbers[is_known > 0]), int(np.sum(is_known == 0))
 
     def merge(self, summary: _Summary, other: _Summary) -> _Summary:
-        return merge_sketches(summary[0], other[0]), summary[1] + other[1]
+        return stats.merge_sketches(summary[0], other[0]), summary[1] + other[1]
 
     def fit(self, summary: _Summary) -> Self:
         sketch, missing = summary
         if not sketch[0]:
             return replace(self, blanks=missing)
-        low, median, high = quantiles(sketch, [0.25, 0.5, 0.75])
-        edges = bin_edges(sketch, _MAX_BINS + 1)
+        low, median, high = stats.quantiles(sketch, [0.25, 0.5, 0.75])
+        edges = stats.bin_edges(sketch, _MAX_BINS + 1)
         # If most values are the same, the quartiles are too. The spread of the others serves then.
         scale = high - low or float(np.median(np.abs(np.array(edges) - median))) or 1.0
         count = round(sum(sketch[1]))
@@ -124,8 +112,22 @@ class NumberInput(InputFeature):
 
     @classmethod
     def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
+        """Columns with the same settings go through the same few layers."""
+        groups: dict[str, list[tuple[NumberInput, Tensor]]] = defaultdict(list)
+        for feature, value in values:
+            groups[repr(feature.network_settings())].append((feature, value))
         columns = sum(isinstance(f, NumberInput) for f in graph.features.inputs.values())
-        return encode_numbers(values, columns)
+        return [vector for group in groups.values() for vector in _encode_group(group, columns)]
+
+
+class ColumnMoments:
+    """Summarizes stored lists of numbers by the moments of each column."""
+
+    def summarize(self, stored: pa.Array) -> Moments:
+        return stats.moments_of(unpack_rows(stored))
+
+    def merge(self, summary: Moments, other: Moments) -> Moments:
+        return stats.merge_moments(summary, other)
 
 
 @dataclass(kw_only=True)
@@ -151,6 +153,7 @@ class Regression(OutputFeature):
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         return layers.Dense(len(self.means), dtype="float32")(representation)
 
+    @property
     def default_loss(self) -> str:
         return {"squared": "mse", "absolute": "mae", "huber": "huber"}[self.objective]
 
@@ -172,7 +175,7 @@ class Regression(OutputFeature):
 
 
 @register("number")
-class Number(Regression):
+class Number(ColumnMoments, Regression):
     """A number, predicted in the data's own units."""
 
     def describe(self) -> str:
@@ -185,14 +188,8 @@ class Number(Regression):
         numbers = _as_column(values)
         return None if numbers is None else pack_rows(numbers[:, None])
 
-    def summarize(self, stored: pa.Array) -> Moments:
-        return moments_of(unpack_rows(stored))
-
-    def merge(self, summary: Moments, other: Moments) -> Moments:
-        return merge_moments(summary, other)
-
     def fit(self, summary: Moments) -> Self:
-        return replace(self, means=summary[1], deviations=standard_deviations(summary))
+        return replace(self, means=summary[1], deviations=stats.standard_deviations(summary))
 
     def decode(self, scores: Array) -> Sequence[float]:
         numbers = round_to_float32(self.in_data_units(scores)[:, 0], self.deviations[0])
@@ -217,14 +214,6 @@ def _with_known_flags(numbers: Array) -> Array:
     return np.column_stack([np.nan_to_num(numbers), ~np.isnan(numbers)])
 
 
-def encode_numbers(values: Sequence[tuple[NumberInput, Tensor]], columns: int) -> list[Tensor]:
-    """Return the vectors of these inputs. `columns` counts the whole problem's number inputs."""
-    groups: dict[str, list[tuple[NumberInput, Tensor]]] = defaultdict(list)
-    for feature, value in values:
-        groups[repr(feature.network_settings())].append((feature, value))
-    return [vector for group in groups.values() for vector in _encode_group(group, columns)]
-
-
 def soft_clip(values: Tensor) -> Tensor:
     """Squash values into -3 to 3, so that no outlier swamps the network. Small ones stay."""
     values = ops.clip(values, -1e9, 1e9)
@@ -232,6 +221,7 @@ def soft_clip(values: Tensor) -> Tensor:
 
 
 def _encode_group(group: list[tuple[NumberInput, Tensor]], columns: int) -> list[Tensor]:
+    """Return the vectors of these inputs. `columns` counts the whole problem's number inputs."""
     features = [feature for feature, _ in group]
     pairs = ops.stack([value for _, value in group], axis=1)
     numbers = ops.clip(pairs[:, :, :1], -1e9, 1e9)
@@ -256,9 +246,8 @@ def _piecewise(numbers: Tensor, features: list[NumberInput], columns: int) -> Te
         slopes[row, : len(widths)] = 1 / widths
         offsets[row, : len(widths)] = -own[:-1] / widths - 0.5
     numbers = ops.repeat(numbers, slopes.shape[1], axis=2)
-    return ops.clip(
-        layers.Rescaling(slopes.tolist(), offsets.tolist(), dtype="float32")(numbers), -0.5, 0.5
-    )
+    progress = layers.Rescaling(slopes.tolist(), offsets.tolist(), dtype="float32")(numbers)
+    return ops.clip(progress, -0.5, 0.5)
 
 
 def _edges(feature: NumberInput, columns: int) -> Array:
@@ -284,6 +273,5 @@ def _dense_per_column(
 ) -> Tensor:
     initializer = keras.initializers.RandomNormal(stddev=stddev)
     shape = (values.shape[1], width)
-    return layers.EinsumDense("bci,cio->bco", shape, activation, kernel_initializer=initializer)(
-        values
-    )
+    dense = layers.EinsumDense("bci,cio->bco", shape, activation, kernel_initializer=initializer)
+    return dense(values)

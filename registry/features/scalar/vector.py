@@ -12,21 +12,15 @@ from annotated_types import Ge
 from tpuexp import Graph, InputFeature, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
-from ...lazy import layers, pa, tf
-from ..floats import (
-    as_float_list,
-    format_numbers,
-    parse_rows,
-    round_to_float32,
-    standardize,
-    unpack_rows,
-)
-from ..statistics import Moments, merge_moments, moments_of, standard_deviations
-from .number import Regression, soft_clip
+from ...lazy import layers, tf
+from .. import floats
+from .. import statistics as stats
+from ..statistics import Moments
+from .number import ColumnMoments, Regression, soft_clip
 
 
 @dataclass(kw_only=True)
-class _Vector:
+class _Vector(ColumnMoments):
     size: Annotated[int, Ge(1)] | None = None
     """By default, the size of the longest list in the training split."""
     means: list[float] = field(default_factory=lambda: [0.0])
@@ -36,23 +30,17 @@ class _Vector:
         return f"{self.size} numbers"
 
     def store(self, value: object) -> bytes:
-        numbers = as_float_list(value)
+        numbers = floats.as_float_list(value)
         if self.size and len(numbers) not in (0, self.size):
             raise UnusableValue(f"it has {len(numbers)} numbers, not {self.size}")
         return bytes(numbers.astype("<f8").tobytes())
 
     def shown(self, stored: bytes) -> str:
-        return format_numbers(np.frombuffer(stored, "<f8"))
-
-    def summarize(self, stored: pa.Array) -> Moments:
-        return moments_of(unpack_rows(stored))
-
-    def merge(self, summary: Moments, other: Moments) -> Moments:
-        return merge_moments(summary, other)
+        return floats.format_numbers(np.frombuffer(stored, "<f8"))
 
     def fit(self, summary: Moments) -> Self:
-        means = summary[1]
-        return replace(self, size=len(means), means=means, deviations=standard_deviations(summary))
+        means, deviations = summary[1], stats.standard_deviations(summary)
+        return replace(self, size=len(means), means=means, deviations=deviations)
 
 
 @register("vector")
@@ -72,11 +60,12 @@ class VectorInput(_Vector, InputFeature):
         return (self.size or 1,)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        return standardize(parse_rows(stored, self.shape[0]), self.means, self.deviations)[..., 0]
+        rows = floats.parse_rows(stored, self.shape[0])
+        return floats.standardize(rows, self.means, self.deviations)[..., 0]
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         rows = tf.ensure_shape(raw, [None, *self.shape])
-        return standardize(rows, self.means, self.deviations)[..., 0]
+        return floats.standardize(rows, self.means, self.deviations)[..., 0]
 
     def raw_of(self, stored: bytes) -> Array:
         numbers = np.frombuffer(stored, "<f8")[: self.shape[0]]
@@ -95,5 +84,5 @@ class Vector(_Vector, Regression):
     """A fixed number of numbers, predicted with spaces between them."""
 
     def decode(self, scores: Array) -> Sequence[str]:
-        rows = round_to_float32(self.in_data_units(scores), min(self.deviations)).tolist()
+        rows = floats.round_to_float32(self.in_data_units(scores), min(self.deviations)).tolist()
         return [" ".join(map(str, row)) for row in rows]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -12,28 +13,27 @@ from annotated_types import Ge, Interval
 from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
 from tpuexp.typing import Array, Tensor
 
-from ...lazy import layers, pa, tf
+from ...lazy import layers, tf
 from ..vocabulary import describe_values, natural_order
 from .tokens import (
     FIRST,
     UNKNOWN,
+    Separated,
     Tokenized,
     TokenSummary,
     join_items,
     join_tokens,
-    split_items,
     split_items_in_graph,
 )
 
 
 @dataclass(kw_only=True)
-class _Set(Tokenized):
+class _Set(Separated, Tokenized):
     """Parses to a multi-hot vector, followed by the number of members that training never saw."""
 
     stored_as: ClassVar[Literal["string", "int64", "float32"]] = "string"
     fitted_keys: ClassVar[tuple[str, ...]] = ("vocabulary",)
 
-    separator: str = "space"
     max_tokens: Annotated[int, Ge(1)] = 5000
 
     @property
@@ -42,9 +42,6 @@ class _Set(Tokenized):
 
     def describe(self) -> str:
         return describe_values(self.vocabulary, "member")
-
-    def tokenize(self, values: Iterable[object]) -> pa.Array:
-        return split_items(values, self.separator)
 
     def detokenize(self, tokens: list[str]) -> str:
         return join_items(sorted(set(tokens), key=natural_order), self.separator)
@@ -85,6 +82,7 @@ class Set(_Set, OutputFeature):
     """Any number of labels at once. An empty cell is the empty set."""
 
     metrics = dict.fromkeys(("micro_f1", "macro_f1", "jaccard", "accuracy"), "maximize")
+    default_loss = "binary_cross_entropy"
     network_keys = ("threshold",)
 
     threshold: Annotated[float, Interval(gt=0, lt=1)] = 0.5
@@ -107,22 +105,15 @@ class Set(_Set, OutputFeature):
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
         positions = tf.broadcast_to(tf.range(len(self.vocabulary)), tf.shape(scores))
-        return join_tokens(
-            self.vocabulary, positions, scores > self.logit_threshold, self.separator
-        )
+        is_chosen = scores > self.logit_threshold
+        return join_tokens(self.vocabulary, positions, is_chosen, self.separator)
 
     def explain(self) -> str:
         return "The labels are those of `vocabulary` whose probability is above `threshold`."
 
-    def default_loss(self) -> str:
-        return "binary_cross_entropy"
-
     def decode(self, scores: Array) -> Sequence[str]:
-        chosen = (
-            [self.vocabulary[at] for at in np.flatnonzero(row)]
-            for row in scores > self.logit_threshold
-        )
-        return [join_items(labels, self.separator) for labels in chosen]
+        chosen = (compress(self.vocabulary, row) for row in scores > self.logit_threshold)
+        return [join_items(list(labels), self.separator) for labels in chosen]
 
     def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
         columns = np.exp(-np.logaddexp(0, -scores.astype(np.float64))).T.tolist()

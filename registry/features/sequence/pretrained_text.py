@@ -17,15 +17,9 @@ from tpuexp.typing import Tensor
 
 from ...lazy import pa, pc, tf
 from ...models.hub_presets import import_extra
-from ..statistics import (
-    Lengths,
-    count_lengths,
-    length_quantile,
-    merge_lengths,
-    truncated_share,
-    truncation_note,
-)
-from ..vocabulary import as_texts
+from .. import statistics as stats
+from ..statistics import Lengths
+from ..vocabulary import as_texts, merge_counts
 
 if TYPE_CHECKING:
     import tokenizers
@@ -52,20 +46,18 @@ class PretrainedText(InputFeature):
 
     @classmethod
     def for_tokenizer(cls, tokenizer_json: bytes, positions: int, length: int | None) -> Self:
-        packed, longest = (
-            base64.b64encode(zlib.compress(tokenizer_json)),
-            positions - _SPECIAL_TOKENS,
-        )
+        longest = positions - _SPECIAL_TOKENS
         if length and length > longest:
             raise ConfigError(f"This backbone reads at most {longest} tokens, not {length}.")
-        return cls(length=length, longest=longest, tokenizer=packed.decode())
+        packed = base64.b64encode(zlib.compress(tokenizer_json)).decode()
+        return cls(length=length, longest=longest, tokenizer=packed)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return ((self.length or self.longest) + _SPECIAL_TOKENS,)
 
     def describe(self) -> str:
-        return f"up to {self.length} of the backbone's tokens{truncation_note(self.cut)}"
+        return f"up to {self.length} of the backbone's tokens{stats.truncation_note(self.cut)}"
 
     def store(self, value: object) -> bytes:
         return self._tokenize([value])[0]
@@ -91,19 +83,18 @@ class PretrainedText(InputFeature):
         )
 
     def shown(self, stored: bytes) -> str:
-        return str(
-            _load_tokenizer(self.tokenizer).decode((np.frombuffer(stored, "<i4") - 1).tolist())
-        )
+        ids = np.frombuffer(stored, "<i4") - 1
+        return str(_load_tokenizer(self.tokenizer).decode(ids.tolist()))
 
     def summarize(self, stored: pa.Array) -> Lengths:
-        return count_lengths(pc.binary_length(stored).to_numpy() // 4 - _SPECIAL_TOKENS)
+        return stats.count_lengths(pc.binary_length(stored).to_numpy() // 4 - _SPECIAL_TOKENS)
 
     def merge(self, summary: Lengths, other: Lengths) -> Lengths:
-        return merge_lengths(summary, other)
+        return merge_counts(summary, other)
 
     def fit(self, summary: Lengths) -> Self:
-        length = self.length or min(length_quantile(summary, 0.99), self.longest)
-        return replace(self, length=length, cut=truncated_share(summary, length))
+        length = self.length or min(stats.length_quantile(summary, 0.99), self.longest)
+        return replace(self, length=length, cut=stats.truncated_share(summary, length))
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         """A truncated text keeps its end token."""

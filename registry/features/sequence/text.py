@@ -20,28 +20,16 @@ from .tokens import (
     LONG_NUMBER,
     PADDING,
     WORD,
+    Separated,
     TokenSequence,
     TokenSummary,
-    join_items,
     join_tokens,
-    split_items,
     split_items_in_graph,
     split_text,
     split_text_in_graph,
 )
 
 _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
-
-
-@dataclass(kw_only=True)
-class _Separated:
-    separator: str = "space"
-
-    def tokenize(self, values: Iterable[object]) -> pa.Array:
-        return split_items(values, self.separator)
-
-    def detokenize(self, tokens: list[str]) -> str:
-        return join_items(tokens, self.separator)
 
 
 @dataclass(kw_only=True)
@@ -62,7 +50,7 @@ class _TokensInput(TokenSequence, SequentialInput):
 
 
 @register("sequence")
-class SequenceInput(_Separated, _TokensInput):
+class SequenceInput(Separated, _TokensInput):
     """Symbols in order, taken as they are written."""
 
     raw_type = "items"
@@ -110,6 +98,7 @@ class TokensOutput(TokenSequence, GeneratedFeature):
     stored_as = "string"
     dtype = "int32"
     metrics = dict.fromkeys(("sequence_accuracy", "token_accuracy"), "maximize")
+    default_loss = "token_cross_entropy"
     fitted_keys = ("vocabulary", "cut", "mean_length")
     network_keys = tuple(_DECODER)
 
@@ -146,14 +135,9 @@ class TokensOutput(TokenSequence, GeneratedFeature):
         decoder = generated._keras_history.operation  # Keras has no public way back to a layer.
         return decoder.teacher_forced(*decoder.input, targets, dropout)
 
-    def default_loss(self) -> str:
-        return "token_cross_entropy"
-
     def decode(self, scores: Array) -> Sequence[str]:
-        rows = (takewhile(lambda number: number >= FIRST, row) for row in scores.tolist())
-        return [
-            self.detokenize([self.vocabulary[number - FIRST] for number in row]) for row in rows
-        ]
+        rows = (takewhile(lambda token: token >= FIRST, row) for row in scores.tolist())
+        return [self.detokenize([self.vocabulary[token - FIRST] for token in row]) for row in rows]
 
     def explain(self) -> str:
         return f"The tokens that were written. {self.id_explanation}"
@@ -164,7 +148,7 @@ class TokensOutput(TokenSequence, GeneratedFeature):
 
 
 @register("sequence")
-class SequenceOutput(_Separated, TokensOutput):
+class SequenceOutput(Separated, TokensOutput):
     """Symbols in order, generated one by one by a Transformer decoder."""
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:

@@ -13,29 +13,11 @@ from tpuexp import ConfigError, Graph, Names, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, pc, tf
-from ..floats import (
-    as_float_list,
-    as_floats,
-    format_numbers,
-    pack_rows,
-    parse_rows,
-    round_to_float32,
-    standardize,
-    unpack_rows,
-)
+from .. import floats
+from .. import statistics as stats
 from ..scalar.number import Regression, soft_clip
-from ..statistics import (
-    Lengths,
-    Moments,
-    count_lengths,
-    length_quantile,
-    merge_lengths,
-    merge_moments,
-    moments_of,
-    standard_deviations,
-    truncated_share,
-    truncation_note,
-)
+from ..statistics import Lengths, Moments
+from ..vocabulary import merge_counts
 from .encoders import Encoder, SequentialInput
 
 _MAX_DEFAULT_LENGTH = 2048
@@ -53,39 +35,40 @@ class _Series:
 
     def describe(self) -> str:
         steps = "1 step" if self.length == 1 else f"{self.length} steps"
-        return steps + truncation_note(self.cut)
+        return steps + stats.truncation_note(self.cut)
 
     def _in_stored_order(self, numbers: Array) -> Array:
         return numbers
 
     def store(self, value: object) -> bytes:
-        return bytes(self._in_stored_order(as_float_list(value)).astype("<f8").tobytes())
+        return bytes(self._in_stored_order(floats.as_float_list(value)).astype("<f8").tobytes())
 
     def store_all(self, values: pa.Array) -> pa.Array | None:
         size = getattr(getattr(values, "type", None), "list_size", None)
         if not size or values.null_count:
             return None
-        return pack_rows(self._in_stored_order(as_floats(values.flatten()).reshape(-1, size)))
+        rows = floats.as_floats(values.flatten()).reshape(-1, size)
+        return floats.pack_rows(self._in_stored_order(rows))
 
     def summarize(self, stored: pa.Array) -> _Summary:
-        rows = unpack_rows(stored)
-        centred = rows - np.array(moments_of(rows.T)[1])[:, None]
-        lengths = count_lengths(pc.binary_length(stored).to_numpy() // 8)
+        rows = floats.unpack_rows(stored)
+        centred = rows - np.array(stats.moments_of(rows.T)[1])[:, None]
+        lengths = stats.count_lengths(pc.binary_length(stored).to_numpy() // 8)
         products = np.zeros(2)
         if rows.shape[1] > 2:
-            latest = rows[:, :2] - np.array(moments_of(rows[:, 1:].T)[1])[:, None]
+            latest = rows[:, :2] - np.array(stats.moments_of(rows[:, 1:].T)[1])[:, None]
             latest = latest[~np.isnan(latest).any(axis=1)]
             products = latest[:, 1] @ latest
-        moments = moments_of(np.column_stack([rows.ravel(), centred.ravel()]))
+        moments = stats.moments_of(np.column_stack([rows.ravel(), centred.ravel()]))
         return moments, lengths, products.tolist()
 
     def merge(self, summary: _Summary, other: _Summary) -> _Summary:
-        moments, lengths = merge_moments(summary[0], other[0]), merge_lengths(summary[1], other[1])
-        return moments, lengths, np.add(summary[2], other[2]).tolist()
+        moments = stats.merge_moments(summary[0], other[0])
+        return moments, merge_counts(summary[1], other[1]), np.add(summary[2], other[2]).tolist()
 
     def _with_length(self, lengths: Lengths) -> Self:
-        length = self.length or min(length_quantile(lengths, 0.999), _MAX_DEFAULT_LENGTH)
-        return replace(self, length=length, cut=truncated_share(lengths, length))
+        length = self.length or min(stats.length_quantile(lengths, 0.999), _MAX_DEFAULT_LENGTH)
+        return replace(self, length=length, cut=stats.truncated_share(lengths, length))
 
 
 @register("timeseries")
@@ -118,23 +101,24 @@ class TimeseriesInput(_Series, SequentialInput):
 
     def shown(self, stored: bytes) -> str:
         latest_first = np.frombuffer(stored, "<f8")
-        text = format_numbers(latest_first[:24][::-1])
+        text = floats.format_numbers(latest_first[:24][::-1])
         return f"... {text}" if len(latest_first) > 24 else text
 
     def fit(self, summary: _Summary) -> Self:
         moments, lengths, (covariance, variance) = summary
-        overall, within = standard_deviations(moments)
+        overall, within = stats.standard_deviations(moments)
         fitted = replace(self, mean=moments[1][0], deviation=overall, is_even=len(lengths) == 1)
         persistence = min(max(covariance / variance, 0.0), 1.5) if variance else 0.0
         fitted = replace(fitted, persistence=persistence)
         return replace(fitted._with_length(lengths), swing=min(within / overall, 1.0))
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        return standardize(parse_rows(stored, self.shape[0]), self.mean, self.deviation)
+        rows = floats.parse_rows(stored, self.shape[0])
+        return floats.standardize(rows, self.mean, self.deviation)
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         filled = tf.pad(raw[:, ::-1], [[0, 0], [0, self.shape[0]]], constant_values=np.nan)
-        return standardize(filled[:, : self.shape[0]], self.mean, self.deviation)
+        return floats.standardize(filled[:, : self.shape[0]], self.mean, self.deviation)
 
     def raw_of(self, stored: bytes) -> Array:
         return np.frombuffer(stored, "<f8")[::-1]
@@ -186,11 +170,8 @@ class Timeseries(_Series, Regression):
         moments, lengths, _ = summary
         fitted = self._with_length(lengths)
         steps = fitted.length or 1
-        return replace(
-            fitted,
-            means=moments[1][:1] * steps,
-            deviations=standard_deviations(moments)[:1] * steps,
-        )
+        mean, deviation = moments[1][0], stats.standard_deviations(moments)[0]
+        return replace(fitted, means=[mean] * steps, deviations=[deviation] * steps)
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         if self.continues is None:
@@ -211,5 +192,5 @@ class Timeseries(_Series, Regression):
         return to_output_scale(level + (residuals[:, :1] * past.persistence + change) * past.swing)
 
     def decode(self, scores: Array) -> Sequence[object]:
-        rows = round_to_float32(self.in_data_units(scores), self.deviations[0]).tolist()
+        rows = floats.round_to_float32(self.in_data_units(scores), self.deviations[0]).tolist()
         return [row[0] if len(row) == 1 else " ".join(map(str, row)) for row in rows]

@@ -21,14 +21,8 @@ from annotated_types import Ge
 from tpuexp.typing import Array
 
 from ...lazy import pa, pc, tf
-from ..statistics import (
-    Lengths,
-    count_lengths,
-    length_quantile,
-    merge_lengths,
-    truncated_share,
-    truncation_note,
-)
+from .. import statistics as stats
+from ..statistics import Lengths
 from ..vocabulary import Counts, as_text, as_texts, count_values, look_up, merge_counts, most_common
 
 PADDING, UNKNOWN, END, FIRST = range(4)  # Token ids. Those of the vocabulary start at FIRST.
@@ -78,10 +72,10 @@ class Tokenized(ABC):
         rows = pc.split_pattern(as_texts(stored), MARK)
         counts = count_values(rows.flatten())
         del counts[END_MARK]
-        return counts, count_lengths(rows.value_lengths().to_numpy() - 1)
+        return counts, stats.count_lengths(rows.value_lengths().to_numpy() - 1)
 
     def merge(self, summary: TokenSummary, other: TokenSummary) -> TokenSummary:
-        return merge_counts(summary[0], other[0]), merge_lengths(summary[1], other[1])
+        return merge_counts(summary[0], other[0]), merge_counts(summary[1], other[1])
 
     def fit(self, summary: TokenSummary) -> Self:
         return replace(self, vocabulary=most_common(summary[0], self.min_count, self.max_tokens))
@@ -117,15 +111,30 @@ class TokenSequence(Tokenized):
         return FIRST + len(self.vocabulary)
 
     def describe(self) -> str:
-        return f"up to {self.length} of {len(self.vocabulary):,} tokens{truncation_note(self.cut)}"
+        note = stats.truncation_note(self.cut)
+        return f"up to {self.length} of {len(self.vocabulary):,} tokens{note}"
 
     def fit(self, summary: TokenSummary) -> Self:
-        default = min(length_quantile(summary[1], self.covered_share), _MAX_DEFAULT_LENGTH)
+        default = min(stats.length_quantile(summary[1], self.covered_share), _MAX_DEFAULT_LENGTH)
         length = self.length or default
-        return replace(super().fit(summary), length=length, cut=truncated_share(summary[1], length))
+        cut = stats.truncated_share(summary[1], length)
+        return replace(super().fit(summary), length=length, cut=cut)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return self.token_ids(stored).to_tensor(shape=[None, *self.shape])
+
+
+@dataclass(kw_only=True)
+class Separated:
+    """Tokenizes a list, or text whose items have a separator between them."""
+
+    separator: str = "space"
+
+    def tokenize(self, values: Iterable[object]) -> pa.Array:
+        return split_items(values, self.separator)
+
+    def detokenize(self, tokens: list[str]) -> str:
+        return join_items(tokens, self.separator)
 
 
 def split_text(
