@@ -130,7 +130,7 @@ class OpenTable:
         parser = ColumnParser(self._problem, Conventions(), folder)
         for name, settings in self.schema.inputs.items():
             cells = self._profile.sample.text(name)
-            if settings["type"] in MEDIA_TYPES and cells.type == pa.string():
+            if self.schema.types[name] in MEDIA_TYPES and cells.type == pa.string():
                 paths = list(map(parser.path, cells.drop_null()[:_PATHS_CHECKED].to_pylist()))
                 if paths and not any(path.exists() for path in paths):
                     raise UserError(
@@ -138,15 +138,13 @@ class OpenTable:
                         "Give their folder with problem.media_root=FOLDER, or leave the column "
                         f'out with "problem.ignore=[{name}]".',
                     )
-                if settings["type"] == "audio":
+                if self.schema.types[name] == "audio":
                     settings.setdefault("sample_rate", rate_for(paths))
 
     def _declare_features(self) -> Features:
-        schema, profile = self.schema, self._profile
-        types = {name: s["type"] for name, s in (schema.inputs | schema.outputs).items()}
-        numeric = [
-            n for n in types if types[n] in CLASS_TYPES and profile.stats[n].non_numbers == {}
-        ]
+        schema, profile, types = self.schema, self._profile, self.schema.types
+        classes = [name for name in types if types[name] in CLASS_TYPES]
+        numeric = [name for name in classes if profile.stats[name].non_numbers == {}]
         conventions = Conventions.detect(profile.sample, types)
         return Features(
             inputs={name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
@@ -174,9 +172,9 @@ class OpenTable:
         elif split == "group":
             splitter = splitting.by_group(profile, column, fractions, seed)
             how = f"split by the groups in {column}"
-        elif split == "stratified" or (split != "random" and output.name in CLASS_TYPES):
+        elif split == "stratified" or (split != "random" and output.base_type in CLASS_TYPES):
             by = column if split == "stratified" and column else target
-            kind = output.name if by == target else self._type_of(by)
+            kind = output.base_type if by == target else self._type_of(by)
             splitter = splitting.stratified(by, kind, parser, fractions, seed)
             how = f"stratified by {by}"
         else:
@@ -186,7 +184,7 @@ class OpenTable:
         return splitter, how if any(fractions.values()) else ""
 
     def _only_date(self) -> str:
-        dates = [name for name, feature in self.features.inputs.items() if feature.name == "date"]
+        dates = [name for name in self.features.inputs if self.schema.types[name] == "date"]
         if len(dates) != 1:
             found = f"the dates {', '.join(dates)}" if dates else "no dates"
             message = f"problem.split=time needs problem.split_column: the table has {found}."
@@ -194,8 +192,9 @@ class OpenTable:
         return dates[0]
 
     def _type_of(self, name: str) -> str:
-        column = ColumnSample(self._profile, name, self._problem)
-        return str((self.schema.inputs.get(name) or column.infer().settings).get("type"))
+        if name in self.schema.inputs:
+            return self.schema.types[name]
+        return str(ColumnSample(self._profile, name, self._problem).infer().settings.get("type"))
 
 
 def open_new_rows(problem: Table, location: str, features: Features, *, labelled: bool) -> Source:

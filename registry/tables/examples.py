@@ -41,7 +41,7 @@ class TableExamples:
         has_ids = all(name in self._sources for name in features.id_columns)
         self.ids = features.id_columns if has_ids else ()
         self.labels = [name for name in features.outputs if self._has_values(name)]
-        self._types = {name: features.all[name].name for name in (*features.inputs, *self.labels)}
+        self._types = {n: features.all[n].base_type for n in (*features.inputs, *self.labels)}
 
     def drop_labels(self) -> None:
         self._types = {name: kind for name, kind in self._types.items() if name not in self.labels}

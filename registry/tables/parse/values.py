@@ -75,7 +75,7 @@ def clean_value(options: ReadOptions, features: Features, name: str, value: obje
     if not isinstance(value, str):
         return value
     cell = value.strip(SPACE)
-    if features.inputs[name].name in NUMERIC_TYPES:
+    if features.inputs[name].base_type in NUMERIC_TYPES:
         return _parse_float(options, features, name, cell)
     markers, exceptions = _markers_of(options, features, name)
     return None if ascii_lower(cell) in markers and cell not in exceptions else cell
@@ -99,7 +99,7 @@ def clean_in_graph(options: ReadOptions, features: Features, name: str, raw: Ten
 
 
 def _markers_of(options: ReadOptions, features: Features, name: str) -> tuple[list[str], list[str]]:
-    kind = features.inputs[name].name
+    kind = features.inputs[name].base_type
     numeric = kind == "date" or name in features.notes.get("numeric_classes", ())
     return ([""], []) if kind in _PROSE_TYPES else missing_markers(options, numeric=numeric)
 
@@ -114,7 +114,7 @@ def _numeric_markers(options: ReadOptions) -> list[float]:
 
 def _parse_float(options: ReadOptions, features: Features, name: str, cell: str) -> float | None:
     block = Block(pa.table({name: pa.array([cell or None], pa.string())}))
-    kind = features.inputs[name].name
+    kind = features.inputs[name].base_type
     try:
         (value,) = ColumnParser.of(features, options).floats(block, name, kind)
     except UserError as error:

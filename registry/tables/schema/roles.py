@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 
-from tpuexp import ConfigError, Features, UserError
+from tpuexp import ConfigError, Features, UserError, feature_type
 from tpuexp.typing import JsonObject
 
 from ...problems.row_splits import hash_indices
@@ -39,6 +40,20 @@ class Schema:
     unused: dict[str, str] = field(default_factory=dict)
     """The columns that inference left out, each with the reason."""
 
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """The type that each input and output is parsed as."""
+        inputs = {name: _base_type("input", given) for name, given in self.inputs.items()}
+        return inputs | {name: _base_type("output", given) for name, given in self.outputs.items()}
+
+
+def _base_type(role: Literal["input", "output"], settings: JsonObject) -> str:
+    """A plugin's type is parsed as the built-in type that it extends."""
+    try:
+        return str(feature_type(role, str(settings["type"])).base_type)
+    except ConfigError:  # Declaring the feature reports an unknown type, along with its key.
+        return str(settings["type"])
+
 
 def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaOverrides) -> Schema:
     column = partial(ColumnSample, profile, options=options)
@@ -46,7 +61,8 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
     def infer(name: str, **role: bool) -> Inferred:
         given = overrides.settings.get(name, {})
         if "type" in given:
-            suggested = column(name).settings_for(given["type"])
+            base_type = _base_type("output" if name in overrides.outputs else "input", given)
+            suggested = column(name).settings_for(base_type)
             return Inferred({"type": given["type"], **suggested, **given})
         inferred = column(name).infer(**role)
         return Inferred(inferred.settings | given) if inferred.settings else inferred
@@ -84,7 +100,7 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
 def leak_warnings(sample: Block, parser: ColumnParser, features: Features) -> Iterator[str]:
     """Yield a warning for each input that alone predicts a target almost perfectly."""
     rows = np.argsort(hash_indices(np.arange(len(sample.table))))[:_MAX_LEAK_ROWS]
-    types = {name: feature.name for name, feature in features.all.items()}
+    types = {name: feature.base_type for name, feature in features.all.items()}
 
     def as_numbers(name: str) -> Floats:
         if types[name] in NUMERIC_TYPES:
