@@ -100,7 +100,7 @@ class Recordings(Problem):
 
 def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name: str) -> Source:
     """Open the class folders under `root`, which messages call `name`."""
-    media = next(media for media in MEDIA if media.type_name == feature.name)
+    media = next(media for media in MEDIA if media.type_name == feature.base_type)
     files = list_files(root, media)
     unwrapped = strip_wrapper_folders(files)
     given = _given_splits(unwrapped) or {"train": unwrapped}
@@ -127,7 +127,7 @@ def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name
 
     label = Category(classes=sorted({*classes, *unseen}, key=natural_order))
     own = f", with its own {' and '.join(sorted(given, reverse=True))} split" if given else ""
-    features = Features({feature.name: feature}, {"label": label})
+    features = Features({feature.base_type: feature}, {"label": label})
     return Source(
         f"class folders in {name}{own}",
         media_fingerprint(files),

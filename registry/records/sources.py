@@ -71,7 +71,7 @@ def open_records(
     """Open the `files` of each split. A split that they lack is drawn from the training files."""
     fractions = fractions_of(problem, files)
     target, output = next(iter(features.outputs.items()))
-    by = target if output.name in ("binary", "category") else None
+    by = target if output.base_type in ("binary", "category") else None
     if any(fractions.values()):
         description += f", stratified by {by}" if by else ", split at random"
     reader, splitter = _Reader(features, features.all), _Splitter(fractions, problem.split_seed, by)
@@ -182,22 +182,22 @@ def _feature_value(
     `coding` may give the `names` that integers stand for, or the sample `rate` of audio.
     """
     if not values:
-        return values if feature.name == "set" else None
-    if "names" in coding and feature.name != "number" and isinstance(values[0], int):
+        return values if feature.base_type == "set" else None
+    if "names" in coding and feature.base_type != "number" and isinstance(values[0], int):
         names = coding["names"]  # a label that is withheld is -1
         values = [names[value].encode() for value in values if 0 <= value < len(names)]
         return _feature_value(values, feature, {})
-    if feature.name not in _ACCEPTED:  # a plugin's type
+    if feature.base_type not in _ACCEPTED:  # a plugin's type
         return values[0] if len(values) == 1 else values
-    alone, in_list, takes = _ACCEPTED[feature.name]
+    alone, in_list, takes = _ACCEPTED[feature.base_type]
     if len(values) == 1 and isinstance(values[0], alone):
-        if feature.name not in ("image", "audio") and is_binary(values[0]):
+        if feature.base_type not in ("image", "audio") and is_binary(values[0]):
             raise _TypeMismatch("no binary data")
         return values[0]
     if not isinstance(values[0], in_list):
         raise _TypeMismatch(takes)
     size = getattr(feature, "size", None)
-    if feature.name == "vector" and size not in (None, len(values)):
+    if feature.base_type == "vector" and size not in (None, len(values)):
         raise _TypeMismatch(f"{size:,} numbers here")
     return _as_wav(values, coding["rate"]) if "rate" in coding else values
 
