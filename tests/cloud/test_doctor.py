@@ -68,7 +68,7 @@ def test_a_conflict_exits_2_with_its_commands(packages, chip, words):
         ("tensorflow-tpu=2.19.1 jax=0.10.2 libtpu=0.0.42.1", 12, "cannot both", JAX_RECIPE),
     ],
 )
-def test_the_tpu_build_is_mended_as_this_python_allows(packages, python, what, fix):
+def test_the_tpu_build_is_fixed_as_this_python_allows(packages, python, what, fix):
     install(packages)
     setup = Setup(Installed(["site"]), (3, python), ["v5e"], None, TENSORFLOW_RECIPE, JAX_RECIPE)
     (conflict,) = setup.conflicts()

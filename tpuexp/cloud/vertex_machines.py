@@ -96,30 +96,22 @@ def choose_gpus(accelerator: str | None, number: int | None, machine: str | None
     return Gpus(kind, number, machine or fitting[0])
 
 
-_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
 TPUS: dict[str, JsonObject] = {
-    **{
-        f"v{n}-8": {"machineType": "cloud-tpu", "acceleratorType": f"TPU_V{n}"}
-        | {"acceleratorCount": 8}
-        for n in (2, 3)
-    },
-    **{
-        f"{name}-{chips}": {"machineType": f"{family}-{chips}t", "tpuTopology": topology}
-        for name, family in (("v5e", "ct5lp-hightpu"), ("v6e", "ct6e-standard"))
-        for chips, topology in _TOPOLOGIES.items()
-    },
+    "v2-8": {"machineType": "cloud-tpu", "acceleratorType": "TPU_V2", "acceleratorCount": 8},
+    "v3-8": {"machineType": "cloud-tpu", "acceleratorType": "TPU_V3", "acceleratorCount": 8},
+    "v5e-1": {"machineType": "ct5lp-hightpu-1t", "tpuTopology": "1x1"},
+    "v5e-4": {"machineType": "ct5lp-hightpu-4t", "tpuTopology": "2x2"},
+    "v5e-8": {"machineType": "ct5lp-hightpu-8t", "tpuTopology": "2x4"},
+    "v6e-1": {"machineType": "ct6e-standard-1t", "tpuTopology": "1x1"},
+    "v6e-4": {"machineType": "ct6e-standard-4t", "tpuTopology": "2x2"},
+    "v6e-8": {"machineType": "ct6e-standard-8t", "tpuTopology": "2x4"},
     "tpu7x-8": {"machineType": "tpu7x-standard-4t", "tpuTopology": "2x2x1"},
 }
 DEFAULT_MACHINE = "n1-standard-8"
 
 
 def machine_spec(
-    job: Submission,
-    machine: str | None,
-    tpu: str | None,
-    gpus: Gpus | None,
-    *,
-    is_tuning: bool,
+    job: Submission, machine: str | None, tpu: str | None, gpus: Gpus | None, *, is_tuning: bool
 ) -> JsonObject:
     """Return the workers' `MachineSpec`, and refuse one that the trainer would not use."""
     trainer = job.trainer

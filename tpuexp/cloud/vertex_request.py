@@ -85,11 +85,7 @@ def _output_url(job: Submission, bucket: str | None, name: str) -> str:
 
 
 def _job_spec(options: VertexOptions, arguments: list[str], out: str) -> JsonObject:
-    container: JsonObject = {
-        "imageUri": options.image,
-        "command": ["tpuexp"],
-        "args": arguments,
-    }
+    container: JsonObject = {"imageUri": options.image, "command": ["tpuexp"], "args": arguments}
     if (shared := os.environ.get(cache.VARIABLE, "")).startswith("gs://"):
         container["env"] = [{"name": cache.VARIABLE, "value": shared}]
     # The pools' order gives their roles: the chief, the other workers, the parameter servers.
@@ -116,23 +112,27 @@ def send(request: VertexRequest, endpoint: str) -> str:
     """Create the job, and return its resource name."""
     try:
         from google.api_core.exceptions import GoogleAPIError
+        from google.auth.credentials import AnonymousCredentials
         from google.auth.exceptions import GoogleAuthError
         from google.cloud import aiplatform_v1
+        from google.cloud.aiplatform_v1.services.job_service import JobServiceClient, transports
+        from google.protobuf.json_format import ParseError
     except ImportError as error:
         raise UserError(
             "Submitting to Vertex AI needs Google's client.",
             "In tpuexp's folder: pip install '.[vertex]'",
         ) from error
-    from google.protobuf.json_format import ParseError
-
     try:
         job = getattr(aiplatform_v1, request.kind).from_json(json.dumps(request.body))
     except ParseError as error:
         reason = first_line(error).rpartition("field: ")[2]
         raise UserError(f"Google's client refuses the request: {reason}") from error
     field = "custom_job" if request.kind == "CustomJob" else "hyperparameter_tuning_job"
+    # Credentials never travel unencrypted, so a plain endpoint is an emulator's.
+    credentials = AnonymousCredentials() if endpoint.startswith("http://") else None
     try:
-        create = getattr(_client(endpoint), f"create_{field}")
+        transport = transports.JobServiceRestTransport(host=endpoint, credentials=credentials)
+        create = getattr(JobServiceClient(transport=transport), f"create_{field}")
         return str(create({"parent": request.parent, field: job}, timeout=_TIMEOUT_SECONDS).name)
     except GoogleAuthError as error:
         raise UserError(
@@ -146,13 +146,3 @@ def send(request: VertexRequest, endpoint: str) -> str:
             f"No answer from {endpoint}: {first_line(error)}",
             "Before you submit again, check whether the job was created.",
         ) from error
-
-
-def _client(endpoint: str) -> object:
-    from google.auth.credentials import AnonymousCredentials
-    from google.cloud.aiplatform_v1.services.job_service import JobServiceClient, transports
-
-    # Credentials never travel unencrypted, so a plain endpoint is an emulator's.
-    credentials = AnonymousCredentials() if endpoint.startswith("http://") else None
-    transport = transports.JobServiceRestTransport(host=endpoint, credentials=credentials)
-    return JobServiceClient(transport=transport)

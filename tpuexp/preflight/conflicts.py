@@ -1,6 +1,8 @@
 """Finds installs that pip allows but that do not work, with the commands that fix each."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from packaging.version import Version
 
@@ -39,62 +41,50 @@ class Setup:
 
     def conflicts(self) -> list[Conflict]:
         # Only the first of these is reported, since its fix replaces the others' packages too.
-        first = self._tensorflow_conflict() or self._libtpu_conflict() or self._driver_conflict()
-        return [*(first or self._gcsfs_conflict()), *self._keras_conflict()]
+        first = islice(chain(self._tensorflow_conflicts(), self._tpu_conflicts()), 1)
+        return [*first, *self._keras_conflicts()]
 
-    def _tensorflow_conflict(self) -> list[Conflict]:
+    def _tensorflow_conflicts(self) -> Iterator[Conflict]:
         builds, version = self.builds, self.installed.version("tensorflow-tpu")
         plain = self._jax_command() if self.chips and version else self._reinstall_command()
         fix = self.tensorflow_recipe if version and self.allows_tpu_build else plain
         if not builds:
-            return [Conflict("TensorFlow is not installed.", fix)]
-        if len(builds) > 1:
-            return [Conflict(f"{' and '.join(builds)} overwrite each other's files.", fix)]
-        if version and self.python > _LAST_PYTHON_OF_TPU_BUILD:
-            return [Conflict("tensorflow-tpu needs Python 3.12 or older; JAX does not.", fix)]
-        if version and Version(version) >= _FIRST_THAT_ABORTS:
+            yield Conflict("TensorFlow is not installed.", fix)
+        elif len(builds) > 1:
+            yield Conflict(f"{' and '.join(builds)} overwrite each other's files.", fix)
+        elif version and self.python > _LAST_PYTHON_OF_TPU_BUILD:
+            yield Conflict("tensorflow-tpu needs Python 3.12 or older; JAX does not.", fix)
+        elif version and Version(version) >= _FIRST_THAT_ABORTS:
             what = f"tensorflow-tpu {version} is too new: 2.20 aborts as it is imported."
-            return [Conflict(what, fix)]
-        if self.installed.lacks_file(builds[0], "tensorflow/__init__.py"):
-            return [Conflict(f"{builds[0]} lost its files when another build was removed.", fix)]
-        return []
+            yield Conflict(what, fix)
+        elif self.installed.lacks_file(builds[0], "tensorflow/__init__.py"):
+            yield Conflict(f"{builds[0]} lost its files when another build was removed.", fix)
 
-    def _libtpu_conflict(self) -> list[Conflict]:
-        installed = self.installed
-        found = f"but {installed.version('libtpu') or 'none'} is installed."
-        for need in installed.unmet(installed.requirements("tensorflow-tpu")):
-            if need.name == "libtpu":
-                what = f"tensorflow-tpu needs {need.name}{need.specifier}, {found}"
-                if self.allows_tpu_build and not installed.has_jax_for_tpu():
-                    return [Conflict(what, self.tensorflow_recipe)]
+    def _tpu_conflicts(self) -> Iterator[Conflict]:
+        installed, has_tpu_build = self.installed, "tensorflow-tpu" in self.builds
+        has_jax, libtpu = installed.has_jax_for_tpu(), installed.version("libtpu")
+        found = f"but {libtpu or 'none'} is installed."
+        for need in installed.unmet(installed.libtpu_requirements("tensorflow-tpu")):
+            what = f"tensorflow-tpu needs libtpu{need.specifier}, {found}"
+            if self.allows_tpu_build and not has_jax:
+                yield Conflict(what, self.tensorflow_recipe)
+            else:
                 what += " JAX and it cannot both have their libtpu."
-                return [Conflict(what, self._jax_command())]
-        if installed.version("libtpu") and "tensorflow-tpu" not in self.builds:
-            for need in installed.unmet(installed.requirements("jax", "tpu")):
-                if need.name == "libtpu":
-                    return [Conflict(f"JAX needs libtpu{need.specifier}, {found}", self.jax_recipe)]
-        return []
-
-    def _driver_conflict(self) -> list[Conflict]:
-        if "tensorflow-tpu" in self.builds and self.allows_tpu_build:
-            return []
-        if self.chips and not self.installed.has_jax_for_tpu():
-            return [Conflict("Nothing that is installed can drive this TPU.", self._jax_command())]
-        return []
-
-    def _gcsfs_conflict(self) -> list[Conflict]:
-        installed = self.installed
-        if "tensorflow-tpu" in self.builds and installed.has_version_conflict("gcsfs", "protobuf"):
+                yield Conflict(what, self._jax_command())
+        if libtpu and not has_tpu_build:
+            for need in installed.unmet(installed.libtpu_requirements("jax", "tpu")):
+                yield Conflict(f"JAX needs libtpu{need.specifier}, {found}", self.jax_recipe)
+        if self.chips and not has_jax and not (has_tpu_build and self.allows_tpu_build):
+            yield Conflict("Nothing that is installed can drive this TPU.", self._jax_command())
+        if has_tpu_build and installed.has_version_conflict("gcsfs", "protobuf"):
             what = f"gcsfs does not import on protobuf {installed.version('protobuf')}."
-            return [Conflict(what, self.tensorflow_recipe)]
-        return []
+            yield Conflict(what, self.tensorflow_recipe)
 
-    def _keras_conflict(self) -> list[Conflict]:
+    def _keras_conflicts(self) -> Iterator[Conflict]:
         hub, keras = self.installed.version("keras-hub"), self.installed.version("keras")
         if hub and keras and Version(hub).release < (0, 33) and Version(keras).release >= (3, 16):
             what = f"keras-hub {hub} does not import on Keras {keras}."
-            return [Conflict(what, "pip install 'keras<3.16'")]
-        return []
+            yield Conflict(what, "pip install 'keras<3.16'")
 
     def _reinstall_command(self) -> str:
         """Uninstall every build, since removing one deletes the files of the others too."""

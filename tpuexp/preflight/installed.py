@@ -34,6 +34,9 @@ class Installed:
             return [need for need in listed if _applies(need, extra) and not _applies(need, "")]
         return [need for need in listed if _applies(need, "")]
 
+    def libtpu_requirements(self, name: str, extra: str = "") -> list[Requirement]:
+        return [need for need in self.requirements(name, extra) if need.name == "libtpu"]
+
     def unmet(self, requirements: Sequence[Requirement]) -> list[Requirement]:
         return [requirement for requirement in requirements if not self._meets(requirement)]
 
@@ -51,7 +54,7 @@ class Installed:
 
     def has_jax_for_tpu(self) -> bool:
         """Return whether JAX is installed with the one libtpu version that it works with."""
-        needs = [need for need in self.requirements("jax", "tpu") if need.name == "libtpu"]
+        needs = self.libtpu_requirements("jax", "tpu")
         return bool(needs) and not self.unmet(needs)
 
     def _meets(self, requirement: Requirement) -> bool:

@@ -13,21 +13,24 @@ class Generation:
     replicas: int  # per chip
     chip_gib: int
     usable_gib: float  # per replica, as the TPU compiler reports it
-    sizes: tuple[int, ...] | range
+    sizes: tuple[int, ...]
     host_chips: int = 4  # the most that one machine has
     has_tensorflow: bool = True
 
 
-_FLAT = (1, 4, 8, 16, 32, 64, 128, 256)
-_CUBES = (8, 16, 32, 64)
+def _3d_sizes(largest: int) -> tuple[int, ...]:
+    return (8, 16, 32, 64, *range(128, largest + 1, 128))
+
+
+_2D_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
 GENERATIONS = (
     Generation("v2", 2, 2, 16, 7.48, (8, 32, 128, 256, 512)),
     Generation("v3", 2, 2, 32, 15.48, (8, 32, 64, 128, 256, 512, 1024, 2048)),
-    Generation("v4", 2, 1, 32, 30.75, (*_CUBES, *range(128, 8193, 128))),
-    Generation("v5e", 1, 1, 16, 15.75, _FLAT, host_chips=8),
-    Generation("v5p", 2, 1, 96, 95.74, (*_CUBES, *range(128, 12289, 128))),
-    Generation("v6e", 1, 1, 32, 31.25, _FLAT, host_chips=8),
-    Generation("tpu7x", 2, 2, 192, 94.75, (*_CUBES, *range(128, 18433, 128)), has_tensorflow=False),
+    Generation("v4", 2, 1, 32, 30.75, _3d_sizes(8192)),
+    Generation("v5e", 1, 1, 16, 15.75, _2D_SIZES, host_chips=8),
+    Generation("v5p", 2, 1, 96, 95.74, _3d_sizes(12288)),
+    Generation("v6e", 1, 1, 32, 31.25, _2D_SIZES, host_chips=8),
+    Generation("tpu7x", 2, 2, 192, 94.75, _3d_sizes(18432), has_tensorflow=False),
 )
 _ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e"}
 _ALIASES |= dict.fromkeys(("7x", "v7x", "v7", "ironwood"), "tpu7x")

@@ -146,10 +146,9 @@ class _Result:
             return inference.evaluate(members)
 
     def __repr__(self) -> str:
-        outcome = (
-            f", {self.metric} {format_number(value)}" if (value := self.value) is not None else ""
-        )
-        return f"<{type(self).__name__} {self.folder}: {self.status}{outcome}>"
+        value = self.value
+        score = "" if value is None else f", {self.metric} {format_number(value)}"
+        return f"<{type(self).__name__} {self.folder}: {self.status}{score}>"
 
     def _repr_html_(self) -> str:
         return render_summary(self.folder, self.status)
