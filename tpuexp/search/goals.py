@@ -1,6 +1,7 @@
 """A sweep's goals and constraints, which decide how its trials rank."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -62,7 +63,7 @@ class Goals:
         return "latency_ms" in (*self.directions, *self.constraints)
 
     def worst_values(self) -> list[float]:
-        return [-math.inf if d == "maximize" else math.inf for d in self.directions.values()]
+        return [_sign(direction) * math.inf for direction in self.directions.values()]
 
     def violations(self, measures: Mapping[str, float]) -> dict[str, float]:
         """Return each constraint's excess relative to its bound; 0 or less if it holds."""
@@ -88,7 +89,7 @@ class Goals:
         front: list[TrialRecord] = []
         for trial in self.ranked(trials):  # in this order, no trial is dominated by a later one
             costs = self._costs(trial)
-            if not any(all(map(float.__le__, self._costs(other), costs)) for other in front):
+            if not any(all(map(operator.le, self._costs(other), costs)) for other in front):
                 front.append(trial)
         return front
 

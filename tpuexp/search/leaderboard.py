@@ -10,7 +10,6 @@ from filelock import FileLock
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import TrialEnded
 from tpuexp.runs.result import RunResult, TrialRecord
-from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import Goals, measures_of
 from tpuexp.search.plan import StudyPlan
@@ -43,8 +42,7 @@ class Leaderboard:
     """The trials of one study as of the last `refresh`, and the files that show them."""
 
     def __init__(self, plan: StudyPlan, goals: Goals, study: Study, folder: SweepFolder) -> None:
-        self.plan, self.goals, self.folder = plan, goals, folder
-        self.study = study
+        self.plan, self.goals, self.study, self.folder = plan, goals, study, folder
         self.is_over = False
         """Until this is set, the published status is `interrupted`."""
         self.stopped = ""
@@ -54,24 +52,14 @@ class Leaderboard:
 
     def refresh(self) -> None:
         self.trials = self.study.records()
+        self.ended = [trial for trial in self.trials if trial.state != "interrupted"]
+        self.has_running_trials = len(self.ended) < len(self.trials)
         self.ranked = self.goals.ranked(self.trials)
         self.seconds = self.study.seconds
 
     @property
-    def ended(self) -> int:
-        return sum(trial.state != "interrupted" for trial in self.trials)
-
-    @property
-    def has_running_trials(self) -> bool:
-        return self.ended < len(self.trials)
-
-    @property
     def front(self) -> list[TrialRecord]:
         return self.goals.pareto_front(self.trials)
-
-    @property
-    def best_run(self) -> RunFolder | None:
-        return self.folder.trial(self.ranked[0].number) if self.ranked else None
 
     def ended_event(self, trial: TrialRecord) -> TrialEnded:
         values = {m: trial.measures[m] for m in self.goals.directions if m in trial.measures}
@@ -111,15 +99,15 @@ class Leaderboard:
         """Write the files, and delete the weights of poor trials. Call it with the study locked."""
         self.refresh()
         result = summarize([self]) | self._extra_fields()
-        if best := self.best_run:
-            self.folder.set_best(best)
+        if self.ranked:
+            self.folder.set_best(self.folder.trial(self.ranked[0].number))
         self.folder.write_leaderboard(self._to_json())
         self.folder.write_trials(*trials_table([self]))
         self.folder.write_result(result)
         self.after_publishing()
         kept = {trial.number for trial in (*self.ranked[: self.plan.search.keep], *self.front)}
-        for trial in self.trials:
-            if trial.number not in kept and trial.state != "interrupted":
+        for trial in self.ended:
+            if trial.number not in kept:
                 self.folder.trial(trial.number).drop_weights()
 
     def _to_json(self) -> JsonObject:
@@ -204,7 +192,7 @@ def trials_table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[JsonOb
     columns = dict.fromkeys(["number", "state", "value", "seconds"])
     rows = []
     for study in studies:
-        first, *others = goals = list(study.goals.directions)
+        first, *others = study.goals.directions
         measured = [*others, *study.goals.constraints]
         columns |= dict.fromkeys([*study.plan.space.keys, *measured])
         if len(study.plan.seeds) > 1:
@@ -213,7 +201,7 @@ def trials_table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[JsonOb
             columns["study"] = None
         rows += [
             {
-                **{name: trial.measures.get(name) for name in (*goals, *measured)},
+                **{name: trial.measures.get(name) for name in measured},
                 **trial.params,
                 "number": trial.number,
                 "state": trial.state,
@@ -264,8 +252,8 @@ class Overview:
             else:
                 status = "complete" if any(study.ranked for study in studies) else "failed"
                 is_over = all(study.is_over for study in studies)
-                overview = {"status": status if is_over else "interrupted"}
-                overview["trials"] = count_states(studies)
+                counts = count_states(studies)
+                overview = {"status": status if is_over else "interrupted", "trials": counts}
                 folder.drop_best()
             folder.write_trials(*trials_table(studies))
             listed = {study.plan.name: summarize([study]) for study in studies}

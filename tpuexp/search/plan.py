@@ -70,11 +70,9 @@ class StudyPlan:
             how = f"{self.trials} of the grid's {points} points, sampled at random"
         lines = [f"Search ({self.name}): {how}" if self.name else f"Search: {how}"]
         for parameter in self.space.parameters:
-            when = " and ".join(
-                f"{key} is in {format_value(v)}" for key, v in parameter.when.items()
-            )
             line = f"  {parameter.key}: {parameter.domain}"
-            lines.append(f"{line}, when {when}" if when else line)
+            conditions = [f"{key} is in {format_value(v)}" for key, v in parameter.when.items()]
+            lines.append(f"{line}, when {' and '.join(conditions)}" if conditions else line)
         if len(self.seeds) > 1:
             lines.append(f"  each averaged over the seeds {', '.join(map(str, self.seeds))}")
         return "\n".join([*lines, *self._describe_shared_stages()])
@@ -119,9 +117,8 @@ def plan_studies(
         name = "-".join(_folder_name(str(option)) for (option,) in chosen.values())
         if any(plan.name == name for plan in plans):
             name += f"-{len(plans) + 1}"
-        plans.append(
-            _plan_for_machine(name, listed, resolve_auto(compose(loader, own)), has_accelerator)
-        )
+        composition = resolve_auto(compose(loader, own))
+        plans.append(_plan_for_machine(name, listed, composition, has_accelerator))
     if plans[0].composition.launcher and len({plan.search.storage for plan in plans}) > 1:
         raise ConfigError("With a launcher, the studies of a sweep need one search.storage.")
     return plans
@@ -180,14 +177,7 @@ def _plan(
             "search.sampler=grid needs a space of choices and ranges, of at most 100,000 points.",
             "Replace each interval, or use another sampler.",
         )
-    if search.storage and not re.match(r"postgres(ql)?(\+\w+)?://", search.storage):
-        raise ConfigError("search.storage takes a URL such as postgresql://user@host/database.")
-    _check_launcher(composition)
-    if search.storage and (not composition.out or "://" in composition.out):
-        raise ConfigError(
-            "search.storage needs an out= that every machine of the sweep shares, not a URL.",
-            "The database holds the trials' scores, and that folder their models.",
-        )
+    _check_sharing(composition)
     return StudyPlan(name, listed, composition, space, seeds)
 
 
@@ -199,15 +189,23 @@ def experiment_keys(experiment: Experiment) -> tuple[JsonObject, JsonObject]:
     return hints, values
 
 
-def _check_launcher(composition: Composition) -> None:
-    launcher, out = composition.launcher, composition.out
-    if launcher and launcher.is_remote and not (composition.search.storage and out):
+def _check_sharing(composition: Composition) -> None:
+    """Check the database and the folder that the machines of a sweep have to share."""
+    launcher, out, storage = composition.launcher, composition.out, composition.search.storage
+    if storage and not re.match(r"postgres(ql)?(\+\w+)?://", storage):
+        raise ConfigError("search.storage takes a URL such as postgresql://user@host/database.")
+    if launcher and launcher.is_remote and not (storage and out):
         raise ConfigError(
             f"{launcher} needs search.storage, and an out= that every machine shares.",
             "As in: out=/mnt/shared/sweep search.storage=postgresql://user@host/database",
         )
     if launcher and out and "://" in out:
         raise ConfigError(f"{launcher} needs an out= that is a shared folder, not {out}.")
+    if storage and (not out or "://" in out):
+        raise ConfigError(
+            "search.storage needs an out= that every machine of the sweep shares, not a URL.",
+            "The database holds the trials' scores, and that folder their models.",
+        )
 
 
 def _check_problem_keys(problem: Problem, keys: Iterable[str]) -> None:

@@ -30,8 +30,8 @@ class _OpenTrial:
     """The outcome of each seed that has finished."""
 
 
-class StudyScheduler:
-    """The `TrialScheduler` of one study. A trial has one job for each seed."""
+class TrialScheduler:
+    """Supplies a `WorkerPool` with the jobs of one study. A trial has one job for each seed."""
 
     def __init__(
         self, leaderboard: Leaderboard, prepare: Callable[[Experiment], Prepared], task: Task
@@ -46,6 +46,7 @@ class StudyScheduler:
         self._started = time.monotonic() - leaderboard.seconds
         self._has_worked = False
         self._next_poll = 0.0
+        """When to ask the study for a trial again, after it had none. Otherwise 0."""
         self._show_progress()
 
     @property
@@ -58,7 +59,7 @@ class StudyScheduler:
         failed = (trial for trial in self._leaderboard.trials if trial.state == "failed")
         return [trial for trial in failed if trial.number not in self._failed_before]
 
-    def reason_to_stop(self) -> str:
+    def _reason_to_stop(self) -> str:
         """Return why the sweep ends before its budget is spent, or "" if it goes on."""
         search = self._plan.search
         if len(self._failures) >= search.max_failures:
@@ -73,17 +74,18 @@ class StudyScheduler:
     def next_job(self) -> TrainingJob | None:
         if not self._ready and time.monotonic() >= self._next_poll:
             self._next_poll = 0.0
-            if claim := self._study.claim(may_start=not self.reason_to_stop()):
+            if claim := self._study.claim(may_start=not self._reason_to_stop()):
                 self._open_trial(claim)
             else:
                 self._next_poll = time.monotonic() + _POLL_SECONDS
-                self._leaderboard.refresh()
+                self._leaderboard.refresh()  # other machines may have finished trials
                 self._show_progress()
                 if not self._leaderboard.has_running_trials:
                     self._queue_reruns()
         return self._ready.popleft() if self._ready else None
 
     def is_waiting(self) -> bool:
+        """Return whether more jobs may come, even though the pool is idle."""
         may_have_more = not self._next_poll
         return may_have_more or self._leaderboard.has_running_trials or bool(self._missing_reruns())
 
@@ -94,10 +96,11 @@ class StudyScheduler:
             self._study.record_seconds(self.seconds)
         leaderboard.refresh()
         if budget is None or len(leaderboard.trials) < budget:
-            leaderboard.stopped = self.reason_to_stop()
+            leaderboard.stopped = self._reason_to_stop()
         leaderboard.is_over = not is_interrupted
 
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
+        """Record an epoch's score, and return whether to prune the trial."""
         return self._study.report(self._open[job.trial].claim, epoch, value)
 
     def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None:
@@ -114,14 +117,17 @@ class StudyScheduler:
             self._close_trial(job.trial, [outcomes[seed] for seed in self._plan.seeds])
 
     def on_user_error(self, job: TrainingJob, error: UserError) -> None:
+        """Mark the trial as infeasible, or raise the error if every trial would meet it."""
         if not self._is_trial_specific(error):
             raise error
-        self._end_without_worker(job, "infeasible", error.args[0])
+        self.give_up(job, "infeasible", error.args[0])
 
-    def on_worker_lost(self, job: TrainingJob, reason: str, tail: str, *, is_final: bool) -> None:
-        log(RunFolder(job.folder), f"{reason}. The end of the worker's log:\n{tail}")
-        if is_final:
-            self._end_without_worker(job, "failed", reason)
+    def give_up(self, job: TrainingJob, state: str, reason: str) -> None:
+        """End a job whose worker has written no result."""
+        outcome, folder = self._unfinished(state, reason), RunFolder(job.folder)
+        log(folder, f"{state}: {reason}")
+        folder.write_result(outcome.result)
+        self.on_outcome(job, outcome)
 
     def _open_trial(self, claim: Claim) -> None:
         self._open[claim.number] = _OpenTrial(claim)
@@ -192,12 +198,10 @@ class StudyScheduler:
                 )
         runs = [measures_of(outcome.result) for outcome in outcomes]
         columns = {name: [run[name] for run in runs] for name in runs[0]}
-        record = replace(record, measures={n: statistics.mean(v) for n, v in columns.items()})
-        if len(runs) > 1:
-            record = replace(
-                record, deviations={n: statistics.stdev(v) for n, v in columns.items()}
-            )
-        broken = [name for name, by in self._goals.violations(record.measures).items() if by > 0]
+        means = {name: statistics.mean(values) for name, values in columns.items()}
+        deviations = {name: statistics.stdev(v) for name, v in columns.items() if len(v) > 1}
+        record = replace(record, measures=means, deviations=deviations)
+        broken = [name for name, excess in self._goals.violations(means).items() if excess > 0]
         return replace(record, state="infeasible", reason="; ".join(broken)) if broken else record
 
     def _missing_reruns(self) -> list[tuple[TrialRecord, int]]:
@@ -217,13 +221,6 @@ class StudyScheduler:
             if key not in self._reruns and self._study.storage.acquire(lock, wait=False):
                 self._reruns.add(key)
                 self._ready.append(self._job(trial.number, trial.params, seed))
-
-    def _end_without_worker(self, job: TrainingJob, state: str, reason: str) -> None:
-        outcome = self._unfinished(state, reason)
-        folder = RunFolder(job.folder)
-        log(folder, f"{state}: {reason}")
-        folder.write_result(outcome.result)
-        self.on_outcome(job, outcome)
 
     def _unfinished(self, state: str, reason: str) -> Outcome:
         return Outcome(state, RunResult("failed", self._goals.epoch_goal[0], reason=reason))
@@ -246,4 +243,4 @@ class StudyScheduler:
         if ranked := self._leaderboard.ranked:
             first = self._goals.first
             self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
-        self._task.advance(self._leaderboard.ended - self._task.done)
+        self._task.advance(len(self._leaderboard.ended) - self._task.done)

@@ -138,14 +138,10 @@ def parse_space(
     for key in entries:
         _check_sweepable(key, hints)
     # An entry of null removes an inherited key from the space.
-    parameters = {
-        k: _parameter(k, entry, hints) for k, entry in entries.items() if entry is not None
-    }
-    order = TopologicalSorter(
-        {key: p.when.keys() & parameters.keys() for key, p in parameters.items()}
-    )
+    parameters = {k: _parameter(k, v, hints) for k, v in entries.items() if v is not None}
+    depends_on = {key: p.when.keys() & parameters.keys() for key, p in parameters.items()}
     try:
-        ordered = tuple(parameters[key] for key in order.static_order())
+        ordered = [parameters[key] for key in TopologicalSorter(depends_on).static_order()]
     except CycleError as error:
         cycle = " and ".join(dict.fromkeys(error.args[1]))
         raise ConfigError(f"The conditions of {cycle} go in a circle.") from None
@@ -191,9 +187,9 @@ def _check_sweepable(key: str, hints: Mapping[str, object]) -> None:
 
 
 def _domain(key: str, entry: object, hint: object) -> Interval | Choices:
-    text = (
-        f"choice({','.join(map(format_value, entry))})" if isinstance(entry, list) else str(entry)
-    )
+    if isinstance(entry, list):
+        entry = f"choice({','.join(map(format_value, entry))})"
+    text = str(entry)
     override = parse_value(key, text)
     if not override.is_sweep_override():
         return Choices((check_value(hint, override.value(), key),))

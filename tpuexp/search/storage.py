@@ -7,7 +7,7 @@ heartbeats would need a grace period to notice that.
 import hashlib
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote
@@ -32,14 +32,13 @@ class Storage(Protocol):
 
     def close(self) -> None: ...
 
-
-@contextmanager
-def holding(storage: Storage, lock: str) -> Iterator[None]:
-    storage.acquire(lock, wait=True)
-    try:
-        yield
-    finally:
-        storage.release(lock)
+    @contextmanager
+    def holding(self, lock: str) -> Iterator[None]:
+        self.acquire(lock, wait=True)
+        try:
+            yield
+        finally:
+            self.release(lock)
 
 
 @contextmanager
@@ -56,17 +55,17 @@ def sqlite_file(path: Path) -> Iterator[RDBStorage]:
         storage.engine.dispose()
 
 
-class SqliteStorage:
+class SqliteStorage(Storage):
     def __init__(self, path: Path, lock_folder: Path) -> None:
         lock_folder.mkdir(exist_ok=True)
         self._lock_folder = lock_folder
         self._held: dict[str, FileLock] = {}
-        with holding(self, "tables"):
+        with self.holding("tables"):
             if not path.exists():
                 with atomic.replacing(path) as scratch, sqlite_file(scratch):
                     pass  # opening makes the tables, in many transactions
-        self._opened = sqlite_file(path)
-        self.optuna = self._opened.__enter__()
+        self._connection = ExitStack()
+        self.optuna = self._connection.enter_context(sqlite_file(path))
 
     def acquire(self, lock: str, *, wait: bool) -> bool:
         file_lock = FileLock(self._lock_folder / lock)
@@ -83,10 +82,10 @@ class SqliteStorage:
     def close(self) -> None:
         for lock in list(self._held):
             self.release(lock)
-        self._opened.__exit__(None, None, None)
+        self._connection.close()
 
 
-class PostgresStorage:
+class PostgresStorage(Storage):
     def __init__(self, url: str, study_name: str) -> None:
         self._study_name = study_name
         public, password = split_password(url)

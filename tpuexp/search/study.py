@@ -2,8 +2,8 @@
 
 import random
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,18 +13,11 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tpuexp.core import atomic
 from tpuexp.runs.result import TrialRecord
-from tpuexp.search.algorithms import (
-    make_pruner,
-    make_sampler,
-    optuna_distributions,
-    optuna_params,
-    suggest,
-)
+from tpuexp.search import algorithms
 from tpuexp.search.goals import Goals
 from tpuexp.search.plan import StudyPlan, experiment_keys
 from tpuexp.search.space import Point
-from tpuexp.search.storage import Storage, holding, sqlite_file
-from tpuexp.typing import JsonObject
+from tpuexp.search.storage import Storage, sqlite_file
 
 FORMAT = 1
 _UNUSABLE = "diverged or could not run"
@@ -64,17 +57,15 @@ class Study:
             storage=storage.optuna,
             study_name=name,
             directions=list(goals.directions.values()),
-            pruner=make_pruner(pruner, plan.experiment.hparams.epochs),
+            pruner=algorithms.make_pruner(pruner, plan.experiment.hparams.epochs),
             load_if_exists=True,
         )
         if "format" not in self._study.user_attrs:
             self._study.set_metric_names(list(goals.directions))
             self._study.set_user_attr("format", FORMAT)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with holding(self.storage, "study"):
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return self.storage.holding("study")
 
     def records(self) -> list[TrialRecord]:
         """Return this sweep's trials. One that has not finished has the state `interrupted`."""
@@ -110,7 +101,8 @@ class Study:
         self.storage.release(f"trial-{claim.number}")
 
     def _tell(self, trial: optuna.Trial, record: TrialRecord) -> None:
-        trial.set_user_attr("outcome", _outcome_attribute(record))
+        outcome = {k: v for k, v in asdict(record).items() if k not in ("number", "params")}
+        trial.set_user_attr("outcome", outcome)
         if record.state == "failed":  # a crash says nothing about the values
             self._study.tell(trial, state=TrialState.FAIL)
         elif record.state == "pruned":
@@ -128,7 +120,6 @@ class Study:
 
         They count toward neither the budget nor the ranking. Returns how many lie in this space.
         """
-        space = self._plan.space
         usable = [record for record in earlier if self._can_learn_from(record)]
         with self.locked():
             trials = self._study.get_trials(deepcopy=False)
@@ -136,7 +127,7 @@ class Study:
                 for record in usable[len(trials) :]:
                     self._study.add_trial(self._to_inherited_trial(record))
                 if ranked := self._goals.ranked(usable):
-                    self._study.enqueue_trial(optuna_params(space, space.within(ranked[0].params)))
+                    self._enqueue(self._plan.space.within(ranked[0].params))
         return len(usable)
 
     @property
@@ -153,18 +144,20 @@ class Study:
             optuna.copy_study(from_study_name=name, from_storage=original, to_storage=copy)
 
     def _start(self, records: list[TrialRecord]) -> Claim | None:
-        plan, trials = self._plan, self._study.get_trials(deepcopy=False)
+        trials = self._study.get_trials(deepcopy=False)
         waiting = [trial.number for trial in trials if trial.state == TrialState.WAITING]
         if not waiting and self._grid is not None:
             tried = {repr(sorted(record.params.items())) for record in records}
-            point = next(p for p in self._grid if repr(sorted(p.items())) not in tried)
-            self._study.enqueue_trial(optuna_params(plan.space, point))
+            self._enqueue(next(p for p in self._grid if repr(sorted(p.items())) not in tried))
         elif not waiting and not records and (defaults := self._default_point()):
-            self._study.enqueue_trial(optuna_params(plan.space, defaults))
+            self._enqueue(defaults)
         number = waiting[0] if waiting else len(trials)
         self._try_lock(number)
         self._seed_sampler(number)
         return self._make_claim(self._study.ask())
+
+    def _enqueue(self, point: Point) -> None:
+        self._study.enqueue_trial(algorithms.optuna_params(self._plan.space, point))
 
     def _resume(self, number: int) -> Claim:
         backend = self.storage.optuna
@@ -174,7 +167,8 @@ class Study:
         return self._make_claim(optuna.Trial(self._study, trial_id))
 
     def _make_claim(self, trial: optuna.Trial) -> Claim:
-        params = suggest(trial, self._plan.space)  # a resumed trial keeps its earlier values
+        # A resumed trial keeps its earlier values.
+        params = algorithms.suggest(trial, self._plan.space)
         trial.set_user_attr("params", params)
         return Claim(trial, params)
 
@@ -186,7 +180,7 @@ class Study:
 
     def _seed_sampler(self, number: int) -> None:
         search, seed = self._plan.search, self._plan.experiment.seed
-        self._study.sampler = make_sampler(search.sampler, seed, number, self._budget)
+        self._study.sampler = algorithms.make_sampler(search.sampler, seed, number, self._budget)
 
     def _default_point(self) -> Point:
         """Return the experiment's own values of the swept keys, which are tried first."""
@@ -219,8 +213,8 @@ class Study:
         point = space.within(record.params)
         values, constraints = self._values_and_constraints(record)
         return optuna.create_trial(
-            params=optuna_params(space, point),
-            distributions=optuna_distributions(space, point),
+            params=algorithms.optuna_params(space, point),
+            distributions=algorithms.optuna_distributions(space, point),
             values=values,
             constraints=constraints,
             user_attrs={"inherited": record.number},
@@ -234,17 +228,14 @@ def read_records(study_file: Path) -> list[TrialRecord]:
 
 
 def _to_records(trials: Sequence[FrozenTrial]) -> list[TrialRecord]:
-    def record(trial: FrozenTrial) -> TrialRecord:
-        outcome: JsonObject = {"state": "interrupted"}
-        if trial.state.is_finished():  # with no outcome if it was ended by hand, in a dashboard
-            outcome = trial.user_attrs.get(
-                "outcome", {"state": "failed", "reason": "ended by hand"}
-            )
-        return TrialRecord(trial.number, params=trial.user_attrs.get("params", {}), **outcome)
-
     own = (trial for trial in trials if "inherited" not in trial.user_attrs)
-    return [record(trial) for trial in own if trial.state != TrialState.WAITING]
+    return [_to_record(trial) for trial in own if trial.state != TrialState.WAITING]
 
 
-def _outcome_attribute(record: TrialRecord) -> JsonObject:
-    return {key: value for key, value in asdict(record).items() if key not in ("number", "params")}
+def _to_record(trial: FrozenTrial) -> TrialRecord:
+    params = trial.user_attrs.get("params", {})
+    if not trial.state.is_finished():
+        return TrialRecord(trial.number, "interrupted", params)
+    if "outcome" not in trial.user_attrs:  # it was ended in a dashboard
+        return TrialRecord(trial.number, "failed", params, reason="ended by hand")
+    return TrialRecord(trial.number, params=params, **trial.user_attrs["outcome"])

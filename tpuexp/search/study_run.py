@@ -23,11 +23,11 @@ from tpuexp.search.goals import Goals
 from tpuexp.search.hosts.leader import Leader, MultiHostWorker
 from tpuexp.search.leaderboard import Leaderboard, Overview
 from tpuexp.search.plan import StudyPlan
-from tpuexp.search.scheduler import StudyScheduler
+from tpuexp.search.scheduler import TrialScheduler
 from tpuexp.search.space import Choices, space_entries
-from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, holding, storage_errors
+from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, storage_errors
 from tpuexp.search.study import Study, read_records
-from tpuexp.search.workers.pool import StartWorker, WorkerPool, WorkerProcess
+from tpuexp.search.workers.pool import WorkerPool, WorkerProcess
 from tpuexp.typing import JsonObject
 
 # The keys of `search` that a resume may not change. Budgets, workers and reruns may.
@@ -66,7 +66,7 @@ class StudyRun:
         name = f"tpuexp-{digest_of(str(folder.path))[:12]}" if plan.search.storage else "tpuexp"
         name = folder.manifest["study"] if folder.is_started else name
         with self.storage_errors(), closing(self._storage(name)) as storage:
-            with holding(storage, "study"):
+            with storage.holding("study"):
                 self._check_folder_matches_storage(storage, name)
                 self._start_folder(name)
                 study = Study(storage, name, plan, self._goals)
@@ -75,18 +75,16 @@ class StudyRun:
     def search(self, leaderboard: Leaderboard, leader: Leader | None = None) -> None:
         """Train trials on this machine's workers until the study ends."""
         plan, study = self.plan, leaderboard.study
-        task = Task(f"Sweep {plan.name}".strip(), plan.trials, "trials", leaderboard.ended)
-        start: StartWorker = (
-            partial(MultiHostWorker, leader, plan.name) if leader else WorkerProcess
-        )
-        pool = WorkerPool(
-            self.environments, self.folder.worker_logs, plan.search.trial_timeout, start
-        )
+        label = f"Sweep {plan.name}".strip()
+        task = Task(label, plan.trials, "trials", done=len(leaderboard.ended))
+        start_worker = partial(MultiHostWorker, leader, plan.name) if leader else WorkerProcess
+        logs, timeout = self.folder.worker_logs, plan.search.trial_timeout
         with self.storage_errors(), interrupts.deferred() as is_interrupted, task:
             with study.locked():
                 leaderboard.publish()
-            scheduler = StudyScheduler(leaderboard, partial(prepare, context=self._data), task)
-            pool.run(scheduler, is_interrupted)
+            scheduler = TrialScheduler(leaderboard, partial(prepare, context=self._data), task)
+            pool = WorkerPool(scheduler, self.environments, logs, timeout, start_worker)
+            pool.run(is_interrupted)
             with study.locked():
                 scheduler.conclude(is_interrupted=is_interrupted())
                 self.publish_final(leaderboard)
@@ -135,8 +133,8 @@ class StudyRun:
         if not (self.plan.space.keys or self.plan.name or len(self.plan.seeds) > 1):
             text = "The space's keys are all fixed, so there is one trial. Try search=default."
             notify(text, warning=True)
-        if leaderboard.ended:
-            notify(f"Resuming {self.folder.path}, where {leaderboard.ended} trials have ended.")
+        if ended := len(leaderboard.ended):
+            notify(f"Resuming {self.folder.path}, where {ended} trials have ended.")
         if self._earlier and self.plan.space.is_discrete:
             notify("A grid has no sampler to learn from search.start_from.", warning=True)
         elif self._earlier:

@@ -38,7 +38,7 @@ class ClusterSweep:
         self._root, self._runs, self._studies = root, runs, studies
         self._folder = root.worker_logs / f"jobs-{datetime.now():%Y-%m-%d_%H-%M-%S}-{os.getpid()}"
         self._control = self._folder / "control"
-        self._shown = [_finished_numbers(leaderboard) for leaderboard in studies]
+        self._shown = [{trial.number for trial in leaderboard.ended} for leaderboard in studies]
         self._lines_read: dict[Path, int] = {}
         search = runs[0].plan.search
         environments = runs[0].environments
@@ -51,7 +51,7 @@ class ClusterSweep:
             run.announce(leaderboard)
         with self._runs[0].storage_errors(), interrupts.deferred() as is_interrupted:
             self._folder.mkdir(parents=True)
-            self._send_command(RUN)
+            atomic.write_text(self._control, RUN)
             try:
                 self._follow(is_interrupted)
             finally:
@@ -97,7 +97,7 @@ class ClusterSweep:
     def _end_jobs(self) -> None:
         pool, is_remote = self._pool, not self._runs[0].plan.local_workers
         try:
-            self._send_command(SAVE)
+            atomic.write_text(self._control, SAVE)
             for number, job in list(pool.running.items()):
                 if is_remote and not self._has_started(number):  # it is still in the queue
                     job.cancel()
@@ -105,7 +105,7 @@ class ClusterSweep:
             pool.wait(SAVE_SECONDS + 2)
         finally:
             with suppress(OSError):
-                self._send_command(QUIT)
+                atomic.write_text(self._control, QUIT)
             pool.cancel()
             pool.wait(2)
         if not pool.has_lost_jobs:
@@ -123,8 +123,8 @@ class ClusterSweep:
     def _show_trials(self) -> None:
         for leaderboard, shown in zip(self._studies, self._shown, strict=True):
             leaderboard.refresh()
-            for trial in leaderboard.trials:
-                if trial.state != "interrupted" and trial.number not in shown:
+            for trial in leaderboard.ended:
+                if trial.number not in shown:
                     shown.add(trial.number)
                     emit(leaderboard.ended_event(trial))
                     self._pool.note_progress()
@@ -141,9 +141,6 @@ class ClusterSweep:
     def _has_started(self, number: int) -> bool:
         return (self._folder / f"{number}.log").exists()
 
-    def _send_command(self, command: str) -> None:
-        atomic.write_text(self._control, command)
-
 
 def _database_secrets(storage: str | None) -> dict[str, str]:
     """Return the database's password as a variable, since the jobs' config leaves it out."""
@@ -152,10 +149,6 @@ def _database_secrets(storage: str | None) -> dict[str, str]:
     _, password = split_password(storage)
     password = os.environ.get("PGPASSWORD") if password is None else unquote(password)
     return {"PGPASSWORD": password} if password else {}
-
-
-def _finished_numbers(leaderboard: Leaderboard) -> set[int]:
-    return {trial.number for trial in leaderboard.trials if trial.state != "interrupted"}
 
 
 def join_sweep(plans: Sequence[StudyPlan], out: Path, notices: Path) -> list[str]:

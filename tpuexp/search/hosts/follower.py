@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from tpuexp.catalog.trainer import HostGroup
@@ -16,16 +17,9 @@ from tpuexp.core.errors import JobError, UserError, disk_full
 from tpuexp.core.events import Notice, Task, emit, notify
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
-from tpuexp.search.hosts.link import (
-    JOIN_SECONDS,
-    LOST,
-    RESUME_ADVICE,
-    Link,
-    check_same,
-    fingerprint,
-)
-from tpuexp.search.workers.jobs import Outcome, TrainingJob
-from tpuexp.search.workers.pool import Died, Inbox, WorkerProcess
+from tpuexp.search.hosts.link import JOIN_SECONDS, LOST, RESUME_ADVICE, Link, fingerprint
+from tpuexp.search.workers.jobs import Died, Outcome, TrainingJob
+from tpuexp.search.workers.pool import Inbox, WorkerProcess
 from tpuexp.typing import JsonObject
 
 
@@ -44,7 +38,7 @@ class _Follower:
         self._worker: WorkerProcess | None = None
         self._failure: JsonObject | None = None
         self._folders: list[Path] = []
-        self._jobs = self._port = 0
+        self._job_numbers, self._port = count(), 0
 
     def run(self) -> None:
         self._link.send("hello", host=self._group.host, hosts=self._group.hosts)
@@ -106,10 +100,8 @@ class _Follower:
             raise UserError("The hosts were given different commands.")
         experiment = self._studies[request["study"]].variant(request["overrides"])
         prepared = self._prepare(experiment)
-        own = fingerprint(experiment, prepared.digest)
-        check_same(request["fingerprint"], own, self._group.host)
-        self._jobs += 1
-        self._folders.append(self._scratch / str(self._jobs))
+        self._check_same(request["fingerprint"], fingerprint(experiment, prepared.digest))
+        self._folders.append(self._scratch / str(next(self._job_numbers)))
         # Host 0 alone decides whether to prune or save the trial.
         return TrainingJob(
             label=request["label"],
@@ -123,9 +115,19 @@ class _Follower:
             hosts=self._group.at_port(request["port"]),
         )
 
+    def _check_same(self, first: JsonObject, own: JsonObject) -> None:
+        differences = [
+            f"  {key}: {first.get(key)} on host 0, {own.get(key)} on host {self._group.host}"
+            for key in first | own
+            if first.get(key) != own.get(key)
+        ]
+        if differences:
+            advice = "Run the same command on each, with the same files and versions."
+            raise UserError("The hosts differ:", *differences[:6], advice)
+
     def _on_worker_message(self, message: object) -> None:
         if isinstance(message, Died):
-            self._report_death()
+            self._report("died", reason=message.cause, log_tail=message.log_tail)
         elif isinstance(message, UserError):
             self._report("refused", lines=str(message).splitlines())
         elif isinstance(message, Outcome):
@@ -137,10 +139,6 @@ class _Follower:
         elif isinstance(message, Notice) and message.is_for_all_trials:
             emit(message)
 
-    def _report_death(self) -> None:
-        assert self._worker
-        self._report("died", reason=self._worker.cause_of_death(), log_tail=self._worker.log_tail())
-
     def _report(self, kind: str, **fields: object) -> None:
         """Keep the first failure, and alert host 0, which asks for it when it stops the worker."""
         if not self._failure:
@@ -150,8 +148,8 @@ class _Follower:
     def _stop_worker(self) -> JsonObject | None:
         """Stop the worker, and return its first failure, if any."""
         if self._worker:
-            if self._worker.has_ended:
-                self._report_death()
+            if self._worker.process.poll() is not None:  # its last message is still in the inbox
+                self._on_worker_message(self._worker.death())
             self._worker.close(keep_log=False)
         while self._folders:
             atomic.remove(self._folders.pop())

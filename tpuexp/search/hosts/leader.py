@@ -16,8 +16,8 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import JobError, UserError, first_line, some
 from tpuexp.core.events import Task
 from tpuexp.search.hosts.link import JOIN_SECONDS, LOST, RESUME_ADVICE, Link, fingerprint
-from tpuexp.search.workers.jobs import Outcome, TrainingJob
-from tpuexp.search.workers.pool import Died, Inbox, WorkerProcess
+from tpuexp.search.workers.jobs import Died, Outcome, TrainingJob
+from tpuexp.search.workers.pool import Inbox, Worker, WorkerProcess
 from tpuexp.typing import JsonObject
 
 _GRACE_SECONDS = 5  # most failures occur on every host, and host 0 then has the traceback
@@ -133,25 +133,17 @@ def leading(group: HostGroup) -> Iterator[Leader]:
         leader.close(code, lines)
 
 
-class MultiHostWorker:
+class MultiHostWorker(Worker):
     """One worker process on each host, which a `WorkerPool` treats as a single worker.
 
     After any failure all are replaced, since some may be waiting for the one that failed.
     """
 
     def __init__(
-        self,
-        leader: Leader,
-        study: str,
-        environment: Mapping[str, str],
-        log: Path,
-        inbox: Inbox,
+        self, leader: Leader, study: str, environment: Mapping[str, str], log: Path, inbox: Inbox
     ) -> None:
-        self.job: TrainingJob | None = None
-        self.deadline: float | None = None
         self._leader, self._study, self._inbox = leader, study, inbox
         self._environment, self._log = environment, log
-        self._cause, self._log_tail = "", ""
         self._is_stopping = self._is_closed = False
         self._start()
 
@@ -179,14 +171,7 @@ class MultiHostWorker:
         self._local.ask_to_stop()
 
     def kill_for_timeout(self) -> None:
-        self.deadline = None
         self._local.kill_for_timeout()
-
-    def cause_of_death(self) -> str:
-        return self._cause
-
-    def log_tail(self) -> str:
-        return self._log_tail
 
     def close(self, *, keep_log: bool) -> None:
         self._is_closed = True
@@ -231,23 +216,17 @@ class MultiHostWorker:
         """Stop all workers, and return the failure that came first and caused the others."""
         if self._is_closed or (self._is_stopping and isinstance(last, Died)):
             self._leader.broadcast("stop", wants_reply=False)
-            return Died()
-        if isinstance(last, Died):
-            self._cause, self._log_tail = self._local.cause_of_death(), self._local.log_tail()
+            return last
         failures = self._stop_others()
         self._local.close(keep_log=True)
         for host, failure in sorted(failures.items()):
             if failure["kind"] == "refused" and not isinstance(last, UserError):
                 return UserError(f"On host {host}: {failure['lines'][0]}", *failure["lines"][1:])
             # JAX aborts a worker whose peer has died.
-            is_first_death = failure["kind"] == "died" and (
-                not isinstance(last, Died) or "SIGABRT" in self._cause
-            )
-            if last is None or is_first_death:
-                self._cause = f"on host {host}, {failure['reason']}"
-                self._log_tail = failure["log_tail"]
-                return Died()
-        return last or Died()
+            died_by_itself = isinstance(last, Died) and "SIGABRT" not in last.cause
+            if last is None or (failure["kind"] == "died" and not died_by_itself):
+                return Died(f"on host {host}, {failure['reason']}", failure["log_tail"])
+        return last or Died("a worker on another host has failed")
 
     def _stop_others(self) -> dict[int, JsonObject]:
         """Stop the other hosts' workers, and return their failures. A lost host raises."""

@@ -1,4 +1,4 @@
-"""Connects two hosts, and checks that they were given the same experiment.
+"""Connects two hosts, and says what they must have in common.
 
 Messages are lines of JSON. Empty lines are heartbeats, so that a lost host is noticed.
 """
@@ -11,7 +11,6 @@ from contextlib import suppress
 from importlib import metadata
 
 from tpuexp.config.experiment import Experiment
-from tpuexp.core.errors import UserError
 from tpuexp.runs.identity import content_digests, identity
 from tpuexp.typing import JsonObject
 
@@ -87,17 +86,3 @@ def fingerprint(experiment: Experiment, data_digest: str) -> JsonObject:
     for name in _PACKAGES:
         values[name] = next((found.version for found in metadata.distributions(name=name)), None)
     return dict(json.loads(json.dumps(values)))  # as another host will receive it
-
-
-def check_same(first: JsonObject, own: JsonObject, host: int) -> None:
-    differences = [
-        f"  {key}: {first.get(key)} on host 0, {own.get(key)} on host {host}"
-        for key in first | own
-        if first.get(key) != own.get(key)
-    ]
-    if differences:
-        raise UserError(
-            "The hosts differ:",
-            *differences[:6],
-            "Run the same command on each, with the same files and versions.",
-        )

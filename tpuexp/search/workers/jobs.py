@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tpuexp.catalog.feature import Direction, Settings
 from tpuexp.catalog.trainer import HostGroup
+from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult
+from tpuexp.runs.run_folder import RunFolder
 from tpuexp.typing import JsonObject
 
 
@@ -53,4 +55,16 @@ class EpochScored:
 @dataclass(frozen=True)
 class Outcome:
     state: str
+    """The run's status, or `pruned` or `infeasible`."""
     result: RunResult
+
+
+@dataclass(frozen=True)
+class Died:
+    """The worker's process has ended, or has closed its pipe."""
+
+    cause: str
+    log_tail: str = ""
+
+    def log_to(self, run: Path) -> None:
+        log(RunFolder(run), f"{self.cause}. The end of the worker's log:\n{self.log_tail}")

@@ -1,5 +1,6 @@
 """Keeps worker processes busy with jobs, and replaces any that dies or hangs."""
 
+import math
 import os
 import queue
 import signal
@@ -9,16 +10,20 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.events import Notice, Progress, emit, notify
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.core.processes import spawn
-from tpuexp.search.workers.jobs import EpochScored, Outcome, Started, TrainingJob
+from tpuexp.search.workers.jobs import Died, EpochScored, Outcome, Started, TrainingJob
+
+if TYPE_CHECKING:
+    from tpuexp.search.scheduler import TrialScheduler
 
 _ATTEMPTS = 2
 _START_UP_SECONDS = 300  # on top of a trial's timeout, for loading TensorFlow
@@ -30,75 +35,11 @@ Inbox = queue.SimpleQueue[tuple[object, object]]
 """Pairs of a sender and its message."""
 
 
-class Died:
-    """Put in the inbox when a worker's pipe closes."""
-
-
-class WorkerProcess:
-    """The handle on one worker process, whose messages are put in `inbox`."""
-
-    def __init__(self, environment: Mapping[str, str], log: Path, inbox: Inbox):
-        self.job: TrainingJob | None = None
-        self.deadline: float | None = None
-        self.timed_out = False
-        self._log = log
-        log.parent.mkdir(exist_ok=True)
-        log.unlink(missing_ok=True)
-        self._child = spawn("tpuexp.search.workers.worker", env=environment, log=log)
-        self._process = self._child.process
-        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
-
-    @property
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
-
-    def send(self, message: object) -> None:
-        self._child.send(message)
-
-    def ask_to_stop(self) -> None:
-        self._process.terminate()
-
-    def kill_for_timeout(self) -> None:
-        self.timed_out, self.deadline = True, None
-        if hasattr(signal, "SIGUSR1"):
-            self._process.send_signal(signal.SIGUSR1)  # the worker then logs its stack
-            time.sleep(0.2)
-        self._process.kill()
-
-    def cause_of_death(self) -> str:
-        try:
-            code = self._process.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            return "its worker stopped answering"
-        if self.timed_out:
-            return "it ran past search.trial_timeout"
-        if code >= 0:
-            return f"its worker exited with code {code}"
-        name = signal.Signals(-code).name
-        hint = ", perhaps for memory" if name == "SIGKILL" else ""
-        return f"its worker was killed by {name}{hint}"
-
-    def log_tail(self) -> str:
-        return self._child.log_tail()
-
-    def close(self, *, keep_log: bool) -> None:
-        self._child.close()
-        if not keep_log:
-            self._log.unlink(missing_ok=True)
-
-    def _listen(self, inbox: Inbox) -> None:
-        try:
-            for message in self._child.messages():
-                inbox.put((self, message))
-        finally:
-            inbox.put((self, Died()))
-
-
 class Worker(Protocol):
     """What the pool needs of a worker: a `WorkerProcess`, or a `MultiHostWorker`."""
 
-    job: TrainingJob | None
-    deadline: float | None
+    job: TrainingJob | None = None
+    deadline: float = math.inf
 
     def send(self, message: object) -> None: ...
 
@@ -106,34 +47,64 @@ class Worker(Protocol):
 
     def kill_for_timeout(self) -> None: ...
 
-    def cause_of_death(self) -> str: ...
-
-    def log_tail(self) -> str: ...
-
     def close(self, *, keep_log: bool) -> None: ...
 
 
-StartWorker = Callable[[Mapping[str, str], Path, Inbox], Worker]
+class WorkerProcess(Worker):
+    """The handle on one worker process, whose messages are put in `inbox`. The last is `Died`."""
 
+    def __init__(self, environment: Mapping[str, str], log: Path, inbox: Inbox):
+        self._log, self._timed_out = log, False
+        log.parent.mkdir(exist_ok=True)
+        log.unlink(missing_ok=True)
+        self._child = spawn("tpuexp.search.workers.worker", env=environment, log=log)
+        self.process = self._child.process
+        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
 
-class TrialScheduler(Protocol):
-    """Supplies the jobs, and receives their results."""
+    def send(self, message: object) -> None:
+        self._child.send(message)
 
-    def next_job(self) -> TrainingJob | None: ...
+    def ask_to_stop(self) -> None:
+        self.process.terminate()
 
-    def is_waiting(self) -> bool:
-        """Return whether more jobs may come, even though this pool is idle."""
+    def kill_for_timeout(self) -> None:
+        self._timed_out = True
+        if hasattr(signal, "SIGUSR1"):
+            self.process.send_signal(signal.SIGUSR1)  # the worker then logs its stack
+            time.sleep(0.2)
+        self.process.kill()
 
-    def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
-        """Record an epoch's score, and return whether to prune the trial."""
+    def close(self, *, keep_log: bool) -> None:
+        self._child.close()
+        if not keep_log:
+            self._log.unlink(missing_ok=True)
 
-    def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None: ...
+    def death(self) -> Died:
+        """Wait for the process to end, and describe how it did."""
+        cause, log_tail = self._cause_of_death(), ""
+        with suppress(ValueError):  # `close` has killed the process and closed its log
+            log_tail = self._child.log_tail()
+        return Died(cause, log_tail)
 
-    def on_user_error(self, job: TrainingJob, error: UserError) -> None:
-        """Mark the trial as infeasible, or raise the error if every trial would meet it."""
+    def _cause_of_death(self) -> str:
+        try:
+            code = self.process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            return "its worker stopped answering"
+        if self._timed_out:
+            return "it ran past search.trial_timeout"
+        if code >= 0:
+            return f"its worker exited with code {code}"
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        hint = ", perhaps for memory" if name == "SIGKILL" else ""
+        return f"its worker was killed by {name}{hint}"
 
-    def on_worker_lost(self, job: TrainingJob, reason: str, tail: str, *, is_final: bool) -> None:
-        """Log why the job's worker died. Unless `is_final`, the pool tries the job again."""
+    def _listen(self, inbox: Inbox) -> None:
+        try:
+            for message in self._child.messages():
+                inbox.put((self, message))
+        finally:
+            inbox.put((self, self.death()))
 
 
 def with_shared_cores(environments: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
@@ -152,37 +123,39 @@ class WorkerPool:
 
     def __init__(
         self,
+        scheduler: "TrialScheduler",
         environments: Sequence[Mapping[str, str]],
         logs: Path,
         trial_timeout: float | None,
-        start_worker: StartWorker = WorkerProcess,
+        start_worker: Callable[[Mapping[str, str], Path, Inbox], Worker],
     ) -> None:
-        self._start_worker = start_worker
+        self._scheduler, self._start_worker = scheduler, start_worker
         self._environments = with_shared_cores(environments)
         self._logs = (logs / f"{socket.gethostname()}-{os.getpid()}-{n}.log" for n in count())
-        self._trial_timeout = trial_timeout
+        self._trial_timeout = trial_timeout or math.inf
         self._workers: dict[int, Worker] = {}
         self._inbox = Inbox()
         self._retries: deque[TrainingJob] = deque()
         self._deaths: Counter[Path] = Counter()
         self._open_tasks: dict[Worker, dict[str, Progress]] = {}
 
-    def run(self, scheduler: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
+    def run(self, is_interrupted: Callable[[], bool]) -> None:
         """Train the scheduler's jobs until none is left, or until a signal comes."""
         try:
             while not is_interrupted():
                 try:
-                    self._assign_jobs(scheduler)
+                    self._assign_jobs()
                 except Interrupted:
-                    self._let_workers_save(scheduler)
+                    self._let_workers_save()
                     raise
-                if not self._busy_workers() and not scheduler.is_waiting():
+                if not self._busy_workers() and not self._scheduler.is_waiting():
                     return
-                self._receive(scheduler, is_interrupted)
+                self._receive(is_interrupted)
                 for worker in self._busy_workers():
-                    if worker.deadline is not None and time.monotonic() > worker.deadline:
+                    if time.monotonic() > worker.deadline:
+                        worker.deadline = math.inf
                         worker.kill_for_timeout()
-            self._let_workers_save(scheduler)
+            self._let_workers_save()
         finally:
             for worker in list(self._workers.values()):
                 self._close_worker(worker, keep_log=False)
@@ -190,12 +163,12 @@ class WorkerPool:
     def _busy_workers(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.job]
 
-    def _assign_jobs(self, scheduler: TrialScheduler) -> None:
+    def _assign_jobs(self) -> None:
         # Prefer running workers, which have a compiled model already.
         for slot in sorted(range(len(self._environments)), key=lambda s: s not in self._workers):
             if slot in self._workers and self._workers[slot].job:
                 continue
-            job = self._retries.popleft() if self._retries else self._next_job(scheduler)
+            job = self._retries.popleft() if self._retries else self._next_job()
             if job is None:
                 return
             if slot not in self._workers:
@@ -203,19 +176,18 @@ class WorkerPool:
                 self._workers[slot] = self._start_worker(environment, next(self._logs), self._inbox)
             worker = self._workers[slot]
             worker.job = job
-            worker.deadline = self._deadline(_START_UP_SECONDS)
+            worker.deadline = time.monotonic() + self._trial_timeout + _START_UP_SECONDS
             worker.send(job)
 
-    def _next_job(self, scheduler: TrialScheduler) -> TrainingJob | None:
+    def _next_job(self) -> TrainingJob | None:
         """Get a job, without counting the time that this takes against running trials."""
         began = time.monotonic()
-        job = scheduler.next_job()
+        job = self._scheduler.next_job()
         for worker in self._busy_workers():
-            if worker.deadline is not None:
-                worker.deadline += time.monotonic() - began
+            worker.deadline += time.monotonic() - began
         return job
 
-    def _receive(self, scheduler: TrialScheduler, is_interrupted: Callable[[], bool]) -> None:
+    def _receive(self, is_interrupted: Callable[[], bool]) -> None:
         """Handle messages until a worker is free, or for `_POLL_SECONDS`."""
         until = time.monotonic() + _POLL_SECONDS
         while (left := until - time.monotonic()) > 0:
@@ -229,27 +201,30 @@ class WorkerPool:
             if isinstance(message, JobError):
                 raise message
             if isinstance(message, Died):
-                self._on_death(worker, scheduler, is_expected=is_interrupted())
+                is_expected = is_interrupted()
+                self._close_worker(worker, keep_log=not is_expected)
+                if worker.job and not is_expected:
+                    self._retry_or_fail(worker.job, message)
                 return
-            self._handle(worker, message, scheduler)
+            self._handle(worker, message)
             if worker.job is None:
                 return
 
-    def _handle(self, worker: Worker, message: object, scheduler: TrialScheduler) -> None:
+    def _handle(self, worker: Worker, message: object) -> None:
         job = worker.job
         assert job
         if isinstance(message, Started):
-            worker.deadline = self._deadline()
+            worker.deadline = time.monotonic() + self._trial_timeout
         elif isinstance(message, EpochScored):
-            should_prune = scheduler.on_epoch(job, message.epoch, message.value)
+            should_prune = self._scheduler.on_epoch(job, message.epoch, message.value)
             if job.can_be_pruned:
                 worker.send(should_prune)
         elif isinstance(message, Outcome):
             worker.job = None
-            scheduler.on_outcome(job, message)
+            self._scheduler.on_outcome(job, message)
         elif isinstance(message, UserError):
             worker.job = None
-            scheduler.on_user_error(job, message)
+            self._scheduler.on_user_error(job, message)
         elif isinstance(message, Progress):
             self._show_progress(worker, job, message)
         elif isinstance(message, Notice) and message.is_for_all_trials:
@@ -266,31 +241,25 @@ class WorkerPool:
             del tasks[progress.label]
         emit(progress)
 
-    def _on_death(self, worker: Worker, scheduler: TrialScheduler, *, is_expected: bool) -> None:
-        job, reason, log_tail = worker.job, worker.cause_of_death(), worker.log_tail()
-        self._close_worker(worker, keep_log=not is_expected)
-        if job is None or is_expected:
-            return
+    def _retry_or_fail(self, job: TrainingJob, death: Died) -> None:
+        death.log_to(job.folder)
         self._deaths[job.folder] += 1
-        is_final = self._deaths[job.folder] >= _ATTEMPTS
-        if not is_final:
-            notify(f"{job.label}: {reason}. Trying it once more.", warning=True)
+        if self._deaths[job.folder] < _ATTEMPTS:
+            notify(f"{job.label}: {death.cause}. Trying it once more.", warning=True)
             self._retries.append(job)
-        scheduler.on_worker_lost(job, reason, log_tail, is_final=is_final)
+        else:
+            self._scheduler.give_up(job, "failed", death.cause)
 
-    def _let_workers_save(self, scheduler: TrialScheduler) -> None:
+    def _let_workers_save(self) -> None:
         notify(STOPPING_NOTICE)
         for worker in self._busy_workers():
             worker.ask_to_stop()
         until = time.monotonic() + SAVE_SECONDS
         while self._busy_workers() and time.monotonic() < until:
-            self._receive(scheduler, lambda: True)
+            self._receive(is_interrupted=lambda: True)
 
     def _close_worker(self, worker: Worker, *, keep_log: bool) -> None:
         self._workers = {slot: w for slot, w in self._workers.items() if w is not worker}
         worker.close(keep_log=keep_log)
         for progress in self._open_tasks.pop(worker, {}).values():
             emit(replace(progress, ended=True))
-
-    def _deadline(self, extra: float = 0) -> float | None:
-        return time.monotonic() + self._trial_timeout + extra if self._trial_timeout else None

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tpuexp.training.session import Session
 
 
-class _JobRunner:
+class JobRunner:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._session: Session | None = None
@@ -100,6 +100,6 @@ def main(request: None) -> None:
     runtime.set_environment()
     try:
         with interrupts.raising():
-            _JobRunner().serve()
+            JobRunner().serve()
     except interrupts.Interrupted as interruption:
         os._exit(128 + interruption.signal_number)
