@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 from contextlib import nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -72,6 +73,22 @@ def forked_processes(request):
     marker = request.node.get_closest_marker("forks")
     with forks.forking() if marker and marker.args != (False,) else nullcontext():
         yield
+
+
+@pytest.fixture
+def worker_thread(monkeypatch):
+    """Sweeps in the test's process train in a thread, which keeps its models between tests.
+
+    Call it with a `script` (see `ThreadWorker`) to answer jobs without training them.
+    """
+    import workers
+
+    def use(script):
+        start_worker = partial(workers.ThreadWorker, script)
+        monkeypatch.setattr("tpuexp.search.study_run.WorkerProcess", start_worker)
+
+    use(lambda job: None)
+    return use
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import queue
 import shutil
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from tpuexp.search.hosts.link import LOST, Link
 
 from commands import (
+    COMMAND,
     finish,
     history_of,
     in_a_process,
@@ -26,7 +28,10 @@ from commands import (
     wait_until,
     write,
 )
+from forks import ON_JAX
 from samples import class_folders, free_port, images
+
+pytestmark = pytest.mark.forks
 
 FAULTY = """
 import os, signal
@@ -53,17 +58,22 @@ class TwoHosts:
         for host in "01":
             Path(host).mkdir()
 
-    def start(self, *arguments, on_host_1=(), shares_cache=False):
+    def start(self, *arguments, on_host_1=(), shares_cache=False, forked=True):
+        command, variables = (COMMAND, ON_JAX) if forked else ([sys.executable, "-mtpuexp"], {})
         group = f"trainer.coordinator=127.0.0.1:{free_port()}", "trainer.hosts=2"
         for host in range(2):
             cache = Path("cache" if shares_cache else f"cache{host}").absolute()
             own = "trainer=jax", "trainer.devices=4", *group, f"trainer.host={host}", *arguments
-            environment = os.environ | {"TPUEXP_CACHE": str(cache)}
-            self.processes.append(start(*own, *on_host_1 * host, cwd=str(host), env=environment))
+            environment = os.environ | variables | {"TPUEXP_CACHE": str(cache)}
+            own += on_host_1 if host else ()
+            self.processes.append(start(*own, command=command, cwd=str(host), env=environment))
         return self.processes[-2:]
 
     def run(self, *arguments, **options):
         return [finish(process) for process in self.start(*arguments, **options)]
+
+    def run_alone(self, *arguments):
+        in_a_process(*arguments, "trainer=jax", "out=alone", env=os.environ | ON_JAX).succeeded()
 
 
 @pytest.fixture
@@ -83,8 +93,9 @@ def test_two_hosts_have_the_loss_curve_of_one_device(hosts, backbone):
     varied = "hparams.augment={flip:both,crop:0.3,rotation:15,color:0.2,mixup:0.4,cutmix:1}"
     short = "hparams.epochs=2", "hparams.stages.probe.epochs=2", "hparams.batch_size=16"
     run = *data, *model, varied, *short, "hparams.train_batch_norm=true", "hparams.optimizer=sgd"
-    first, second = (ended.succeeded() for ended in hosts.run(*run, "out=run"))
-    in_a_process(*run, "trainer=jax", "out=alone").succeeded()
+    # In interpreters of their own, which have to choose the backend.
+    first, second = (ended.succeeded() for ended in hosts.run(*run, "out=run", forked=False))
+    hosts.run_alone(*run)
 
     assert len(losses_of("alone")) == 4
     np.testing.assert_allclose(losses_of("0/run"), losses_of("alone"), rtol=1e-4)
@@ -95,8 +106,7 @@ def test_two_hosts_have_the_loss_curve_of_one_device(hosts, backbone):
 
 
 @pytest.mark.extras
-def test_a_lost_host_or_a_signal_ends_both_and_the_same_command_resumes(hosts, monkeypatch):
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+def test_a_lost_host_or_a_signal_ends_both_and_the_same_command_resumes(hosts):
     run = "model=linear", "hparams.epochs=20", "trainer.checkpoint_seconds=0"
 
     def after_more_epochs():
@@ -121,7 +131,7 @@ def test_a_lost_host_or_a_signal_ends_both_and_the_same_command_resumes(hosts, m
     assert "Resuming from step" in first.out
     # All four starts have shared one compiled step.
     assert len(list(Path("cache0").glob("compiled-*/*/*one_step*-cache"))) == 1
-    in_a_process(*run, "trainer=jax", "out=alone").succeeded()
+    hosts.run_alone(*run)
     np.testing.assert_allclose(losses_of("0/run"), losses_of("alone"), rtol=1e-4)
 
 
@@ -139,7 +149,7 @@ def test_a_sweep_that_loses_a_host_resumes_to_the_trials_of_one_device(hosts, ph
 
     for ended in hosts.run(*sweep, "out=sweep", shares_cache=True):
         ended.succeeded()
-    in_a_process(*sweep, "trainer=jax", "out=alone").succeeded()
+    hosts.run_alone(*sweep)
     assert states_of("0/sweep") == ["complete"] * 4 and not list(Path("1").iterdir())
     ours, theirs = (
         {trial["hparams.learning_rate"]: float(trial["value"]) for trial in trials_of(folder)}
@@ -151,12 +161,12 @@ def test_a_sweep_that_loses_a_host_resumes_to_the_trials_of_one_device(hosts, ph
 
 @pytest.mark.extras
 def test_host_0_prunes_for_all(hosts):
-    space = "hparams.learning_rate=tag(log, interval(1e-6, 1e-1))", "search.sampler=random"
-    for ended in hosts.run(
-        "model=linear", *space, "hparams.epochs=4", "search.trials=14", "out=s", "-m"
-    ):
+    # The pruner compares with four earlier trials. The last shows that the hosts are still in step.
+    space = "hparams.learning_rate=0.01,0.02,0.03,0.04,1e-6,0.025", "search.pruner=median"
+    for ended in hosts.run("model=linear", *space, "hparams.epochs=3", "out=s", "-m"):
         ended.succeeded()
-    assert set(states_of("0/s")) == {"complete", "pruned"}
+    *first, poor, last = states_of("0/s")
+    assert first == ["complete"] * 4 and poor == "pruned" and last in ("complete", "pruned")
 
 
 @pytest.mark.extras
@@ -196,11 +206,11 @@ def test_mistaken_keys_are_refused_at_once(arguments, words):
 def test_a_host_that_falls_silent_is_lost_and_one_that_is_only_idle_is_not():
     heard = queue.SimpleQueue()
     with socket.create_server(("127.0.0.1", 0)) as server:
-        idle = Link(socket.create_connection(server.getsockname()), lambda *_: None, silence=2)
-        of_idle = Link(server.accept()[0], lambda *sent: heard.put(sent), silence=2)
+        idle = Link(socket.create_connection(server.getsockname()), lambda *_: None, silence=1)
+        of_idle = Link(server.accept()[0], lambda *sent: heard.put(sent), silence=1)
         with socket.create_connection(server.getsockname()):
-            of_silent = Link(server.accept()[0], lambda *sent: heard.put(sent), silence=3)
-            lost = {"kind": LOST, "reason": "it has been silent for 3 seconds"}
+            of_silent = Link(server.accept()[0], lambda *sent: heard.put(sent), silence=1.5)
+            lost = {"kind": LOST, "reason": "it has been silent for 1.5 seconds"}
             assert heard.get(timeout=60) == (of_silent, lost)
     idle.send("still here")
     assert heard.get(timeout=60) == (of_idle, {"kind": "still here"})

@@ -52,7 +52,7 @@ def test_two_machines_join_one_sweep_and_one_takes_over_when_the_other_dies(url,
     assert password not in killed.out + survivor.out + survivor.err + shown.out
 
 
-def test_a_machine_that_does_not_share_the_folder_is_refused(url):
+def test_a_machine_that_does_not_share_the_folder_is_refused(url, worker_thread):
     arguments = (*QUICK, "search.trials=1", f"search.storage={url}", "out=sweep", "-m")
     tpuexp(*arguments).succeeded()
     tpuexp(*arguments[:3], "out=sweep", "-m").refused("search.storage")

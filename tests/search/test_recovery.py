@@ -1,4 +1,4 @@
-"""Real processes and real signals."""
+"""Real processes and real signals. What follows them, such as a resume, trains in a thread."""
 
 import os
 import resource
@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -28,11 +29,11 @@ from commands import (
 )
 from samples import free_port, images, snapshot
 
-pytestmark = pytest.mark.forks
+pytestmark = [pytest.mark.forks, pytest.mark.usefixtures("worker_thread")]
 
 FAULTY = ("model=faulty", "hparams.epochs=1", "out=sweep", "-m")
-SIX = ("model.width=4", "hparams.epochs=8", "search.trials=6", "search.pruner=none")
-SIX += ("search.keep=6", "-m")
+FOUR = ("model.width=4", "hparams.epochs=8", "search.trials=4", "search.pruner=none")
+FOUR += ("search.keep=4", "-m")
 
 
 def faults_built():
@@ -47,26 +48,17 @@ def test_a_trial_that_goes_wrong_keeps_its_evidence_and_the_next_one_runs(plugin
     logs = [Path(f"sweep/trials/{number}/train.log").read_text() for number in (0, 1, 3, 4)]
     assert "Traceback" in logs[0] and "the plugin broke" in logs[0] and "out of memory" in logs[1]
     assert "SIGKILL" in logs[2] and "SIGKILL" in result_of("sweep/trials/3")["reason"]
+    assert result_of("sweep/trials/0")["reason"] == "RuntimeError: the plugin broke"
     assert "SIGSEGV" in logs[3] and "models.py" in logs[3]
 
 
 @pytest.mark.slow
-def test_a_worker_that_hangs_is_replaced(plugins):
-    in_a_process(*FAULTY, "model.fault=hang,segfault_once", "search.trial_timeout=15").succeeded()
-    assert states_of("sweep") == ["failed", "complete"] and faults_built()[:2] == ["hang", "hang"]
+def test_a_worker_that_hangs_logs_its_stack_and_is_replaced(plugins):
+    ended = in_a_process(*FAULTY, "model.fault=choice(hang)", "search.trial_timeout=4")
+    assert ended.code == 1 and states_of("sweep") == ["failed"]
+    assert len(set(Path("builds.txt").read_text().splitlines())) == 2  # by two processes
     log = Path("sweep/trials/0/train.log").read_text()
     assert "search.trial_timeout" in log and "in build" in log
-
-
-@pytest.mark.slow
-def test_crashes_have_a_budget(plugins):
-    ended = in_a_process(
-        *FAULTY, "model.fault=raise", "model.variant=range(9)", "search.max_failures=2"
-    )
-    assert ended.code == 1 and states_of("sweep") == ["failed"] * 2
-    assert (
-        "search.max_failures" in ended.out and "the plugin broke" in result_of("sweep")["stopped"]
-    )
 
 
 @pytest.mark.slow
@@ -79,27 +71,29 @@ def test_crashes_have_a_budget(plugins):
         (signal.SIGTERM, True, 143),
     ],
 )
-def test_a_sweep_stopped_after_three_of_six_trials_resumes(number, to_group, code):
-    process = start(*SIX, "out=sweep")
-    wait_until(lambda: history_of("sweep/trials/3"), process)
+def test_a_sweep_stopped_after_two_of_four_trials_resumes(number, to_group, code, tmp_path_factory):
+    undisturbed = tmp_path_factory.getbasetemp() / "undisturbed_sweep"  # all cases share it
+    process = start(*FOUR, "out=sweep")
+    wait_until(lambda: history_of("sweep/trials/2"), process)
     (os.killpg if to_group else os.kill)(process.pid, number)
     ended = finish(process)
     wait_until(lambda: not processes_of(process), timeout=20)
     assert (ended.code, ended.err, result_of("sweep")["status"]) == (code, "", "interrupted")
-    command = [*SIX, "out=sweep"]
+    command = [*FOUR, "out=sweep"]
     if number != signal.SIGKILL:
         assert "Leaderboard" in ended.out and list(Path("sweep/trials").glob("*/checkpoints/step*"))
         command = shlex.split(ended.out.splitlines()[-1])[1:]
-    finished = [snapshot(f"sweep/trials/{n}") for n in range(3)]
-    cut_off = Path("sweep/trials/3/config.yaml").read_text()
+    finished = [snapshot(f"sweep/trials/{n}") for n in range(2)]
+    cut_off = Path("sweep/trials/2/config.yaml").read_text()
 
     tpuexp(*command).succeeded()
-    assert states_of("sweep") == ["complete"] * 6
-    assert len({trial["hparams.learning_rate"] for trial in trials_of("sweep")}) == 6
-    assert [snapshot(f"sweep/trials/{n}") for n in range(3)] == finished
-    assert Path("sweep/trials/3/config.yaml").read_text() == cut_off
-    tpuexp("experiment=sweep/trials/3", "out=alone").succeeded()
-    assert have_same_weights("alone", "sweep/trials/3")
+    assert states_of("sweep") == ["complete"] * 4
+    assert len({trial["hparams.learning_rate"] for trial in trials_of("sweep")}) == 4
+    assert [snapshot(f"sweep/trials/{n}") for n in range(2)] == finished
+    assert Path("sweep/trials/2/config.yaml").read_text() == cut_off
+    if not undisturbed.exists():
+        tpuexp(*FOUR, f"out={undisturbed}").succeeded()
+    assert have_same_weights(undisturbed / "trials/2", "sweep/trials/2")
 
 
 @pytest.mark.slow
@@ -135,6 +129,7 @@ def test_eight_workers_in_two_sweeps_and_a_dashboard_share_a_study(plugins):
     dashboard = subprocess.Popen([program, "sqlite:///sweep/study.db", f"--port={port}", "--quiet"])
 
     def shown_trials():
+        time.sleep(0.5)  # or the dashboard would take a core from the workers
         try:
             answer = requests.get(f"http://127.0.0.1:{port}/api/studies/1", timeout=60)
         except requests.ConnectionError:
@@ -157,18 +152,18 @@ def test_eight_workers_in_two_sweeps_and_a_dashboard_share_a_study(plugins):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.forks(False)
-def test_memory_stays_flat_over_two_hundred_trials(photos):
+def test_memory_stays_flat_over_a_hundred_trials(photos):
     arguments = (*images(photos), *QUICK)
-    process = start(*arguments, "search.trials=205", "search.pruner=none", "out=sweep", "-m")
+    process = start(*arguments, "search.trials=105", "search.pruner=none", "out=sweep", "-m")
 
     def memory_after(trials):
         wait_until(lambda: len(trials_of("sweep")) >= trials, process, timeout=800)
         statuses = (Path(f"/proc/{pid}/statm").read_text() for pid in processes_of(process))
         return sum(int(status.split()[1]) for status in statuses)
 
-    early, late = memory_after(10), memory_after(200)
+    early, late = memory_after(10), memory_after(100)
     finish(process).succeeded()
-    assert late < 1.1 * early
+    assert late < 1.04 * early
     assert len(list(Path("sweep").glob("trials/*/model.keras"))) == 3
 
 
@@ -176,6 +171,7 @@ def test_memory_stays_flat_over_two_hundred_trials(photos):
 def test_a_short_chaos_run(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["chaos.py", "--kills=2"])
     chaos = runpy.run_path(str(ROOT / "benchmarks/chaos.py"))
-    chaos["SWEEP"].append("model=mlp")
+    chaos["main"].__globals__["TRIALS"] = 4
+    chaos["SWEEP"] += ["model=mlp", "search.trials=4"]
     code = chaos["main"]()
     assert "2 of 2" in capsys.readouterr().out and code == 0

@@ -28,10 +28,10 @@ def test_a_sampler_starts_with_the_sets_values_and_resumes_without_repeating(sam
         f"search.sampler={sampler}",
         "search.trials=14",
     )
-    with opened(*arguments, folder="whole") as study:
+    with opened(*arguments) as study:
         whole = spend(study, cliff)
     for _ in range(2):
-        with opened(*arguments) as study:
+        with opened(*arguments, folder="study") as study:
             resumed = spend(study, cliff, limit=7)
     assert whole[0].params == {RATE: 0.01, "hparams.dropout": 0.1}
     assert len(set(values(whole, RATE))) == 14
@@ -47,9 +47,9 @@ def test_a_grid_tries_each_point_once_and_prunes_none():
 
 def test_a_grid_with_too_few_trials_is_sampled_and_can_be_completed_later():
     grid = ("model.width=range(1, 7)", "hparams.dropout=range(0, 0.25, 0.1)")
-    with opened(*grid, "search.trials=5") as study:
+    with opened(*grid, "search.trials=5", folder="study") as study:
         assert len(set(values(spend(study), "model.width"))) > 2
-    with opened(*grid) as study:
+    with opened(*grid, folder="study") as study:
         points = [tuple(record.params.values()) for record in spend(study)]
     assert sorted(points) == [(w, d) for w in range(1, 7) for d in (0, 0.1, 0.2)]
 
@@ -91,7 +91,7 @@ def test_tpe_learns_to_keep_away_from_divergence(metric):
     later = []
     for seed in range(5):
         arguments = (WIDE, f"search.metric={metric}", "search.trials=50", f"seed={seed}")
-        with opened(*arguments, "hparams.dropout=0", folder=f"seed{seed}") as study:
+        with opened(*arguments, "hparams.dropout=0") as study:
             later += spend(study, cliff)[20:]
             assert math.isfinite(study._study.best_value)
     assert sum(record.state == "diverged" for record in later) <= 0.25 * len(later)
@@ -113,8 +113,8 @@ def test_a_pruner_stops_poor_trials_and_not_the_best(pruner):
 
 
 def test_a_trial_is_taken_up_once_its_holder_is_gone_and_not_before():
-    with opened(WIDE, "search.trials=3") as other:
-        with opened(WIDE, "search.trials=3") as study:
+    with opened(WIDE, "search.trials=3", folder="study") as other:
+        with opened(WIDE, "search.trials=3", folder="study") as study:
             spend(study, limit=1)
             lost = study.claim(may_start=True)
             assert [r.state for r in spend(other)] == ["complete", "interrupted", "complete"]
@@ -140,7 +140,7 @@ def test_a_new_study_learns_from_an_earlier_one():
         earlier = spend(study, cliff)
     narrower = f"{RATE}=tag(log, interval(1e-4, 10))"
     for _ in range(2):  # the second time is a resume
-        with opened(narrower, "search.trials=5") as study:
+        with opened(narrower, "search.trials=5", folder="study") as study:
             inherited = study.inherit(read_records(Path("earlier/study.db")))
             records = spend(study, cliff)
             assert len(study._study.trials) == inherited + 5

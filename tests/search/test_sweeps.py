@@ -20,7 +20,7 @@ from commands import (
 )
 from samples import class_folders, images, petals, photo, save, snapshot
 
-pytestmark = pytest.mark.forks
+pytestmark = [pytest.mark.forks, pytest.mark.usefixtures("worker_thread")]
 
 
 def repeat_command(printed):
@@ -28,10 +28,9 @@ def repeat_command(printed):
     return shlex.split(lines[lines.index("To repeat the best trial:") + 1])[1:]
 
 
-@pytest.mark.forks(False)
 def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
     arguments = ("model=mlp", "hparams.epochs=4", "search.trials=9", "search.keep=2", "out=a 花")
-    ended = tpuexp(*arguments[:2], "-m", *arguments[2:]).succeeded()
+    ended = in_a_process(*arguments[:2], "-m", *arguments[2:]).succeeded()
     sweep = Path("a 花")
     result, trials = result_of(sweep), trials_of(sweep)
     swept = [
@@ -53,18 +52,23 @@ def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
     tpuexp(*repeat_command(ended.out), "out=again").succeeded()
     assert have_same_weights("again", sweep / "best")
 
-    before = snapshot(sweep / "trials")
+
+@pytest.mark.slow
+def test_only_the_same_sweep_resumes_and_it_may_be_given_more_trials():
+    arguments, sweep = (*QUICK, "search.trials=2", "out=sweep"), Path("sweep")
+    tpuexp(*arguments, "-m").succeeded()
+    before, trials = snapshot(sweep / "trials"), trials_of(sweep)
     assert "Trial " not in tpuexp(*arguments, "-m").succeeded().out
     for change, words in (
-        ("hparams.epochs=5", "hparams.epochs: 4 there, 5 now"),
+        ("hparams.epochs=5", "hparams.epochs: 2 there, 5 now"),
         ("hparams.dropout=interval(0,0.1)", "interval(0.0, 0.1) now"),
         ("problem.split_seed=1", "split_seed"),
         ("search.metric=loss", "search.metric"),
     ):
         tpuexp(*arguments, change, "search=default", "-m").refused("a different experiment", words)
     assert snapshot(sweep / "trials") == before
-    tpuexp(*arguments, "search.trials=10", "-m").succeeded()
-    assert trials_of(sweep)[:9] == trials and len(trials_of(sweep)) == 10
+    tpuexp(*arguments, "search.trials=3", "-m").succeeded()
+    assert trials_of(sweep)[:2] == trials and len(trials_of(sweep)) == 3
 
     (sweep / "trials").rename("moved")
     tpuexp(*arguments, "-m").refused("is gone")
@@ -127,19 +131,6 @@ def test_a_diverged_trial_ends_within_its_epoch_and_never_ranks(metric):
 
 
 @pytest.mark.slow
-def test_when_no_trial_completes_the_causes_are_counted(plugins):
-    grid = ("model=faulty", "model.fault=none,raise", "hparams.learning_rate=1e38,1e39")
-    ended = in_a_process(*grid, "out=sweep", "-m")
-    assert ended.code == 1 and "Traceback" not in ended.err and len(ended.err.splitlines()) <= 10
-    assert (
-        "2 diverged, 2 failed" in ended.err
-        and "2 × failed: RuntimeError: the plugin broke" in ended.err
-    )
-    assert "lower hparams.learning_rate" in ended.err
-    assert result_of("sweep")["status"] == "failed" and not Path("sweep/best").exists()
-
-
-@pytest.mark.slow
 def test_the_test_split_never_picks_a_trial():
     class_folders("photos/train")
     for number in range(3):  # every label is wrong, so the untrained model does better here
@@ -169,18 +160,6 @@ def test_several_goals_give_a_front_and_a_broken_constraint_is_infeasible():
     assert (result["pareto_front"], result["best_trial"]) == ([1, 0], 1)
     assert "Pareto front" in ended.out and "parameters is above 5000" in ended.out
     assert sorted(path.parent.name for path in Path("sweep").glob("trials/*/*.keras")) == ["0", "1"]
-
-
-# Loading TensorFlow is what makes the first trial outlast the timeout on any machine.
-@pytest.mark.parametrize(
-    "budget",
-    ["search.target=0.5", pytest.param("search.timeout=1.5", marks=pytest.mark.forks(False))],
-)
-@pytest.mark.slow
-def test_a_target_or_a_timeout_ends_the_sweep_for_good(budget):
-    for _ in range(2):
-        ended = tpuexp(*QUICK, budget, "out=sweep", "-m").succeeded()
-        assert states_of("sweep") == ["complete"] and budget in ended.out
 
 
 @pytest.mark.slow

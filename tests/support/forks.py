@@ -1,7 +1,8 @@
 """Starts tpuexp's processes as forks of one that has loaded TensorFlow, which saves 10 s each.
 
 A fork is a real child process, with its own pipes, signals, plugins and devices. It cannot show
-what is imported, what loading prints, or Keras on another backend: leave those to an interpreter.
+what is imported, what loading prints, or how the backend is chosen: leave those to an interpreter.
+A command with `trainer=jax` must be given the variables in `ON_JAX`.
 """
 
 import contextlib
@@ -26,6 +27,11 @@ _PRELOADED = (
     *("tpuexp.cli.train", "tpuexp.report.page.render", "tpuexp.search.sweep"),
     *("tpuexp.training.run", "commands"),
 )
+ON_JAX = {
+    "KERAS_BACKEND": "jax",
+    "JAX_PLATFORMS": "cpu",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
 _READ_ON_LOADING = ("PYTHONPATH", "KERAS_BACKEND", "KERAS_HOME", "TF_CPP_MIN_LOG_LEVEL")
 _SPAWNER = "tpuexp.core.processes"
 _COMMANDS = ("tpuexp", "tpuexp.scripting.background")
@@ -162,7 +168,8 @@ def _become(request, streams):
 def _main():
     connection = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
-    import_module("tpuexp.training.runtime").load_tensorflow()
+    is_on_jax = os.environ.get("KERAS_BACKEND") == "jax"
+    import_module("tpuexp.training.runtime").load_tensorflow(ON_JAX if is_on_jax else {})
     for name in _PRELOADED:
         import_module(name)
     del sys.path[0]  # as with -P

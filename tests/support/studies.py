@@ -1,23 +1,39 @@
-"""A real study in SQLite, whose trials are scored by a formula and not by training."""
+"""A real study, whose trials are scored by a formula and not by training."""
 
 import math
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from optuna.storages import InMemoryStorage
+
 from tpuexp.runs.result import TrialRecord
 from tpuexp.search.goals import Goals
-from tpuexp.search.storage import SqliteStorage
+from tpuexp.search.storage import SqliteStorage, Storage
 from tpuexp.search.study import Study
 
 from commands import planned
 
 
+class InMemory(Storage):
+    """Much faster than SQLite, for a study that is opened only once."""
+
+    def __init__(self):
+        self.optuna = InMemoryStorage()
+
+    def acquire(self, lock, *, wait):
+        return True
+
+
 @contextmanager
-def opened(*arguments, folder="study"):
+def opened(*arguments, folder=None):
+    """The study is in SQLite if it has a `folder`."""
     (plan,) = planned(*arguments)
     goals = Goals.of(plan.search, plan.experiment, plan.experiment.problem.open())
-    Path(folder).mkdir(exist_ok=True)
-    with closing(SqliteStorage(Path(folder, "study.db"), Path(folder, "locks"))) as storage:
+    storage = InMemory()
+    if folder:
+        Path(folder).mkdir(exist_ok=True)
+        storage = SqliteStorage(Path(folder, "study.db"), Path(folder, "locks"))
+    with closing(storage):
         yield Study(storage, "tpuexp", plan, goals)
 
 

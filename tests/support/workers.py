@@ -1,0 +1,67 @@
+"""A sweep's worker as a thread of the test's process, where it keeps its compiled models.
+
+It runs the real worker's loop, so it serves any sweep with one worker on the CPU. It cannot show
+signals, kills, imports, plugin files or another trainer: leave those to a process.
+"""
+
+import pickle
+import queue
+import threading
+import traceback
+from functools import cache
+
+from tpuexp.core.context import new_context
+from tpuexp.core.processes import Parent
+from tpuexp.search.workers import worker
+from tpuexp.search.workers.jobs import Died, TrainingJob
+from tpuexp.search.workers.pool import Worker
+
+
+class ThreadWorker(Worker):
+    """`script(job)` may return messages, which are then sent in place of training that job."""
+
+    def __init__(self, script, environment, log, inbox):
+        self._script, self._inbox = script, inbox
+        _connection().deliver = self._deliver
+
+    def send(self, message):
+        scripted = self._script(message) if isinstance(message, TrainingJob) else None
+        if scripted is None:
+            _connection().requests.put(pickle.dumps(message))
+        for reply in scripted or ():
+            self._deliver(reply)
+
+    def kill_for_timeout(self):
+        self._deliver(Died("it timed out"))
+
+    def _deliver(self, message):
+        self._inbox.put((self, message))
+
+
+class _Connection(Parent):
+    def __init__(self):
+        self.requests, self.deliver = queue.SimpleQueue(), None
+
+    def send(self, message):
+        self.deliver(pickle.loads(pickle.dumps(message)))
+
+    def receive(self):
+        return pickle.loads(self.requests.get())
+
+
+@cache
+def _connection():
+    connection = _Connection()
+    worker.parent = lambda: connection
+    threading.Thread(target=_serve, args=(connection,), daemon=True).start()
+    return connection
+
+
+def _serve(connection):
+    with new_context() as context:
+        context.listeners.clear()  # the pool decides which of a worker's events are shown
+        try:
+            worker.JobRunner().serve()
+        except BaseException:
+            _connection.cache_clear()
+            connection.send(Died("its thread raised", traceback.format_exc()))
