@@ -200,7 +200,9 @@ def _check(composition: Composition, tpu: TpuType | None) -> None:
     if tpu:
         from tpuexp.preflight.tpu_check import Preflight
 
-        Preflight(experiment, tpu).run(_check_inputs(composition)[0])
+        preflight = Preflight(experiment, tpu)
+        _check_inputs(composition)
+        preflight.run()
         return
     experiment.trainer.check()
     prepared, _ = _check_inputs(composition)

@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,9 @@ def compiler():
 
 @pytest.fixture
 def offline_check():
+    """With no network if libtpu is installed, which might otherwise reach for one."""
+    if not find_spec("libtpu"):
+        return lambda *arguments: in_a_process("check", *arguments)
     ways = (["unshare", flags] for flags in ("-n", "-rn"))
     allowed = (w for w in ways if not subprocess.run([*w, "true"], capture_output=True).returncode)
     command = [*next(allowed, []), *COMMAND]
@@ -139,6 +143,7 @@ def test_every_stage_is_rehearsed_and_leaves_no_zeros_in_the_cache(
 
 
 @pytest.mark.slow
+@pytest.mark.forks
 @pytest.mark.parametrize(
     ("overrides", "step"),
     [([], "train step"), (["model.in_backbone=true", "hparams=linear_probe"], "frozen backbone")],
@@ -151,6 +156,7 @@ def test_the_layer_that_does_not_compile_is_named(overrides, step, offline_check
 
 
 @pytest.mark.extras
+@pytest.mark.forks
 def test_without_the_tpu_compiler_each_stage_is_lowered_on_jax(no_compiler, photos, backbone):
     pytest.importorskip("jax")
     model = "model=resnet", f"model.weights={backbone}", "hparams.unfreeze=2"

@@ -1,19 +1,15 @@
 """Tells, on a machine with no TPU, whether an experiment will run on one."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from tpuexp.catalog.trainer import Precision
 from tpuexp.config.experiment import Experiment, check_batch_divides
 from tpuexp.config.stages import Stage
 from tpuexp.core.errors import ConfigError, UserError
-from tpuexp.core.events import Task, notify
+from tpuexp.core.events import Task, emit, notify
 from tpuexp.preflight.installed import Installed
-from tpuexp.preflight.rehearsal.checking import rehearse
-from tpuexp.preflight.tpu_compiler import CompileRequest, Estimate, estimate
+from tpuexp.preflight.offline import CheckRequest, Estimate, RehearsalResult, run_offline
 from tpuexp.preflight.tpu_types import TpuType
-
-if TYPE_CHECKING:
-    from tpuexp.data.shards import Prepared
 
 _INSTALL = "In tpuexp's folder, on Linux: pip install '.[tpu-compiler]'"
 
@@ -40,29 +36,33 @@ class Preflight:
             )
         check_batch_divides(experiment, self._replicas)
 
-    def run(self, prepared: "Prepared") -> None:
+    def run(self) -> None:
+        """Check each step that the run would compile. Its data must be in the cache by now."""
         notify(f"TPU: {self._tpu.describe()}")
         installed = Installed()
         has_compiler = installed.has_jax_for_tpu()
         uses_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
+        config = self._experiment.to_config()
+        request = CheckRequest(config, self._tpu, self._replicas, self._precision, has_compiler)
         for stage in self._experiment.stages:
             size = stage.hparams.batch_size
             _notify_stage(stage, f"Batch: {size}, {size // self._replicas} on each replica")
         if self._on_tensorflow or not uses_jax:
-            self._rehearse(prepared)
+            self._rehearse(request)
         if uses_jax:
             for stage in self._experiment.stages:
-                self._check_with_jax(stage, has_compiler)
+                self._check_with_jax(stage, replace(request, stage=stage.number))
         if not has_compiler:
             ops = "" if self._on_tensorflow or uses_jax else "the ops on JAX, "
             notify(f"Skipped: {ops}memory and FLOPs, which need the TPU compiler.", warning=True)
             notify(_INSTALL)
 
-    def _rehearse(self, prepared: "Prepared") -> None:
+    def _rehearse(self, request: CheckRequest) -> None:
+        module, name = "tpuexp.preflight.rehearsal.checking", "The rehearsal's process"
         with Task("Rehearsing on TPUStrategy"):
-            result = rehearse(self._experiment, prepared, self._replicas)
-        for text, is_warning in result.notices:
-            notify(text, warning=is_warning)
+            result: RehearsalResult = run_offline(module, request, backend="tensorflow", name=name)
+        for notice in result.notices:
+            emit(notice)
         notify(
             f"Rehearsed on a TPUStrategy of {result.cores} cores, with no chip: "
             f"{', '.join(result.steps)}."
@@ -72,19 +72,12 @@ class Preflight:
         if result.is_lowered:
             notify("Each step lowers to XLA.")
 
-    def _check_with_jax(self, stage: Stage, has_compiler: bool) -> None:
-        name = self._tpu.name
-        request = CompileRequest(
-            config=self._experiment.to_config(),
-            stage=stage.number,
-            tpu=name,
-            replicas=self._replicas,
-            precision=self._precision,
-            has_libtpu=has_compiler,
-        )
+    def _check_with_jax(self, stage: Stage, request: CheckRequest) -> None:
+        tpu = self._tpu.name
+        module, name = "tpuexp.preflight.tpu_compiler", "The TPU compiler's process"
         try:
-            with Task(f"Compiling for a {name}" if has_compiler else "Lowering on JAX"):
-                result = estimate(request)
+            with Task(f"Compiling for a {tpu}" if request.has_libtpu else "Lowering on JAX"):
+                result: Estimate = run_offline(module, request, backend="jax", name=name)
         except UserError as error:
             if not self._on_tensorflow:
                 raise
@@ -94,11 +87,10 @@ class Preflight:
         if result.too_large:
             raise self._too_large(stage, result)
         if result.gib is None:
-            _notify_stage(
-                stage, f"JAX lowers to XLA, with static shapes: {', '.join(result.steps)}"
-            )
+            steps = ", ".join(result.steps)
+            _notify_stage(stage, f"JAX lowers to XLA, with static shapes: {steps}")
             return
-        _notify_stage(stage, f"The TPU compiler accepts the train step for a {name}.")
+        _notify_stage(stage, f"The TPU compiler accepts the train step for a {tpu}.")
         _notify_stage(stage, f"Memory, an estimate: {self._memory(result.gib)}")
         if result.flops and result.flops > 0:
             gflops = _format_number(result.flops / 1e9)

@@ -1,55 +1,30 @@
 """Estimates memory and FLOPs by compiling the JAX steps for a TPU that is not attached."""
 
+import math
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from tpuexp.catalog.trainer import Hardware, Precision
+import jax
+from jax.experimental.topologies import get_topology_desc
+
+from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import UserError
 from tpuexp.data.prepare import prepare
-from tpuexp.preflight.offline import run_offline
+from tpuexp.preflight.offline import CheckRequest, Estimate
+from tpuexp.preflight.steps import ForwardPass, Steps
 from tpuexp.preflight.tpu_types import TpuType
-from tpuexp.training.runtime import load_tensorflow
+from tpuexp.preflight.uncompilable import BACKBONE, EVAL, TRAIN, Uncompilable
+from tpuexp.training.engines.jax_engine import JaxEngine, JaxRunner
 from tpuexp.typing import JsonObject
-
-if TYPE_CHECKING:
-    import jax
-
-    from tpuexp.preflight.steps import ForwardPass
-    from tpuexp.training.engines.jax_engine import JaxEngine
 
 _GIB = 2**30
 _UNITS = {"M": 2**-10, "G": 1, "T": 2**10}
 
 
-@dataclass(frozen=True)
-class CompileRequest:
-    config: JsonObject
-    stage: int
-    tpu: str
-    replicas: int
-    precision: Precision
-    has_libtpu: bool
-    """Without it the steps are only lowered."""
-
-
-@dataclass(frozen=True)
-class Estimate:
-    gib: float | None  # per replica
-    steps: tuple[str, ...] = ()
-    flops: float | None = None  # of a train step, on all replicas
-    too_large: str | None = None  # the step that does not fit
-    fitting_batch: int | None = None
-    fitting_gib: float | None = None
-
-
-def estimate(request: CompileRequest) -> Estimate:
-    """Compile in a child process, which calls `main`."""
-    name = "The TPU compiler's process"
-    result: Estimate = run_offline(__name__, request, name)
-    return result
+def check(request: CheckRequest, scratch: Path) -> Estimate:
+    return _Compiler(request).estimate()
 
 
 class _TooLarge(Exception):
@@ -58,13 +33,8 @@ class _TooLarge(Exception):
 
 
 class _Compiler:
-    def __init__(self, request: CompileRequest) -> None:
-        import jax
-
-        from tpuexp.preflight.steps import Steps
-        from tpuexp.preflight.uncompilable import Uncompilable
-
-        self._request, self._tpu = request, TpuType.named(request.tpu)
+    def __init__(self, request: CheckRequest) -> None:
+        self._request, self._tpu = request, request.tpu
         self._experiment = experiment = Experiment.from_config(request.config)
         prepared = prepare(experiment)
         self._stage = experiment.stages[request.stage]
@@ -82,8 +52,6 @@ class _Compiler:
 
     def estimate(self) -> Estimate:
         """Measure the configured batch. If it does not fit, search for a smaller one that does."""
-        from tpuexp.preflight.uncompilable import BACKBONE
-
         replicas, micro_batches = self._request.replicas, self._experiment.trainer.accumulate
         rows = self._stage.hparams.batch_size // replicas
         try:
@@ -94,7 +62,8 @@ class _Compiler:
         while rows > micro_batches and last.step != BACKBONE:  # its batch size is fixed
             # Memory is nearly proportional to the batch. Try powers of two, as a TPU pads others.
             share = min(self._tpu.generation.usable_gib / last.gib, 0.99) if last.gib else 0.25
-            rows = micro_batches << max(int(rows / micro_batches * share).bit_length() - 1, 0)
+            likely_to_fit = max(rows / micro_batches * share, 1)
+            rows = micro_batches * 2 ** int(math.log2(likely_to_fit))
             try:
                 fitting = self._measure(rows)
             except _TooLarge as error:
@@ -110,8 +79,6 @@ class _Compiler:
 
     def _measure(self, rows: int) -> Estimate:
         """Compile with `rows` per replica, for one machine, whose memory use is that of a pod's."""
-        from tpuexp.preflight.uncompilable import EVAL, TRAIN, Uncompilable
-
         count, micro_batches = len(self._devices), self._experiment.trainer.accumulate
         passes = self._steps.passes(rows * count, count)
         # An eval step needs less memory than a train step, unless it generates or has more rows.
@@ -136,29 +103,22 @@ class _Compiler:
                 flops = program.cost_analysis().get("flops", 0) * repeats
         return Estimate(gib=max(sizes, default=None), steps=(TRAIN, *passes), flops=flops)
 
-    def _lower(self, forward: "ForwardPass | None", rows: int) -> "jax.stages.Lowered":
-        import jax
-
-        from tpuexp.training.engines.jax_engine import JaxRunner
-
+    def _lower(self, forward: ForwardPass | None, rows: int) -> jax.stages.Lowered:
         model = self._steps.model
         batch = jax.tree.map(
             lambda spec: jax.ShapeDtypeStruct(tuple(spec.shape), spec.dtype.as_numpy_dtype),
             forward.batch if forward else self._steps.training_batch(rows),
         )
         if forward is None:
-            return cast("JaxEngine", model.engine).lower(self._devices, batch)
-        every = {
-            id(v): v for v in (*model.network.full_model.variables, *model.objective.variables)
-        }
+            return cast(JaxEngine, model.engine).lower(self._devices, batch)
+        variables = (*model.network.full_model.variables, *model.objective.variables)
+        distinct = list({id(variable): variable for variable in variables}.values())
         hardware = Hardware("tpu", self._tpu.name, None, jax_devices=self._devices)
-        return JaxRunner(forward.function, hardware, list(every.values())).lower(batch)
+        return JaxRunner(forward.function, hardware, distinct).lower(batch)
 
 
-def _devices(tpu: TpuType) -> "list[jax.Device]":
+def _devices(tpu: TpuType) -> list[jax.Device]:
     """Describe the devices of one machine of this type."""
-    from jax.experimental.topologies import get_topology_desc
-
     name = tpu.generation.name
     shape = {1: "1x1", 8: "2x4"}.get(tpu.chips, "2x2") if tpu.generation.cores == 1 else "2x2"
     options: JsonObject = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
@@ -179,9 +139,3 @@ def _needed_gib(message: str) -> float | None:
         return float(match[1]) * _UNITS[match[2]]
     match = re.search(r"Allocation \(size=(\d+)\)", message)
     return int(match[1]) / _GIB if match else None
-
-
-def main(arguments: tuple[CompileRequest, Path]) -> Estimate:
-    request, _ = arguments
-    load_tensorflow({"KERAS_BACKEND": "jax"})
-    return _Compiler(request).estimate()
