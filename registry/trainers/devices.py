@@ -53,7 +53,7 @@ def has_gpu() -> bool:
 
 
 def gpu_shares(workers: int, each: int | None) -> list[dict[str, str]]:
-    """Give each worker of a sweep `each` GPUs in turn. By default they share all of them equally."""
+    """Give each worker of a sweep `each` GPUs in turn. By default they share all equally."""
     gpus = attached.nvidia_gpus()
     if not gpus:
         return [{} for _ in range(workers)]
