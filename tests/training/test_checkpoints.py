@@ -40,6 +40,14 @@ def test_a_damaged_checkpoint_is_set_aside_and_never_misread(place, is_cut, tmp_
     assert kept.read_bytes() == content
 
 
+def test_damage_that_hides_the_later_entries_counts_as_damage():
+    newest = two_checkpoints(Path("checkpoints"))
+    content = bytearray(newest.read_bytes())
+    content[content.index(b"PK\x01\x02") + 32] = 0xFF  # the length of the first entry's comment
+    newest.write_bytes(content)
+    assert load_checkpoint(newest.parent).loop_state.step == 1
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

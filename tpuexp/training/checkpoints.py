@@ -130,7 +130,9 @@ def _deserialize(content: bytes, origin: str) -> Checkpoint:
 def _is_intact(content: bytes) -> bool:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            return archive.testzip() is None
+            # NumPy writes no comments. A damaged length turns the later entries into one.
+            has_lost_entries = any(entry.comment for entry in archive.infolist())
+            return not has_lost_entries and archive.testzip() is None
     except MemoryError:
         raise
     except Exception:  # which error damage raises depends on where it is
