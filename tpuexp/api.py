@@ -167,8 +167,7 @@ def _in_this_process(experiment: Experiment) -> Iterator[_Train]:
 
 @contextmanager
 def _on_hosts(experiment: Experiment, group: HostGroup) -> Iterator[_Train]:
-    from tpuexp.search.hosts.leader import leading
-    from tpuexp.search.hosts.single_run import train_on_hosts
+    from tpuexp.search.hosts.leader import leading, train_on_hosts
 
     with leading(group) as leader:
         yield partial(train_on_hosts, leader, experiment)
