@@ -167,9 +167,11 @@ class _Result:
     def _members(
         self, data: object, split: str, average: int, trainer: str | None, *, labelled: bool
     ) -> Iterator[list[inference.Member]]:
-        how: JsonObject = {"average": average, "trainer": {"name": trainer} if trainer else {}}
+        run, hardware = str(self.folder), {"name": trainer} if trainer else {}
         with in_use(), listening(_warn), _as_path(data) as path:
-            yield members_for(str(self.folder), path, split, labelled=labelled, **how)
+            yield members_for(
+                run, path, split, labelled=labelled, average=average, trainer=hardware
+            )
 
 
 class Run(_Result):

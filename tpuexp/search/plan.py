@@ -209,10 +209,10 @@ def _check_sharing(composition: Composition) -> None:
 
 
 def _check_problem_keys(problem: Problem, keys: Iterable[str]) -> None:
+    if (allowed := problem.sweepable_keys) is None:
+        return
     for key in keys:
-        section, name, *_ = f"{key}.".split(".")
-        allowed = problem.sweepable_keys
-        if section == "problem" and allowed is not None and name not in (*allowed, "features"):
+        if key.startswith("problem.") and key.split(".")[1] not in (*allowed, "features"):
             raise ConfigError(f"{key} cannot be swept: every trial must be scored in the same way.")
 
 

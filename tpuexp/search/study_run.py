@@ -35,6 +35,8 @@ _IDENTITY_KEYS = ("metric", "constraints", "sampler", "pruner")
 
 
 class StudyRun:
+    """One study's plan, folder and data. Creating it writes nothing to the folder."""
+
     def __init__(self, plan: StudyPlan, root: SweepFolder, data: DataContext, workers: int):
         """Check the study and prepare its data. With no local `workers`, skip the hardware."""
         self.plan, self._data = plan, data

@@ -94,7 +94,7 @@ class Leader:
             self.inbox.put((link, message))
 
     def _register(self, link: Link, message: JsonObject) -> None:
-        self.host_of(link, message)
+        self.host_of(link, message)  # raises if a host that had joined is lost
         if message["kind"] != "hello":
             return
         host, hosts = message["host"], message["hosts"]

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class JobRunner:
+    """Trains the jobs that the parent sends, and replies to each with its outcome."""
+
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._session: Session | None = None
@@ -89,6 +91,7 @@ class JobRunner:
         return session
 
     def _listen(self) -> None:
+        """Read from the parent even while training, so that this process ends once it is gone."""
         while True:
             self._inbox.put(parent().receive())
 
