@@ -29,7 +29,7 @@ from commands import (
 )
 from samples import free_port, images, snapshot
 
-pytestmark = [pytest.mark.forks, pytest.mark.usefixtures("worker_thread")]
+pytestmark = pytest.mark.forks
 
 FAULTY = ("model=faulty", "hparams.epochs=1", "out=sweep", "-m")
 FOUR = ("model.width=4", "hparams.epochs=8", "search.trials=4", "search.pruner=none")
@@ -71,7 +71,9 @@ def test_a_worker_that_hangs_logs_its_stack_and_is_replaced(plugins):
         (signal.SIGTERM, True, 143),
     ],
 )
-def test_a_sweep_stopped_after_two_of_four_trials_resumes(number, to_group, code, tmp_path_factory):
+def test_a_sweep_stopped_after_two_of_four_trials_resumes(
+    number, to_group, code, tmp_path_factory, worker_thread
+):
     undisturbed = tmp_path_factory.getbasetemp() / "undisturbed_sweep"  # all cases share it
     process = start(*FOUR, "out=sweep")
     wait_until(lambda: history_of("sweep/trials/2"), process)
@@ -97,7 +99,7 @@ def test_a_sweep_stopped_after_two_of_four_trials_resumes(number, to_group, code
 
 
 @pytest.mark.slow
-def test_a_sweep_with_no_room_says_so_and_loses_nothing():
+def test_a_sweep_with_no_room_says_so_and_loses_nothing(worker_thread):
     arguments = ("model=mlp", "hparams.epochs=1", "model.width=4,1024", "out=sweep", "-m")
     tpuexp("check").succeeded()
     limit = (1_000_000, 1_000_000)  # room for the study and the small model

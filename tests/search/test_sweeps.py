@@ -20,7 +20,7 @@ from commands import (
 )
 from samples import class_folders, images, petals, photo, save, snapshot
 
-pytestmark = [pytest.mark.forks, pytest.mark.usefixtures("worker_thread")]
+pytestmark = pytest.mark.forks
 
 
 def repeat_command(printed):
@@ -30,7 +30,7 @@ def repeat_command(printed):
 
 def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
     arguments = ("model=mlp", "hparams.epochs=4", "search.trials=9", "search.keep=2", "out=a 花")
-    ended = in_a_process(*arguments[:2], "-m", *arguments[2:]).succeeded()
+    ended = tpuexp(*arguments[:2], "-m", *arguments[2:]).succeeded()
     sweep = Path("a 花")
     result, trials = result_of(sweep), trials_of(sweep)
     swept = [
@@ -54,7 +54,7 @@ def test_a_sweep_leaves_its_best_run_and_the_command_that_repeats_it():
 
 
 @pytest.mark.slow
-def test_only_the_same_sweep_resumes_and_it_may_be_given_more_trials():
+def test_only_the_same_sweep_resumes_and_it_may_be_given_more_trials(worker_thread):
     arguments, sweep = (*QUICK, "search.trials=2", "out=sweep"), Path("sweep")
     tpuexp(*arguments, "-m").succeeded()
     before, trials = snapshot(sweep / "trials"), trials_of(sweep)
@@ -79,7 +79,7 @@ def test_only_the_same_sweep_resumes_and_it_may_be_given_more_trials():
 
 
 @pytest.mark.slow
-def test_a_sweep_whose_data_has_changed_is_not_resumed(photos):
+def test_a_sweep_whose_data_has_changed_is_not_resumed(photos, worker_thread):
     arguments = (*images(photos), *QUICK, "search.trials=1", "out=sweep", "-m")
     tpuexp(*arguments).succeeded()
     save(photos / "red/0.jpg", photo("red", seed=77))
@@ -102,7 +102,7 @@ def test_the_backbone_sees_each_image_once_and_the_step_is_traced_once(plugins, 
 
 
 @pytest.mark.slow
-def test_sampled_values_reach_the_model_and_a_trial_is_the_same_wherever_it_runs():
+def test_sampled_values_reach_the_model_and_a_trial_is_the_same_wherever_it_runs(worker_thread):
     grid = ("model=mlp", "hparams.epochs=1", "model.width=8,12", "hparams.dropout=0.2,0.4")
     tpuexp(*grid, "search.trials=20", "search.keep=4", "out=sweep", "-m").succeeded()
     assert states_of("sweep") == ["complete"] * 4
@@ -117,7 +117,7 @@ def test_sampled_values_reach_the_model_and_a_trial_is_the_same_wherever_it_runs
 
 @pytest.mark.slow
 @pytest.mark.parametrize("metric", ["accuracy", "loss"])
-def test_a_diverged_trial_ends_within_its_epoch_and_never_ranks(metric):
+def test_a_diverged_trial_ends_within_its_epoch_and_never_ranks(metric, worker_thread):
     rates = "hparams.learning_rate=1e30,0.01"
     tpuexp(
         "model=mlp", "hparams.epochs=2", rates, f"search.metric={metric}", "out=sweep", "-m"
@@ -131,7 +131,7 @@ def test_a_diverged_trial_ends_within_its_epoch_and_never_ranks(metric):
 
 
 @pytest.mark.slow
-def test_the_test_split_never_picks_a_trial():
+def test_the_test_split_never_picks_a_trial(worker_thread):
     class_folders("photos/train")
     for number in range(3):  # every label is wrong, so the untrained model does better here
         save(f"photos/test/red/{number}.jpg", photo("blue", number))
@@ -146,7 +146,7 @@ def test_the_test_split_never_picks_a_trial():
 
 
 @pytest.mark.slow
-def test_several_goals_give_a_front_and_a_broken_constraint_is_infeasible():
+def test_several_goals_give_a_front_and_a_broken_constraint_is_infeasible(worker_thread):
     goals = (
         "search.metric=[accuracy,parameters,latency_ms]",
         "search.constraints.parameters.max=5000",
@@ -163,7 +163,7 @@ def test_several_goals_give_a_front_and_a_broken_constraint_is_infeasible():
 
 
 @pytest.mark.slow
-def test_seeds_are_averaged_and_the_best_is_rerun_on_more():
+def test_seeds_are_averaged_and_the_best_is_rerun_on_more(worker_thread):
     grid = ("seed=1,2", "hparams.learning_rate=0.001,0.02", "search.rerun_best=1")
     ended = tpuexp(*QUICK, *grid, "out=sweep", "-m").succeeded()
     scores = [result_of(f"sweep/trials/1/{run}")["value"] for run in ("", "seeds/2", "seeds/3")]
@@ -176,7 +176,7 @@ def test_seeds_are_averaged_and_the_best_is_rerun_on_more():
 
 
 @pytest.mark.slow
-def test_a_list_of_models_is_one_study_each_with_its_own_defaults():
+def test_a_list_of_models_is_one_study_each_with_its_own_defaults(worker_thread):
     ended = tpuexp("model=linear,cnn", "hparams.epochs=2", "search.trials=1", "out=sweep", "-m")
     result = result_of("sweep")
     rates = {trial["study"]: trial["hparams.weight_decay"] for trial in trials_of("sweep")}
@@ -191,7 +191,7 @@ def test_a_list_of_models_is_one_study_each_with_its_own_defaults():
 
 
 @pytest.mark.slow
-def test_a_list_of_problems_has_a_leaderboard_each_and_no_one_best(photos):
+def test_a_list_of_problems_has_a_leaderboard_each_and_no_one_best(photos, worker_thread):
     Path("conf/problem").mkdir(parents=True)
     Path("conf/problem/mine.yaml").write_text(f"name: images\npath: {photos}\nimage_size: 8\n")
     ended = tpuexp("problem=digits,mine", *QUICK, "search.trials=1", "out=sweep", "-m").succeeded()
@@ -204,7 +204,7 @@ def test_a_list_of_problems_has_a_leaderboard_each_and_no_one_best(photos):
 
 
 @pytest.mark.slow
-def test_a_problem_key_can_be_swept_and_a_sweep_can_start_from_another(photos):
+def test_a_problem_key_can_be_swept_and_a_sweep_can_start_from_another(photos, worker_thread):
     arguments = (*images(photos)[:2], *QUICK, "problem.image_size=8,12", "search=default")
     tpuexp(*arguments, "search.trials=4", "search.keep=4", "out=first", "-m").succeeded()
     for trial in trials_of("first"):

@@ -25,11 +25,13 @@ class ThreadWorker(Worker):
         _connection().deliver = self._deliver
 
     def send(self, message):
-        scripted = self._script(message) if isinstance(message, TrainingJob) else None
-        if scripted is None:
-            _connection().requests.put(pickle.dumps(message))
-        for reply in scripted or ():
-            self._deliver(reply)
+        if isinstance(message, TrainingJob):
+            assert message.config["trainer"]["name"] == "auto", "the thread has its devices already"
+            if replies := self._script(message):
+                for reply in replies:
+                    self._deliver(reply)
+                return
+        _connection().requests.put(pickle.dumps(message))
 
     def kill_for_timeout(self):
         self._deliver(Died("it timed out"))
