@@ -1,4 +1,4 @@
-"""The `tfrecord` problem. Its work is in `records/`, which loads only when used."""
+"""The `tfrecord` problem. The package `records` reads its files."""
 
 from collections.abc import Mapping
 from dataclasses import field
@@ -6,6 +6,10 @@ from typing import Annotated, Any
 
 from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
 from tpuexp.typing import JsonObject
+
+from ..records.files import format_names, record_files, require_keys, sample_records
+from ..records.inference import are_tfrecords, infer_schema
+from ..records.sources import declare_features, describe_values, open_new_records, open_records
 
 Keys = Annotated[str | list[str], Names()]
 
@@ -27,8 +31,6 @@ class TFRecord(Problem):
     id: Keys = field(default_factory=list)
 
     def declared(self) -> Features:
-        from ..records.sources import declare_features
-
         targets = as_list(self.target)
         if not self.features:
             raise self._incomplete("problem=tfrecord needs a schema.")
@@ -42,9 +44,6 @@ class TFRecord(Problem):
         return declare_features(self.features, targets, as_list(self.id), {})
 
     def open(self) -> Source:
-        from ..records.files import record_files, require_keys
-        from ..records.sources import open_records
-
         features, files = self.declared(), {}
         paths = {"train": self.path, "validation": self.validation_path, "test": self.test_path}
         for split, path in paths.items():
@@ -57,15 +56,10 @@ class TFRecord(Problem):
         return open_records(self, features, files, description)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
-        from ..records.sources import open_new_records
-
         return open_new_records(location, features, labelled=labelled)
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
-        from ..records.files import record_files
-        from ..records.inference import are_tfrecords, infer_schema
-
         if not are_tfrecords(files := record_files(values["path"])):
             return None
         given = cls(**values)
@@ -75,9 +69,6 @@ class TFRecord(Problem):
 
     def _incomplete(self, mistake: str, *keys: str) -> ConfigError:
         """Return the error for an incomplete schema, which shows what the first record holds."""
-        from ..records.files import format_names, record_files, require_keys, sample_records
-        from ..records.sources import describe_values
-
         files = record_files(self.path)
         require_keys(files, keys, self.path)  # a misspelt key is the likelier mistake
         record = next(sample_records(files))
