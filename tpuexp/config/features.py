@@ -1,20 +1,26 @@
-"""Applies `problem.features`, checking each feature's settings against its type."""
+"""Applies `problem.features`, checking each feature's settings against its type.
+
+An output also takes `loss`, which is a name, or a mapping with `name` and that loss's settings.
+`loss_KEY` sets one setting by itself, so that it can be swept. `metrics` takes a list of names or
+mappings.
+"""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from tpuexp.catalog.feature import Feature, Features, OutputFeature
 from tpuexp.catalog.lookup import INPUT, OUTPUT, ROLES, entries, find
+from tpuexp.catalog.loss import OutputEntry
 from tpuexp.catalog.names import escaped
 from tpuexp.catalog.problem import Problem
-from tpuexp.config.keys import field_hints
-from tpuexp.config.losses import LOSS_PREFIX, loss_keys, with_loss_and_metrics
-from tpuexp.config.validation import check_value, unknown_key, validate
-from tpuexp.core.errors import ConfigError
+from tpuexp.config.keys import defaults_of, field_hints
+from tpuexp.config.validation import check_value, split_name, unknown_key, validate
+from tpuexp.core.errors import ConfigError, some
 from tpuexp.typing import JsonObject
 
 PREFIX = "problem.features."
+_LOSS_PREFIX = "loss_"
 
 
 def declare_feature(
@@ -30,7 +36,7 @@ def declare_feature(
         raise ConfigError.unknown(f"{ROLES[role]} for {name}", type_name, known, f"{section}.type")
     feature_type = find(ROLES[role], type_name)
     own, chosen = _split_settings(feature_type, given, section)
-    return with_loss_and_metrics(validate(feature_type, own, section), chosen, section)
+    return _with_loss_and_metrics(validate(feature_type, own, section), chosen, section)
 
 
 def feature_keys(features: Features) -> dict[str, tuple[object, object]]:
@@ -43,7 +49,7 @@ def feature_keys(features: Features) -> dict[str, tuple[object, object]]:
         own = {key: (hint, getattr(feature, key)) for key, hint in _settable(type(feature)).items()}
         if name in features.outputs:
             own = {key: own[key] for key in feature.network_settings() if key in own}
-            own = loss_keys(features.outputs[name]) | own
+            own = _loss_keys(features.outputs[name]) | own
         forms = {escaped(name)} if "." in name else {escaped(name), name}
         keys |= {f"{PREFIX}{part}.{key}": own[key] for part in forms for key in own}
     return keys
@@ -66,7 +72,7 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
         own, chosen = _split_settings(type(feature), settings, section)
         hints = _settable(type(feature))
         checked = {key: check_value(hints[key], v, f"{section}.{key}") for key, v in own.items()}
-        return with_loss_and_metrics(replace(feature, **checked), chosen, section)
+        return _with_loss_and_metrics(replace(feature, **checked), chosen, section)
 
     return features.mapped(configure)
 
@@ -86,7 +92,7 @@ def _split_settings(
     for key, value in settings.items():
         if key in hints:
             own[key] = value
-        elif key in entry_keys or (entry_keys and str(key).startswith(LOSS_PREFIX)):
+        elif key in entry_keys or (entry_keys and str(key).startswith(_LOSS_PREFIX)):
             chosen[key] = value
         else:
             known = [f"{section}.{name}" for name in ("type", *hints, *entry_keys)]
@@ -94,3 +100,84 @@ def _split_settings(
             error.args += (f"That feature is of type {feature_type.name}.",)
             raise error
     return own, chosen
+
+
+def _with_loss_and_metrics(feature: Feature, settings: JsonObject, section: str) -> Feature:
+    """Return the feature with the loss and metrics that these keys choose."""
+    if not isinstance(feature, OutputFeature):
+        return feature
+    settings = {key: value for key, value in settings.items() if value is not None}
+    if (metrics := settings.pop("metrics", None)) is not None:
+        feature = replace(
+            feature, metric_configs=_metric_configs(metrics, feature, f"{section}.metrics")
+        )
+    if settings:
+        feature = replace(feature, loss_config=_loss_config(settings, feature, section))
+    return feature
+
+
+def _loss_keys(output: OutputFeature) -> dict[str, tuple[object, object]]:
+    """Return the type and the value of `loss`, and of the settings of each loss that fits."""
+    if _has_own_loss(output):
+        return {}
+    current = output._loss_config()
+    keys: dict[str, tuple[object, object]] = {"loss": (str, current["name"])}
+    losses = _fitting("loss", output)
+    for name in sorted(losses, key=lambda name: name == current["name"]):  # The current one wins.
+        values = defaults_of(losses[name]) | current
+        for key, hint in field_hints(losses[name]).items():
+            keys[_LOSS_PREFIX + key] = hint, values.get(key)
+    return keys
+
+
+def _loss_config(settings: JsonObject, output: OutputFeature, section: str) -> JsonObject:
+    key = f"{section}.loss"
+    if _has_own_loss(output):
+        raise ConfigError(
+            f"{key} cannot be set: the type {output.name} defines its own loss.", key=key
+        )
+    loss, values = _find_fitting("loss", settings.pop("loss", output._loss_config()), output, key)
+    hints = {_LOSS_PREFIX + name: hint for name, hint in field_hints(loss).items()}
+    for name, value in settings.items():
+        if name not in hints:
+            error = unknown_key(f"{section}.{name}", [f"{section}.{k}" for k in ("loss", *hints)])
+            error.args += (f"The loss of that output is {loss.name}.",)
+            raise error
+        values[name.removeprefix(_LOSS_PREFIX)] = check_value(
+            hints[name], value, f"{section}.{name}"
+        )
+    return validate(loss, values, key).to_config()
+
+
+def _metric_configs(given: object, output: OutputFeature, key: str) -> list[JsonObject]:
+    configs = {}
+    for item in given if isinstance(given, list) else [given]:
+        metric, values = _find_fitting("metric", item, output, key)
+        if metric.name in configs:
+            raise ConfigError(f"{key} names {metric.name} twice.", key=key)
+        configs[metric.name] = validate(metric, values, key).to_config()
+    return list(configs.values())
+
+
+def _find_fitting(
+    kind: str, given: object, output: OutputFeature, key: str
+) -> tuple[type[OutputEntry], JsonObject]:
+    """Return the class that a name or a mapping stands for, and the mapping's other values."""
+    name, values = split_name(kind, given, key)
+    entry, fitting = find(kind, name, key), _fitting(kind, output)
+    if name not in fitting:
+        raise ConfigError(
+            f"The {kind} {name} does not take an output of type {output.name}.",
+            f"These do: {some(sorted(fitting), 24) or 'none'}.",
+            key=key,
+        )
+    return entry, values
+
+
+def _fitting(kind: str, output: OutputFeature) -> dict[str, type[OutputEntry]]:
+    known = cast(Mapping[str, type[OutputEntry]], entries(kind))
+    return {n: e for n, e in known.items() if e.accepts is None or output.is_one_of(e.accepts)}
+
+
+def _has_own_loss(output: OutputFeature) -> bool:
+    return type(output).loss is not OutputFeature.loss

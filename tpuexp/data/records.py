@@ -1,15 +1,13 @@
 """Reads and writes TFRecord files of `tf.train.Example` without loading TensorFlow."""
 
-from __future__ import annotations
-
 import gzip
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import IO, Any, cast
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -18,14 +16,11 @@ from google.protobuf.message import DecodeError
 from tpuexp.catalog.feature import Stored
 from tpuexp.core.errors import UserError
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 Record = dict[str, list[Any]]
 """An example's values by key. Each list holds bytes, floats or integers, as the writer chose."""
 
 _LISTS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
-_CRC_MASK = 0xA282EAD8
+CRC_MASK = 0xA282EAD8
 _GZIP = b"\x1f\x8b"
 
 
@@ -87,79 +82,10 @@ def encode_record(values: Mapping[str, Stored]) -> bytes:
         feature = example.features.feature.add(key=key).value
         getattr(feature, _LISTS[type(value)]).value.append(value)
     record: bytes = example.SerializeToString()
-    return b"".join((_frame_start(len(record)), record, _checksum(record)))
+    return b"".join((record_header(len(record)), record, _checksum(record)))
 
 
-def encode_records(columns: Mapping[str, pa.Array]) -> bytes:
-    """Encode every row of the columns, as `encode_record` would. A null is left out.
-
-    The bytes around a value depend only on its length, so they are made once for each length.
-    """
-    import numpy as np
-    import pyarrow as pa
-
-    fields = []
-    for key, column in columns.items():
-        list_number, payload = _payload(column)
-        fields += [_map_lengths(payload, partial(_entry_start, key.encode(), list_number)), payload]
-    entries = _concatenate(*fields)
-    records = _concatenate(_map_lengths(entries, partial(_field_start, 1)), entries)
-    crc = np.fromiter(map(google_crc32c.value, records.to_pylist()), np.uint32, len(records))
-    masked = (((crc >> 15) | (crc << 17)) + np.uint32(_CRC_MASK)).astype("<u4")
-    checksums = pa.array(masked.view("V4"), pa.binary(4)).cast(pa.binary())
-    framed = _concatenate(_map_lengths(records, _frame_start), records, checksums)
-    size = np.frombuffer(framed.buffers()[1], np.int32)[len(framed)]
-    return bytes(framed.buffers()[2][:size])
-
-
-def _payload(column: pa.Array) -> tuple[int, pa.Array]:
-    """Return the field number of the list that holds such values, and each value in wire format."""
-    import pyarrow as pa
-
-    if pa.types.is_binary(column.type):
-        return 1, column
-    if pa.types.is_floating(column.type):
-        return 2, column.view(pa.binary(4)).cast(pa.binary())
-    return 3, _map_distinct(column, lambda value: _varint(value % 2**64))
-
-
-def _map_distinct(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array:
-    import pyarrow as pa
-
-    coded = column.dictionary_encode()
-    return pa.array(map(function, coded.dictionary.to_pylist()), pa.binary()).take(coded.indices)
-
-
-def _map_lengths(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array:
-    import pyarrow.compute as pc
-
-    return _map_distinct(pc.binary_length(column), function)
-
-
-def _concatenate(*columns: pa.Array) -> pa.Array:
-    import pyarrow.compute as pc
-
-    return pc.binary_join_element_wise(*columns, b"", null_handling="replace")
-
-
-def _entry_start(key: bytes, list_number: int, length: int) -> bytes:
-    """Return what precedes a value in a map entry: its key, and the nested messages' lengths."""
-    start = _field_start(1, length)
-    for number in (list_number, 2):
-        start = _field_start(number, len(start) + length) + start
-    start = _field_start(1, len(key)) + key + start
-    return _field_start(1, len(start) + length) + start
-
-
-def _field_start(number: int, length: int) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(length)
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
-
-
-def _frame_start(length: int) -> bytes:
+def record_header(length: int) -> bytes:
     packed = struct.pack("<Q", length)
     return packed + _checksum(packed)
 
@@ -172,7 +98,7 @@ def _checked(data: bytes, checksum: bytes) -> bytes:
 
 def _checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + _CRC_MASK) & 0xFFFFFFFF)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + CRC_MASK) & 0xFFFFFFFF)
 
 
 @cache

@@ -1,18 +1,21 @@
-"""Turns the examples that a part reads into Arrow tables of stored values, a chunk at a time."""
+"""Turns the examples that a part reads into Arrow tables of stored values, and those to records."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeAlias, cast
 
+import google_crc32c
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tpuexp.catalog.feature import Feature, Features, Stored, UnusableValue
 from tpuexp.catalog.problem import Example, Rows
 from tpuexp.core.errors import UserError
-from tpuexp.data.records import Record
+from tpuexp.data.records import CRC_MASK, Record, record_header
 from tpuexp.data.shards import ID_KEY, missing_key, record_key, values_per_example
 
 Column: TypeAlias = "pa.Array | Sequence[object]"
@@ -132,3 +135,61 @@ def _is_missing(values: Column) -> NDArray[np.bool_]:
 
 def _display_id(stored_id: bytes) -> str:
     return stored_id.decode().replace(Features.id_separator, " ")
+
+
+def encode_records(columns: Mapping[str, pa.Array]) -> bytes:
+    """Encode every row of the columns, as `encode_record` would. A null is left out.
+
+    The bytes around a value depend only on its length, so they are made once for each length.
+    """
+    fields = []
+    for key, column in columns.items():
+        list_number, payload = _payload(column)
+        fields += [_map_lengths(payload, partial(_entry_start, key.encode(), list_number)), payload]
+    entries = _concatenate(*fields)
+    records = _concatenate(_map_lengths(entries, partial(_field_start, 1)), entries)
+    crc = np.fromiter(map(google_crc32c.value, records.to_pylist()), np.uint32, len(records))
+    masked = (((crc >> 15) | (crc << 17)) + np.uint32(CRC_MASK)).astype("<u4")
+    checksums = pa.array(masked.view("V4"), pa.binary(4)).cast(pa.binary())
+    framed = _concatenate(_map_lengths(records, record_header), records, checksums)
+    size = np.frombuffer(framed.buffers()[1], np.int32)[len(framed)]
+    return bytes(framed.buffers()[2][:size])
+
+
+def _payload(column: pa.Array) -> tuple[int, pa.Array]:
+    """Return the field number of the list that holds such values, and each value in wire format."""
+    if pa.types.is_binary(column.type):
+        return 1, column
+    if pa.types.is_floating(column.type):
+        return 2, column.view(pa.binary(4)).cast(pa.binary())
+    return 3, _map_distinct(column, lambda value: _varint(value % 2**64))
+
+
+def _map_distinct(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array:
+    coded = column.dictionary_encode()
+    return pa.array(map(function, coded.dictionary.to_pylist()), pa.binary()).take(coded.indices)
+
+
+def _map_lengths(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array:
+    return _map_distinct(pc.binary_length(column), function)
+
+
+def _concatenate(*columns: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(*columns, b"", null_handling="replace")
+
+
+def _entry_start(key: bytes, list_number: int, length: int) -> bytes:
+    """Return what precedes a value in a map entry: its key, and the nested messages' lengths."""
+    start = _field_start(1, length)
+    for number in (list_number, 2):
+        start = _field_start(number, len(start) + length) + start
+    start = _field_start(1, len(key)) + key + start
+    return _field_start(1, len(start) + length) + start
+
+
+def _field_start(number: int, length: int) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(length)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

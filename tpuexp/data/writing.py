@@ -22,10 +22,9 @@ from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
 from tpuexp.data.prepare import RemoteWriter, shards_key
-from tpuexp.data.records import encode_records
 from tpuexp.data.shards import Shard, missing_key, record_key, shards_entry
 from tpuexp.data.sources import open_source
-from tpuexp.data.storing import stored_chunks, stored_table
+from tpuexp.data.storing import encode_records, stored_chunks, stored_table
 from tpuexp.typing import JsonObject
 
 _MAX_SKIPPED_LISTED = 1000
