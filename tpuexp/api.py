@@ -1,4 +1,7 @@
-"""Joins the parts: one run, a sweep, or a check that trains nothing."""
+"""Joins the parts: one run, a sweep, or a check that trains nothing.
+
+Whatever loads TensorFlow, Optuna or the report is imported late, so that mistakes are shown fast.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,28 +21,28 @@ from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import first_line
 from tpuexp.core.events import Event, FolderClosing, Notice, listening, notify
 from tpuexp.core.interrupts import Interrupted
+from tpuexp.data.inventory import in_use
+from tpuexp.data.prepare import DataContext, prepare
+from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import open_source, resolve_auto
 from tpuexp.preflight.tpu_types import TpuType
+from tpuexp.runs.channel import serving
+from tpuexp.runs.folder import output_folder
+from tpuexp.runs.result import RunResult
+from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
+from tpuexp.training.roles import session_opener, work_for_chief
 
 if TYPE_CHECKING:
-    from tpuexp.data.shards import Prepared
-    from tpuexp.runs.result import RunResult
-    from tpuexp.runs.run_folder import RunFolder
     from tpuexp.search.sweep import SweepResult
 
 _Goal = tuple[str, Direction]
-_Train = Callable[["Prepared", _Goal, "RunFolder", list[str]], "RunResult"]
+_Train = Callable[[Prepared, _Goal, RunFolder, list[str]], RunResult]
 
 
-def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "RunResult"] | None:
+def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, RunResult] | None:
     """Train once, or resume the run in `out`. In a job of several tasks, only the chief has one."""
     composition = resolve_auto(compose_run(create_hydra(config_dirs).config_loader, overrides))
-    from tpuexp.data.inventory import in_use
-    from tpuexp.runs.channel import serving
-    from tpuexp.runs.folder import output_folder
-    from tpuexp.training.roles import work_for_chief
-
     experiment = composition.experiment
     experiment.trainer.check()
     if composition.search != Search():
@@ -47,7 +50,7 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
     if experiment.trainer.role() in ("worker", "server"):
         work_for_chief(experiment, lambda: _check_inputs(composition)[0])
         return None
-    if (group := experiment.trainer.host_group()) and group.host:
+    if (group := experiment.trainer.host_group()) and group.host > 0:
         from tpuexp.search.hosts.follower import follow
 
         composition.announce()
@@ -71,12 +74,19 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, "
 
 def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResult | None":
     """Run a sweep through Hydra, or resume the one in `out`. Only the first host has a result."""
+    from tpuexp.search.plan import plan_studies
+
     hydra = create_hydra(config_dirs)
-    compose(hydra.config_loader, overrides)  # refuses another sweeper, before Hydra would start it
     with config_errors(), listening(_write_reports):
-        # Our sweeper's workers train the trials, so Hydra's task function is never called.
+        # Planning also refuses another sweeper, before Hydra would start it.
+        plans = plan_studies(hydra.config_loader, overrides)
+        from tpuexp.search.sweep import run_sweep
+
         result: SweepResult | None = hydra.multirun(
-            PRIMARY, lambda config: None, overrides.for_hydra(), with_log_configuration=False
+            PRIMARY,
+            lambda config: run_sweep(plans),
+            overrides.for_hydra(),
+            with_log_configuration=False,
         )
     return result
 
@@ -89,7 +99,6 @@ def check(
     tpu: TpuType | None = None,
 ) -> None:
     """Validate the config and the data, and build the model. A search that is set is checked."""
-    from tpuexp.runs.folder import output_folder
     from tpuexp.search.goals import Goals
     from tpuexp.search.plan import plan_studies
 
@@ -97,7 +106,7 @@ def check(
     composition = resolve_auto(compose(loader, overrides))
     if composition.out:
         with output_folder(composition.out, ""):
-            pass
+            pass  # entering it checks that the folder can be written to
     if not (is_sweep or overrides.swept_keys or composition.search != Search()):
         _check(composition, tpu)
         return
@@ -109,9 +118,8 @@ def check(
         notify(plan.describe())
 
 
-def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "Prepared":
+def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> Prepared:
     """Write the shards that this experiment would train on, without TensorFlow."""
-    from tpuexp.data.prepare import DataContext, prepare
     from tpuexp.search.cluster.pool import connected
 
     composition = resolve_auto(compose_one(create_hydra(config_dirs).config_loader, overrides))
@@ -130,15 +138,13 @@ def _write_reports(event: Event) -> None:
 
         try:
             write_reports(event.path)
-        except Exception as error:  # all that it is made from is saved
+        except Exception as error:  # the results are saved, so a report can be made later
             cause = f"{type(error).__name__}: {first_line(error)}"
             notify(f"There is no report.html; `tpuexp report` tries again. {cause}", warning=True)
 
 
-def _check_inputs(composition: Composition) -> tuple["Prepared", _Goal]:
+def _check_inputs(composition: Composition) -> tuple[Prepared, _Goal]:
     """Check the metric, the model's files and the data, quickest first, without TensorFlow."""
-    from tpuexp.data.prepare import DataContext, prepare
-
     experiment, data = composition.experiment, DataContext()
     composition.announce()
     goal = experiment.goal(data.source(experiment))
@@ -150,11 +156,8 @@ def _check_inputs(composition: Composition) -> tuple["Prepared", _Goal]:
 
 @contextmanager
 def _in_this_process(experiment: Experiment) -> Iterator[_Train]:
-    from tpuexp.training.roles import session_opener
 
-    def train(
-        prepared: "Prepared", goal: _Goal, folder: "RunFolder", notices: list[str]
-    ) -> "RunResult":
+    def train(prepared: Prepared, goal: _Goal, folder: RunFolder, notices: list[str]) -> RunResult:
         session = open_session(prepared)
         from tpuexp.training import run
 
@@ -173,14 +176,14 @@ def _on_hosts(experiment: Experiment, group: HostGroup) -> Iterator[_Train]:
         yield partial(train_on_hosts, leader, experiment)
 
 
-def _train(composition: Composition, out: Path, train: _Train) -> "RunResult":
-    from tpuexp.runs.run_folder import RunFolder
+def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
 
     experiment, folder = composition.experiment, RunFolder(out)
-    notices: list[str] = []
+    notices: list[str] = []  # for the run's log, which does not exist yet
 
     def keep(event: Event) -> None:
-        notices.extend([event.text] if isinstance(event, Notice) else [])
+        if isinstance(event, Notice):
+            notices.append(event.text)
 
     folder.check_is_ours()
     with folder.locked():

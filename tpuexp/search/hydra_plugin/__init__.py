@@ -9,18 +9,12 @@ from omegaconf import DictConfig
 
 
 class OptunaSweeper(Sweeper):
+    """Calls the task function once. `api.sweep` passes one that runs all the planned studies."""
+
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self._loader = hydra_context.config_loader
-        self._hydra_overrides = list(config.hydra.overrides.hydra)
+        self._run_studies, self._config = task_function, config
 
     def sweep(self, arguments: list[str]) -> object:
-        from tpuexp.config.overrides import Overrides
-        from tpuexp.search.plan import plan_studies
-
-        plans = plan_studies(self._loader, Overrides.parse([*self._hydra_overrides, *arguments]))
-
-        from tpuexp.search.sweep import run_sweep  # Optuna loads once the config has passed
-
-        return run_sweep(plans)
+        return self._run_studies(self._config)
