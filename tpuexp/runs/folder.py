@@ -19,6 +19,7 @@ from tpuexp.runs.remote.staging import download_folder, staged_folder
 from tpuexp.runs.result import FORMAT
 from tpuexp.typing import JsonObject
 
+_DIFFERENCES_SHOWN = 6
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
 _OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
@@ -34,14 +35,11 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.report_file = path / "report.html"
 
     @property
     def manifest(self) -> JsonObject:
         return read_json(self.path / "manifest.json")
-
-    @property
-    def report_file(self) -> Path:
-        return self.path / "report.html"
 
     @property
     def is_started(self) -> bool:
@@ -90,11 +88,12 @@ class Folder:
             if stored.get(key, absent) != wanted.get(key, absent)
         ]
         if differences:
-            more = [f"  and {len(differences) - 6} more"] if len(differences) > 6 else []
+            shown = differences[:_DIFFERENCES_SHOWN]
+            if len(differences) > len(shown):
+                shown.append(f"  and {len(differences) - len(shown)} more")
             raise UserError(
                 f"{self.path} holds a different experiment:",
-                *differences[:6],
-                *more,
+                *shown,
                 "Undo the change to resume it, or choose another out=.",
             )
 
@@ -110,15 +109,16 @@ def output_folder(out: str | None, name: str) -> Iterator[Path]:
             yield local_copy
         return
     path = Path(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}").absolute()
-    missing = [folder for folder in path.parents if not os.path.lexists(folder)]
+    new_parents = [folder for folder in path.parents if not os.path.lexists(folder)]
     is_new = not (out and os.path.lexists(path))
     path = _make_writable(path, is_named=bool(out))
     try:
         yield path
     finally:
-        with suppress(OSError):  # it is not empty
-            for folder in [path, *missing] if is_new else []:
-                folder.rmdir()
+        if is_new:
+            with suppress(OSError):  # it is not empty
+                for folder in (path, *new_parents):
+                    folder.rmdir()
 
 
 def kind_of(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""A run's record as it trains: `metrics.jsonl`, TensorBoard events and `train.log`."""
+"""Writes a run's record as it trains: `metrics.jsonl`, TensorBoard events and `train.log`."""
 
 import io
 import json
@@ -80,7 +80,8 @@ def _session_start(folder: RunFolder, params: JsonObject) -> JsonObject:
     }
     # Sessions of one name are averaged, as a trial's further seeds should be.
     parts = folder.path.parts[:-2] if folder.path.parent.name == "seeds" else folder.path.parts
-    name = "/".join(parts[-4 if parts[-4:-3] == ("studies",) else -2 :])
+    is_in_study = parts[-4:-3] == ("studies",)  # as in studies/NAME/trials/3
+    name = "/".join(parts[-4:] if is_in_study else parts[-2:])
     summary = Summary.FromString(hparams_pb(plain, trial_id=name).SerializeToString())
     return {"wall_time": time.time(), "summary": summary}
 

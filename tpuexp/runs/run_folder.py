@@ -11,7 +11,7 @@ from tpuexp.catalog.feature import Features, features_from_config
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
-from tpuexp.runs.folder import Folder, read_json
+from tpuexp.runs.folder import Folder
 from tpuexp.runs.identity import check_plugins, content_digests, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult
 from tpuexp.typing import JsonObject
@@ -20,21 +20,12 @@ from tpuexp.typing import JsonObject
 class RunFolder(Folder):
     kind = "run"
 
-    @property
-    def model_file(self) -> Path:
-        return self.path / "model.keras"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "train.log"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.model_file = path / "model.keras"
+        self.log_file = path / "train.log"
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
 
     def start_run(
         self, experiment: Experiment, features: Features, key: str, digest: str, **facts: object
@@ -65,8 +56,8 @@ class RunFolder(Folder):
             )
 
     def read_result(self) -> RunResult | None:
-        file = self.path / "result.json"
-        return RunResult.from_json(read_json(file)) if file.is_file() else None
+        content = self.read("result.json")
+        return RunResult.from_json(content) if content else None
 
     def write_result(self, result: RunResult) -> None:
         atomic.write_json(self.path / "result.json", result.to_json())

@@ -19,25 +19,13 @@ RERUN_TO_UPDATE = "Run the sweep's command again: it trains nothing, and adds th
 class SweepFolder(Folder):
     kind = "sweep"
 
-    @property
-    def study_file(self) -> Path:
-        return self.path / "study.db"
-
-    @property
-    def locks(self) -> Path:
-        return self.path / ".locks"
-
-    @property
-    def worker_logs(self) -> Path:
-        return self.path / "workers"
-
-    @property
-    def shared_stages(self) -> Path:
-        return self.path / ".stages"
-
-    @property
-    def best(self) -> RunFolder:
-        return RunFolder(self.path / "best")
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.study_file = path / "study.db"
+        self.locks = path / ".locks"
+        self.worker_logs = path / "workers"
+        self.shared_stages = path / ".stages"
+        self.best = RunFolder(path / "best")
 
     @property
     def has_trials(self) -> bool:
@@ -128,7 +116,7 @@ def open_run(path: Path) -> RunFolder:
 
 def open_best_runs(path: Path, count: int) -> list[RunFolder]:
     """Return the runs of a sweep's best `count` trials, best first."""
-    open_run(path)
+    open_run(path)  # refuses a folder that has no trained model
     if kind_of(path) != "sweep":
         raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
     names = read_json(path / "result.json").get("best_runs")

@@ -61,6 +61,7 @@ class Mirror:
         return [name for name, stamp in stamps.items() if self._stored.get(name) != stamp]
 
     def _upload_order(self, name: str) -> tuple[int, int, bool]:
+        """Sort manifests and configs first, outermost first, and commit markers last."""
         path = PurePosixPath(name)
         # A manifest marks a folder as ours, and trials without any study cannot be resumed.
         is_first_study = path.name == _STUDY and name not in self._stored

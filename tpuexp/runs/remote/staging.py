@@ -56,9 +56,10 @@ def download_folder(url: str, ours: Collection[str], without: Collection[str]) -
     store = Store(url)
     names = _stored_names(store, set(ours) - set(without))
     folder = _new_local_copy(store)
-    for name in names if _MANIFEST in names else ():
-        if set(name.split("/")).isdisjoint(without):
-            store.download(name, folder / name)
+    if _MANIFEST in names:  # otherwise the files are not tpuexp's
+        for name in names:
+            if set(name.split("/")).isdisjoint(without):
+                store.download(name, folder / name)
     return folder
 
 

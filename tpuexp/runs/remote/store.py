@@ -27,22 +27,22 @@ class Store:
         self.url = url.rstrip("/")
         self._has_folders = not atomic.is_object_store(url)
         with opening_url(url):
-            self._files, root = fsspec.url_to_fs(url)
+            self._fs, root = fsspec.url_to_fs(url)
         self._root = root.rstrip("/")
 
     def names(self, among: Collection[str]) -> list[str]:
         """Return the files at or under those top-level names."""
         with self._errors("read"):
-            self._files.invalidate_cache()
+            self._fs.invalidate_cache()
             try:
-                listed = self._files.ls(self._root, detail=True)
+                listed = self._fs.ls(self._root, detail=True)
             except FileNotFoundError:
                 return []
             paths: list[str] = []
             for item in listed:
                 if self._relative(item["name"]).rstrip("/") in among:
                     is_folder = item["type"] == "directory"
-                    paths += self._files.find(item["name"]) if is_folder else [item["name"]]
+                    paths += self._fs.find(item["name"]) if is_folder else [item["name"]]
         names = map(self._relative, paths)
         # An object's name may hold "..", which would lead out of the local folder.
         return sorted({name for name in names if not {"", ".", ".."} & set(name.split("/"))})
@@ -50,22 +50,24 @@ class Store:
     def download(self, name: str, file: Path) -> None:
         with self._errors("read"):
             file.parent.mkdir(parents=True, exist_ok=True)
-            self._files.get_file(f"{self._root}/{name}", str(file))
+            self._fs.get_file(f"{self._root}/{name}", str(file))
 
     def upload(self, file: Path, name: str) -> None:
         with self._errors("write to"):
-            atomic.upload(file, self._files, f"{self._root}/{name}")
+            atomic.upload(file, self._fs, f"{self._root}/{name}")
 
     def remove(self, name: str) -> None:
         """Remove a file, and any folders that this leaves empty."""
         with self._errors("write to"):
-            if self._files.exists(path := f"{self._root}/{name}"):
-                self._files.rm_file(path)
-            for folder in PurePosixPath(name).parents[:-1] if self._has_folders else ():
-                if self._files.exists(path := f"{self._root}/{folder}"):
-                    if self._files.ls(path):
+            if self._fs.exists(path := f"{self._root}/{name}"):
+                self._fs.rm_file(path)
+            if not self._has_folders:
+                return
+            for folder in PurePosixPath(name).parents[:-1]:
+                if self._fs.exists(path := f"{self._root}/{folder}"):
+                    if self._fs.ls(path):
                         break
-                    self._files.rmdir(path)
+                    self._fs.rmdir(path)
 
     def _relative(self, path: str) -> str:
         return path.removeprefix(f"{self._root}/")
