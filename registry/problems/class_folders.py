@@ -69,11 +69,8 @@ class Images(Problem):
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
-        return (
-            {**values, "image_size": DEFAULT_SIZE}
-            if contains_media(values["path"], PHOTOS)
-            else None
-        )
+        has_photos = contains_media(values["path"], PHOTOS)
+        return {**values, "image_size": DEFAULT_SIZE} if has_photos else None
 
 
 @register("audio")
@@ -110,7 +107,8 @@ def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name
     labelled = {split for split in given if _is_labelled(split, given[split], classes)}
     for split in labelled:
         given[split] = require_class_folders(given[split], f"the {split} folder of {name}", media)
-    if unseen := sorted({str(p.label) for split in labelled for p in given[split]} - classes):
+    scored_classes = {str(file.label) for split in labelled for file in given[split]}
+    if unseen := sorted(scored_classes - classes):
         notify(f"No training {media.noun} for the class {', '.join(unseen[:5])}", warning=True)
 
     def parts() -> dict[str, list[Part]]:
@@ -127,12 +125,11 @@ def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name
 
     label = Category(classes=sorted({*classes, *unseen}, key=natural_order))
     own = f", with its own {' and '.join(sorted(given, reverse=True))} split" if given else ""
-    features = Features({feature.base_type: feature}, {"label": label})
     return Source(
-        f"class folders in {name}{own}",
-        media_fingerprint(files),
-        features,
-        parts,
+        description=f"class folders in {name}{own}",
+        fingerprint=media_fingerprint(files),
+        features=Features({feature.base_type: feature}, {"label": label}),
+        parts=parts,
         warnings=unused_fractions(problem, given),
     )
 

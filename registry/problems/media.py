@@ -111,7 +111,8 @@ def strip_wrapper_folders(files: list[MediaFile]) -> list[MediaFile]:
     """Step into a folder that only wraps the others, as an archive's top folder does."""
     while True:
         nested = [file for file in files if file.folders]
-        if len({file.label for file in nested}) != 1 or all(len(p.folders) < 2 for p in nested):
+        has_one_top_folder = len({file.label for file in nested}) == 1
+        if not has_one_top_folder or all(len(file.folders) == 1 for file in nested):
             return files
         files = [file.without_top_folder() for file in files]
 
@@ -169,7 +170,8 @@ def open_new_files(
 
 def _examples(files: Sequence[MediaFile], name: str, labelled: bool) -> Iterator[Example]:
     for file in files:
-        yield Example(file.id, {name: file.path, **({"label": file.label} if labelled else {})})
+        values = {name: file.path, "label": file.label} if labelled else {name: file.path}
+        yield Example(file.id, values)
 
 
 def _walk(

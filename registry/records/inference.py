@@ -18,8 +18,10 @@ from .sources import is_binary
 _RECORDS_SAMPLED = 2000
 _MAX_CLASSES = 20
 ID_KEY = re.compile(r"(.*[/_])?(id|idx|uid|uuid|key|file_?name)", re.IGNORECASE)
-_CLASS = re.compile(r"(.*[/_])?(label|class|category|id)s?", re.IGNORECASE)
-_ABOUT_A_FILE = re.compile(r"(.*/)?(height|width|depth|channels|format|colorspace)", re.IGNORECASE)
+_CLASS_KEY = re.compile(r"(.*[/_])?(label|class|category|id)s?", re.IGNORECASE)
+_METADATA_KEY = re.compile(
+    r"(.*/)?(height|width|depth|channels|format|colorspace)", re.IGNORECASE
+)
 
 
 def are_tfrecords(files: Sequence[Path]) -> bool:
@@ -45,7 +47,7 @@ def infer_schema(
     targets = targets or _likely_target(keys)
     if ids is None:
         named = [key for key in keys if ID_KEY.fullmatch(key) and key not in (*targets, *given)]
-        ids = [key for key in named if len(set(_cells(records, key))) == len(records)][:1]
+        ids = [key for key in named if len(set(_column(records, key))) == len(records)][:1]
     schema, unused = {}, []
     for key in sorted(keys, key=lambda key: key in targets):
         if key in ids:
@@ -79,26 +81,26 @@ def _likely_target(keys: list[str]) -> list[str]:
     return named
 
 
-def _cells(records: list[Record], key: str) -> list[tuple[object, ...]]:
+def _column(records: list[Record], key: str) -> list[tuple[object, ...]]:
     return [tuple(record.get(key, ())) for record in records]
 
 
 def _why_unused(
     key: str, guess: JsonObject, records: list[Record], targets: list[str]
 ) -> str | None:
-    cells = _cells(records, key)
-    distinct = len(set(cells))
+    column = _column(records, key)
+    distinct = len(set(column))
     if not guess:
-        return "binary data" if any(cells) else "always empty"
+        return "binary data" if any(column) else "always empty"
     if distinct == 1 and len(records) > 1:
         return "always the same"
-    if _ABOUT_A_FILE.fullmatch(key) and any(map(_media_type, records[0].values())):
+    if _METADATA_KEY.fullmatch(key) and any(map(_media_type, records[0].values())):
         return "describes a file"
     if ID_KEY.fullmatch(key) and distinct == len(records):
         return "an id"
     for target in targets:
-        labels = _cells(records, target)
-        is_one_to_one = distinct == len(set(labels)) == len(set(zip(cells, labels, strict=True)))
+        labels = _column(records, target)
+        is_one_to_one = distinct == len(set(labels)) == len(set(zip(column, labels, strict=True)))
         if is_one_to_one and 2 * distinct <= len(records):  # else it may be so by chance
             return f"{target} by another name"
     return None
@@ -124,7 +126,7 @@ def _infer_type(key: str, lists: list[Values], *, is_output: bool) -> JsonObject
         return {"type": "binary"}
     if isinstance(values[0], int):
         is_few = is_output and distinct <= min(_MAX_CLASSES, len(values) / 2)
-        return {"type": "category" if is_few or _CLASS.fullmatch(key) else "number"}
+        return {"type": "category" if is_few or _CLASS_KEY.fullmatch(key) else "number"}
     texts = list(map(as_text, values))
     if not is_output and all(re.match(r"\d{4}-\d\d-\d\d($|[T ]\d)", text) for text in texts):
         return {"type": "date"}
@@ -134,7 +136,7 @@ def _infer_type(key: str, lists: list[Values], *, is_output: bool) -> JsonObject
 
 def _infer_list_type(key: str, lists: list[Values]) -> JsonObject:
     kind, lengths = type(lists[0][0]), set(map(len, lists))
-    if kind is float or (kind is int and len(lengths) == 1 and not _CLASS.fullmatch(key)):
+    if kind is float or (kind is int and len(lengths) == 1 and not _CLASS_KEY.fullmatch(key)):
         if len(lengths) > 1:
             return {"type": "timeseries"}
         return {"type": "vector", "size": max(lengths)}

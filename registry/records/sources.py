@@ -97,8 +97,8 @@ def open_new_records(location: str, features: Features, *, labelled: bool) -> So
         )
         warnings = [f"There is no {' and '.join(ids)}, so each id is a file and a position."]
     parts = {"test": _Reader(features, read).parts(files, None)}
-    stamp = f"{fingerprint(files)} {labelled}"
-    return Source(location, stamp, features, lambda: parts, warnings=[] if labelled else warnings)
+    digest = f"{fingerprint(files)} {labelled}"
+    return Source(location, digest, features, lambda: parts, warnings=[] if labelled else warnings)
 
 
 @dataclass(frozen=True)

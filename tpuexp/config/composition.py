@@ -11,12 +11,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from tpuexp.config.experiment import (
-    OUT,
-    Experiment,
-    check_top_level,
-    entry_from_config,
-)
+from tpuexp.config.experiment import OUT, Experiment, check_top_level, entry_from_config
 from tpuexp.config.hydra_app import config_errors
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.launcher import Launcher, launcher_of
@@ -145,7 +140,11 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
     """Compose one config without reading any data. `resolve_auto` completes and validates it."""
     choices = {group: options[0] for group, options in overrides.choices.items()}
     composed = _load(loader, overrides, choices)
-    _check_sweeper(composed.choices)
+    if composed.choices["hydra/sweeper"] != "tpuexp":
+        raise ConfigError(
+            "tpuexp brings its own sweeper, so hydra/sweeper cannot be changed.",
+            "Choose the algorithm with search.sampler.",
+        )
     with composed.annotating_errors():
         check_top_level(composed.config)
         entry_from_config("problem", composed.config.get("problem"))
@@ -165,7 +164,8 @@ def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
 
 def compose_one(loader: ConfigLoader, overrides: Overrides) -> Composition:
     """Compose one config, refusing overrides that ask for a sweep."""
-    for key in overrides.swept_keys:
+    if overrides.swept_keys:
+        key = overrides.swept_keys[0]
         raise ConfigError(
             f"{overrides.typed[key]} asks for several values. Add -m to sweep over them.",
             "For one value that is a list, write [a,b]; for text with a comma, \"'a,b'\".",
@@ -203,11 +203,3 @@ def _arguments(overrides: Overrides, choices: Mapping[str, str | None]) -> list[
         if option is not None and not group.startswith("hydra/")
     ]
     return [*chosen, *overrides.fixed.values()]
-
-
-def _check_sweeper(choices: Mapping[str, str | None]) -> None:
-    if choices["hydra/sweeper"] != "tpuexp":
-        raise ConfigError(
-            "tpuexp brings its own sweeper, so hydra/sweeper cannot be changed.",
-            "Choose the algorithm with search.sampler.",
-        )

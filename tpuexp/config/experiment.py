@@ -54,7 +54,7 @@ class Experiment:
         return stages_of(self.hparams)
 
     def create_callbacks(self) -> list[Callback]:
-        """Return those of `trainer.callbacks`. Predicting needs none, so loading checks none."""
+        """Build `trainer.callbacks`. Loading a run skips this, since predicting needs none."""
         callbacks: dict[str, Callback] = {}
         for position, given in enumerate(self.trainer.callbacks):
             name, settings = split_name("callback", given, "trainer.callbacks")
@@ -169,9 +169,9 @@ def entry_from_config(kind: str, section: object) -> Any:
 
 def check_model_accepts(model: Model, features: Features) -> None:
     def accepts(candidate: Model | type[Model]) -> bool:
-        needs, accepts = candidate.needs, candidate.accepts
-        has_needed = needs is None or any(feature.is_one_of(needs) for feature in inputs)
-        return has_needed and (accepts is None or all(f.is_one_of(accepts) for f in inputs))
+        needed, allowed = candidate.needs, candidate.accepts
+        has_needed = needed is None or any(feature.is_one_of(needed) for feature in inputs)
+        return has_needed and (allowed is None or all(f.is_one_of(allowed) for f in inputs))
 
     inputs = features.inputs.values()
     types = {feature.name for feature in inputs}

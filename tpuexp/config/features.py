@@ -107,12 +107,11 @@ def _with_loss_and_metrics(feature: Feature, settings: JsonObject, section: str)
     if not isinstance(feature, OutputFeature):
         return feature
     settings = {key: value for key, value in settings.items() if value is not None}
-    if (metrics := settings.pop("metrics", None)) is not None:
-        feature = replace(
-            feature, metric_configs=_metric_configs(metrics, feature, f"{section}.metrics")
-        )
+    if "metrics" in settings:
+        metrics = _chosen_metrics(settings.pop("metrics"), feature, f"{section}.metrics")
+        feature = replace(feature, metric_configs=metrics)
     if settings:
-        feature = replace(feature, loss_config=_loss_config(settings, feature, section))
+        feature = replace(feature, loss_config=_chosen_loss(settings, feature, section))
     return feature
 
 
@@ -130,7 +129,7 @@ def _loss_keys(output: OutputFeature) -> dict[str, tuple[object, object]]:
     return keys
 
 
-def _loss_config(settings: JsonObject, output: OutputFeature, section: str) -> JsonObject:
+def _chosen_loss(settings: JsonObject, output: OutputFeature, section: str) -> JsonObject:
     key = f"{section}.loss"
     if _has_own_loss(output):
         raise ConfigError(
@@ -139,17 +138,16 @@ def _loss_config(settings: JsonObject, output: OutputFeature, section: str) -> J
     loss, values = _find_fitting("loss", settings.pop("loss", output._loss_config()), output, key)
     hints = {_LOSS_PREFIX + name: hint for name, hint in field_hints(loss).items()}
     for name, value in settings.items():
+        own_key = f"{section}.{name}"
         if name not in hints:
-            error = unknown_key(f"{section}.{name}", [f"{section}.{k}" for k in ("loss", *hints)])
+            error = unknown_key(own_key, [f"{section}.{known}" for known in ("loss", *hints)])
             error.args += (f"The loss of that output is {loss.name}.",)
             raise error
-        values[name.removeprefix(_LOSS_PREFIX)] = check_value(
-            hints[name], value, f"{section}.{name}"
-        )
+        values[name.removeprefix(_LOSS_PREFIX)] = check_value(hints[name], value, own_key)
     return validate(loss, values, key).to_config()
 
 
-def _metric_configs(given: object, output: OutputFeature, key: str) -> list[JsonObject]:
+def _chosen_metrics(given: object, output: OutputFeature, key: str) -> list[JsonObject]:
     configs = {}
     for item in given if isinstance(given, list) else [given]:
         metric, values = _find_fitting("metric", item, output, key)

@@ -83,7 +83,7 @@ class Overrides:
                 f"'{argument}' is not of the form KEY=VALUE, with no spaces around =."
             )
         if target.startswith("~") or key.startswith(("hydra.", "hydra/")):
-            self.typed[key] = self.fixed[key] = argument
+            self.typed[key] = self.fixed[key] = argument  # Hydra handles these itself
             return
         in_space = key.startswith(_SPACE) and not text.startswith(("{", "[", "null"))
         key = key.removeprefix(_SPACE) if in_space else key

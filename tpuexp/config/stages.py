@@ -126,13 +126,8 @@ def _build_stage(number: int, name: str, own: object, last: HParams) -> Stage:
     own_keys = {*flatten(own), *own.keys() - {"augment"}}
     if own.get("augment", {}) is None:
         own_keys |= {key for key in leaf_hints(HParams) if key.startswith("augment.")}
-    return Stage(
-        name,
-        number,
-        hparams,
-        check_value(_IMAGE_SIZE, own.get("image_size"), f"{section}.image_size"),
-        frozenset(own_keys),
-    )
+    image_size = check_value(_IMAGE_SIZE, own.get("image_size"), f"{section}.image_size")
+    return Stage(name, number, hparams, image_size, own_keys=frozenset(own_keys))
 
 
 def _section(name: str) -> str:

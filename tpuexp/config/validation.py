@@ -53,7 +53,7 @@ def check_value(hint: object, value: object, key: str) -> Any:
     """Return the value of `key` as the type `hint`, or raise a ConfigError that says why not."""
     if is_section(hint):
         return validate(hint, value, key)
-    if marker_of(hint, EntryName):
+    if marker_of(hint, EntryName):  # it allows the names that are registered now
         hint, _ = next(alternatives(hint))
     origin, arguments = get_origin(hint), get_args(hint)
     if isinstance(value, Mapping):

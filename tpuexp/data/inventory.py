@@ -40,7 +40,9 @@ def folder_of(kind: str) -> Path:
 
 def list_entries(kind: str) -> Iterator[EntryInfo]:
     parent = folder_of(kind)
-    for folder in sorted(parent.iterdir()) if parent.is_dir() else ():
+    if not parent.is_dir():
+        return
+    for folder in sorted(parent.iterdir()):
         if _KEY_PATTERN.fullmatch(folder.name) and folder.is_dir():
             yield EntryInfo(kind, folder, _size(folder), _describe(kind, folder))
 

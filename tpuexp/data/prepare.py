@@ -58,13 +58,11 @@ def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepa
 
 def _check_has_labels(prepared: Prepared, source: Source) -> None:
     for name, verb in (("train", "train"), ("validation", "validate")):
-        split, wanted = prepared.splits.get(name), "labelled examples"
-        if split:
-            empty = [output for output, n in split.missing_labels.items() if n == split.examples]
-            if empty:
-                wanted = f"examples with {some(empty)}"
-            elif split.labelled:
-                continue
+        split = prepared.splits.get(name)
+        empty = [o for o, n in split.missing_labels.items() if n == split.examples] if split else []
+        if split and split.labelled and not empty:
+            continue
+        wanted = f"examples with {some(empty)}" if empty else "labelled examples"
         lines = [f"There are no {wanted} to {verb} on in {source.description}."]
         if name == "validation":
             lines.append("Raise problem.validation_fraction, or add data.")

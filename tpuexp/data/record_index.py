@@ -1,7 +1,6 @@
 """Indexes where each record lies, so that a host can shuffle all examples and read only its own."""
 
 import os
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,8 +9,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tpuexp.data.augmenting import no_autograph
+from tpuexp.data.records import CHECKSUM_BYTES, HEADER_BYTES, record_length
 
-_HEADER, _FOOTER = 12, 4
 _LARGE_RECORD = 8192  # bytes; below that, reading through a file beats seeking in it
 
 
@@ -50,8 +49,8 @@ def _scan(number: int, path: Path) -> NDArray[np.int64]:
     """Return a row for each record: the file's number, and the bytes before, in and after it."""
     size, positions = path.stat().st_size, []
     with path.open("rb", buffering=0) as file:
-        while header := file.read(_HEADER):
-            (length,) = struct.unpack("<Q", header[:8])
+        while header := file.read(HEADER_BYTES):
+            length = record_length(header)
             positions.append((number, file.tell(), length, size - file.tell() - length))
-            file.seek(length + _FOOTER, os.SEEK_CUR)
+            file.seek(length + CHECKSUM_BYTES, os.SEEK_CUR)
     return np.array(positions, np.int64).reshape(-1, 4)

@@ -15,11 +15,14 @@ from google.protobuf.message import DecodeError
 
 from tpuexp.catalog.feature import Stored
 from tpuexp.core.errors import UserError
+from tpuexp.typing import JsonObject
 
 Record = dict[str, list[Any]]
 """An example's values by key. Each list holds bytes, floats or integers, as the writer chose."""
 
 _LISTS = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
+# A record lies between a header, which is its length and that length's checksum, and its checksum.
+HEADER_BYTES, CHECKSUM_BYTES = 12, 4
 CRC_MASK = 0xA282EAD8
 _GZIP = b"\x1f\x8b"
 
@@ -33,10 +36,9 @@ def read_tfrecord(path: Path) -> Iterator[Record]:
     number = 1
     try:
         with _open(path) as file:
-            while header := file.read(12):
-                length = _checked(header[:8], header[8:])
-                record = file.read(struct.unpack("<Q", length)[0])
-                yield _parse_example(_checked(record, file.read(4)))
+            while header := file.read(HEADER_BYTES):
+                record = file.read(record_length(_checked(header[:8], header[8:])))
+                yield _parse_example(_checked(record, file.read(CHECKSUM_BYTES)))
                 number += 1
     except (ValueError, DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
@@ -50,12 +52,12 @@ def read_tfrecord(path: Path) -> Iterator[Record]:
 def framed_records(path: Path) -> Iterator[bytes]:
     """Yield each record of one of our own shards, unparsed and with its header and checksum."""
     with path.open("rb") as file:
-        while header := file.read(12):
-            yield header + file.read(struct.unpack("<Q", header[:8])[0] + 4)
+        while header := file.read(HEADER_BYTES):
+            yield header + file.read(record_length(header) + CHECKSUM_BYTES)
 
 
 def parse_record(framed: bytes) -> Record:
-    return _parse_example(framed[12:-4])
+    return _parse_example(framed[HEADER_BYTES:-CHECKSUM_BYTES])
 
 
 def _parse_example(serialized: bytes) -> Record:
@@ -68,7 +70,7 @@ def _parse_example(serialized: bytes) -> Record:
 @contextmanager
 def _open(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:  # twice, since not every remote file can seek
-        start = file.read(12)
+        start = file.read(HEADER_BYTES)
     # A plain file starts with a length, which may happen to look like gzip's magic number.
     is_gzip = start.startswith(_GZIP) and start[8:] != _checksum(start[:8])
     with path.open("rb") as file:
@@ -83,6 +85,10 @@ def encode_record(values: Mapping[str, Stored]) -> bytes:
         getattr(feature, _LISTS[type(value)]).value.append(value)
     record: bytes = example.SerializeToString()
     return b"".join((record_header(len(record)), record, _checksum(record)))
+
+
+def record_length(header: bytes) -> int:
+    return int.from_bytes(header[:8], "little")
 
 
 def record_header(length: int) -> bytes:
@@ -104,30 +110,25 @@ def _checksum(data: bytes) -> bytes:
 @cache
 def _example_class() -> Any:
     """Define `tf.train.Example` by its wire format, where a map is a list of key-value pairs."""
-    field = descriptor_pb2.FieldDescriptorProto
-    messages: dict[str, list[tuple[str, int | str, bool]]] = {
-        "BytesList": [("value", field.TYPE_BYTES, True)],
-        "FloatList": [("value", field.TYPE_FLOAT, True)],
-        "Int64List": [("value", field.TYPE_INT64, True)],
-        "Feature": [
-            ("bytes_list", "BytesList", False),
-            ("float_list", "FloatList", False),
-            ("int64_list", "Int64List", False),
-        ],
-        "Entry": [("key", field.TYPE_STRING, False), ("value", "Feature", False)],
-        "Features": [("feature", "Entry", True)],
-        "Example": [("features", "Features", False)],
+    repeated = "LABEL_REPEATED"
+    messages: dict[str, JsonObject] = {
+        "BytesList": {"value": {"type": "TYPE_BYTES", "label": repeated}},
+        "FloatList": {"value": {"type": "TYPE_FLOAT", "label": repeated}},
+        "Int64List": {"value": {"type": "TYPE_INT64", "label": repeated}},
+        "Feature": {
+            "bytes_list": {"type_name": ".BytesList"},
+            "float_list": {"type_name": ".FloatList"},
+            "int64_list": {"type_name": ".Int64List"},
+        },
+        "Entry": {"key": {"type": "TYPE_STRING"}, "value": {"type_name": ".Feature"}},
+        "Features": {"feature": {"type_name": ".Entry", "label": repeated}},
+        "Example": {"features": {"type_name": ".Features"}},
     }
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for message_name, fields in messages.items():
         message = file.message_type.add(name=message_name)
-        for number, (name, kind, repeated) in enumerate(fields, start=1):
-            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            added = message.field.add(name=name, number=number, label=label)
-            if isinstance(kind, str):
-                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
-            else:
-                added.type = field.Type.ValueType(kind)
+        for number, (name, settings) in enumerate(fields.items(), start=1):
+            message.field.add(name=name, number=number, **settings)
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

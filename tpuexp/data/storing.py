@@ -1,6 +1,6 @@
 """Turns the examples that a part reads into Arrow tables of stored values, and those to records."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -21,6 +21,7 @@ from tpuexp.data.shards import ID_KEY, missing_key, record_key, values_per_examp
 Column: TypeAlias = "pa.Array | Sequence[object]"
 
 _ARROW_TYPES = {"string": pa.binary(), "int64": pa.int64(), "float32": pa.float32()}
+_BYTES_ENCODED_AT_ONCE = 4_000_000
 _VALUES_PER_CHUNK = 2_000_000
 _EXAMPLES_PER_CHUNK = 64  # each may be a whole file, of any size
 
@@ -137,15 +138,24 @@ def _display_id(stored_id: bytes) -> str:
     return stored_id.decode().replace(Features.id_separator, " ")
 
 
-def encode_records(columns: Mapping[str, pa.Array]) -> bytes:
-    """Encode every row of the columns, as `encode_record` would. A null is left out.
+def encode_table(table: pa.Table) -> Iterator[bytes]:
+    """Yield the table's rows as TFRecords, a few megabytes at a time."""
+    rows = max(len(table) * _BYTES_ENCODED_AT_ONCE // max(table.nbytes, 1), 1)
+    for start in range(0, len(table), rows):
+        yield _encode_rows(table.slice(start, rows))
+
+
+def _encode_rows(table: pa.Table) -> bytes:
+    """Encode every row as `encode_record` would. A null is left out.
 
     The bytes around a value depend only on its length, so they are made once for each length.
     """
     fields = []
-    for key, column in columns.items():
-        list_number, payload = _payload(column)
-        fields += [_map_lengths(payload, partial(_entry_start, key.encode(), list_number)), payload]
+    for key, column in zip(table.column_names, table.columns, strict=True):
+        if column.null_count < len(column):
+            list_number, payload = _payload(column.combine_chunks())
+            starts = _map_lengths(payload, partial(_entry_start, key.encode(), list_number))
+            fields += [starts, payload]
     entries = _concatenate(*fields)
     records = _concatenate(_map_lengths(entries, partial(_field_start, 1)), entries)
     crc = np.fromiter(map(google_crc32c.value, records.to_pylist()), np.uint32, len(records))

@@ -24,13 +24,12 @@ from tpuexp.data.duplicates import count_duplicates, input_digests, records_only
 from tpuexp.data.prepare import RemoteWriter, shards_key
 from tpuexp.data.shards import Shard, missing_key, record_key, shards_entry
 from tpuexp.data.sources import open_source
-from tpuexp.data.storing import encode_records, stored_chunks, stored_table
+from tpuexp.data.storing import encode_table, stored_chunks, stored_table
 from tpuexp.typing import JsonObject
 
 _MAX_SKIPPED_LISTED = 1000
 _ROWS_PER_SHARD = 32_768
 _BYTES_PER_SHARD = 48_000_000
-_BYTES_ENCODED_AT_ONCE = 4_000_000
 
 
 @dataclass
@@ -113,7 +112,7 @@ def _write_shard(
         "file": file,
         "inputs": inputs,
         "split": split,
-        "digest": entry.write(file, _encoded(table)),
+        "digest": entry.write(file, encode_table(table)),
         "examples": len(table),
         "labelled": len(is_missing) == len(features.outputs),
         "blank_labels": {name: int(rows.sum()) for name, rows in is_missing.items()},
@@ -224,14 +223,6 @@ def _fit(summaries: JsonObject, name: str, feature: Feature) -> Feature:
     except UserError as error:
         error.args = (f"Cannot use {name}: {error.args[0]}", *error.args[1:])
         raise
-
-
-def _encoded(table: pa.Table) -> Iterator[bytes]:
-    rows = max(len(table) * _BYTES_ENCODED_AT_ONCE // max(table.nbytes, 1), 1)
-    for start in range(0, len(table), rows):
-        part = table.slice(start, rows)
-        columns = zip(part.column_names, part.columns, strict=True)
-        yield encode_records({k: c.combine_chunks() for k, c in columns if c.null_count < len(c)})
 
 
 def _describe_split(shards: list[Shard]) -> JsonObject:
