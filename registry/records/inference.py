@@ -19,9 +19,7 @@ _RECORDS_SAMPLED = 2000
 _MAX_CLASSES = 20
 ID_KEY = re.compile(r"(.*[/_])?(id|idx|uid|uuid|key|file_?name)", re.IGNORECASE)
 _CLASS_KEY = re.compile(r"(.*[/_])?(label|class|category|id)s?", re.IGNORECASE)
-_METADATA_KEY = re.compile(
-    r"(.*/)?(height|width|depth|channels|format|colorspace)", re.IGNORECASE
-)
+_METADATA_KEY = re.compile(r"(.*/)?(height|width|depth|channels|format|colorspace)", re.IGNORECASE)
 
 
 def are_tfrecords(files: Sequence[Path]) -> bool:

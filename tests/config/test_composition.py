@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hydra.experimental.callback import Callback
 
 from tpuexp import UserError
 from tpuexp.config.composition import compose
@@ -128,6 +129,27 @@ def test_composing_reads_no_data():
     assert composition.choices["model"] == "auto"
     with pytest.raises(UserError, match=r"absent\.csv"):
         resolve_auto(composition)
+
+
+def test_a_search_path_holds_only_for_the_composition_that_names_it():
+    write("elsewhere/hparams/mine.yaml", "epochs: 3\n")
+    loader = create_hydra().config_loader
+    search_path = f"hydra.searchpath=['file://{Path('elsewhere').absolute()}']"
+    composition = compose(loader, Overrides.parse([search_path, "hparams=mine"]))
+    assert composition.config["hparams"]["epochs"] == 3
+    with pytest.raises(UserError, match="Unknown hparams 'mine'"):
+        compose(loader, Overrides.parse(["hparams=mine"]))
+
+
+class MarksTheStart(Callback):
+    def on_multirun_start(self, config, **arguments):
+        Path("started").touch()
+
+
+def test_hydras_callbacks_are_called_for_a_sweep():
+    callback = f"+hydra.callbacks.mine._target_={__name__}.MarksTheStart"
+    tpuexp(callback, "search.metric=nothing", "-m").refused("nothing")  # as the study starts
+    assert Path("started").exists()
 
 
 def test_a_number_may_come_as_text_or_with_an_exponent(monkeypatch):

@@ -1,5 +1,6 @@
 """Sets up Hydra: where it looks for configs, and how its errors are reported."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
@@ -28,6 +30,13 @@ from tpuexp.core.errors import ConfigError, UserError, first_line
 
 AUTO = "auto"
 SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"
+
+
+class _Repository(ConfigRepository):
+    def __deepcopy__(self, memo: object) -> "_Repository":
+        # Hydra copies this for each composition, only so that it may replace the list of sources.
+        # A deep copy would include every stored schema, and take a fifth of the time to compose.
+        return copy.copy(self)
 
 
 def conf_folders(config_dirs: Sequence[Path]) -> list[Path]:
@@ -51,7 +60,9 @@ def create_hydra(config_dirs: Sequence[Path] = ()) -> Hydra:
     for folder in reversed(conf_folders(config_dirs)):
         provider = BUILT_IN if folder == built_in_folder() else str(folder)
         search_path.prepend(provider, f"{ConfFolder.scheme()}://{folder.resolve()}")
-    return Hydra(task_name="tpuexp", config_loader=ConfigLoaderImpl(search_path))
+    loader = ConfigLoaderImpl(search_path)
+    loader.repository = _Repository(search_path)
+    return Hydra(task_name="tpuexp", config_loader=loader)
 
 
 @contextmanager
