@@ -39,9 +39,8 @@ def server(photos, tmp_path, monkeypatch):
         running.shutdown()
 
 
-@pytest.mark.parametrize("keys", [("image", "class"), ("img", "label")])
-def test_petals_give_a_submission_whose_ids_stay_text(keys):
-    petals("petals", keys=keys)
+def test_petals_give_a_submission_whose_ids_stay_text():
+    petals("petals")
     ended = tpuexp("problem=flowers", "problem.path=petals", "model=linear", "out=run").succeeded()
     assert "Petals to the Metal" in ended.out and "32×32" in ended.out
     assert result_of("run")["metric"] == "macro_f1"
@@ -51,6 +50,12 @@ def test_petals_give_a_submission_whose_ids_stay_text(keys):
     assert Path("submission.csv").read_text().splitlines() == ["id,label", *expected]
     tpuexp("predict", "run", "petals/tfrecords-jpeg-32x32/test", "-o", "again.csv").succeeded()
     assert rows_of("again.csv") == rows_of("submission.csv")
+
+
+def test_petals_with_the_keys_img_and_label_give_the_same_shards():
+    usual, other = petals("usual"), petals("other", keys=("img", "label"))
+    first, second = (prepared(*SMALL, f"problem.path={path}") for path in (usual, other))
+    assert first.digest == second.digest
 
 
 def test_the_104_names_are_built_in():
