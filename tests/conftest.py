@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tpuexp.catalog import lookup
 from tpuexp.core import events
 from tpuexp.training.runtime import set_environment
 
@@ -126,6 +127,14 @@ def own_cache(tmp_path, monkeypatch):
 def plugins(tmp_path):
     """The test plugins, for a command that runs in a process of its own."""
     shutil.copytree(commands.PLUGINS, tmp_path / "plugins")
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Whatever the test registers is forgotten after it."""
+    lookup.entries("model")
+    copy = {kind: dict(known) for kind, known in lookup._entries.items()}
+    monkeypatch.setattr(lookup, "_entries", copy)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tpuexp import ConfigError, OutputFeature, UserError, declare_feature, feature_type, register
-from tpuexp.catalog import lookup
 
 from commands import QUICK, planned, prepared, result_of, tpuexp
 from made_tables import mixed_rows, save_table, table
@@ -15,13 +14,6 @@ LABEL = "problem.features.label"
 @pytest.fixture
 def prices():
     return *table(save_table("orders.csv", mixed_rows(60)), "price"), "problem.inputs=[size]"
-
-
-@pytest.fixture
-def scratch_registry(monkeypatch):
-    lookup.entries("model")
-    copy = {kind: dict(known) for kind, known in lookup._entries.items()}
-    monkeypatch.setattr(lookup, "_entries", copy)
 
 
 @pytest.mark.parametrize(

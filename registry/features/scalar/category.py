@@ -153,8 +153,8 @@ class Category(_Categorical, OutputFeature):
         return None if self.classes and self.is_closed else as_texts(values)
 
     def store(self, value: object) -> bytes:
-        is_known = value is None or as_text(value) in self.positions
-        if self.classes and self.is_closed and not is_known:
+        is_checked = self.classes and self.is_closed and value is not None
+        if is_checked and as_text(value) not in self.positions:
             raise UnusableValue(f"its class {value!r} is not one of the {len(self.classes)} known")
         return super().store(value)
 
