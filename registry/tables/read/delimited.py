@@ -14,7 +14,7 @@ from ..names import quote
 from .dialect import NO_SEPARATOR, MisplacedQuote, Tokenizer, UnclosedQuote, detect_dialects
 from .fitting import RowFitter
 from .scan import BadRow, FileScan, Layout, ReadNotice
-from .text import detect_encoding, text_chunks
+from .text import text_chunks
 
 _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old Excel file (.xls), or a workbook with a password",
@@ -35,7 +35,7 @@ def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
             raise UserError(
                 f"{scan.name} is {kind}.", "Save the table as CSV, xlsx, Parquet or JSON Lines."
             )
-    return detect_dialects(scan, detect_encoding(start, scan.options.encoding))
+    return detect_dialects(scan)
 
 
 def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:

@@ -10,11 +10,11 @@ from tpuexp import ConfigError
 from ..blocks import SPACE
 from .header import HEAD_ROWS, Head, Record, with_header
 from .scan import FileScan, Layout
-from .text import text_chunks
+from .text import detect_encoding, text_chunks
 
 NO_SEPARATOR = "\x1f"
 """Stands in for the separator of a file with one column."""
-_HEAD_BYTES = 1 << 20
+_HEAD_LENGTH = 1 << 20
 _WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 # On a tie the earlier wins: commas are common inside cells, and tabs are not.
 _SEPARATORS = ("\t", ";", ",", "|", NO_SEPARATOR)
@@ -74,8 +74,9 @@ class _Score(NamedTuple):
     fitting_share: float = 0
 
 
-def detect_dialects(scan: FileScan, encoding: str) -> list[Layout]:
+def detect_dialects(scan: FileScan) -> list[Layout]:
     """Return the ways to read the file, best first. Only a full pass can tell which is right."""
+    encoding = detect_encoding(scan)
     text = _first_lines(scan, encoding)
     separator = _configured_separator(scan.options.separator)
     if declared := _EXCEL_DECLARATION.match(text):
@@ -132,7 +133,7 @@ def _configured_separator(key: str) -> str | None:
 
 def _first_lines(scan: FileScan, encoding: str) -> str:
     chunks, header_row = [], scan.options.header_row or 0
-    with closing(text_chunks(FileScan(scan.path, scan.name), encoding, _HEAD_BYTES)) as lines:
+    with closing(text_chunks(FileScan(scan.path, scan.name), encoding, _HEAD_LENGTH)) as lines:
         for line, chunk in lines:
             chunks.append(chunk)
             if line + chunk.count(b"\n") > header_row + 10 or len(chunks) > 16 + header_row:

@@ -21,15 +21,12 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 8192, 4 << 20
 
 
 def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
-    if scan.options.separator != "auto":
+    # Without byte-order marks and zeros, JSON's punctuation is the same in every encoding.
+    start = start.translate(None, delete=b"\0\xef\xbb\xbf\xfe\xff")
+    found = re.match(rb'\s*(?:(\[)\s*[\[{\]]|\{\s*["}])', start)
+    if not found or scan.options.separator != "auto":
         return []
-    encoding = detect_encoding(start, scan.options.encoding)
-    text = start.decode("utf-8" if encoding == "auto" else encoding, "replace")
-    if re.match(r'[\s\ufeff]*\{\s*["}]', text):
-        return [Layout("json", unit="line", encoding=encoding)]
-    if re.match(r"[\s\ufeff]*\[\s*[\[{\]]", text):
-        return [Layout("json", unit="item", encoding=encoding)]
-    return []
+    return [Layout("json", unit="item" if found[1] else "line", encoding=detect_encoding(scan))]
 
 
 def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:

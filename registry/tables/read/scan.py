@@ -33,7 +33,7 @@ class Layout:
     """A key of `formats.READERS`."""
     unit: Literal["line", "row", "item"] = "row"
     """What messages count in this file."""
-    encoding: str = "auto"
+    encoding: str = "utf-8"
     separator: str | None = None
     quoting: Literal["standard", "strict", "none"] = "standard"
     """`strict` is like `standard`, but fails at the first sign that quotes are plain text."""
@@ -52,7 +52,7 @@ class ReadNotice(Enum):
     """The messages that tell the user what a reader assumed or skipped."""
 
     ENCODING = (
-        "{name} is not UTF-8 (see line {line}), and was read as Windows-1252."
+        "{name} is not Unicode, and was read as {encoding}."
         " If its letters look wrong, set problem.encoding=."
     )
     OTHER_SHEETS = "Read the sheet '{sheet}' of {name}. problem.sheet= picks another."

@@ -112,7 +112,7 @@ def _open(path: Path) -> IO[bytes]:
 def _as_user_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
+    except (EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
         raise damaged_file(name, error) from error
     except OSError as error:
         if type(error) in (OSError, gzip.BadGzipFile) and error.errno is None:

@@ -1,26 +1,28 @@
-"""A text file as chunks of whole lines, in UTF-8 and with LF, whatever it was saved in."""
+"""Reads a text file as chunks of whole lines, in UTF-8 and with LF, however it was saved."""
 
 import codecs
-from collections.abc import Generator, Iterator
-from typing import IO
+import io
+import re
+from collections.abc import Generator
 
 from tpuexp import ConfigError, UserError
 
 from .scan import FileScan, ReadNotice
 from .streams import open_bytes
 
-CHUNK_BYTES = 4 << 20
-MAX_LINE_BYTES = 256 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+CHUNK_LENGTH = 4 << 20
+MAX_LINE_LENGTH = 256 << 20
+_UTF16 = ("utf-16-le", "utf-16-be", "utf-16")
+# A table has too few letters to tell code pages apart. Offered more, chardet reads café as Russian.
+_ENCODINGS = ("utf-8", "utf-8-sig", *_UTF16, "utf-32", "cp1252")
+_INVALID = "\ud800"  # no text holds it, so it can mark the place of bytes that are not text
+
+codecs.register_error("tpuexp.mark", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
 
 
-def detect_encoding(start: bytes, key: str) -> str:
-    """The codec for a file that starts so. `auto` is UTF-8, else Windows-1252, line by line."""
+def detect_encoding(scan: FileScan) -> str:
+    """Return the encoding that the config names, or else the one that chardet finds."""
+    key = scan.options.encoding
     if key != "auto":
         try:
             "".encode(key)
@@ -29,103 +31,65 @@ def detect_encoding(start: bytes, key: str) -> str:
             raise ConfigError.unknown("encoding", key, known, key="problem.encoding") from None
         if codecs.lookup(key).name != "utf-16":  # whose byte order is still to be found
             return key
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if key != "auto" or max(even, odd) > 4 * min(even, odd) + len(start) // 50 + 1:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "auto"
+    import chardet  # it is slow to import
+
+    choices, default = (_ENCODINGS, "cp1252") if key == "auto" else (_UTF16, "utf-16-le")
+    found = chardet.detect(
+        _sample(scan),
+        include_encodings=choices,
+        no_match_encoding=default,
+        empty_input_encoding=choices[0],
+    )
+    encoding = found["encoding"] or default  # None is for binary data, which reading reports
+    if not encoding.lower().startswith("utf"):
+        scan.note(ReadNotice.ENCODING)
+    return encoding
+
+
+def _sample(scan: FileScan) -> bytes:
+    """Return the first bytes that are not plain ASCII. They may be in the file's last row."""
+    with open_bytes(FileScan(scan.path, scan.name, cancelled=scan.cancelled)) as file:
+        while piece := file.read(1 << 16):
+            if b"\0" in piece:  # UTF-16 or UTF-32, whose characters span several bytes
+                return piece
+            if not piece.isascii():
+                return bytes(re.findall(rb"[\x80-\xff].*\n?", piece + file.read(4))[0])
+    return b""
 
 
 def text_chunks(
-    scan: FileScan, encoding: str, size: int = 0
+    scan: FileScan, encoding: str, length: int = 0
 ) -> Generator[tuple[int, bytes], None, None]:
-    """Each chunk with the number of its first line. Every line ends in LF."""
+    """Yield each chunk with the number of its first line. Every line ends in LF."""
     line = 1
-    with open_bytes(scan) as file:
-        pieces = _pieces(file, size or CHUNK_BYTES)
-        if encoding != "auto":
-            pieces = _transcoded(pieces, encoding, scan)
-        for chunk in _whole_lines(pieces, scan):
-            if line == 1:
-                chunk = chunk.removeprefix(codecs.BOM_UTF8)
-            if b"\0" in chunk:
-                raise _not_text(scan, line + chunk.count(b"\n", 0, chunk.index(b"\0")))
-            yield line, chunk if _is_utf8(chunk) else _from_windows(chunk, line, scan)
-            line += chunk.count(b"\n")
-
-
-def _pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
-    while piece := file.read(size):
-        yield piece
-
-
-def _transcoded(pieces: Iterator[bytes], encoding: str, scan: FileScan) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
-    try:
-        for piece in pieces:
-            text = decoder.decode(piece)
-            line += text.count("\n")
-            yield text.encode()
-        yield decoder.decode(b"", final=True).encode()
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise UserError(
-            f"Line {line} of {scan.name} is not {encoding} text, or is cut short.",
-            "Name the file's encoding with problem.encoding=, or save it as UTF-8.",
-        ) from error
-
-
-def _whole_lines(pieces: Iterator[bytes], scan: FileScan) -> Iterator[bytes]:
-    held: list[bytes] = []
-    for piece in pieces:
-        scan.check_cancelled()
-        # A last CR may be half of a CRLF.
-        if end := piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1:
-            yield _with_lf(b"".join([*held, piece[:end]]))
-            held = []
-        held.append(piece[end:])
-        if sum(map(len, held)) > MAX_LINE_BYTES:
-            raise UserError(
-                f"{scan.name} has a line of over {MAX_LINE_BYTES >> 20} MB, which is the limit.",
-                "A table has one row on each line; save a long JSON array as JSON Lines.",
-            )
-    if rest := b"".join(held).rstrip(b"\x1a"):  # DOS's end-of-file mark
-        yield _with_lf(rest + b"\n")
-
-
-def _with_lf(chunk: bytes) -> bytes:
-    return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
-
-
-def _is_utf8(content: bytes) -> bool:
-    try:
-        return content.isascii() or bool(content.decode())
-    except UnicodeDecodeError:
-        return False
-
-
-def _from_windows(chunk: bytes, first: int, scan: FileScan) -> bytes:
-    """Line by line, since a file that two programs appended to has lines of each kind."""
-    lines = chunk.split(b"\n")
-    for index, line in enumerate(lines):
-        if not _is_utf8(line):
-            scan.note(ReadNotice.ENCODING, first + index)
-            try:
-                lines[index] = line.decode("cp1252").encode()
-            except UnicodeDecodeError as error:
+    with open_bytes(scan) as content, io.TextIOWrapper(content, encoding, "tpuexp.mark") as file:
+        while text := file.read(length or CHUNK_LENGTH):
+            rest_of_line = file.readline(MAX_LINE_LENGTH)
+            if len(rest_of_line) == MAX_LINE_LENGTH:
                 raise UserError(
-                    f"Line {first + index} of {scan.name} is neither UTF-8 nor Windows-1252 text.",
-                    "Name its encoding, such as problem.encoding=shift_jis, or save it as UTF-8.",
-                ) from error
-    return b"\n".join(lines)
+                    f"{scan.name} has a line of over {MAX_LINE_LENGTH >> 20} MB, the limit.",
+                    "A table has one row on each line; save a long JSON array as JSON Lines.",
+                )
+            text = (text + rest_of_line).rstrip("\x1a")  # DOS's end-of-file mark
+            if line == 1:
+                text = text.removeprefix("\ufeff")
+            _check_is_text(text, line, scan.name, encoding)
+            if text:
+                yield line, (text if text.endswith("\n") else f"{text}\n").encode()
+            line += text.count("\n")
 
 
-def _not_text(scan: FileScan, line: int) -> UserError:
-    return UserError(
-        f"{scan.name} is not a table, or is damaged: line {line} holds binary data.",
-        "A table is CSV or other delimited text, Parquet, JSON Lines or xlsx.",
-        "If it is text, name its encoding, such as problem.encoding=utf-16.",
-    )
+def _check_is_text(text: str, line: int, name: str, encoding: str) -> None:
+    if (at := text.find("\0")) >= 0:
+        line += text.count("\n", 0, at)
+        raise UserError(
+            f"{name} is not a table, or is damaged: line {line} holds binary data.",
+            "A table is CSV or other delimited text, Parquet, JSON Lines or xlsx.",
+            "If it is text, name its encoding, such as problem.encoding=utf-16.",
+        )
+    if (at := text.find(_INVALID)) >= 0:
+        line += text.count("\n", 0, at)
+        raise UserError(
+            f"Line {line} of {name} is not {encoding} text, or is cut short.",
+            "Name the file's encoding, such as problem.encoding=shift_jis, or save it as UTF-8.",
+        )

@@ -131,10 +131,30 @@ def test_ragged_rows_are_refused_padded_or_skipped():
     assert "has 3 cells" in refusal(read, "a,b\n1,2\n3,4,5\n6,7\n", ragged_rows="pad")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["café", "Größe", "3 €", "São João"])
+@pytest.mark.parametrize("position", [5, (1 << 16) - 4, 300_000])
+def test_a_single_accented_word_is_read_wherever_it_is(position, word, encoding):
+    table = read(f"BMW\n{'x' * (position - 5)}\n{word}\n".encode(encoding), header_row=1)
+    assert table.columns()["BMW"][-1] == word
+    assert ("was read as Windows-1252" in table.notices) == (encoding == "cp1252")
+
+
+def test_a_line_in_a_second_encoding_is_named():
+    content = "a,b\nKöln,1\n".encode() + "Köln,2\n".encode("cp1252")
+    assert "Line 3 of data.csv is not utf-8 text" in refusal(read, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_the_key_utf_16_covers_both_byte_orders(encoding):
+    assert read(f"city,price\n{ROWS}".encode(encoding), encoding="utf-16").columns() == CLEAN
+
+
 def test_another_encoding_is_named_by_its_key():
     content = "a,b\n東京、,1\n".encode("shift_jis")
     assert "problem.encoding=" in refusal(read, content)
     assert read(content, encoding="shift_jis").columns()["a"] == ["東京、"]
+    assert "data.csv" in refusal(read, "a,b\n".encode("utf-32-le"), encoding="utf-32")
     assert "Did you mean utf-16" in refusal(read, content, encoding="utf-61")
     assert "cut short" in refusal(read, codecs.BOM_UTF16_LE + b"a\0,\0b")
 
@@ -149,7 +169,7 @@ def test_an_impossible_key_is_refused(keys, word):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("size", [1, 7, 64])
 def test_where_a_chunk_ends_changes_neither_cells_nor_places(monkeypatch, size, encoding):
-    monkeypatch.setattr(text, "CHUNK_BYTES", size)
+    monkeypatch.setattr(text, "CHUNK_LENGTH", size)
     notes = ["é€", 'two\r\n"lines"', "plain", "a,b"] * 3
     table = read(as_csv([["n", "note"], *enumerate(notes)], newline="\r\n").encode(encoding))
     assert table.columns()["note"] == [note.replace("\r", "") for note in notes]

@@ -35,7 +35,7 @@ def test_an_open_quote_is_given_up_at_the_limit():
 
 
 def test_an_endless_line_is_given_up_at_the_limit(monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE_BYTES", 2 << 20)
+    monkeypatch.setattr(text, "MAX_LINE_LENGTH", 2 << 20)
     assert "a line of over 2 MB" in refusal(read, gzip.compress(b"a" * (8 << 20), 1))
 
 
