@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,11 @@ from numpy.typing import NDArray
 
 from tpuexp import UserError
 
+from .formatting import format_array, format_table
+
 BLOCK_ROWS = 32_768
 BLOCK_BYTES = 64 << 20
+_OFFSET_BYTES = 4  # what Arrow stores for each cell of text, besides the text
 MAX_COLUMNS = 20_000
 MAX_CELL = 16_000_000
 SPACE = " \t\n\r\v\f\xa0\u2002\u2003\u2007\u2009\u200b\u202f\u3000\ufeff"
@@ -26,7 +30,7 @@ class RowBatch:
     """Any number of rows as a reader yields them, each with its line number for messages."""
 
     table: pa.Table
-    """Text is stripped of surrounding space, and an empty cell is null."""
+    """Columns of numbers, booleans, times, bytes, or text that has been through `clean_text`."""
     lines: Integers
 
     def __len__(self) -> int:
@@ -34,6 +38,16 @@ class RowBatch:
 
     def __getitem__(self, part: slice) -> "RowBatch":
         return RowBatch(self.table[part], self.lines[part])
+
+    @cached_property
+    def text_sizes(self) -> Integers:
+        return row_sizes(self.table)
+
+    @cached_property
+    def max_text_size(self) -> int:
+        """A bound that takes no formatting: no typed cell has more than 32 characters."""
+        typed = sum(map(pa.types.is_primitive, self.table.schema.types))
+        return int(self.table.nbytes + (32 + _OFFSET_BYTES) * typed * len(self))
 
     def locate(self, unit: str, file_name: str, row: int) -> str:
         return f"{unit} {self.lines[row]} of {file_name}"
@@ -57,7 +71,7 @@ class Block:
 
     def text(self, column: str) -> pa.Array:
         """Return a column's cells as text, or as bytes if it is binary."""
-        return as_array(self.table[column])
+        return format_array(as_array(self.table[column]))
 
 
 def as_array(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -69,6 +83,10 @@ def as_array(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
 def as_mask(flags: pa.Array | pa.ChunkedArray) -> Mask:
     mask: Mask = as_array(flags).fill_null(False).to_numpy(zero_copy_only=False)
     return mask
+
+
+def is_numeric(values: pa.Array) -> bool:
+    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
 
 
 def as_floats(values: pa.Array) -> Floats:
@@ -90,25 +108,30 @@ def check_width(columns: int, name: str) -> None:
         )
 
 
-def check_cell_lengths(cells: pa.Array, locate: Callable[[int], str]) -> None:
-    if cells.nbytes <= MAX_CELL:
-        return
-    too_long = as_mask(pc.greater(pc.utf8_length(cells), MAX_CELL))
-    if too_long.any():
-        place = locate(int(too_long.argmax()))
-        raise UserError(f"A cell at {place} is longer than the limit of {MAX_CELL:,} characters.")
+def clean_text(cells: pa.Array, locate: Callable[[int], str]) -> pa.Array:
+    """If the cells are text, refuse a long one, strip them all, and make the empty ones null."""
+    if cells.type != pa.string():
+        return cells
+    if cells.nbytes > MAX_CELL:
+        too_long = as_mask(pc.greater(pc.utf8_length(cells), MAX_CELL))
+        if too_long.any():
+            at = locate(int(too_long.argmax()))
+            raise UserError(f"A cell at {at} is longer than the limit of {MAX_CELL:,} characters.")
+    return strip_cells(cells)
 
 
 def row_sizes(table: pa.Table) -> Integers:
-    """Return the number of bytes in each row of a table of text."""
+    """Return the number of bytes in each row, as text."""
     sizes = np.zeros(len(table), np.int64)
     for column in table.columns:
-        sizes += pc.binary_length(column).fill_null(0).to_numpy()
+        sizes += pc.binary_length(format_array(column)).fill_null(0).to_numpy()
     return sizes
 
 
 def concat_tables(tables: Sequence[pa.Table]) -> pa.Table:
     """Concatenate tables. A column that only some have, as in JSON Lines, is null in the others."""
+    if any(table.schema != tables[0].schema for table in tables):
+        tables = [format_table(table) for table in tables]  # only text holds every type exactly
     return pa.concat_tables(tables, promote_options="permissive")
 
 
@@ -118,36 +141,26 @@ def regroup(batches: Iterable[RowBatch]) -> Iterator[RowBatch]:
     Splits are drawn block by block, so the cuts must not depend on how the table was saved.
     """
     held: list[RowBatch] = []
-    count = size = 0
-    for batch in batches:
-        held.append(batch)
-        count, size = count + len(batch), size + batch.table.nbytes
-        while count >= BLOCK_ROWS or size > BLOCK_BYTES:
-            rows = _concat_batches(held)
-            end = _block_end(rows)
-            if end is None:
-                break
-            yield _compact(rows[:end])
-            held = [rows[end:]]
-            count, size = len(held[0]), held[0].table.nbytes
-    if count:
-        yield _compact(_concat_batches(held))
+    for batch in filter(len, batches):
+        rest = batch
+        while (room := _room(held, rest)) < len(rest):
+            yield _concat_batches([*held, rest[:room]])
+            held, rest = [], rest[room:]
+        held.append(rest)
+    if held:
+        yield _concat_batches(held)
 
 
-def _block_end(rows: RowBatch) -> int | None:
-    """Return how many rows make the first block, or None if they do not fill one."""
-    table = rows.table[:BLOCK_ROWS]
-    if table.nbytes > BLOCK_BYTES:
-        ends = np.cumsum(row_sizes(table) + 4 * table.num_columns)  # a cell's offset takes 4 bytes
-        if ends[-1] > BLOCK_BYTES:
-            return max(int(np.searchsorted(ends, BLOCK_BYTES, side="right")), 1)
-    return BLOCK_ROWS if len(rows) >= BLOCK_ROWS else None
+def _room(held: list[RowBatch], batch: RowBatch) -> int:
+    """Return how many rows of the batch fit into the block that `held` begins."""
+    batches, count, fitting = [*held, batch], sum(map(len, held)), BLOCK_ROWS
+    if sum(rows.max_text_size for rows in batches) > BLOCK_BYTES:
+        width = len({name for rows in batches for name in rows.table.column_names})
+        sizes = np.concatenate([rows.text_sizes for rows in batches]) + _OFFSET_BYTES * width
+        fitting = int(np.clip(sizes.cumsum().searchsorted(BLOCK_BYTES, "right"), 1, BLOCK_ROWS))
+    return max(fitting - count, 0)
 
 
 def _concat_batches(batches: Sequence[RowBatch]) -> RowBatch:
-    table = concat_tables([batch.table for batch in batches])
+    table = concat_tables([batch.table for batch in batches]).combine_chunks()
     return RowBatch(table, np.concatenate([batch.lines for batch in batches]))
-
-
-def _compact(rows: RowBatch) -> RowBatch:
-    return RowBatch(rows.table.combine_chunks(), rows.lines)

@@ -33,10 +33,12 @@ def format_value(value: object) -> str:
 
 
 def format_array(values: pa.Array) -> pa.Array:
-    """Format an Arrow column. A missing value becomes null."""
+    """Format an Arrow column, unless it is text or binary. A missing value becomes null."""
     kind = values.type
+    if kind in (pa.string(), pa.binary()):
+        return values
     if pa.types.is_floating(kind):
-        return _format_floats(values.cast(pa.float32()) if kind == pa.float16() else values)
+        return _format_floats(values)
     if pa.types.is_decimal(kind):
         return _pad_ambiguous(pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$", ""))
     if pa.types.is_timestamp(kind):
@@ -49,6 +51,10 @@ def format_array(values: pa.Array) -> pa.Array:
     if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
         return pa.array([format_value(value) for value in values.to_pylist()], pa.string())
     return values.cast(pa.string())
+
+
+def format_table(table: pa.Table) -> pa.Table:
+    return pa.table([format_array(column) for column in table.columns], names=table.column_names)
 
 
 def _format_float(value: float) -> str:

@@ -1,10 +1,11 @@
-"""Parses a block's columns as numbers and dates, and never guesses at an ambiguous cell.
+"""Reads a column as numbers or dates. Text is parsed, with no guess at an ambiguous cell.
 
 A cell such as 1,234 or 01/02/2024 is decided by the first of these that can: the config, the
 other cells of its column, the other columns of its block, and the training data.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 
 from tpuexp import UserError
 
-from ..blocks import Block, Floats, Mask, as_mask
+from ..blocks import Block, Floats, Mask, as_floats, as_mask, is_numeric
 from ..names import quote
 from ..options import ReadOptions
 from .dates import DateParts, cast_dates, is_date
@@ -41,7 +42,7 @@ class Conventions:
 
 @dataclass(frozen=True)
 class Column:
-    """One column of a block, to be parsed as numbers or as dates."""
+    """One column of a block, to be read as numbers or as dates."""
 
     block: Block
     name: str
@@ -50,6 +51,24 @@ class Column:
 
     def numbers(self) -> Floats:
         """Return the numbers, with NaN for a missing value."""
+        typed = self.block.table[self.name]
+        # The user's markers are text. And as text a float32 is 0.1, where a cast gives 0.100000001.
+        if is_numeric(typed) and typed.type != pa.float32() and not self.options.blanks:
+            values = as_floats(typed) + 0.0  # this turns -0.0 into 0.0
+        else:
+            values = self._parse_numbers()
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def dates(self) -> Floats:
+        """Return seconds since 1970, in UTC if a cell has an offset, with NaN for a missing one."""
+        typed = self.block.table[self.name]
+        is_time = pa.types.is_date(typed.type) or pa.types.is_timestamp(typed.type)
+        if is_time and not self.options.blanks:
+            with suppress(pa.ArrowInvalid):  # fractions of a second must round as those in text do
+                return as_floats(typed.cast(pa.timestamp("s")).cast(pa.int64()))
+        return self._parse_dates()
+
+    def _parse_numbers(self) -> Floats:
         cells = self._present_cells("number")
         values = cast_numbers(cells)
         if values is None or not self._cast_is_right(cells):
@@ -62,10 +81,9 @@ class Column:
                 with_comma |= ambiguous
             if values is None or with_comma.any():
                 values = convert_numbers(cells, with_comma)
-        return np.where(np.isfinite(values), values, np.nan)
+        return values
 
-    def dates(self) -> Floats:
-        """Return seconds since 1970, in UTC if a cell has an offset, with NaN for a missing one."""
+    def _parse_dates(self) -> Floats:
         cells = self._present_cells("date")
         if (seconds := cast_dates(cells)) is not None:
             return seconds

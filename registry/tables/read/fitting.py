@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..blocks import SPACE, Integers, Mask, RowBatch, as_mask, check_cell_lengths, strip_cells
+from ..blocks import SPACE, Integers, Mask, RowBatch, as_mask, clean_text
 from ..names import quote, unique_names
 from .scan import BadRow, FileScan, Layout, ReadNotice
 
@@ -37,8 +37,7 @@ class RowFitter:
     def from_cells(self, cells: pa.Array, lines: Integers) -> RowBatch:
         """`cells` holds all columns end to end, so that a wide table takes no more Arrow calls."""
         count, unit = len(lines), self.layout.unit
-        check_cell_lengths(cells, lambda cell: f"{unit} {lines[cell % count]} of {self.scan.name}")
-        cells = strip_cells(cells)
+        cells = clean_text(cells, lambda cell: f"{unit} {lines[cell % count]} of {self.scan.name}")
         columns = [cells.slice(i * count, count) for i in range(self.width)]
         batch = RowBatch(pa.table(columns, names=self._names), lines)
         if self.width == 1:  # here an empty cell, or the column's name, may well be a value

@@ -2,22 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
 from tpuexp import UserError
 from tpuexp.typing import JsonObject
 
-from ..blocks import MAX_CELL, SPACE, RowBatch, check_cell_lengths, check_width, strip_cells
+from ..blocks import MAX_CELL, SPACE, Integers, RowBatch, as_floats, check_width, clean_text
 from ..formatting import format_value
 from ..names import quote
 from .scan import FileScan, Layout
 from .text import detect_encoding, text_chunks
 
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")
-_BATCH_ROWS, _BATCH_CHARACTERS = 8192, 4 << 20
+_VALUE_START = re.compile(r"[^\s,\ufeff]")
+_BATCH_ROWS = 8192
+_SCHEMA_ROWS = 100
+_ARROW_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.float64(), float: pa.float64()}
 
 
 def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
@@ -30,30 +34,95 @@ def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
 
 
 def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
-    is_array = layout.unit == "item"
-    records, numbers, size = [], [], 0
-    item, record = 0, {}
-    for item, (line, length, value) in enumerate(_decode_values(scan, layout), 1):
-        number = item if is_array else line
-        if not isinstance(value, dict):
-            raise UserError(
-                f"{layout.unit.title()} {number} of {scan.name} is not an object:"
-                f" {quote(json.dumps(value))}",
-                'Each row names its cells, as in {"age": 39, "city": "Oslo"}.',
-            )
-        record = value
-        if item == 1 and length > _BATCH_CHARACTERS and not is_array:
-            _check_not_whole_table(record, scan)  # before it hits a limit, which would mislead
-        records.append(_flatten(record) if dict in map(type, record.values()) else record)
-        numbers.append(number)
-        size += length
-        if len(records) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-            yield _make_batch(records, numbers, scan, layout.unit)
-            records, numbers, size = [], [], 0
-    if item == 1 and not is_array:
-        _check_not_whole_table(record, scan)
-    if records:
-        yield _make_batch(records, numbers, scan, layout.unit)
+    decoder = _Decoder(scan, is_array=layout.unit == "item")
+    for line, chunk in text_chunks(scan, layout.encoding):
+        may_be_lines = not decoder.is_array and not decoder.unfinished
+        if may_be_lines and (columns := _read_with_arrow(chunk)):
+            yield _make_batch(columns, line + np.arange(chunk.count(b"\n")), scan, layout.unit)
+            decoder.count += chunk.count(b"\n")
+            continue
+        records = decoder.decode(chunk, line)
+        while batch := list(islice(records, _BATCH_ROWS)):
+            numbers, rows = zip(*batch, strict=True)
+            if decoder.count == 1 and not decoder.is_array:
+                _check_not_whole_table(rows[0], scan)
+            yield _make_batch(_text_columns(rows, scan), np.array(numbers), scan, layout.unit)
+    if decoder.unfinished or decoder.brackets:
+        raise UserError(f"{scan.name} is cut short: its JSON breaks off at line {decoder.line}.")
+
+
+def _read_with_arrow(chunk: bytes) -> dict[str, pa.Array] | None:
+    """Return None unless each line is a flat object, with the keys and types of the first ones."""
+    try:
+        # Left to infer types, Arrow would turn text such as 2024-01-31 into timestamps.
+        first = [json.loads(line) for line in chunk.split(b"\n", _SCHEMA_ROWS)[:-1]]
+        cells = [cell for record in first for cell in record.items()]
+        types = {key: pa.string() for key, _ in cells}
+        types |= {key: _ARROW_TYPES[type(value)] for key, value in cells if value is not None}
+        table = pyarrow.json.read_json(
+            pa.BufferReader(chunk),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(chunk) + 1),
+            pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="error"),
+        )
+    except (ValueError, KeyError, AttributeError, RecursionError):
+        return None
+    if len(table) != chunk.count(b"\n") or len(table) == 1:  # one object may hold a whole table
+        return None
+    columns = {name: table[name].combine_chunks() for name in table.column_names}
+    for name in (name for name in columns if types[name] == pa.float64()):
+        sizes = np.abs(as_floats(columns[name]))
+        if (sizes >= 2**53).any():  # an integer may have lost digits
+            return None
+        # Arrow formats these otherwise than Python, and a cell must read the same in every chunk.
+        if ((sizes > 0) & (sizes < 1e-4) | (sizes >= 1e10) & (sizes % 1 > 0)).any():
+            columns[name] = _text_array(columns[name].to_pylist())
+    return columns
+
+
+class _Decoder:
+    """Decodes the objects of one chunk after another. An indented one may span chunks."""
+
+    def __init__(self, scan: FileScan, *, is_array: bool) -> None:
+        self.scan, self.is_array = scan, is_array
+        self.brackets = "[]" if is_array else ""  # those that are still to come
+        self.unfinished, self.line, self.count = "", 1, 0
+
+    def decode(self, chunk: bytes, line: int) -> Iterator[tuple[int, JsonObject]]:
+        """Yield each object with its line, or with its position if it is in an array."""
+        decode = json.JSONDecoder(strict=False).raw_decode
+        text, end = self.unfinished + chunk.decode(), 0
+        self.line, self.unfinished = line - self.unfinished.count("\n"), ""
+        counted = 0
+        while found := _VALUE_START.search(text, end):
+            start = found.start()
+            self.line, counted = self.line + text.count("\n", counted, start), start
+            if text[start] == self.brackets[:1]:
+                end, self.brackets = start + 1, self.brackets[1:]
+                continue
+            try:
+                value, end = decode(text, start)
+            except (ValueError, RecursionError) as error:
+                if getattr(error, "pos", 0) < len(text) or len(text) - start >= 4 * MAX_CELL:
+                    raise self._syntax_error(text[start:], error) from error
+                self.unfinished = text[start:]  # the value goes on in the next chunk
+                return
+            self.count += 1
+            unit, number = ("Item", self.count) if self.is_array else ("Line", self.line)
+            if not isinstance(value, dict):
+                raise UserError(
+                    f"{unit} {number} of {self.scan.name} is not an object:"
+                    f" {quote(json.dumps(value))}",
+                    'Each row names its cells, as in {"age": 39, "city": "Oslo"}.',
+                )
+            yield number, value
+
+    def _syntax_error(self, text: str, error: Exception) -> UserError:
+        reason = getattr(error, "msg", "it is too long or too deeply nested").removesuffix(" at")
+        start = quote(text[:200].partition("\n")[0])
+        return UserError(
+            f"Line {self.line} of {self.scan.name} is not valid JSON ({reason}): {start}",
+            "Fix it. If it is the last line, the file may be cut short.",
+        )
 
 
 def _check_not_whole_table(only: JsonObject, scan: FileScan) -> None:
@@ -69,45 +138,6 @@ def _check_not_whole_table(only: JsonObject, scan: FileScan) -> None:
         )
 
 
-def _decode_values(scan: FileScan, layout: Layout) -> Iterator[tuple[int, int, object]]:
-    """Yield each value's line, length and content. An indented one may span lines and chunks."""
-    decode = json.JSONDecoder(strict=False).raw_decode
-    brackets = ["[", "]"] if layout.unit == "item" else []
-    text, line = "", 1
-    for _, chunk in text_chunks(scan, layout.encoding):
-        text, end = text + chunk.decode(), 0
-        while (start := _skip_separators(text, end)) < len(text):
-            line, end = line + text.count("\n", end, start), start
-            if brackets and text[start] == brackets[0]:
-                end, brackets = start + 1, brackets[1:]
-                continue
-            try:
-                value, end = decode(text, start)
-            except (ValueError, RecursionError) as error:
-                if getattr(error, "pos", 0) >= len(text) and len(text) - start < 4 * MAX_CELL:
-                    break  # the value goes on in the next chunk
-                raise _syntax_error(scan, line, text[start:], error) from error
-            yield line, end - start, value
-            line += text.count("\n", start, end)
-        text = text[end:]
-    if text.strip() or brackets:
-        raise UserError(f"{scan.name} is cut short: its JSON breaks off at line {line}.")
-
-
-def _skip_separators(text: str, start: int) -> int:
-    match = _SEPARATORS.match(text, start)
-    return match.end() if match else start
-
-
-def _syntax_error(scan: FileScan, line: int, text: str, error: Exception) -> UserError:
-    reason = getattr(error, "msg", "it is too long or too deeply nested").removesuffix(" at")
-    start = quote(text[:200].partition("\n")[0])
-    return UserError(
-        f"Line {line} of {scan.name} is not valid JSON ({reason}): {start}",
-        "Fix it. If it is the last line, the file may be cut short.",
-    )
-
-
 def _flatten(record: JsonObject, prefix: str = "") -> JsonObject:
     cells = {}
     for key, value in record.items():
@@ -118,21 +148,25 @@ def _flatten(record: JsonObject, prefix: str = "") -> JsonObject:
     return cells
 
 
-def _make_batch(rows: list[JsonObject], numbers: list[int], scan: FileScan, unit: str) -> RowBatch:
-    keys = list({key: None for record in rows for key in record})
+def _text_columns(records: Sequence[JsonObject], scan: FileScan) -> dict[str, pa.Array]:
+    rows = [_flatten(row) if dict in map(type, row.values()) else row for row in records]
+    keys = {key: None for row in rows for key in row}
     check_width(len(keys), scan.name)
+    return {key: _text_array([row.get(key) for row in rows]) for key in keys}
+
+
+def _make_batch(keyed: dict[str, pa.Array], lines: Integers, scan: FileScan, unit: str) -> RowBatch:
     columns: dict[str, pa.Array] = {}
-    for key in keys:
-        cells = _string_array([format_value(record.get(key)) for record in rows])
-        check_cell_lengths(cells, lambda row: f"{unit} {numbers[row]} of {scan.name}")
+    for key, cells in keyed.items():
         name = _fix_surrogates(key.strip(SPACE))
-        columns[name if name and name not in columns else key or "column_1"] = strip_cells(cells)
+        name = name if name and name not in columns else key or "column_1"
+        columns[name] = clean_text(cells, lambda row: f"{unit} {lines[row]} of {scan.name}")
     # Empty objects are rows too, which a table with no columns could not count.
-    table = pa.table(columns or {"": pa.nulls(len(rows), pa.string())})
-    return RowBatch(table, np.array(numbers, np.int64))
+    return RowBatch(pa.table(columns or {"": pa.nulls(len(lines), pa.string())}), lines)
 
 
-def _string_array(cells: list[str]) -> pa.Array:
+def _text_array(values: list[object]) -> pa.Array:
+    cells = [format_value(value) for value in values]
     try:
         return pa.array(cells, pa.string())
     except UnicodeEncodeError:

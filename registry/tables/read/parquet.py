@@ -6,15 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..blocks import (
-    BLOCK_BYTES,
-    BLOCK_ROWS,
-    SPACE,
-    RowBatch,
-    check_cell_lengths,
-    check_width,
-    strip_cells,
-)
+from ..blocks import BLOCK_BYTES, BLOCK_ROWS, SPACE, RowBatch, check_width, clean_text
 from ..formatting import format_array
 from ..names import unique_names
 from .scan import FileScan, Layout
@@ -52,10 +44,8 @@ def _convert_batch(batch: pa.RecordBatch, done: int, scan: FileScan) -> RowBatch
         if field.name.startswith("__index_level_") and batch.num_columns > 1:  # pandas' row labels
             continue
         for name, cells in _flatten(field.name.strip(SPACE), values):
-            if cells.type == pa.string():
-                check_cell_lengths(cells, lambda row: f"row {done + row + 1} of {scan.name}")
             names.append(name)
-            columns.append(cells)
+            columns.append(clean_text(cells, lambda row: f"row {done + row + 1} of {scan.name}"))
     return RowBatch(pa.table(columns, names=unique_names(names)), np.arange(len(batch)) + done + 1)
 
 
@@ -73,5 +63,9 @@ def _flatten(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
                 yield from _flatten(f"{name}.{part}", inner)
     elif kind in _BINARY or pa.types.is_fixed_size_binary(kind):
         yield name, values.cast(pa.binary())
-    else:
-        yield name, strip_cells(format_array(values))
+    elif kind == pa.float16():  # Arrow computes little with these
+        yield name, values.cast(pa.float32())
+    elif pa.types.is_primitive(kind):
+        yield name, values
+    else:  # text, lists and decimals
+        yield name, format_array(values)

@@ -21,9 +21,11 @@ from ..blocks import (
     as_mask,
     check_width,
     concat_tables,
+    is_numeric,
     regroup,
     row_sizes,
 )
+from ..formatting import format_array, format_table
 from ..names import abridge, unique_names
 from ..options import ReadOptions
 from ..parse.missing import mask_missing
@@ -55,11 +57,12 @@ class ColumnStats:
         if len(cells) > _PEEK_ROWS and self.distinct == []:
             self.update(cells[:_PEEK_ROWS], locate, options)
         if (known := self.distinct) is not None:
-            self.merge(ColumnStats(distinct=pc.unique(cells).drop_null().to_pylist()))
+            self.merge(ColumnStats(distinct=format_array(pc.unique(cells)).drop_null().to_pylist()))
             if self.distinct == known:
                 return
-        if self.non_numbers is not None and cast_numbers(cells) is None:
-            text = as_array(cells)
+        if self.non_numbers is None or is_numeric(cells):
+            return
+        if cast_numbers(text := format_array(as_array(cells))) is None:
             others = pc.unique(text.filter(~as_mask(is_number(text))))
             others = mask_missing(others, options, numeric=True).drop_null()
             first = others[: MAX_NON_NUMBERS + 1].to_pylist()
@@ -91,6 +94,7 @@ class Sampler:
         drawn = keys < self._threshold
         if not drawn.all():
             table, keys, origins = table.filter(drawn), keys[drawn], origins[drawn]
+        table = format_table(table)  # types are inferred from text, the same for every format
         for index, kind in enumerate(table.schema.types):
             if kind == pa.binary():  # the first bytes are enough to tell a photo from a sound
                 start = pc.binary_slice(table[index], 0, 16)

@@ -7,6 +7,9 @@ import pyarrow as pa
 import pytest
 from table_files import as_json_lines, as_parquet, as_workbook, read, refusal
 
+from tpuexp.registry.tables.parse.columns import Column
+from tpuexp.registry.tables.read import json_rows, text
+
 ROWS = [["city", "price"], ["Oslo", 1], ["Rome", 2.5]]
 CLEAN = {"city": ["Oslo", "Rome"], "price": ["1", "2.5"]}
 
@@ -37,6 +40,35 @@ def test_parquet_values_are_formatted_unambiguously():
         "photo": b"\xff\xd8",
         "gap": None,
     }
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_typed_numbers_and_dates_are_not_parsed(kind, monkeypatch):
+    monkeypatch.delattr(Column, "_parse_numbers")
+    columns = {"n": [1, None, 3], "x": [0.5, -0.0, float("nan")], "day": [date(1970, 1, 2)] * 3}
+    if kind == "parquet":
+        monkeypatch.delattr(Column, "_parse_dates")
+        table = read(as_parquet(columns))
+    else:
+        table = read(as_json_lines(pa.table(columns).to_pylist()).replace("NaN", "null"))
+    assert (table.numbers("n"), repr(table.numbers("x"))) == ([1, None, 3], "[0.5, 0.0, None]")
+    assert table.dates("day") == [86400] * 3
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [1e-5, 12345678901.5, 2**53 + 1, 10**30, " 2024-01-31T09:30:00", True, [1], {"c": 1}, "\ud83d"],
+    ids=ascii,
+)
+def test_json_lines_read_the_same_with_arrow_as_without(odd, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK_LENGTH", 60)
+    values = [1, 2.5, None, 1.234, 3, 4, 5, odd, odd, odd, odd, odd, odd, 6, 7, 8, 9]
+    content = as_json_lines({"a": value, " b": "x"} for value in values).replace("3,", "3\n,")
+    with_arrow = read(content)
+    cells, last = with_arrow.columns(), with_arrow.blocks()[0].locate(16)
+    monkeypatch.setattr(json_rows, "_read_with_arrow", lambda chunk: None)
+    assert cells == read(content).columns()
+    assert last == f"line {content.count(chr(10))} of data.csv"
 
 
 def test_json_rows_may_lack_keys_and_nest():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from table_files import as_parquet, opened, read, refusal, saved
 
+from tpuexp.registry.tables import blocks
 from tpuexp.registry.tables.blocks import BLOCK_ROWS
 from tpuexp.registry.tables.schema.file_profile import SAMPLE_ROWS
 
@@ -27,9 +28,18 @@ def test_a_long_table_is_sampled_evenly_and_its_rare_cells_are_still_known():
 
 def test_blocks_do_not_depend_on_the_format():
     text, parquet = "\n".join(map(str, ["n", *range(MANY)])), as_parquet({"n": range(MANY)})
-    first, second = ([(b.start, b.table) for b in read(c).blocks()] for c in (text, parquet))
+    first, second = ([(b.start, b.text("n")) for b in read(c).blocks()] for c in (text, parquet))
     assert first == second
     assert [start for start, _ in first] == [0, BLOCK_ROWS, 2 * BLOCK_ROWS]
+
+
+def test_typed_blocks_are_cut_by_the_size_of_their_text(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    numbers = [n**3 + 0.5 for n in range(300)]
+    files = "\n".join(map(str, ["n", *numbers])), as_parquet({"n": numbers})
+    text, parquet = ([block.start for block in read(file).blocks()] for file in files)
+    assert text == parquet
+    assert len(text) > 3
 
 
 def test_a_block_that_does_not_show_the_date_order_takes_the_table_s():
