@@ -1,8 +1,9 @@
+import re
 import shutil
 
 import pytest
 
-from commands import in_a_process, write
+from commands import in_a_process, tpuexp, write
 
 PLUGIN = """
 import tpuexp
@@ -53,3 +54,13 @@ def test_a_plugin_brings_yaml_which_may_not_take_anothers_name():
 def test_a_broken_plugin_is_named_with_its_own_error():
     write("plugins/mine.py", "\nimport no_such_package\n")
     in_a_process("list").refused("plugins/mine.py, line 2", "no_such_package")
+
+
+def test_list_shows_every_kind_that_a_plugin_can_extend():
+    import tpuexp as library
+
+    exported = (getattr(library, name) for name in library.__all__)
+    kinds = {cls.kind for cls in exported if hasattr(cls, "_listed_kinds")}
+    listed = tpuexp("list").succeeded().out
+    assert kinds | {"learner"} <= set(re.findall(r"^(\w+) +origin$", listed, re.MULTILINE))
+    assert "mlp" not in tpuexp("list", "learners").succeeded().out

@@ -3,6 +3,7 @@
 import inspect
 from pathlib import Path
 
+from tpuexp.catalog.learner import Learner
 from tpuexp.catalog.lookup import INPUT, KINDS, OUTPUT, entries, plural
 from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.cli.arguments import Parser
@@ -12,7 +13,7 @@ from tpuexp.config.sources import YAML_SUFFIXES, built_in_folder
 from tpuexp.core.errors import ConfigError
 from tpuexp.report.terminal import open_terminal
 
-_KINDS = tuple(dict.fromkeys((*CHOICE_KEYS, *KINDS)))
+_KINDS = tuple(dict.fromkeys((*CHOICE_KEYS, *KINDS, "learner")))
 
 
 def list_entries(parser: Parser, arguments: list[str]) -> None:
@@ -31,6 +32,8 @@ def list_entries(parser: Parser, arguments: list[str]) -> None:
             found = _options(kind, options.config_dir)
             rows = [[name, *found[name]] for name in sorted(found)]
             terminal.table([kind, "origin", ""], rows, text=3)
+            if not rows:
+                terminal.line("There is none yet. A plugin can add one.", "dim")
 
 
 def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
@@ -39,6 +42,8 @@ def _options(kind: str, config_dirs: list[Path]) -> dict[str, tuple[str, str]]:
     if kind == "feature":
         roles = {"in": entries(INPUT), "out": entries(OUTPUT)}
         known = {f"{name} ({role})": roles[role][name] for role in roles for name in roles[role]}
+    elif kind == "learner":  # chosen with model=NAME, so it is listed among the models too
+        known = {name: cls for name, cls in entries("model").items() if issubclass(cls, Learner)}
     found = {name: (origin_of(entry), _summary(entry)) for name, entry in known.items()}
     if kind not in CHOICE_KEYS:  # only these can be given as config files
         return found
