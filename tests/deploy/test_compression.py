@@ -73,7 +73,8 @@ def test_morphnet_narrows_unevenly_to_the_budget_and_its_config_repeats_it(dense
     before, after = (record_of("small")[key] for key in ("before", "after"))
     assert 0.27 < after["flops"] / before["flops"] <= 0.3
     assert after["score"] > 0.95
-    compress(dense, "morphnet", "--budget", "0.3", "--strength", "0", to="even").succeeded()
+    evenly = "--budget", "0.3", "--strength", "0", "hparams.epochs=1"
+    compress(dense, "morphnet", *evenly, to="even").succeeded()
     assert np.ptp(np.divide(filters_of("even"), filters_of(dense))) < 0.07
     assert np.ptp(np.divide(filters_of("small"), filters_of(dense))) > 0.1
     tpuexp("experiment=small/config.yaml", "out=again").succeeded()
@@ -126,7 +127,7 @@ def test_dead_channels_go_and_new_ones_come_without_changing_what_the_network_co
     conv_widths = [channels.width_of(layer, widths) for layer in convolutions(model)]
     narrow = keras.Model(model.inputs, with_widths(model.inputs, model.output, conv_widths))
     for old, new in zip(weights_in_order(model), weights_in_order(narrow), strict=True):
-        new.assign(channels.carried(old, old.numpy(), new.numpy(), kept))
+        new.assign(channels.resized(old, old.numpy(), new.numpy(), kept))
     assert (conv_widths, channels.cost(widths, "parameters")) == ([4, 7, 4], narrow.count_params())
     given = [random.normal(size=(3, 4, 4, 3)), random.normal(size=(3, 2))]
     np.testing.assert_allclose(narrow(given), model(given), atol=1e-5)

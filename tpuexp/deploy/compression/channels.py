@@ -60,8 +60,8 @@ class Channels:
 
     def __init__(self, model: "keras.Model") -> None:
         self._calls = layer_calls(model)
-        self._layouts: dict[int, Layout] = {}
-        self._axes: dict[int, dict[int, Layout]] = {}
+        self._layouts: dict[int, Layout] = {}  # by the id of a tensor
+        self._axes: dict[int, dict[int, Layout]] = {}  # by the id of a weight, and then its axis
         self._all_groups: list[Group] = []
         for call in self._calls:
             self._layouts[id(call.outputs[0])] = self._layout_after(call)
@@ -84,12 +84,12 @@ class Channels:
             uses = list({id(w): (w, 1) for call in self._calls for w in call.weights}.values())
         return sum(each * self._size(weight, widths) for weight, each in uses)
 
-    def costs_a_channel(self, widths: Widths, kind: Cost) -> list[int]:
+    def marginal_costs(self, widths: Widths, kind: Cost) -> list[int]:
         """Return, for each group, the cost of one more channel in all the layers it affects."""
         now = self.cost(widths, kind)
         return [self.cost({**widths, g: widths[g] + 1}, kind) - now for g in self.groups]
 
-    def carried(
+    def resized(
         self, weight: "keras.Variable", old: Array, fresh: Array, kept: Mapping[Group, list[int]]
     ) -> Array:
         """Return a weight's values for the `kept` channels, where -1 stands for a new channel.
@@ -97,18 +97,16 @@ class Channels:
         A new channel takes its values from `fresh`, and the weights that read it start at zero.
         """
         sources = [np.arange(size) for size in old.shape]
-        for axis, layout in self._axes.get(id(weight), {}).items():
+        axes = self._axes.get(id(weight), {})
+        for axis, layout in axes.items():
             sources[axis] = _positions(layout, kept)
         values = old[np.ix_(*sources)]
         for axis, positions in enumerate(sources):
             is_new: tuple[slice | Array, ...] = (*[slice(None)] * axis, positions < 0)
-            is_input = axis == old.ndim - 2 and self._has_outputs(weight)
+            # A depthwise kernel has only one such axis, since its inputs are its outputs too.
+            is_input = axis == old.ndim - 2 and len(axes) == 2
             values[is_new] = 0 if is_input else fresh[is_new]
         return values
-
-    def _has_outputs(self, weight: "keras.Variable") -> bool:
-        """A depthwise kernel's input channels are its outputs too."""
-        return len(self._axes.get(id(weight), ())) == 2
 
     def _size(self, weight: "keras.Variable", widths: Widths) -> int:
         shape = list(weight.shape)
@@ -122,13 +120,12 @@ class Channels:
     def _layout_after(self, call: LayerCall) -> Layout:
         layer, kind = call.operation, call.kind
         given = [self._layouts.get(id(tensor)) or _fixed_layout(tensor) for tensor in call.inputs]
-        if kind == "Conv2D" or any(segment.group for layout in given for segment in layout):
-            if any(id(weight) in self._axes for weight in call.weights):
-                _reject(layer, "it is called twice")
-            if getattr(layer, "data_format", "channels_last") != "channels_last":
-                _reject(layer, "its data format is channels_first")
-        else:
+        if kind != "Conv2D" and not any(segment.group for layout in given for segment in layout):
             return _fixed_layout(call.outputs[0])
+        if any(id(weight) in self._axes for weight in call.weights):
+            _reject(layer, "it is called twice")
+        if getattr(layer, "data_format", "channels_last") != "channels_last":
+            _reject(layer, "its data format is channels_first")
         if kind in ("Conv2D", "Dense"):
             return self._layout_after_kernel(call, given[0])
         if kind == "Add":
@@ -138,12 +135,11 @@ class Channels:
             return [given[0][0]._replace(repeats=pixels * given[0][0].repeats)]
         if kind == "Concatenate" and len(call.outputs[0].shape) == 2:
             return [segment for layout in given for segment in layout]
+        is_depthwise = kind == "DepthwiseConv2D" and layer.depth_multiplier == 1
         if kind == "BatchNormalization" and layer.axis in (-1, len(call.inputs[0].shape) - 1):
             if layer.scale and len(call.inputs[0].shape) == 4 and given[0][0].group:
                 given[0][0].group.root.scales.append(layer.gamma)
-        elif kind not in _CHANNELWISE and not (
-            kind == "DepthwiseConv2D" and layer.depth_multiplier == 1
-        ):
+        elif kind not in _CHANNELWISE and not is_depthwise:
             _reject(layer, "it ties channels together in a way that MorphNet does not follow")
         for weight in call.weights:
             self._axes[id(weight)] = {-2 if len(weight.shape) > 1 else -1: given[0]}

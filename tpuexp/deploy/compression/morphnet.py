@@ -80,7 +80,7 @@ def reshape(
     narrow = Network(replace(network.spec, conv_widths=tuple(conv_widths)), experiment.seed)
     kept = {g: _strongest(sizes, widths[g]) for g, sizes in penalty.sizes().items()}
     for (weight, old), new in zip(before, weights_in_order(narrow.full_model), strict=True):
-        new.assign(channels.carried(weight, old, np.array(new.numpy()), kept))
+        new.assign(channels.resized(weight, old, np.array(new.numpy()), kept))
     narrow.save(file)
     return conv_widths
 
@@ -163,7 +163,7 @@ class _Shrinking(Callback):
             raise _SmallEnough
         rising = _FIRST_STRENGTH * (_LAST_STRENGTH / _FIRST_STRENGTH) ** (run.step / self.steps)
         strength = goal.strength or rising
-        prices = np.array(channels.costs_a_channel(alive, goal.cost)) * strength / full
+        prices = np.array(channels.marginal_costs(alive, goal.cost)) * strength / full
         self.penalty.prices.assign(prices.astype(np.float32))
         self.task.detail = f"strength {strength:.2g}, {share:.0%} alive"
 

@@ -43,21 +43,22 @@ class Compression:
 
     def overrides(self) -> Overrides:
         """Return the run's overrides. For MorphNet, find the widths first, unless resuming."""
-        request, pruning = self._request, []
-        if request["method"] == "prune":
+        request, is_pruning = self._request, self._request["method"] == "prune"
+        own = ["hparams.train_batch_norm=true"]
+        if is_pruning:
             values = {"start": 0.0, "sparsity": request["sparsity"], "pattern": request["pattern"]}
-            pruning = [f"hparams.prune.{key}={value}" for key, value in values.items()]
-            pruning.append(f"hparams.epochs={self._epochs_needed()}")
-        own = [*(pruning or ["hparams.train_batch_norm=true"]), *self._fine_tuning_overrides()]
+            own = [f"hparams.prune.{key}={value}" for key, value in values.items()]
+            own.append(f"hparams.epochs={self._epochs_needed()}")
+        own += self._fine_tuning_overrides()
         overrides = self._with_overrides(*own, f"hparams.initial_weights={self._source.model_file}")
         experiment = resolve_auto(compose_run(create_hydra().config_loader, overrides)).experiment
         prepared = self._same_data(experiment)
-        if pruning:
+        if is_pruning:
             self._record()
             return overrides
         start = self._out.path / _INITIAL_WEIGHTS
         widths = self._out.read(_RECORD).get("conv_widths") if self._out.is_started else None
-        widths = widths or self._reshaped(experiment, prepared, start)
+        widths = widths or self._run_morphnet(experiment, prepared, start)
         self._record(conv_widths=widths)
         narrow = f"hparams.conv_widths={format_value(widths)}", f"hparams.initial_weights={start}"
         return self._with_overrides(*own, *narrow)
@@ -125,7 +126,7 @@ class Compression:
         experiment.check_against(prepared.features)
         return prepared
 
-    def _reshaped(self, experiment: Experiment, prepared: Prepared, start: Path) -> list[int]:
+    def _run_morphnet(self, experiment: Experiment, prepared: Prepared, start: Path) -> list[int]:
         hardware = runtime.connect(experiment.trainer)
         from tpuexp.deploy.compression.morphnet import Goal, reshape
         from tpuexp.training.session import Session

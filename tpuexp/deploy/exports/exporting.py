@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import find
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 TITLES = {"savedmodel": "SavedModel", "litert": "LiteRT", "onnx": "ONNX"}
 _MIN_AGREEMENT = 0.99
+_HINT = "Nothing was written. Try another --format or --quantize."
 
 
 def export(
@@ -45,9 +47,9 @@ def export(
         return verification.calibration_batches(source, prepared_data(run).splits["train"])
 
     with _scratch_path(path) as draft:
-        with _as_user_error(f"Cannot convert to {title}"), Task("Converting"), _silenced():
+        with _as_user_error(f"Cannot convert to {title}", _HINT), Task("Converting"), _silenced():
             _format_module(kind).write(source, metadata, draft, samples)
-        with _as_user_error(f"The export does not run in {title}'s runtime"):
+        with _as_user_error(f"The export does not run in {title}'s runtime", _HINT):
             with _silenced():
                 loaded = _format_module(kind).LoadedModel(draft, metadata, source.features)
             after = verification.measure(loaded, validation, "Scoring the export")
@@ -70,10 +72,9 @@ def export(
     return before, after, agreement
 
 
-def load(path: Path, metadata: ExportMetadata) -> "Runtime":
-    with _as_user_error(f"Cannot load {path}", hints=()), _silenced():
-        kind = _format_module(metadata.export)
-        loaded: Runtime = kind.LoadedModel(path, metadata, metadata.problem_and_features()[1])
+def load(path: Path, metadata: ExportMetadata, features: Features) -> "Runtime":
+    with _as_user_error(f"Cannot load {path}"), _silenced():
+        loaded: Runtime = _format_module(metadata.export).LoadedModel(path, metadata, features)
     return loaded
 
 
@@ -118,10 +119,7 @@ def _scratch_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _as_user_error(
-    what: str,
-    hints: tuple[str, ...] = ("Nothing was written. Try another --format or --quantize.",),
-) -> Iterator[None]:
+def _as_user_error(what: str, *hints: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -137,7 +135,7 @@ def _silenced() -> Iterator[None]:
     """Hide the converters' progress output and warnings."""
     with (
         warnings.catch_warnings(action="ignore"),
-        runtime.quietly(),
+        runtime.hold_stderr(),
         redirect_stdout(sys.__stderr__),
     ):
         yield

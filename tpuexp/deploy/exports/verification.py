@@ -37,6 +37,7 @@ def measure(runtime: Runtime, split: Split, label: str) -> Measurement:
         stored = _read_columns(tf.data.TFRecordDataset(list(split.files)), split.features)
         for batch, columns in zip(EvaluationBatches(split, _BATCH_SIZE), stored, strict=True):
             parts.append(scores := runtime.scores(columns))
+            # The batch is padded to its full size, so the scores must be too.
             padded = {n: s[np.arange(_BATCH_SIZE) % len(batch.ids)] for n, s in scores.items()}
             task.advance(len(batch.ids))
             # A decoder's loss needs teacher forcing, which an export cannot do.

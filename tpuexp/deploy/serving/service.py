@@ -139,8 +139,8 @@ def service_loader(location: str, trainer: str, max_batch: int) -> Callable[[], 
         notify(f"Device: {runtime.connect(serving_trainer(trainer)).description}")
         from tpuexp.deploy.runtimes import RunRuntime
 
-        with runtime.quietly():
-            model = RunRuntime(run) if run else exporting.load(path, metadata)
+        with runtime.hold_stderr():
+            model = RunRuntime(run) if run else exporting.load(path, metadata, features)
         return InferenceService(problem, model, max_batch)
 
     return load

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, cycle, groupby
 
+import numpy as np
+
 from tpuexp.report.advice import ordered_values, relative_position
 from tpuexp.report.formatting import PHASES, format_number, format_param, printable, short_keys
 from tpuexp.report.views import RunView, StudyView, class_scores
@@ -142,20 +144,19 @@ def confusion_matrix(analysis: JsonObject) -> Figure:
     places = {index: place for place, index in enumerate(sorted(worst[:MAX_CLASSES]))}
     count, traces = len(places), []
     for is_correct, colour in ((True, "57,135,229"), (False, "224,69,91")):
-        shares, counts, texts = ([list[object]([None]) * count for _ in places] for _ in range(3))
+        shares, counts, texts = (np.full((count, count), fill, object) for fill in (None, "", None))
         for truth, guess, examples in analysis["confusion"]:
             if (truth == guess) == is_correct and truth in places and guess in places:
-                text = f"{label(rows[truth].name)} → {label(rows[guess].name)}: {examples:,}"
-                cell = examples / rows[truth].examples, f"{examples:,}", text
-                for grid, value in zip((shares, counts, texts), cell, strict=True):
-                    grid[places[truth]][places[guess]] = value
+                cell = places[truth], places[guess]
+                shares[cell], counts[cell] = examples / rows[truth].examples, f"{examples:,}"
+                texts[cell] = f"{label(rows[truth].name)} → {label(rows[guess].name)}: {examples:,}"
         scale = [[0, f"rgba({colour},{0.15 if is_correct else 0.4})"], [1, f"rgba({colour},1)"]]
-        trace = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1 if is_correct else 0.5}
-        trace |= {"colorscale": scale, "showscale": False, "xgap": 1, "ygap": 1}
-        trace |= {"hovertext": texts, "hovertemplate": "%{hovertext} (%{z:.0%})<extra></extra>"}
-        trace["hoverongaps"] = False
+        trace: Trace = {"type": "heatmap", "z": shares.tolist(), "xgap": 1, "ygap": 1}
+        trace |= {"zmin": 0, "zmax": 1 if is_correct else 0.5, "colorscale": scale}
+        trace |= {"showscale": False, "hoverongaps": False, "hovertext": texts.tolist()}
+        trace["hovertemplate"] = "%{hovertext} (%{z:.0%})<extra></extra>"
         if count <= _MAX_CLASSES_WITH_COUNTS:
-            trace |= {"text": [[c or "" for c in row] for row in counts], "texttemplate": "%{text}"}
+            trace |= {"text": counts.tolist(), "texttemplate": "%{text}"}
         traces.append(trace)
     names = [label(rows[index].name, 26) for index in places]
     cell_side = 11 if count > 60 else min(max(440 // count, 20 if count <= 30 else 14), 90)
