@@ -12,6 +12,12 @@ from samples import class_folders, images, photo, save
 from servers import b64
 
 
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    """Each export and compression times two models, and no test needs an exact figure."""
+    monkeypatch.setattr("tpuexp.training.costs._MIN_SECONDS", 0)
+
+
 @dataclass
 class Trained:
     run: Path

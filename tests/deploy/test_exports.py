@@ -1,6 +1,9 @@
 import base64
 import json
+import shutil
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +22,18 @@ FORMATS = ["savedmodel", pytest.param("litert", marks=extras), pytest.param("onn
 
 def export(run, kind, *options, to="exported"):
     return tpuexp("export", run, "--format", kind, *options, "-o", to)
+
+
+@pytest.fixture(scope="module")
+def exported_once(tmp_path_factory):
+    """A function that exports a run in a format, or returns the export that another test made."""
+
+    @cache
+    def exported(run, kind):
+        path = tmp_path_factory.mktemp(kind) / "exported"
+        return SimpleNamespace(path=path, printed=export(run, kind, to=path).succeeded().out)
+
+    return exported
 
 
 def served_predictions(model, instances):
@@ -49,24 +64,27 @@ def raw_columns(instances):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
-def test_each_float_export_matches_predict(trained, kind):
-    printed = export(trained.run, kind).succeeded().out
-    assert all(word in printed for word in ("validation", "size", "latency", "100.0%"))
-    trained.is_matched_by(served_predictions("exported", trained.instances))
+def test_each_float_export_matches_predict(trained, kind, exported_once):
+    exported = exported_once(trained.run, kind)
+    assert all(word in exported.printed for word in ("validation", "size", "latency", "100.0%"))
+    trained.is_matched_by(served_predictions(exported.path, trained.instances))
+    file = f"{exported.path}.json"
     if kind == "savedmodel":
-        raw = through_signature("exported", raw_columns(trained.instances))
+        raw = through_signature(exported.path, raw_columns(trained.instances))
         trained.is_matched_by(raw, 2e-3)  # a resized pixel may round the other way
-    file = "exported/assets.extra/tpuexp.json" if kind == "savedmodel" else "exported.json"
+        file = exported.path / "assets.extra/tpuexp.json"
     assert str(trained.run.parent) not in (text := Path(file).read_text())
     reported = result_of(trained.run)["metrics"]["validation"]
     assert json.loads(text)["validation"]["export"] == pytest.approx(reported, abs=1e-4)
 
 
 @extras
-def test_the_file_beside_an_export_is_enough_to_use_it(text_run):
+def test_the_file_beside_an_export_is_enough_to_use_it(text_run, exported_once):
     import onnxruntime
 
-    export(text_run.run, "onnx", to="m.onnx").succeeded()
+    path = exported_once(text_run.run, "onnx").path
+    shutil.copy(path, "m.onnx")
+    shutil.copy(f"{path}.json", "m.onnx.json")
     metadata = json.loads(Path("m.onnx.json").read_text())
     given, vocabulary = (
         metadata["inputs"]["review"],
@@ -168,7 +186,7 @@ def test_a_recurrent_model_converts_quietly_but_not_to_int8():
 
 
 @pytest.mark.slow
-def test_only_an_earlier_export_is_replaced(table_run):
+def test_only_an_earlier_export_is_replaced(table_run, exported_once):
     kept = write("folder/notes.txt", "mine"), write("file", "mine"), write("other.json", "{}")
     export(table_run.run, "savedmodel", to="folder").refused("not an export")
     export(table_run.run, "savedmodel", to=table_run.run).refused("not an export")
@@ -177,7 +195,7 @@ def test_only_an_earlier_export_is_replaced(table_run):
     export(table_run.run, "litert", to="folder").refused("a file")
     export(table_run.run, "onnx", "--quantize", "int8").refused("litert")
     assert [file.read_text() for file in kept] == ["mine", "mine", "{}"]
-    export(table_run.run, "savedmodel").succeeded()
+    shutil.copytree(exported_once(table_run.run, "savedmodel").path, "exported")
     stale = write("exported/stale", "")
     export(table_run.run, "savedmodel").succeeded()
     assert not stale.exists()
