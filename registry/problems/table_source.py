@@ -142,8 +142,7 @@ class OpenTable:
                     settings.setdefault("sample_rate", rate_for(paths))
 
     def _declare_features(self) -> Features:
-        schema, profile = self.schema, self._profile
-        types = {name: s["type"] for name, s in (schema.inputs | schema.outputs).items()}
+        schema, profile, types = self.schema, self._profile, self.schema.types
         classes = [name for name, kind in types.items() if kind in CLASS_TYPES]
         numeric = [name for name in classes if profile.stats[name].non_numbers == {}]
         conventions = Conventions.detect(profile.sample, types)

@@ -17,7 +17,7 @@ _UTF16 = ("utf-16-le", "utf-16-be", "utf-16")
 _ENCODINGS = ("utf-8", "utf-8-sig", *_UTF16, "utf-32", "cp1252")
 _INVALID = "\ud800"  # no text holds it, so it can mark the place of bytes that are not text
 
-codecs.register_error("tpuexp.mark", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error("tpuexp.mark", lambda error: (_INVALID, error.end))
 
 
 def detect_encoding(scan: FileScan) -> str:
