@@ -109,7 +109,7 @@ def test_csv_logger():
 def test_ridge():
     run_example("ridge")
     assert [trial["state"] for trial in trials_of("ridge")] == ["complete"] * 2
-    assert result_of("ridge")["value"] > 0.9
+    assert result_of("ridge")["value"] > 0.9 and Path("ridge/report.html").is_file()
 
 
 def test_log_number():

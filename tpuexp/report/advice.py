@@ -26,7 +26,8 @@ def advice_for_run(run: RunView) -> list[Advice]:
     if run.result.status != "complete":
         return []
     rules: list[Callable[[RunView], Advice | None]] = [_duplicates, _starved_input]
-    if not run.result.trained_on_validation:
+    # A learner has no epochs to judge, and does not use the hparams that these rules suggest.
+    if run.history and not run.result.trained_on_validation:
         rules += [_overfitting, _underfitting, _still_improving, _rare_classes]
     return [advice for rule in rules if (advice := rule(run))]
 
