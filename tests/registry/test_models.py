@@ -97,18 +97,22 @@ def test_a_variant_downloads_the_file_that_keras_looks_for(name, monkeypatch):
     ("name", "variant", "module"),
     [
         ("mobilenet", "v2", "mobilenet_v2"),
-        ("resnet", "50", "resnet"),
-        pytest.param("mobilenet", "v1", "mobilenet", marks=pytest.mark.slow),
-        pytest.param("resnet", "50v2", "resnet_v2", marks=pytest.mark.slow),
-        pytest.param("densenet", "121", "densenet", marks=pytest.mark.slow),
+        ("mobilenet", "v1", "mobilenet"),
+        ("resnet", 50, "resnet"),
+        ("resnet", "50v2", "resnet_v2"),
+        ("densenet", 121, "densenet"),
     ],
 )
-def test_pixels_are_scaled_as_keras_says(photos, name, variant, module):
+def test_pixels_are_scaled_as_keras_says(photos, name, variant, module, monkeypatch):
+    def one_layer(input_shape, **options):  # It stands in for a network that takes long to build.
+        return keras.Sequential([keras.Input(input_shape), keras.layers.Conv2D(1, 1)])
+
+    application = find("model", name)(variant=variant).application()
+    monkeypatch.setattr(keras.applications, application.name, one_layer)
     built = network(photos, f"model={name}", f"model.variant={variant}", "model.weights=none")
-    expected = importlib.import_module(f"keras.applications.{module}").preprocess_input(
-        PIXELS.copy()
-    )
-    np.testing.assert_allclose(reaching_first_convolution(built.full_model), expected, atol=1e-4)
+    preprocess = importlib.import_module(f"keras.applications.{module}").preprocess_input
+    found = reaching_first_convolution(built.full_model)
+    np.testing.assert_allclose(found, preprocess(PIXELS.copy()), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import datetime
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -21,12 +21,25 @@ TEXTS = st.text(
     max_size=30,
 )
 ITEMS = st.lists(st.text("ab é,;[", min_size=1, max_size=4), max_size=4)
+MOMENTS = st.tuples(
+    st.datetimes(datetime.datetime(2, 1, 1), datetime.datetime(9998, 1, 1)),
+    st.none() | st.integers(-800, 800),
+    st.booleans(),
+)
 
 
-@given(TEXTS, st.sampled_from(["words", "characters"]), st.booleans())
-def test_text_is_split_into_the_same_tokens(text, by, lowercase):
-    wanted = tokens.split_text([text], by, reversible=False, lowercase=lowercase)[0].as_py()
-    assert tokens.split_text_in_graph([text], by, lowercase=lowercase).numpy()[0].decode() == wanted
+# An op costs about as much for a batch as for one value, so these tests draw few, large batches.
+in_batches = settings(max_examples=5)
+
+
+@in_batches
+@given(st.lists(TEXTS, min_size=15, max_size=15))
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_text_is_split_into_the_same_tokens(lowercase, texts):
+    for by in ("words", "characters"):
+        wanted = tokens.split_text(texts, by, reversible=False, lowercase=lowercase).to_pylist()
+        found = tokens.split_text_in_graph(texts, by, lowercase=lowercase).numpy()
+        assert [text.decode() for text in found] == wanted
 
 
 @given(ITEMS, st.sampled_from([*tokens.SEPARATORS, "list", " -> "]), st.booleans())
@@ -36,19 +49,18 @@ def test_items_are_the_same(items, separator, as_list):
     assert tokens.split_items_in_graph([text], separator).numpy()[0].decode() == wanted
 
 
-@given(
-    st.datetimes(datetime.datetime(2, 1, 1), datetime.datetime(9998, 1, 1)),
-    st.none() | st.integers(-800, 800),
-    st.booleans(),
-)
-def test_dates_are_the_same(moment, offset, is_first):
+@in_batches
+@given(st.lists(MOMENTS, min_size=15, max_size=15))
+def test_dates_are_the_same(moments):
     import tensorflow as tf
 
-    zone = offset and datetime.timezone(datetime.timedelta(minutes=offset))
-    moment = moment.replace(tzinfo=zone or None, day=1 if is_first else moment.day)
-    for text in (moment.isoformat(), str(moment.date())):
-        wanted = np.frombuffer(Date().store(text))
-        np.testing.assert_allclose(date_parts(tf.constant([text]))[0], wanted, rtol=0, atol=1e-3)
+    texts = []
+    for moment, offset, is_first in moments:
+        zone = offset and datetime.timezone(datetime.timedelta(minutes=offset))
+        moment = moment.replace(tzinfo=zone or None, day=1 if is_first else moment.day)
+        texts += [moment.isoformat(), str(moment.date())]
+    wanted = [np.frombuffer(Date().store(text)) for text in texts]
+    np.testing.assert_allclose(date_parts(tf.constant(texts)), wanted, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("text", ["31/12/2025", "2025-02-29", "2025-01-00", "2025-01-01T25:00"])
