@@ -23,6 +23,7 @@ def test_the_page_is_up_to_date(make_api):
 def test_every_public_name_is_described(make_api):
     definitions = [each for section in make_api.sections().values() for each in section]
     assert set(tpuexp.__all__) <= {each.name for each in definitions}
+    assert [each.name for each in definitions if not each.docstring] == []
 
 
 def test_examples_become_code_blocks_and_arguments_become_lists(make_api):
