@@ -57,7 +57,7 @@ class _DelimitedReader:
             if self.layout.quoting == "none" and (at := chunk.find(b'"')) >= 0:
                 self.scan.note(ReadNotice.PLAIN_QUOTES, line + chunk.count(b"\n", 0, at))
             rows = None if self.unfinished else self._read_with_arrow(chunk, line)
-            yield (self.fitter.from_records(self._tokenize(chunk, line)) if rows is None else rows)
+            yield self.fitter.from_records(self._tokenize(chunk, line)) if rows is None else rows
         if self.unfinished:
             raise self._bad_quote(self.unfinished_line, self.unfinished, "is never closed")
         if self.ambiguous_line and not self.quotes_are_needed:

@@ -85,7 +85,8 @@ def detect_dialects(scan: FileScan) -> list[Layout]:
         head = _read_head(text, separator, scan)
     else:
         separator, head = _detect_separator(text, scan)
-    layout = with_header(Layout("delimited", "line", encoding, separator), head)
+    layout = Layout("delimited", unit="line", encoding=encoding, separator=separator)
+    layout = with_header(layout, head)
     if scan.options.quoting != "auto":
         return [replace(layout, quoting=scan.options.quoting)]
     return _quoting_candidates(layout, text, allows_ragged=scan.options.ragged_rows != "refuse")

@@ -19,7 +19,7 @@ from .streams import open_bytes
 
 
 class Reader(Protocol):
-    """The two functions of a module that reads one format. `parquet.py` is the shortest."""
+    """The two functions of a module that reads one format. `parquet.py` is a short example."""
 
     def detect_layouts(self, scan: FileScan, start: bytes) -> list[Layout]:
         """Given the first 4 kB, return the ways to read the file, or none for another format."""

@@ -73,8 +73,9 @@ def _read_with_arrow(chunk: bytes) -> dict[str, pa.Array] | None:
         sizes = np.abs(as_floats(columns[name]))
         if (sizes >= 2**53).any():  # an integer may have lost digits
             return None
-        # Arrow formats these otherwise than Python, and a cell must read the same in every chunk.
-        if ((sizes > 0) & (sizes < 1e-4) | (sizes >= 1e10) & (sizes % 1 > 0)).any():
+        # Arrow and Python format these differently, and a cell must read the same in every chunk.
+        is_tiny, is_huge = (sizes > 0) & (sizes < 1e-4), (sizes >= 1e10) & (sizes % 1 > 0)
+        if is_tiny.any() or is_huge.any():
             columns[name] = _text_array(columns[name].to_pylist())
     return columns
 

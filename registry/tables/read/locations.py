@@ -40,7 +40,7 @@ def _is_glob(location: str) -> bool:
         return False
     try:
         return not tpuexp.path_or_url(location).exists()
-    except Exception:  # each remote file system has its rest errors; listing reports them
+    except Exception:  # each remote file system has its own errors; listing reports them
         return True
 
 

@@ -74,7 +74,8 @@ class ColumnStats:
         if self.distinct is not None and later.distinct is not None:
             distinct = list(dict.fromkeys(self.distinct + later.distinct))
         if self.non_numbers is not None and later.non_numbers is not None:
-            others = self.non_numbers | later.non_numbers | self.non_numbers  # first places win
+            new = {c: place for c, place in later.non_numbers.items() if c not in self.non_numbers}
+            others = self.non_numbers | new
         self.distinct = distinct if len(distinct or ()) <= MAX_DISTINCT else None
         self.non_numbers = others if len(others or ()) <= MAX_NON_NUMBERS else None
 
