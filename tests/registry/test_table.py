@@ -227,6 +227,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_several_outputs_are_learned_and_predicted_in_the_datas_own_units_and_format(run):
     scores = result_of(run)["metrics"]["validation"]
     assert min(scores[m] for m in ("price/r2", "liked/auc", "labels/micro_f1", "mirror/r2")) > 0.8
