@@ -154,4 +154,4 @@ def _format(value: object) -> str:
 
 @cache
 def _adapter(hint: object) -> TypeAdapter[object]:
-    return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
+    return TypeAdapter(cast(type, hint), config=ConfigDict(strict=True, allow_inf_nan=False))

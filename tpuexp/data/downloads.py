@@ -34,8 +34,9 @@ def download(
     with build_lock(target):
         if target.is_file():
             return target
+        progress = _ProgressBar(f"Downloading {name}", unit="bytes")
         try:
-            with _ProgressBar(f"Downloading {name}", unit="bytes") as progress:
+            with progress:
                 _retrieve(url, target, sha256, progress)
         except (OSError, ValueError) as error:
             failure = UserError(f"Cannot download {url}: {_reason(error)}.", *hints)
