@@ -177,7 +177,6 @@ def _on_hosts(experiment: Experiment, group: HostGroup) -> Iterator[_Train]:
 
 
 def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
-
     experiment, folder = composition.experiment, RunFolder(out)
     notices: list[str] = []  # for the run's log, which does not exist yet
 
@@ -189,7 +188,9 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
     with folder.locked():
         with listening(keep):
             prepared, goal = _check_inputs(composition)
-        folder.check_same(experiment, prepared.digest)
+        is_same_data = folder.has_config and prepared.is_data_of(folder)
+        digest = folder.manifest["data"]["digest"] if is_same_data else prepared.digest
+        folder.check_same(experiment, digest)
         earlier = folder.read_result()
         if earlier and earlier.status in ("complete", "diverged"):
             notify(f"{out} has ended already, so nothing is trained.")

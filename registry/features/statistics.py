@@ -43,6 +43,20 @@ def standard_deviations(moments: Moments) -> list[float]:
     return deviations
 
 
+def portable_dot(first: Array, second: Array) -> float:
+    """Return a dot product with the same bits on every CPU, as the data's digest needs.
+
+    NumPy's depends on the BLAS kernel. This one rounds once a term, as a fused multiply-add does.
+    """
+    # Halves of 26 bits (Veltkamp's splitting) can be multiplied without rounding.
+    high = [(scaled := values * (2**27 + 1)) - (scaled - values) for values in (first, second)]
+    products = [a * b for a in (high[0], first - high[0]) for b in (high[1], second - high[1])]
+    total = 0.0
+    for terms in np.column_stack(products).tolist():
+        total = math.fsum([total, *terms])
+    return total
+
+
 def sketch_of(values: Array) -> Sketch:
     return _compress(*np.unique(values, return_counts=True))
 

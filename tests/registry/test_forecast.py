@@ -1,9 +1,11 @@
 import datetime
+import shutil
 
 import numpy as np
 import pytest
 
 from tpuexp.data.prepare import cached_shards
+from tpuexp.registry.features import statistics
 
 from commands import composed, prepared, result_of, rows_of, tpuexp
 from made_tables import save_table, stored_numbers
@@ -83,3 +85,29 @@ def test_a_trend_is_followed_beyond_all_that_training_saw():
     (row,) = rows_of("p.csv")
     assert row["when"] == day(1000)
     assert list(map(float, row["y"].split())) == pytest.approx([3000, 3013, 3006], abs=4)
+
+
+@pytest.mark.parametrize("sweep", [[], ["hparams.dropout=0,0.1", "-m"]])
+def test_a_folder_whose_statistics_another_cpu_rounded_still_has_the_same_data(
+    sweep, own_cache, monkeypatch, worker_thread
+):
+    def with_error(error):
+        shutil.rmtree(own_cache, ignore_errors=True)
+        monkeypatch.setattr(statistics, "portable_dot", lambda a, b: float(a @ b) + error)
+
+    rows = [{"when": day(n), "y": n % 13 + 0.25} for n in range(80)]
+    data = forecast(rows, "problem.window=5", "problem.horizon=1")
+    command = [*data, "model=linear", "hparams.epochs=1", "out=run", *sweep]
+    with_error(1e-10)
+    first = prepared(*data).digest
+    tpuexp(*command).succeeded()
+    with_error(1e-3)
+    tpuexp(*command).refused("the data: digest")
+    with_error(0)
+    assert prepared(*data).digest != first
+    tpuexp(*command).succeeded()
+    tpuexp("evaluate", "run").succeeded()
+
+    with_error(0)
+    save_table("series.csv", [*rows[:-1], {**rows[-1], "y": 0.5}])  # in no training statistic
+    tpuexp(*command).refused("the data: digest")

@@ -1,5 +1,6 @@
 """Describes prepared data: what the shards hold, and where they are."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +9,8 @@ from typing import TypedDict
 
 from tpuexp.catalog.feature import Features, Settings, features_from_config
 from tpuexp.catalog.problem import SPLITS
-from tpuexp.data.cache import CacheEntry
+from tpuexp.data.cache import CacheEntry, digest_of
+from tpuexp.runs.run_folder import RunFolder
 
 ID_KEY = "id"
 SHUFFLE_VALUES = 256_000_000
@@ -103,6 +105,28 @@ class Prepared:
         features = self.features.with_settings(settings)
         splits = {name: replace(split, features=features) for name, split in self.splits.items()}
         return replace(self, features=features, splits=splits)
+
+    def is_data_of(self, run: RunFolder) -> bool:
+        """Whether the run was trained on this data.
+
+        The digest covers the statistics, whose last digits may depend on the CPU that fitted them.
+        So the digests may differ if the shards are equal and the statistics agree to nine digits.
+        """
+        recorded = run.manifest["data"]["digest"]
+        if recorded == self.digest:
+            return True
+        digests = {name: split.digest for name, split in self.splits.items()}
+        has_same_shards = recorded == data_digest(run.features(), digests)
+        return has_same_shards and _rounded(run.features()) == _rounded(self.features)
+
+
+def data_digest(features: Features, split_digests: Mapping[str, str]) -> str:
+    return digest_of(features.to_config(with_network=False), split_digests)
+
+
+def _rounded(features: Features) -> object:
+    text = json.dumps(features.to_config(with_network=False))
+    return json.loads(text, parse_float=lambda number: f"{float(number):.9g}")
 
 
 def values_per_example(features: Features) -> int:

@@ -22,7 +22,7 @@ from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
 from tpuexp.data.prepare import RemoteWriter, shards_key
-from tpuexp.data.shards import Shard, missing_key, record_key, shards_entry
+from tpuexp.data.shards import Shard, data_digest, missing_key, record_key, shards_entry
 from tpuexp.data.sources import open_source
 from tpuexp.data.storing import encode_table, stored_chunks, stored_table
 from tpuexp.typing import JsonObject
@@ -188,7 +188,7 @@ def write_shards(
     content = {
         "features": fitted.to_config(),
         "splits": splits,
-        "digest": digest_of(fitted.to_config(with_network=False), digests),
+        "digest": data_digest(fitted, digests),
         "duplicates": count_duplicates(entry, written.shards),
         "skipped": written.skipped,
         "skipped_examples": written.skipped_examples,

@@ -45,12 +45,12 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
     hint = "Restore the data, or train again."
     if accepts_data:
         hint = "To use other data, give its path after the run."
-    experiment, trained_on = run.experiment(), run.manifest["data"]
+    experiment = run.experiment()
     try:
-        prepared = load_prepared(trained_on["key"]) or prepare(experiment)
+        prepared = load_prepared(run.manifest["data"]["key"]) or prepare(experiment)
     except UserError as error:
         raise UserError(error.args[0], f"That is the run's own data. {hint}") from error
-    if prepared.digest != trained_on["digest"]:
+    if not prepared.is_data_of(run):
         raise UserError(f"The data has changed since {run.path} was trained.", hint)
     return prepared
 

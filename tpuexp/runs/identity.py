@@ -12,12 +12,13 @@ from tpuexp.config.keys import flatten, location_of
 from tpuexp.core.errors import UserError
 from tpuexp.typing import JsonObject
 
+DATA = "the data"
 _DEFAULT_SEARCHES = ("hparams.default_search", "hparams.accelerator_search")
 
 
 def content_digests(experiment: Experiment, data_digest: str) -> dict[str, str]:
     """Return digests of the data and the model's files: their content counts, not their path."""
-    digests = {"the data": f"digest {data_digest[:12]}"}
+    digests = {DATA: f"digest {data_digest[:12]}"}
     for key, location in locations(experiment).items():
         if not key.startswith("problem.") and Path(location).is_file():
             digests[key] = describe_file(Path(location))

@@ -17,7 +17,14 @@ from tpuexp.data.cache import digest_of
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import shards_entry
 from tpuexp.runs.folder import readable_folder
-from tpuexp.runs.identity import check_plugins, content_digests, describe_file, identity, plugins_of
+from tpuexp.runs.identity import (
+    DATA,
+    check_plugins,
+    content_digests,
+    describe_file,
+    identity,
+    plugins_of,
+)
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import Goals
 from tpuexp.search.hosts.leader import Leader, MultiHostWorker
@@ -52,12 +59,12 @@ class StudyRun:
             experiment.model.fetch()
         # A study that has trials has copied those of search.start_from already.
         self._earlier = None if self.folder.has_trials else _find_earlier_study(plan)
-        prepared = prepare(experiment, data)
+        self._prepared = prepared = prepare(experiment, data)
         experiment.check_against(prepared.features)
         self.shards = shards_entry(prepared.key).folder
         self._plugins = plugins_of(experiment, prepared.features)
         self._digests = _content_digests(plan, prepared.digest)
-        _check_same_sweep(self.folder, plan, self._digests)
+        self._check_same_sweep()
 
     @contextmanager
     def opened(self) -> Iterator[Leaderboard]:
@@ -111,9 +118,28 @@ class StudyRun:
         return storage_errors(self.plan.search.storage or str(self.folder.study_file))
 
     def _start_folder(self, name: str) -> None:
-        _check_same_sweep(self.folder, self.plan, self._digests)
+        self._check_same_sweep()
         config = self.plan.to_config()
         self.folder.start(config, study=name, contents=self._digests, plugins=self._plugins)
+
+    def _check_same_sweep(self) -> None:
+        folder = self.folder
+        if not folder.has_config:
+            return
+        check_plugins(folder.manifest["plugins"], folder.path)
+        digests = folder.manifest["contents"]
+        if digests[DATA] != self._digests[DATA] and self._is_data_of_trials(digests[DATA]):
+            digests[DATA] = self._digests[DATA]
+        stored = _identity(folder.read_config(), digests)
+        folder.refuse_differences(stored, _identity(self.plan.to_config(), self._digests))
+
+    def _is_data_of_trials(self, digest: str) -> bool:
+        """Ask a trial with the sweep's digest, since only a run's manifest has the statistics."""
+        for number, seed in self.folder.started_runs():
+            run = self.folder.trial(number, seed)
+            if run.is_started and run.manifest["contents"][DATA] == digest:
+                return self._prepared.is_data_of(run)
+        return False
 
     def _check_folder_matches_storage(self, storage: Storage, name: str) -> None:
         is_stored = name in (study.study_name for study in storage.optuna.get_all_studies())
@@ -176,14 +202,6 @@ def _content_digests(plan: StudyPlan, data_digest: str) -> dict[str, str]:
                 if Path(value).is_file():
                     digests[f"{parameter.key}={value}"] = describe_file(Path(value))
     return digests
-
-
-def _check_same_sweep(folder: SweepFolder, plan: StudyPlan, digests: Mapping[str, str]) -> None:
-    if folder.has_config:
-        manifest = folder.manifest
-        check_plugins(manifest["plugins"], folder.path)
-        stored = _identity(folder.read_config(), manifest["contents"])
-        folder.refuse_differences(stored, _identity(plan.to_config(), digests))
 
 
 def _identity(config: JsonObject, digests: Mapping[str, str]) -> JsonObject:

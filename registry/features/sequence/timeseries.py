@@ -54,13 +54,13 @@ class _Series:
         rows = floats.unpack_rows(stored)
         centred = rows - np.array(stats.moments_of(rows.T)[1])[:, None]
         lengths = stats.count_lengths(pc.binary_length(stored).to_numpy() // 8)
-        products = np.zeros(2)
+        products = [0.0, 0.0]
         if rows.shape[1] > 2:
             latest = rows[:, :2] - np.array(stats.moments_of(rows[:, 1:].T)[1])[:, None]
             latest = latest[~np.isnan(latest).any(axis=1)]
-            products = latest[:, 1] @ latest
+            products = [stats.portable_dot(latest[:, 1], column) for column in latest.T]
         moments = stats.moments_of(np.column_stack([rows.ravel(), centred.ravel()]))
-        return moments, lengths, products.tolist()
+        return moments, lengths, products
 
     def merge(self, summary: _Summary, other: _Summary) -> _Summary:
         moments = stats.merge_moments(summary[0], other[0])

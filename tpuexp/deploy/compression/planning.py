@@ -118,7 +118,7 @@ class Compression:
         experiment.trainer.check()
         experiment.model.fetch()
         prepared = prepare(experiment)
-        if prepared.digest != self._source.manifest["data"]["digest"]:
+        if not prepared.is_data_of(self._source):
             raise UserError(
                 f"The data has changed since {self._source.path} was trained.",
                 "Its weights and its score belong to the old data. Train it again first.",
