@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class _RunningTotals:
 
 def _true_classes(targets: Array) -> Array:
     """A class that training never saw has a target of zeros. It counts as one further class."""
-    return np.where(targets.any(axis=-1), targets.argmax(axis=-1), targets.shape[-1])
+    return np.asarray(np.where(targets.any(axis=-1), targets.argmax(axis=-1), targets.shape[-1]))
 
 
 def _labels(output: OutputFeature, targets: Array, scores: Array) -> tuple[Array, Array]:
@@ -202,7 +202,7 @@ class _RegressionMetric(_Streaming):
     """It covers all known values, in the data's own units."""
 
     accepts = ("number", "vector", "timeseries")
-    direction = "minimize"
+    direction: ClassVar[Literal["minimize", "maximize"]] = "minimize"
     output: Regression
 
     def truth_and_errors(self, targets: Array, scores: Array) -> tuple[Array, Array]:

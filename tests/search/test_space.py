@@ -84,7 +84,7 @@ def test_a_saved_space_reads_back_the_same(start, length, step, unit, form):
         ("hparams.dropout=tag(log,interval(0,0.5))", "above 0"),
         ("hparams.dropout=tag(lg,interval(0.1,0.5))", "Did you mean log?"),
         ("hparams.dropout=interval(0.1", "Cannot read"),
-        ("hparams.optimizer=interval(0,1)", "It takes adamw"),
+        ("hparams.optimizer=interval(0,1)", "adam or adamw"),
         ("hparams.epochs=range(1,9999999999)", "Use an interval"),
         ("search.sampler=grid", "choices and ranges"),
         ("search.storage=postgresql://host/db", "out="),

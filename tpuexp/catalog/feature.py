@@ -284,7 +284,7 @@ class Features:
     """What the problem must remember about its data, to read new data in the same way."""
 
     @property
-    def all(self) -> dict[str, Feature]:
+    def all(self) -> dict[str, InputFeature | OutputFeature]:
         """The inputs and then the outputs, by name."""
         return {**self.inputs, **self.outputs}
 

@@ -176,7 +176,8 @@ def check_model_accepts(model: Model, features: Features) -> None:
     inputs = features.inputs.values()
     types = {feature.name for feature in inputs}
     if not accepts(model):
-        able = sorted(name for name, candidate in entries("model").items() if accepts(candidate))
+        models = (entry for entry in entries("model").values() if issubclass(entry, Model))
+        able = sorted(candidate.name for candidate in models if accepts(candidate))
         raise ConfigError(
             f"Model {model.name} does not take this problem's inputs ({', '.join(sorted(types))}).",
             f"These do: {', '.join(able)}.",

@@ -44,7 +44,7 @@ def feature_keys(features: Features) -> dict[str, tuple[object, object]]:
 
     Of an output, that is only what shapes the network: the rest would change what is scored.
     """
-    keys = {}
+    keys: dict[str, tuple[object, object]] = {}
     for name, feature in features.all.items():
         own = {key: (hint, getattr(feature, key)) for key, hint in _settable(type(feature)).items()}
         if name in features.outputs:

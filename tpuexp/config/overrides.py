@@ -179,7 +179,7 @@ def _options(override: Override) -> list[str | None]:
                 f"See `tpuexp list {key}`.",
                 key=key,
             )
-    return values
+    return [str(value) for value in values]
 
 
 def _experiment_option(text: str) -> str:

@@ -21,7 +21,7 @@ from tpuexp.core.events import notify
 from tpuexp.network.blocks import LayerCall, block_starts, make_model, replay
 from tpuexp.network.building import apply_dtype_policy, building_layers
 from tpuexp.network.narrowing import with_widths
-from tpuexp.typing import Inputs, Tensor
+from tpuexp.typing import Tensor
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class TunableDropout(keras.layers.Layer):  # type: ignore[misc]
 
 
 def fitted_model(
-    spec: NetworkSpec, seed: int, fit: Callable[[Inputs], Mapping[str, Tensor]]
+    spec: NetworkSpec, seed: int, fit: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 ) -> keras.Model:
     """Return the model to save for a learner, whose `fit` maps symbolic inputs to raw scores."""
     name, outputs = spec.model.name, spec.features.outputs
@@ -169,7 +169,7 @@ def fitted_model(
 
 
 def _with_activations(
-    spec: NetworkSpec, inputs: Inputs, scores: Mapping[str, Tensor]
+    spec: NetworkSpec, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]
 ) -> keras.Model:
     outputs = {}
     for position, (name, feature) in enumerate(spec.features.outputs.items()):

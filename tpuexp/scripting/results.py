@@ -131,7 +131,7 @@ class _Result:
         """
         with self._members(data, split, average, trainer, labelled=False) as members:
             header, *rows = inference.predictions(members, probabilities=probabilities)
-        return [dict(zip(header, row, strict=True)) for row in rows]
+        return [dict(zip(map(str, header), row, strict=True)) for row in rows]
 
     def evaluate(
         self,

@@ -79,7 +79,7 @@ class Audio(SequentialInput):
         if not len(frames):
             return ""
         levels = frames.T[::-1].astype(np.float32) - frames.min()
-        return (255 * levels / (levels.max() or 1)).astype(np.uint8)
+        return np.asarray(255 * levels / (levels.max() or 1), np.uint8)
 
     def summarize(self, stored: pa.Array) -> _Summary:
         clips = [np.frombuffer(clip, "<f2").reshape(-1, self.bands) for clip in stored.to_pylist()]

@@ -27,7 +27,7 @@ def spectrogram(value: object, rate: int, bands: int, seconds: float, frame_rate
     power = np.abs(np.fft.rfft(frames * np.hanning(window + 1)[:-1], size)) ** 2
     mel = power @ _mel_filters(rate, size, bands)
     # The power is relative to its own peak, so that the microphone's gain does not matter.
-    return np.log(mel / max(mel.max(), 1e-20) + _FLOOR)
+    return np.asarray(np.log(mel / max(mel.max(), 1e-20) + _FLOOR))
 
 
 def sample_rate_of(value: object) -> int | None:
@@ -55,10 +55,10 @@ def _read_samples(value: object, rate: int, seconds: float) -> Array:
     samples = samples.reshape(len(samples), -1).mean(axis=1)
     ratio = Fraction(rate, own_rate).limit_denominator(1000)
     if ratio == 1:
-        return samples
+        return np.asarray(samples)
     from scipy.signal import resample_poly  # It takes a second to import.
 
-    return resample_poly(samples, *ratio.as_integer_ratio())
+    return np.asarray(resample_poly(samples, *ratio.as_integer_ratio()))
 
 
 def _open(value: object) -> IO[bytes]:
@@ -72,4 +72,4 @@ def _mel_filters(rate: int, size: int, bands: int) -> Array:
     """Return triangular filters that are evenly spaced on the mel scale."""
     mels = 2595 * np.log10(1 + np.fft.rfftfreq(size, 1 / rate) / 700)
     centres, spacing = np.linspace(mels[1], mels[-1], bands + 2, retstep=True)
-    return np.maximum(1 - np.abs(mels[:, None] - centres[1:-1]) / spacing, 0)
+    return np.asarray(np.maximum(1 - np.abs(mels[:, None] - centres[1:-1]) / spacing, 0))

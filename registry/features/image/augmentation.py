@@ -99,8 +99,8 @@ def _signed(draw: tf.Tensor) -> tf.Tensor:
     return 2 * draw - 1
 
 
-def augment(images: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Tensor:
-    count, side = images.shape[:2]
+def augment(values: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Tensor:
+    images, (count, side) = values, values.shape[:2]
     drawn = draw(settings, side, lambda rows: tf.random.stateless_uniform([rows, count], seed))
     for axis, name in ((2, "horizontal"), (1, "vertical")):
         if settings.flip in (name, "both"):
@@ -114,11 +114,11 @@ def augment(images: tf.Tensor, settings: Augmentation, seed: tf.Tensor) -> tf.Te
 
 
 def mix(
-    images: tf.Tensor, others: tf.Tensor, settings: Augmentation, seed: tf.Tensor
+    values: tf.Tensor, others: tf.Tensor, settings: Augmentation, seed: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Apply mixup or cutmix, and also return each image's share in the result."""
-    drawn = draw_mixing(settings, images.shape[1], seed, images.shape[0])
-    return _blend_images(images, others, drawn), drawn["share"]
+    drawn = draw_mixing(settings, values.shape[1], seed, values.shape[0])
+    return _blend_images(values, others, drawn), drawn["share"]
 
 
 def _resample(images: tf.Tensor, to_source: tf.Tensor) -> tf.Tensor:

@@ -67,7 +67,7 @@ def _read_bytes(value: bytes | Path) -> bytes:
     except OSError as error:
         # Any other error may be temporary, and must not be cached as a skipped photo.
         if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
-            raise UserError(f"Cannot read {value}: {error.strerror or error}.") from error
+            raise UserError(f"Cannot read {value!s}: {error.strerror or error}.") from error
         raise UnusableValue(f"it cannot be read ({error.strerror})") from error
     if not content:
         raise UnusableValue("the file is empty")

@@ -26,7 +26,9 @@ class ExportRuntime(Runtime):
         scores = {}
         for name, entry in self.metadata.outputs.items():
             values, feature = tensors[entry["tensor"]], self.features.outputs[name]
-            scores[name] = values if entry["holds"] == "scores" else feature.scores_of(values)
+            raw = values if entry["holds"] == "scores" else feature.scores_of(values)
+            assert raw is not None  # an output that cannot be inverted is exported as scores
+            scores[name] = raw
         return scores
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import cast
 from unittest.mock import patch
 
 import keras
@@ -32,7 +33,7 @@ def stream_for(
             dataset = dataset.apply(
                 tf.data.experimental.prefetch_to_device(gpu, PREFETCHED_BATCHES)
             )
-        return iter(dataset)
+        return cast(Iterator[Batch], iter(dataset))
 
     def machine_dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
         share = context.input_pipeline_id, context.num_input_pipelines
@@ -43,7 +44,7 @@ def stream_for(
     distributed = strategy.distribute_datasets_from_function(machine_dataset, _PREFETCHING)
     is_on_cpus = "device:CPU:" in strategy.extended.worker_devices[0]
     with _replicas_without_autotuning() if is_on_cpus else nullcontext():
-        return iter(distributed)
+        return cast(Iterator[Batch], iter(distributed))
 
 
 def run_on_replicas(function: Runner, strategy: tf.distribute.Strategy, batch: Tensor) -> Tensor:
