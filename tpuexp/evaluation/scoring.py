@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuexp.catalog.feature import Features, OutputFeature
 from tpuexp.catalog.loss import CombinedScorer, Scorer
-from tpuexp.typing import Array, Batch
+from tpuexp.typing import Array
 
 if TYPE_CHECKING:
     from tpuexp.data.batches import EvaluationBatch
@@ -37,12 +37,6 @@ class BatchPredictions:
 
     def has_label(self, output: str) -> Array:
         return self.known.get(output, np.ones(len(self.ids), bool))
-
-
-def predict_batches(
-    score: Callable[[Batch], BatchScores], batches: Iterable[EvaluationBatch]
-) -> Iterator[BatchPredictions]:
-    return (drop_padding(batch, score(batch.tensors)) for batch in batches)
 
 
 def drop_padding(batch: EvaluationBatch, scored: BatchScores) -> BatchPredictions:
