@@ -21,6 +21,15 @@ import samples
 with suppress(ImportError):
     import_module("submitit")
 set_environment()
+# Should a test open a bucket or seek credentials by mistake, it must not leave this machine.
+_CLOSED_PORT = "127.0.0.1:9"
+os.environ |= {
+    "NO_GCE_CHECK": "true",
+    "GCE_METADATA_HOST": _CLOSED_PORT,
+    "GCE_METADATA_IP": _CLOSED_PORT,
+    "STORAGE_EMULATOR_HOST": f"http://{_CLOSED_PORT}",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+}
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, and more threads would only spin
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")

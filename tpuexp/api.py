@@ -42,7 +42,8 @@ _Train = Callable[[Prepared, _Goal, RunFolder, list[str]], RunResult]
 
 def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, RunResult] | None:
     """Train once, or resume the run in `out`. In a job of several tasks, only the chief has one."""
-    composition = resolve_auto(compose_run(create_hydra(config_dirs).config_loader, overrides))
+    loader = create_hydra(config_dirs).config_loader
+    composition = resolve_auto(compose_run(loader, overrides), trains_here=True)
     experiment = composition.experiment
     experiment.trainer.check()
     if composition.search != Search():
@@ -79,7 +80,7 @@ def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResul
     hydra = create_hydra(config_dirs)
     with config_errors(), listening(_write_reports):
         # Planning also refuses another sweeper, before Hydra would start it.
-        plans = plan_studies(hydra.config_loader, overrides)
+        plans = plan_studies(hydra.config_loader, overrides, trains_here=True)
         from tpuexp.search.sweep import run_sweep
 
         result: SweepResult | None = hydra.multirun(

@@ -6,7 +6,9 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from annotated_types import Interval
 
 from tpuexp.catalog.entry import Entry
 from tpuexp.catalog.feature import Features
@@ -18,7 +20,7 @@ from tpuexp.typing import JsonObject, Tensor
 SPLITS = ("train", "validation", "test")
 SPLIT_KEYS = (
     *("split_seed", "validation_fraction", "test_fraction"),
-    *("train_on_validation", "drop_duplicates"),
+    *("train_on_validation", "drop_duplicates", "data_rules"),
 )
 
 
@@ -86,6 +88,8 @@ class Problem(Entry):
     train_on_validation: bool = False
     drop_duplicates: bool = False
     """Whether to drop the training examples whose inputs are also in another split."""
+    data_rules: Annotated[int, Interval(ge=1, le=2)] = 2
+    """The version of the rules that read, type and split data. A stored run keeps its own."""
     features: dict[str, JsonObject] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -88,6 +88,11 @@ class Composition:
         again = _load(self.loader, self.overrides, {**self.choices, group: option})
         return replace(again, is_model_chosen=self.is_model_chosen)
 
+    def with_value(self, key: str, value: object) -> "Composition":
+        assert self.loader
+        fixed = self.overrides.fixed | {key: f"++{key}={format_value(value)}"}
+        return _load(self.loader, replace(self.overrides, fixed=fixed), self.choices)
+
     def detached(self) -> "Composition":
         """Return a copy for another machine: it needs no YAML or variables, and has no password."""
         values = _with_resolvers_called(self.unresolved, self.config)

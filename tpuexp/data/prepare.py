@@ -74,6 +74,8 @@ def shards_key(problem: Problem, source: Source) -> str:
     settings = problem.to_config()
     del settings["metric"], settings["train_on_validation"]  # neither changes a shard
     del settings["features"]  # the source's features hold the ones that matter
+    if problem.data_rules == 1:  # the shards of releases that lacked this key are still valid
+        del settings["data_rules"]
     versions = [entry.version for entry in (problem, *source.features.all.values())]
     features = source.features.to_config(with_network=False)
     return digest_of(source.fingerprint, settings, features, versions)

@@ -10,6 +10,8 @@ from tpuexp.config.experiment import check_model_accepts, entry_from_config
 from tpuexp.config.features import apply_feature_settings
 from tpuexp.config.hydra_app import AUTO
 from tpuexp.core.context import timed
+from tpuexp.data.cache import path_or_url
+from tpuexp.runs.folder import Folder
 
 
 def open_source(problem: Problem) -> Source:
@@ -24,11 +26,14 @@ def declared_features(problem: Problem) -> Features:
     return apply_feature_settings(problem, problem.declared())
 
 
-def resolve_auto(composition: Composition) -> Composition:
+def resolve_auto(composition: Composition, *, trains_here: bool = False) -> Composition:
     """Replace `model=auto` and `hparams=auto` by choices that suit the data, and validate it all.
 
-    `search=auto` is left for a sweep to resolve.
+    `search=auto` is left for a sweep to resolve. Only with `trains_here` is an `out` in a bucket
+    opened, since a dry run or a submission needs no access to it.
     """
+    if "://" not in (composition.out or "") or (trains_here and not composition.launcher):
+        composition = _with_stored_data_rules(composition)
     with composition.annotating_errors():
         features = declared_features(entry_from_config("problem", composition.config["problem"]))
         name = composition.config.get("model", {}).get("name")
@@ -40,4 +45,21 @@ def resolve_auto(composition: Composition) -> Composition:
     if composition.choices["hparams"] == AUTO:
         composition = composition.with_choice("hparams", model.default_hparams(features))
     _ = composition.experiment, composition.search, composition.out  # reading each validates it
+    return composition
+
+
+def _with_stored_data_rules(composition: Composition) -> Composition:
+    """Take `problem.data_rules` from the folder in `out`, so that its command still resumes it."""
+    key = "problem.data_rules"
+    if not composition.out or key in composition.overrides.fixed:
+        return composition
+    try:
+        out = path_or_url(composition.out)
+        folders = [Folder(path) for path in (out, *out.glob("studies/*"))]
+        configs = [folder.read_config() for folder in folders if folder.has_config]
+    except OSError:  # opening `out` for writing will say what is wrong with it
+        return composition
+    stored = [config["problem"]["data_rules"] for config in configs if "problem" in config]
+    if stored and stored[0] != composition.config["problem"].get("data_rules"):
+        return composition.with_value(key, stored[0])
     return composition

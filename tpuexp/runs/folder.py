@@ -54,7 +54,10 @@ class Folder:
         atomic.write_text(self.path / "config.yaml", to_yaml(config))
 
     def read_config(self) -> JsonObject:
-        return to_dict(read_yaml(self.path / "config.yaml"), resolve=True)
+        config = to_dict(read_yaml(self.path / "config.yaml"), resolve=True)
+        if "problem" in config:
+            config["problem"].setdefault("data_rules", 1)  # it was written before the key existed
+        return config
 
     @property
     def has_config(self) -> bool:

@@ -102,7 +102,11 @@ class StudyPlan:
 
 
 def plan_studies(
-    loader: ConfigLoader, overrides: Overrides, *, has_accelerator: bool | None = None
+    loader: ConfigLoader,
+    overrides: Overrides,
+    *,
+    has_accelerator: bool | None = None,
+    trains_here: bool = False,
 ) -> list[StudyPlan]:
     """Plan a study for each combination of listed entries.
 
@@ -117,7 +121,7 @@ def plan_studies(
         name = "-".join(_folder_name(str(option)) for (option,) in chosen.values())
         if any(plan.name == name for plan in plans):
             name += f"-{len(plans) + 1}"
-        composition = resolve_auto(compose(loader, own))
+        composition = resolve_auto(compose(loader, own), trains_here=trains_here)
         plans.append(_plan_for_machine(name, listed, composition, has_accelerator))
     if plans[0].composition.launcher and len({plan.search.storage for plan in plans}) > 1:
         raise ConfigError("With a launcher, the studies of a sweep need one search.storage.")

@@ -122,4 +122,5 @@ FORECAST = ["problem=forecast", "problem.target=price", "problem.group=shop"]
 )
 def test_the_data_digest_is_that_of_earlier_releases(file, overrides, digest):
     problem = [] if file == "series" else ["problem=table", "problem.target=[level,price]"]
-    assert prepared(*problem, f"problem.path={saved(FILES[file]())}", *overrides).digest == digest
+    path = f"problem.path={saved(FILES[file]())}"
+    assert prepared(*problem, path, *overrides, "problem.data_rules=1").digest == digest

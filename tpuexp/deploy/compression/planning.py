@@ -99,7 +99,10 @@ class Compression:
         # Stages would reset the weights, and frozen blocks would keep their size.
         whole = "hparams.stages=null", "hparams.unfreeze=all"
         config = f"experiment={self._source.path / 'config.yaml'}"
-        return Overrides.parse([config, *whole, *own, *self._changes, f"out={self._out.path}"])
+        rules = f"problem.data_rules={self._source.experiment().problem.data_rules}"
+        return Overrides.parse(
+            [config, rules, *whole, *own, *self._changes, f"out={self._out.path}"]
+        )
 
     def _check_changes(self) -> None:
         moved = locations(self._source.experiment())
