@@ -66,6 +66,7 @@ def infer_features(problem: Forecast) -> Features:
         "time": [time, others[time]] if time else None,
         "groups": groups,
         "seen": seen,
+        **profile.type_notes([*groups, *([time] if time else []), *targets]),
     }
     outputs = {name: Timeseries(length=problem.horizon, continues=_past(name)) for name in targets}
     return Features(inputs, outputs, id_columns=(*groups, time or "step"), notes=notes)

@@ -14,7 +14,7 @@ Columns = Annotated[str | list[str], Names()]
 
 @register("table")
 class Table(ReadOptions, Problem):
-    """Columns of any types, in CSV, TSV, Parquet, JSON Lines or xlsx files."""
+    """Columns of any types, in CSV, TSV, Parquet, Arrow, JSON Lines or xlsx files."""
 
     sweepable_keys = ("inputs", "ignore")
     reading_keys = (*READ_KEYS, "media_root")

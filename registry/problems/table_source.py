@@ -15,6 +15,7 @@ from tpuexp.typing import JsonObject
 
 from ..features.audio.audio import rate_for
 from ..tables import splitting
+from ..tables.column_types import holds_strings
 from ..tables.examples import TableExamples, media_folder
 from ..tables.names import abridge, resolve_columns
 from ..tables.options import READ_KEYS, ReadOptions
@@ -146,11 +147,21 @@ class OpenTable:
         classes = [name for name, kind in types.items() if kind in CLASS_TYPES]
         numeric = [name for name in classes if profile.stats[name].non_numbers == {}]
         conventions = Conventions.detect(profile.sample, types)
+        notes: JsonObject = {"conventions": vars(conventions), "numeric_classes": numeric}
+        notes |= profile.type_notes([*schema.ids, *schema.outputs])
+        literals = {
+            name: profile.stats[name].literals
+            for name, kind in types.items()
+            if kind not in NUMERIC_TYPES
+            and any(holds_strings(file.types.get(name)) for file in profile.files)
+        }
+        if literals:
+            notes["literals"] = literals
         return Features(
             inputs={name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
             outputs={n: declare_feature("output", n, s) for n, s in schema.outputs.items()},
             id_columns=tuple(schema.ids),
-            notes={"conventions": vars(conventions), "numeric_classes": numeric},
+            notes=notes,
         )
 
     def _splitter(self, given_splits: Mapping[str, object]) -> tuple[splitting.Splitter, str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tpuexp import UserError
 
+from .column_types import ColumnTypes
 from .formatting import format_array, format_table
 
 BLOCK_ROWS = 32_768
@@ -66,6 +67,8 @@ class Block:
     locate: Callable[[int], str] = field(default=lambda row: f"row {row + 1}")
     """Says where a row of the block is, as in `line 17 of x.csv`."""
     separator: str | None = None
+    types: ColumnTypes = field(default_factory=dict)
+    """The types that its file gives the columns."""
     conventions: dict[str, str | None] = field(default_factory=dict, compare=False, repr=False)
     """A cache of the decimal mark and the date order that its columns show."""
 

@@ -65,14 +65,17 @@ class TableExamples:
         return parts
 
     def _has_values(self, name: str) -> bool:
-        source = self._sources.get(name)
-        return bool(source and not ColumnSample(self.profile, source, self.parser.options).is_empty)
+        if (source := self._sources.get(name)) is None:
+            return False
+        literals = self.parser.literals.get(name, ())
+        return not ColumnSample(self.profile, source, self.parser.options, literals).is_empty
 
     def _read(self, file: TableFile, file_start: int, splitter: Splitter | None) -> Iterator[Rows]:
         names = {source: name for name, source in self._sources.items()}
         for block in file.blocks():
             columns = [names.get(column, column) for column in block.table.column_names]
-            block = replace(block, table=block.table.rename_columns(columns))
+            types = {names.get(column, column): kind for column, kind in block.types.items()}
+            block = replace(block, table=block.table.rename_columns(columns), types=types)
             start = file_start + block.start
             values = {n: self.parser.values(block, n, kind) for n, kind in self._types.items()}
             splits = splitter(block, start) if splitter else None

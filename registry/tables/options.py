@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
-from annotated_types import Ge
+from annotated_types import Ge, Interval
 
 from tpuexp import Names
 
@@ -27,6 +27,8 @@ class ReadOptions:
     """More markers of a missing value, such as -999."""
     not_blanks: Annotated[list[str], Names()] = field(default_factory=list)
     """Usual markers of a missing value that are real values here, such as NA for North America."""
+    data_rules: Annotated[int, Interval(ge=1, le=2)] = 2
+    """The key that every problem has. It is repeated here, since reading depends on it."""
 
 
-READ_KEYS = tuple(key.name for key in fields(ReadOptions))
+READ_KEYS = tuple(key.name for key in fields(ReadOptions) if key.name != "data_rules")

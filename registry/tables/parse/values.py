@@ -1,9 +1,9 @@
 """Turns cells into the values that each feature type takes, for files and for serving requests."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,10 +13,11 @@ from tpuexp import Features, UnusableValue, UserError
 from tpuexp.typing import Tensor
 
 from ..blocks import SPACE, Block, Floats
+from ..column_types import holds_strings, is_list
 from ..formatting import format_value
 from ..options import ReadOptions
 from .columns import Column, Conventions
-from .missing import ascii_lower, mask_missing, missing_markers
+from .missing import ascii_lower, marker_lookalikes, mask_missing, missing_markers
 
 NUMERIC_TYPES = ("number", "date")
 CLASS_TYPES = ("binary", "category")
@@ -34,14 +35,22 @@ class ColumnParser:
     media_root: Path | None = None
     numeric_classes: Sequence[str] = ()
     """Columns whose classes are numbers. Among those, a dash or `missing` is a missing value."""
+    literals: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The columns that were typed strings in training, each with its values such as `NA`."""
 
     @classmethod
     def of(
         cls, features: Features, options: ReadOptions, media_root: Path | None = None
     ) -> "ColumnParser":
         """Return the parser for the notes that were saved with the features."""
-        conventions = Conventions(**features.notes["conventions"])
-        return cls(options, conventions, media_root, features.notes.get("numeric_classes", ()))
+        notes = features.notes
+        return cls(
+            options,
+            Conventions(**notes["conventions"]),
+            media_root,
+            numeric_classes=notes.get("numeric_classes", ()),
+            literals=notes.get("literals", {}),
+        )
 
     def values(self, block: Block, column: str, type_name: str) -> pa.Array:
         """Return a column for a feature of this type. Paths of media come as a list."""
@@ -49,12 +58,23 @@ class ColumnParser:
             return pa.array(self.floats(block, column, type_name), from_pandas=True)
         cells = block.text(column)
         if type_name not in _PROSE_TYPES:
-            cells = mask_missing(cells, self.options, numeric=False)
-        if column in self.numeric_classes:
-            cells = mask_missing(cells, self.options, numeric=True)
+            cells = self._without_markers(cells, block, column)
         if type_name in MEDIA_TYPES and cells.type == pa.string():
             return [self.path(cell) if cell else None for cell in cells.to_pylist()]
-        return cells.fill_null("") if type_name == "set" else cells
+        # Only a column of lists can tell a missing set from an empty one.
+        if type_name == "set" and not is_list(block.types.get(column)):
+            return cells.fill_null("")
+        return cells
+
+    def _without_markers(self, cells: pa.Array, block: Block, column: str) -> pa.Array:
+        """Mask what training masked. Typed strings stay as they are, if those of training did."""
+        literals = self.literals.get(column, ())
+        if column in self.literals and holds_strings(block.types.get(column)):
+            literals = marker_lookalikes(cells)
+        cells = mask_missing(cells, self.options, numeric=False, literals=literals)
+        if column in self.numeric_classes:
+            cells = mask_missing(cells, self.options, numeric=True, literals=literals)
+        return cells
 
     def floats(self, block: Block, column: str, type_name: str) -> Floats:
         cells = Column(block, column, self.options, self.conventions)
@@ -101,7 +121,10 @@ def clean_in_graph(options: ReadOptions, features: Features, name: str, raw: Ten
 def _markers_of(options: ReadOptions, features: Features, name: str) -> tuple[list[str], list[str]]:
     kind = features.inputs[name].base_type
     numeric = kind == "date" or name in features.notes.get("numeric_classes", ())
-    return ([""], []) if kind in _PROSE_TYPES else missing_markers(options, numeric=numeric)
+    if kind in _PROSE_TYPES:
+        return [""], []
+    literals = features.notes.get("literals", {}).get(name, ())
+    return missing_markers(options, numeric=numeric, literals=literals)
 
 
 def _numeric_markers(options: ReadOptions) -> list[float]:

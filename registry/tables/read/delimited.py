@@ -19,7 +19,7 @@ from .text import text_chunks
 _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old Excel file (.xls), or a workbook with a password",
     b"SQLite format 3": "an SQLite database",
-    b"ARROW1": "an Arrow (Feather) file",
+    b"FEA1\0": "a Feather file of version 1, which is not Arrow's format",
     b"%PDF-": "a PDF document",
     b"{\\rtf": "a Rich Text document",
     b"<!doctype html": "a web page",

@@ -11,8 +11,9 @@ import pyarrow as pa
 from tpuexp import UserError
 
 from ..blocks import Block, RowBatch, regroup
+from ..column_types import ColumnTypes
 from ..options import ReadOptions
-from . import delimited, json_rows, parquet, workbook
+from . import arrow_ipc, delimited, json_rows, parquet, workbook
 from .dialect import NO_SEPARATOR
 from .scan import FileScan, Layout
 from .streams import open_bytes
@@ -31,6 +32,7 @@ class Reader(Protocol):
 # They are asked in order. Delimited text has no signature, so it takes whatever is left.
 READERS: dict[str, Reader] = {
     "parquet": parquet,
+    "arrow": arrow_ipc,
     "xlsx": workbook,
     "json": json_rows,
     "delimited": delimited,
@@ -62,6 +64,8 @@ class TableFile:
     layout: Layout
     columns: dict[str, str | None]
     """For each column of the table, this file's name for it, or None if the file lacks it."""
+    types: ColumnTypes
+    """The type that this file gives each column, by the table's name for it."""
 
     @property
     def separator(self) -> str | None:
@@ -72,7 +76,7 @@ class TableFile:
         start = 0
         for rows in regroup(RowBatch(self.align(batch.table), batch.lines) for batch in batches):
             locate = partial(rows.locate, self.layout.unit, self.name)
-            yield Block(rows.table, start, locate, self.separator)
+            yield Block(rows.table, start, locate, self.separator, self.types)
             start += len(rows)
         if start != self.rows:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")

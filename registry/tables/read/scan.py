@@ -9,6 +9,7 @@ from typing import Literal
 
 from tpuexp import UserError
 
+from ..column_types import ColumnTypes
 from ..options import ReadOptions
 
 
@@ -87,6 +88,8 @@ class FileScan:
     position: int = 0
     notes: dict[ReadNotice, tuple[int, int]] = field(default_factory=dict)
     """How often each thing occurred, and the first line on which it did."""
+    types: ColumnTypes = field(default_factory=dict)
+    """The reader of a typed format fills this in."""
 
     def note(self, notice: ReadNotice, line: int = 0, count: int = 1) -> None:
         earlier, first = self.notes.get(notice, (0, line))

@@ -84,7 +84,7 @@ def _check_is_text(text: str, line: int, name: str, encoding: str) -> None:
         line += text.count("\n", 0, at)
         raise UserError(
             f"{name} is not a table, or is damaged: line {line} holds binary data.",
-            "A table is CSV or other delimited text, Parquet, JSON Lines or xlsx.",
+            "A table is CSV or other delimited text, Parquet, Arrow, JSON Lines or xlsx.",
             "If it is text, name its encoding, such as problem.encoding=utf-16.",
         )
     if (at := text.find(_INVALID)) >= 0:

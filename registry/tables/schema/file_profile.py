@@ -25,10 +25,11 @@ from ..blocks import (
     regroup,
     row_sizes,
 )
+from ..column_types import ColumnTypes, holds_strings
 from ..formatting import format_array, format_table
 from ..names import abridge, unique_names
 from ..options import ReadOptions
-from ..parse.missing import mask_missing
+from ..parse.missing import marker_lookalikes, mask_missing
 from ..parse.numbers import cast_numbers, is_number
 from ..read.formats import detect_layouts, read_batches
 from ..read.scan import BadRow, EmptyFile, FileScan, Layout, ReadNotice
@@ -49,6 +50,8 @@ class ColumnStats:
     distinct: list[str] | None = field(default_factory=list)
     non_numbers: dict[str, str] | None = field(default_factory=dict)
     """The cells that are neither a number nor missing, each with the place of its first row."""
+    literals: list[str] = field(default_factory=list)
+    """Typed strings, such as `NA`, that would be missing values in a text file."""
 
     def update(self, cells: pa.Array, locate: Callable[[int], str], options: ReadOptions) -> None:
         if cells.type == pa.binary():
@@ -70,6 +73,7 @@ class ColumnStats:
             self.merge(ColumnStats(non_numbers=places))
 
     def merge(self, later: "ColumnStats") -> None:
+        self.literals = sorted({*self.literals, *later.literals})
         distinct = others = None
         if self.distinct is not None and later.distinct is not None:
             distinct = list(dict.fromkeys(self.distinct + later.distinct))
@@ -134,6 +138,7 @@ class FileProfile:
     sample: pa.Table
     origins: Integers
     """The index and the line of each row of the sample."""
+    types: ColumnTypes = field(default_factory=dict)
 
     @classmethod
     def empty(cls, notice: str) -> "FileProfile":
@@ -143,7 +148,8 @@ class FileProfile:
         stats = {name: vars(column) for name, column in self.stats.items()}
         facts = json.dumps([asdict(self.layout), self.rows, stats, self.notices])
         columns = [*self.origins.T, *self.sample.columns]
-        table = pa.table(columns, names=["index", "line", *self.stats], metadata={"facts": facts})
+        metadata = {"facts": facts, "types": pa.schema(self.types).serialize().to_pybytes()}
+        table = pa.table(columns, names=["index", "line", *self.stats], metadata=metadata)
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
@@ -157,7 +163,9 @@ class FileProfile:
         stats = {name: ColumnStats(**column) for name, column in columns.items()}
         origins = np.column_stack([table[0].to_numpy(), table[1].to_numpy()])
         sample = pa.table(table.columns[2:], names=list(stats))
-        return cls(Layout(**layout), rows, stats, notices, sample, origins)
+        schema = pa.ipc.read_schema(pa.py_buffer(table.schema.metadata[b"types"]))
+        types = {column.name: column.type for column in schema}
+        return cls(Layout(**layout), rows, stats, notices, sample, origins, types)
 
 
 def profile_file(scan: FileScan) -> FileProfile:
@@ -190,6 +198,8 @@ def _profile_with(scan: FileScan, layout: Layout) -> FileProfile:
         for name, cells in zip(rows.table.column_names, rows.table.columns, strict=True):
             scan.check_cancelled()
             stats.setdefault(name, ColumnStats()).update(cells, locate, scan.options)
+            if holds_strings(scan.types.get(name)):
+                stats[name].merge(ColumnStats(literals=marker_lookalikes(cells)))
         indices = np.arange(count, count + len(rows))
         sampler.add(rows.table, hash_indices(indices), np.column_stack([indices, rows.lines]))
         count += len(rows)
@@ -210,7 +220,9 @@ def _profile_with(scan: FileScan, layout: Layout) -> FileProfile:
             f"Columns of {scan.name} with no name or a repeated one are now: {abridge(kept)}."
         )
     sample, origins = sampler.result()
-    return FileProfile(layout, count, stats, notices, sample.select(list(stats)), origins)
+    return FileProfile(
+        layout, count, stats, notices, sample.select(list(stats)), origins, scan.types
+    )
 
 
 def _ends_in_totals(rows: RowBatch) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
@@ -47,9 +47,19 @@ def _typed(type_name: str, **settings: object) -> Inferred:
 class ColumnSample:
     """The sampled cells of one column, without the missing ones."""
 
-    def __init__(self, profile: TableProfile, name: str, options: ReadOptions) -> None:
+    def __init__(
+        self,
+        profile: TableProfile,
+        name: str,
+        options: ReadOptions,
+        literals: Sequence[str] | None = None,
+    ) -> None:
+        """`literals` are the values that only look missing. By default, the table's own."""
+        words = profile.stats[name].literals if literals is None else literals
+
         def present(cells: pa.Array, numeric: bool = False) -> pa.Array:
-            return mask_missing(cells, options, numeric=numeric).drop_null()
+            kept = () if numeric else words
+            return mask_missing(cells, options, numeric=numeric, literals=kept).drop_null()
 
         self.name, self._profile, self._rows = name, profile, len(profile.sample.table)
         self._cells = present(profile.sample.text(name))

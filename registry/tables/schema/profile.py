@@ -20,6 +20,7 @@ from tpuexp import Task, UserError
 
 from ...problems.row_splits import hash_indices
 from ..blocks import Block, Floats, Integers, check_width
+from ..column_types import ColumnTypes, common_type
 from ..names import abridge, match_columns
 from ..options import READ_KEYS, ReadOptions
 from ..read.formats import TableFile
@@ -28,7 +29,7 @@ from ..read.scan import FileScan
 from ..read.streams import file_version
 from .file_profile import ColumnStats, FileProfile, Sampler, profile_file
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _THREADS = min(os.cpu_count() or 1, 8)
 _MAX_NOTICES = 8
 
@@ -43,6 +44,8 @@ class TableProfile:
     fingerprint: str
     notices: list[str]
     stats: dict[str, ColumnStats]
+    types: ColumnTypes
+    """The type of each column that has one in all files."""
     sample: Block
     """All rows if they are few, and otherwise a uniform sample, as text and in order."""
     sample_weights: Floats
@@ -50,13 +53,18 @@ class TableProfile:
     sample_indices: Integers
     """Where each row of the sample is among the rows of all files."""
 
+    def type_notes(self, columns: Sequence[str]) -> dict[str, dict[str, str]]:
+        """Return the note from which the predictions of these columns get their types back."""
+        types = {name: str(self.types[name]) for name in columns if name in self.types}
+        return {"arrow_types": types} if types else {}
+
 
 def profile_table(path: str, options: ReadOptions, expected: Sequence[str] = ()) -> TableProfile:
     """Profile the files at a path. `expected` column names help to find the header, if present."""
     files = find_files(path)
     with ThreadPoolExecutor(_THREADS) as pool:  # each is a request, if the files are remote
         versions = tuple(pool.map(file_version, files))
-    keys = json.dumps({key: getattr(options, key) for key in READ_KEYS})
+    keys = json.dumps({key: getattr(options, key) for key in (*READ_KEYS, "data_rules")})
     return _profile_table(tuple(files), versions, keys, tuple(sorted(set(expected))))
 
 
@@ -135,7 +143,10 @@ class _Merger:
         if not profile.rows:
             return
         sources = self._match_columns(scan.name, profile)
-        file = TableFile(scan.path, scan.name, scan.options, profile.rows, profile.layout, sources)
+        types = {c: profile.types[own] for c, own in sources.items() if own in profile.types}
+        file = TableFile(
+            scan.path, scan.name, scan.options, profile.rows, profile.layout, sources, types
+        )
         for column, source in sources.items():
             stats = self._stats.setdefault(column, ColumnStats())
             stats.merge(profile.stats[source] if source else ColumnStats())
@@ -156,6 +167,7 @@ class _Merger:
         if (more := len(notices) - _MAX_NOTICES) > 1:
             notices = [*notices[:_MAX_NOTICES], f"And {more:,} more such notices."]
         separator = ";" if any(file.separator == ";" for file in files) else files[0].separator
+        types = {c: common_type(file.types.get(c) for file in files) for c in files[0].types}
 
         def locate(row: int) -> str:
             file = files[owners[row]]
@@ -168,6 +180,7 @@ class _Merger:
             fingerprint=fingerprint,
             notices=notices,
             stats=self._stats,
+            types={column: kind for column, kind in types.items() if kind is not None},
             sample=Block(sample, locate=locate, separator=separator),
             sample_weights=rows[owners] / np.bincount(owners)[owners],
             sample_indices=(np.cumsum(rows) - rows)[owners] + indices,
