@@ -1,5 +1,6 @@
-"""What every request passes through: authentication, size limits and Prometheus metrics."""
+"""What every request passes through: authentication, limits and Prometheus metrics."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -13,7 +14,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tpuexp.deploy.serving.protocol import RequestError
 
 _MAX_BUFFERED_BODIES = 64  # all bodies in memory may add up to this many of the largest size
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_ALWAYS_ADMITTED_BYTES = 64_000  # so that large uploads cannot shut out small requests
+_STALL_SECONDS = 10.0
+_MIN_BYTES_A_SECOND = 10_000
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -48,9 +56,31 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(body, status, _HEADERS.get(status), "application/json")
 
 
+def _with_deadline(receive: Receive) -> Receive:
+    """Give up on a body that stalls or trickles, since it holds memory that others need.
+
+    Waiting uses up its time, and data earns some back, but never more than it began with.
+    """
+    seconds_left = _STALL_SECONDS
+
+    async def receive_in_time() -> Message:
+        nonlocal seconds_left
+        asked = time.monotonic()
+        try:
+            async with asyncio.timeout(seconds_left):
+                message = await receive()
+        except TimeoutError:
+            raise RequestError("The body stopped arriving, or came too slowly.", 408) from None
+        earned = len(message.get("body", b"")) / _MIN_BYTES_A_SECOND
+        seconds_left = min(seconds_left - (time.monotonic() - asked) + earned, _STALL_SECONDS)
+        return message
+
+    return receive_in_time
+
+
 @dataclass
 class AuthMiddleware:
-    """Checks the token and the size of each request, and records its status and latency."""
+    """Checks each request's token, size and pace, and records its status and latency."""
 
     app: ASGIApp
     token: str | None
@@ -63,6 +93,7 @@ class AuthMiddleware:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         started, status, size = time.perf_counter(), 500, 0
+        receive = _with_deadline(receive)
 
         async def receive_limited() -> Message:
             nonlocal size
@@ -71,7 +102,8 @@ class AuthMiddleware:
             size += more
             self._buffered_bytes += more
             self._check_size(size)
-            if self._buffered_bytes > _MAX_BUFFERED_BODIES * self.max_body:
+            is_full = self._buffered_bytes > _MAX_BUFFERED_BODIES * self.max_body
+            if is_full and size > _ALWAYS_ADMITTED_BYTES:
                 raise RequestError("The server is receiving too much data. Try again shortly.", 503)
             return message
 
