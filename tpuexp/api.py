@@ -13,7 +13,7 @@ from tpuexp.catalog.feature import Direction
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.config.composition import Composition, compose, compose_one, compose_run
-from tpuexp.config.experiment import Experiment, check_batch_divides
+from tpuexp.config.experiment import Experiment, check_batch_divides, with_capped_batches
 from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.search import Search
@@ -205,8 +205,7 @@ def _check(composition: Composition, tpu: TpuType | None) -> None:
         from tpuexp.preflight.tpu_check import Preflight
 
         preflight = Preflight(experiment, tpu)
-        _check_inputs(composition)
-        preflight.run()
+        preflight.run(_check_inputs(composition)[0].examples)
         return
     experiment.trainer.check()
     prepared, _ = _check_inputs(composition)
@@ -214,6 +213,7 @@ def _check(composition: Composition, tpu: TpuType | None) -> None:
     trainer = experiment.trainer
     if trainer.host_group():
         if trainer.devices:
+            experiment = with_capped_batches(experiment, prepared.examples, trainer.devices)
             check_batch_divides(experiment, trainer.devices)
         trainer = find("trainer", "cpu")()
     elif trainer.role() != "alone":
@@ -221,4 +221,6 @@ def _check(composition: Composition, tpu: TpuType | None) -> None:
     hardware = runtime.connect(trainer)
     from tpuexp.training.session import Session
 
+    if not (experiment.trainer.host_group() and experiment.trainer.devices):
+        experiment = with_capped_batches(experiment, prepared.examples, hardware.replicas)
     Session(hardware).build(experiment, prepared)

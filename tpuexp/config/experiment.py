@@ -1,5 +1,6 @@
 """A validated experiment, and the checks that span its parts."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -14,10 +15,11 @@ from tpuexp.catalog.optimizer import Optimizer
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
-from tpuexp.config.keys import field_hints, leaf_hints
+from tpuexp.config.keys import field_hints, leaf_hints, merged
 from tpuexp.config.stages import Stage, check_initial_weights, check_stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, split_name, unknown_key, validate
 from tpuexp.core.errors import ConfigError, some
+from tpuexp.core.events import notify
 from tpuexp.typing import JsonObject
 
 ENTRY_KINDS = ("problem", "model", "trainer")
@@ -121,6 +123,34 @@ def _with_model_shape(model: object, hparams: HParams) -> object:
     if not isinstance(model, Mapping):
         return model
     return {k: hparams.model_shape.get(k) if v is None else v for k, v in model.items()}
+
+
+def with_capped_batches(
+    experiment: Experiment, examples: Mapping[str, int], replicas: int
+) -> Experiment:
+    """Return it with no batch larger than the training data needs, given each split's `examples`.
+
+    The rest of a larger batch would be padding. The config that a run saves keeps the given size.
+    """
+    problem, stages = experiment.problem, experiment.stages
+    if problem.data_rules == 1 and any(stage.hparams.reference_batch_size for stage in stages):
+        return experiment  # a stored run resumes at the learning rate that it began with
+    count = examples["train"] + (examples["validation"] if problem.train_on_validation else 0)
+    parts = replicas * experiment.trainer.accumulate
+    limit = math.ceil(count / parts) * parts
+    too_large = [stage for stage in stages if stage.hparams.batch_size > limit]
+    if not too_large:
+        return experiment
+    for key, size in {s.key("batch_size"): s.hparams.batch_size for s in too_large}.items():
+        notify(f"{key}={size} is capped at {limit}: there are {count:,} training examples.")
+    hparams = experiment.hparams
+    own = {s.name: {"batch_size": limit} for s in too_large if "batch_size" in s.own_keys}
+    capped = replace(
+        hparams,
+        batch_size=min(hparams.batch_size, limit),
+        stages=merged(hparams.stages or {}, own),
+    )
+    return replace(experiment, hparams=capped)
 
 
 def check_batch_divides(experiment: Experiment, replicas: int) -> None:

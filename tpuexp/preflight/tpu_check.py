@@ -1,9 +1,10 @@
 """Tells, on a machine with no TPU, whether an experiment will run on one."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tpuexp.catalog.trainer import Precision
-from tpuexp.config.experiment import Experiment, check_batch_divides
+from tpuexp.config.experiment import Experiment, check_batch_divides, with_capped_batches
 from tpuexp.config.stages import Stage
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, emit, notify
@@ -36,9 +37,10 @@ class Preflight:
             )
         check_batch_divides(experiment, self._replicas)
 
-    def run(self) -> None:
+    def run(self, examples: Mapping[str, int]) -> None:
         """Check each step that the run would compile. Its data must be in the cache by now."""
         notify(f"TPU: {self._tpu.describe()}")
+        self._experiment = with_capped_batches(self._experiment, examples, self._replicas)
         installed = Installed()
         has_compiler = installed.has_jax_for_tpu()
         uses_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))

@@ -119,16 +119,19 @@ def _starved_input(run: RunView) -> Advice | None:
     costly = [key for key in ("crop", "rotation", "color") if getattr(hparams.augment, key)]
     if "CPU" not in run.result.device:  # JAX and accelerators augment in the step
         costly = []
+    remedy, overrides = "", []
     if costly and hparams.unfreeze != "all" and not (hparams.fixed_views or hparams.augment.mixes):
         remedy, overrides = "cache a fixed number of views", ["hparams.augment.views=4"]
     elif costly:
         remedy, overrides = "augment less", [f"hparams.augment.{key}=0" for key in costly]
-    else:
-        remedy, overrides = "read larger batches", [f"hparams.batch_size={4 * hparams.batch_size}"]
+    elif (larger := 4 * hparams.batch_size) <= run.result.examples["train"]:
+        remedy, overrides = "read larger batches", [f"hparams.batch_size={larger}"]
+    remedies = f", keep the cache on a local disk, or {remedy}:"
     return Advice(
         "Starved input",
         f"The device waited for batches {waited / (waited + computed):.0%} of the training "
-        f"time. Give it more CPU cores, keep the cache on a local disk, or {remedy}:",
+        "time. Give it more CPU cores"
+        + (remedies if remedy else ", or keep the cache on a local disk."),
         tuple(overrides),
     )
 

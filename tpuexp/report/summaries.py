@@ -56,7 +56,8 @@ def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> N
 def show_advice(terminal: Terminal, advice: Sequence[Advice]) -> None:
     for piece in advice:
         terminal.paragraph(f"{piece.topic}: {piece.text}", "yellow")
-        terminal.line(f"  {shlex.join(piece.overrides)}", "cyan")
+        if piece.overrides:
+            terminal.line(f"  {shlex.join(piece.overrides)}", "cyan")
         terminal.line()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tpuexp.catalog.callback import Callback, TrainingRun
-from tpuexp.config.experiment import Experiment
+from tpuexp.config.experiment import Experiment, with_capped_batches
 from tpuexp.config.stages import Stage
 from tpuexp.core import interrupts
 from tpuexp.core.context import current_context, timed
@@ -53,7 +53,9 @@ class GradientLearner:
 
     def fit(self, data: Prepared, run: TrainingRun) -> Predictor:
         """Train from the start, or go on from the run's last checkpoint."""
-        session, experiment = self._session, self._experiment
+        session, replicas = self._session, self._session.hardware.replicas
+        experiment = with_capped_batches(self._experiment, data.examples, replicas)
+        self._experiment = experiment
         shared = SharedStages(self._shared_folder, experiment, data, session.hardware)
         start = self._find_start(RunFolder(run.folder), shared)
         session.build(experiment, data, start.stage)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from tpuexp.catalog.trainer import Hardware
-from tpuexp.config.experiment import Experiment
+from tpuexp.config.experiment import Experiment, with_capped_batches
 from tpuexp.core import interrupts
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.events import notify
@@ -83,6 +83,7 @@ def _follow_commands(
             case "join", []:
                 prepared = prepare()
                 _check_same_job(hardware, experiment, prepared)
+                experiment = with_capped_batches(experiment, prepared.examples, hardware.replicas)
                 session = Session(hardware)
                 notify("Training with the chief, which reports the results.")
             case "build", [first_stage]:
