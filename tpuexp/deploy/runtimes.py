@@ -10,6 +10,7 @@ import tensorflow as tf
 from tpuexp.catalog.feature import Features, Stored
 from tpuexp.network.saved import load_model, split_model
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training.engines.tf_convolutions import constant_kernels, convolution_kernels
 from tpuexp.typing import Array, Tensor
 
 Columns = Mapping[str, Sequence[Stored]]
@@ -56,7 +57,15 @@ class RunRuntime(Runtime):
         self._model = parts.generation_model or parts.train_model
 
     def scoring(self, parsed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(self._model([parsed[name] for name in self.features.inputs], training=False))
+        inputs = [parsed[name] for name in self.features.inputs]
+        with constant_kernels(self._model):
+            return dict(self._model(inputs, training=False))
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The variables that a trace of `scoring` reads. It holds the other weights itself."""
+        constant = set(map(id, convolution_kernels(self._model)))
+        return [v.value for v in self.full_model.variables if id(v) not in constant]
 
     def run(self, inputs: Arrays) -> Arrays:
         scores = self._traced(*(tf.constant(inputs[name]) for name in self.features.inputs))

@@ -12,6 +12,7 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.network.blocks import LayerCall
 from tpuexp.training.engines.factory import create_runner
 from tpuexp.training.engines.hosts import Hosts
+from tpuexp.typing import Tensor
 
 _MIN_CALLS = 30
 _MAX_CALLS = 2000
@@ -20,7 +21,16 @@ _MIN_SECONDS = 0.3  # so that a quick model is not judged by a few milliseconds
 
 def latency_ms(model: keras.Model, hardware: Hardware) -> float:
     """Return the median time of a prediction, with one example on each replica."""
-    run = create_runner(lambda x: model(x, training=False), hardware, model.variables)
+
+    def predict(inputs: Tensor) -> Tensor:
+        if hardware.kind != "cpu" or hardware.jax_devices:
+            return model(inputs, training=False)
+        from tpuexp.training.engines.tf_convolutions import constant_kernels
+
+        with constant_kernels(model):  # as `serve` and an export run it
+            return model(inputs, training=False)
+
+    run = create_runner(predict, hardware, model.variables)
     hosts = Hosts.of(hardware).count
     inputs = keras.tree.map_structure(
         lambda x: keras.ops.zeros((hardware.replicas // hosts, *x.shape[1:]), x.dtype), model.input

@@ -52,6 +52,8 @@ class DataLoaders:
         # A TensorFlow replica mixes its own examples, and one alone would have no partner.
         has_one_each = stage.hparams.batch_size == hardware.replicas and not hardware.jax_devices
         self._trains_in_step = self._in_step and not (has_one_each and stage.hparams.augment.mixes)
+        # Scores do not depend on the batch size, and a CPU may convolve one example very slowly.
+        self._scoring_batch_size = max(stage.hparams.batch_size, 2 * hardware.replicas)
         self._hparams, self._frozen, self._pipelines = stage.hparams, frozen, pipelines
         self._splits = {
             name: replace(split, image_size=stage.image_size)
@@ -86,7 +88,7 @@ class DataLoaders:
         )
 
     def evaluation(self, name: str) -> FlippedBatches:
-        size, where = self._hparams.batch_size, (self._in_step, self._hosts.share)
+        size, where = self._scoring_batch_size, (self._in_step, self._hosts.share)
         return FlippedBatches(
             [
                 self._pipelines.get(EvaluationBatches, self._split(name, view), size, view, *where)

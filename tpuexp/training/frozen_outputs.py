@@ -166,7 +166,8 @@ class FrozenOutputs:
             real = len(batch.ids)
             inputs = {name: batch.tensors["inputs"][name] for name in self._inputs}
             if not self._needs_full_batches:
-                inputs = {name: values[:real] for name, values in inputs.items()}
+                # At least two, since a CPU may convolve one example very slowly.
+                inputs = {name: values[: max(real, 2)] for name, values in inputs.items()}
             results = self._runner(inputs)
             task.advance(real)
             for row in range(real):

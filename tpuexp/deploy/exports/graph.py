@@ -64,7 +64,7 @@ def network_function(
 def weights_module(source: RunRuntime) -> tf.Module:
     """Hold only the weights, since `tf.saved_model.save` would trace every Keras layer."""
     module = tf.Module()
-    module.weights = [variable.value for variable in source.full_model.variables]
+    module.weights = source.variables
     return module
 
 

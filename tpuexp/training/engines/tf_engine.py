@@ -19,6 +19,7 @@ from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training.engines.base import BatchSource, Engine, Runner
 from tpuexp.training.engines.factory import create_runner
+from tpuexp.training.engines.tf_convolutions import convolution_kernels, doubled
 from tpuexp.training.engines.tf_replicas import run_on_replicas, stream_for, synchronize_layers
 from tpuexp.training.objective import Objective
 from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState
@@ -44,6 +45,8 @@ class TensorFlowEngine(Engine):
         # Off a TPU, neither XLA nor a loop in the step can hold an exchange between replicas.
         self._unrolls_micro_batches = hardware.replicas > 1 and hardware.kind != "tpu"
         layers_exchange = hardware.replicas > 1 and synchronize_layers(self._model)
+        models = self._model, *objective.parts.frozen.values()
+        self._convolves_on_cpu = hardware.kind == "cpu" and any(map(convolution_kernels, models))
         self._step, self._gradients = self._step_and_record_loss, self._replica_gradients
         if hardware.replicas == 1 and _needs_jit(hardware):
             self._step = _traced(self._step_and_record_loss, xla=True)
@@ -191,6 +194,8 @@ class TensorFlowEngine(Engine):
         return list(sums)
 
     def _micro_batch_gradients(self, batch: Batch, smoothing: Tensor) -> list[Tensor]:
+        if self._convolves_on_cpu and next(iter(batch["weights"].values())).shape[0] == 1:
+            batch = doubled(batch)
         inputs = self._objective.apply_frozen(batch["inputs"])
         shares = self._hardware.replicas * self._micro_batches
         with tf.GradientTape() as tape:
