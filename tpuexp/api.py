@@ -27,7 +27,9 @@ from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import open_source, resolve_auto
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.runs.channel import serving
+from tpuexp.runs.damage import has_lost_model
 from tpuexp.runs.folder import output_folder
+from tpuexp.runs.overwriting import check_out
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
@@ -186,6 +188,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
             notices.append(event.text)
 
     folder.check_is_ours()
+    check_out(folder, [experiment])
     with folder.locked():
         with listening(keep):
             prepared, goal = _check_inputs(composition)
@@ -193,6 +196,8 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
         digest = folder.manifest["data"]["digest"] if is_same_data else prepared.digest
         folder.check_same(experiment, digest)
         earlier = folder.read_result()
+        if earlier and earlier.status == "complete" and has_lost_model(folder):
+            earlier = None
         if earlier and earlier.status in ("complete", "diverged"):
             notify(f"{out} has ended already, so nothing is trained.")
             return earlier

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zipfile
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -121,6 +122,10 @@ class Backbone(Model):
         return network
 
     def _load_saved(self) -> keras.Model:
+        if self.weights.endswith(".keras") and not zipfile.is_zipfile(self.weights):
+            raise ConfigError(  # Keras would say that the file is not found
+                f"{self.weights} is damaged or cut short.", "Copy it again.", key="model.weights"
+            )
         try:
             network = keras.saving.load_model(self.weights, compile=False, safe_mode=True)
             (given,), (result,) = network.inputs, network.outputs

@@ -52,6 +52,8 @@ _SPLIT_WORDS = {
 class Images(Problem):
     """Your photos: a folder for each class, or a zip or tar of such folders."""
 
+    reads_any_file = False
+
     path: Annotated[str, Location()]
     image_size: ImageSize = DEFAULT_SIZE
     resize: Resize = "crop"
@@ -76,6 +78,8 @@ class Images(Problem):
 @register("audio")
 class Recordings(Problem):
     """Your recordings: a folder for each class, or a zip or tar of such folders."""
+
+    reads_any_file = False
 
     path: Annotated[str, Location()]
 

@@ -17,6 +17,8 @@ _WHITE = 16
 class Digits(Problem):
     """scikit-learn's 1,797 handwritten digits, 8 pixels a side. Needs no download."""
 
+    reads_any_file = False
+
     def open(self) -> Source:
         features = Features(
             inputs={"image": Image(size=8, channels=1)},

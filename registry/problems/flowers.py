@@ -43,6 +43,8 @@ _FOLDERS = {"train": ("train",), "validation": ("val", "validation"), "test": ("
 class Flowers(Problem):
     """Kaggle's Petals to the Metal, TensorFlow's flower_photos, or your own class folders."""
 
+    reads_any_file = False
+
     path: Annotated[str, Location()] | None = None
     url: Annotated[str, Location()] = _PHOTOS_URL
     image_size: ImageSize | None = None  # that of the Petals folder, or else 224

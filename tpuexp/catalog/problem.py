@@ -78,6 +78,8 @@ class Problem(Entry):
     """The fields that do not change the validation examples. None stands for all that it adds."""
     reading_keys: ClassVar[tuple[str, ...]] = ()
     """The fields that say how a file is read, which `predict` and `evaluate` may change."""
+    reads_any_file: ClassVar[bool] = True
+    """Whether any file in a folder of its data is read, so that no command may write one there."""
     infers_last: ClassVar[bool] = False
     """Whether its `infer` takes any path, so that `tpuexp init` must ask the others first."""
 

@@ -12,7 +12,7 @@ from tpuexp.cli.arguments import Parser, bounded, matching, split_trainer_argume
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.data.inventory import in_use
-from tpuexp.deploy.compression.planning import Compression
+from tpuexp.deploy.compression.planning import PLANNING_FILES, Compression
 from tpuexp.deploy.exports import exporting
 from tpuexp.deploy.exports.exporting import TITLES
 from tpuexp.deploy.exports.metadata import metadata_file
@@ -20,6 +20,7 @@ from tpuexp.report.formatting import format_ms, format_number, format_size
 from tpuexp.report.summaries import display_path, show_saved
 from tpuexp.report.terminal import Terminal, open_terminal
 from tpuexp.runs.folder import output_folder, readable_folder
+from tpuexp.runs.overwriting import check_destination, check_out, inputs_in
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 from tpuexp.typing import JsonObject
@@ -49,7 +50,11 @@ def export(parser: Parser, arguments: list[str]) -> None:
     options = parser.parse(arguments)
     if options.quantize and options.format != "litert":
         raise UserError("--quantize only works with --format litert.")
-    run, path = open_run(readable_folder(options.run)), Path(options.output).expanduser().resolve()
+    folder, path = readable_folder(options.run), Path(options.output).expanduser().resolve()
+    run = open_run(folder)
+    inputs = [*inputs_in(folder), *inputs_in(run.path)]
+    for written in [path] if options.format == "savedmodel" else [path, metadata_file(path)]:
+        check_destination(written, inputs)
     with open_terminal() as terminal, in_use():
         old, new, agreement = exporting.export(run, options.format, options.quantize, path)
         # Compare the run's own metric, and the first metric of each output.
@@ -97,6 +102,7 @@ def compress(parser: Parser, arguments: list[str]) -> None:
     request = _compression_request(options)
     source = open_run(readable_folder(options.run))
     with open_terminal() as terminal, in_use(), output_folder(options.output, "") as path:
+        _check_compression_out(RunFolder(path), source)
         compression = Compression(source, RunFolder(path), request, options.overrides)
         ended = api.run(compression.overrides())
         assert ended  # only a job of several tasks can return None
@@ -110,6 +116,14 @@ def compress(parser: Parser, arguments: list[str]) -> None:
             rows.append(_cost_row(title, show, old[key], new[key]))
         _show_changes(terminal, "before", "after", rows)
         show_saved(terminal, path)
+
+
+def _check_compression_out(out: RunFolder, source: RunFolder) -> None:
+    """Check before planning, which writes to the folder before the run starts."""
+    if not out.is_started:
+        check_out(out, [source.experiment()], "-o")
+        for name in PLANNING_FILES:
+            check_destination(out.path / name, inputs_in(source.path))
 
 
 def _compression_request(options: argparse.Namespace) -> JsonObject:

@@ -18,6 +18,7 @@ from tpuexp.data.sources import declared_features
 from tpuexp.importers.files import format_experiment, import_file
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.report.terminal import open_terminal, print_error
+from tpuexp.runs.overwriting import check_stdout
 from tpuexp.typing import JsonObject
 
 _NO_INFERENCE = getattr_static(Problem, "infer")
@@ -35,6 +36,7 @@ def init(parser: Parser, arguments: list[str]) -> None:
     target = "the column to predict; repeat the flag for several"
     parser.add_argument("--target", action="append", metavar="COLUMN", help=target)
     options = parser.parse(arguments)
+    check_stdout(options.data)
     values = {"path": options.data, **parse_problem_values(options.overrides)}
     if options.target:
         values["target"] = options.target if len(options.target) > 1 else options.target[0]
@@ -85,6 +87,7 @@ def import_config(parser: Parser, arguments: list[str]) -> None:
         help="the tpuexp key for a tuning parameter, or the tpuexp name for a metric",
     )
     options = parser.parse(arguments)
+    check_stdout(str(options.file))
     values = parse_problem_values(options.overrides)
     draft = import_file(options.file.expanduser(), dict(options.map))
     draft.override_problem(values)

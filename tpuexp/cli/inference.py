@@ -40,7 +40,7 @@ def predict(parser: Parser, arguments: list[str]) -> None:
     options = parser.parse(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
     with open_terminal() as terminal, in_use():
-        members = _open_members(options, labelled=False)
+        members = _open_members(options, labelled=False, output=file)
         file.parent.mkdir(parents=True, exist_ok=True)
         inference.predict(
             members, file, probabilities=options.probabilities, verbatim=options.verbatim
@@ -70,7 +70,9 @@ def _add_data_arguments(parser: Parser, default_split: str) -> None:
     parser.set_defaults(default_split=default_split)
 
 
-def _open_members(options: argparse.Namespace, *, labelled: bool) -> list[Member]:
+def _open_members(
+    options: argparse.Namespace, *, labelled: bool, output: Path | None = None
+) -> list[Member]:
     # argparse cannot tell `trainer=cpu` from RUN or DATA, so the positions are assigned again.
     given = [word for word in (options.run, options.data, *options.overrides) if word is not None]
     trainer, (run, *others) = split_trainer_arguments(given)
@@ -82,5 +84,12 @@ def _open_members(options: argparse.Namespace, *, labelled: bool) -> list[Member
     reading = parse_problem_values(others[1:])
     split, average = split or options.default_split, options.average
     return members_for(
-        run, data, split, labelled=labelled, average=average, reading=reading, trainer=trainer
+        run,
+        data,
+        split,
+        labelled=labelled,
+        average=average,
+        reading=reading,
+        trainer=trainer,
+        output=output,
     )

@@ -21,6 +21,7 @@ from tpuexp.report.page.render import advice_for, is_report, render_page
 from tpuexp.report.summaries import display_path, show_advice
 from tpuexp.report.terminal import open_terminal
 from tpuexp.runs.folder import readable_folder
+from tpuexp.runs.overwriting import check_destination, inputs_in
 
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 5.0
@@ -38,6 +39,7 @@ def report(parser: Parser, arguments: list[str]) -> None:
     file = Path(options.output).expanduser().absolute() if options.output else home / "report.html"
     if file.exists() and not is_report(file):
         raise UserError(f"{file} is not a report, and would be overwritten.", "Choose another -o.")
+    check_destination(file, [given for folder in folders for given in inputs_in(folder)])
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(file, page)

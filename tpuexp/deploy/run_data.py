@@ -1,6 +1,7 @@
 """Loads the examples for a trained run: one of its own splits, or new data."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.core.errors import UserError
@@ -10,9 +11,12 @@ from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.placement import trainer_for
 from tpuexp.runs.folder import readable_folder
+from tpuexp.runs.overwriting import Input, check_destination, inputs_in
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_best_runs, open_run
 from tpuexp.typing import JsonObject
+
+_BYTES_LOOKED_AT = 1024
 
 
 def members_for(
@@ -24,12 +28,18 @@ def members_for(
     average: int = 1,
     reading: JsonObject | None = None,
     trainer: JsonObject | None = None,
+    output: Path | None = None,
 ) -> list[Member]:
-    """Open a run, or a sweep's best few, each with `data` or else with its own `split`."""
+    """Open a run, or a sweep's best few, each with `data` or else with its own `split`.
+
+    `output` is the file that the caller will write, which must be none of those that are read.
+    """
     if average < 1:
         raise UserError("The number of models to average must be 1 or more.")
     folder = readable_folder(location, with_trials=average > 1)
     runs = open_best_runs(folder, average) if average > 1 else [open_run(folder)]
+    if output:
+        _check_output(output, folder, runs[0], data)
     chosen = trainer_for(runs[0], trainer)
     chosen.check()
     if len(runs) > 1:
@@ -38,6 +48,22 @@ def members_for(
         return [Member(run, own_split(run, split), chosen) for run in runs]
     reading = reading or {}
     return [Member(run, new_split(run, data, reading, labelled=labelled), chosen) for run in runs]
+
+
+def _check_output(file: Path, folder: Path, run: RunFolder, data: str | None) -> None:
+    inputs = [*inputs_in(folder), *inputs_in(run.path)]
+    if data:
+        reads_any_file = run.experiment().problem.reads_any_file
+        inputs.insert(0, Input(data, "the data to predict", reads_any_file, is_read_again=False))
+    check_destination(file, inputs)
+    # A photo or a recording that the data names may lie anywhere, under any name.
+    if file.is_file():
+        with file.open("rb") as content:
+            start = content.read(_BYTES_LOOKED_AT)
+        if b"\0" in start and not start.startswith(b"PAR1"):
+            raise UserError(
+                f"{file} is not a table, and would be overwritten.", "Choose another -o."
+            )
 
 
 def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:

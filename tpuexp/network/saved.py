@@ -22,6 +22,7 @@ from tpuexp.network.network import (
     make_parts,
     scores_layer_name,
 )
+from tpuexp.runs.damage import check_model
 from tpuexp.typing import Array, JsonObject
 
 _CONFIG = "config.json"
@@ -33,6 +34,7 @@ def load_model(
     path: Path, model: Model, features: Features, *, float32: bool = False
 ) -> keras.Model:
     """Load a run's model. With `float32` it computes in float32, however it was trained."""
+    check_model(path)  # Keras would say that the file is not found
     try:
         with in_float32(path) if float32 else nullcontext(path) as file:
             layers = custom_layers(model, features)

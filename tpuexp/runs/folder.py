@@ -14,14 +14,16 @@ from typing import ClassVar
 
 from tpuexp.config.yaml_files import read_yaml, to_dict, to_yaml
 from tpuexp.core import atomic
-from tpuexp.core.errors import UserError, disk_full, some
+from tpuexp.core.errors import ConfigError, UserError, disk_full, some
 from tpuexp.runs.remote.staging import download_folder, staged_folder
 from tpuexp.runs.result import FORMAT
 from tpuexp.typing import JsonObject
 
+RESTORE = "Restore it from a copy, or make it again in another folder."
 _DIFFERENCES_SHOWN = 6
+_CONFIG_KEYS = ("problem", "model", "hparams", "trainer", "seed")
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
-_OUR_NAMES = (
+OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
     *("checkpoints", "trials.csv", "study.db", "best", "trials", "studies", "workers"),
     *("report.html", "findings.json", "standings.json"),
@@ -54,7 +56,15 @@ class Folder:
         atomic.write_text(self.path / "config.yaml", to_yaml(config))
 
     def read_config(self) -> JsonObject:
-        config = to_dict(read_yaml(self.path / "config.yaml"), resolve=True)
+        file = self.path / "config.yaml"
+        try:
+            config = to_dict(read_yaml(file), resolve=True)
+        except ConfigError as error:
+            raise UserError(f"{file} is damaged.", error.args[0], RESTORE) from error
+        # Defaults would take the place of what a file that was cut short has lost.
+        lost = [key for key in _CONFIG_KEYS if config.get(key) is None]
+        if lost and "studies" not in self.manifest:
+            raise UserError(f"{file} is damaged: it has no {some(lost)}.", RESTORE)
         if "problem" in config:
             config["problem"].setdefault("data_rules", 1)  # it was written before the key existed
         return config
@@ -76,7 +86,7 @@ class Folder:
                     f"{self.path} holds a {kind}, and this command makes a {self.kind}.",
                     "Choose another out=.",
                 )
-        elif clashes := [name for name in _OUR_NAMES if os.path.lexists(self.path / name)]:
+        elif clashes := [name for name in OUR_NAMES if os.path.lexists(self.path / name)]:
             raise UserError(
                 f"{self.path} is not tpuexp's, and its {some(clashes)} would be overwritten.",
                 "Choose another out=.",
@@ -108,7 +118,7 @@ def output_folder(out: str | None, name: str) -> Iterator[Path]:
     For a URL it is a local copy, whose changes are uploaded.
     """
     if out and "://" in out:
-        with staged_folder(out, _OUR_NAMES) as local_copy:
+        with staged_folder(out, OUR_NAMES) as local_copy:
             yield local_copy
         return
     path = Path(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}").absolute()
@@ -139,7 +149,7 @@ def readable_folder(location: str, *, with_trials: bool = False) -> Path:
     left_out = ["checkpoints", "tensorboard", "workers"]
     if not with_trials:
         left_out.append("trials")
-    return download_folder(location, _OUR_NAMES, left_out)
+    return download_folder(location, OUR_NAMES, left_out)
 
 
 def _make_writable(path: Path, *, is_named: bool) -> Path:
@@ -167,7 +177,7 @@ def read_json(path: Path) -> JsonObject:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or was not written by tpuexp.") from error
+        raise UserError(f"{path} is damaged, or was not written by tpuexp.", RESTORE) from error
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, from a newer tpuexp. Upgrade to read it.")
     return dict(content)

@@ -11,7 +11,7 @@ from tpuexp.catalog.feature import Features, features_from_config
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
-from tpuexp.runs.folder import Folder
+from tpuexp.runs.folder import RESTORE, Folder
 from tpuexp.runs.identity import check_plugins, content_digests, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult
 from tpuexp.typing import JsonObject
@@ -69,7 +69,7 @@ class RunFolder(Folder):
         except FileNotFoundError:
             return []
         except ValueError as error:
-            raise UserError(f"{file} is damaged.") from error
+            raise UserError(f"{file} is damaged.", RESTORE) from error
 
     def write_error_analysis(self, outputs: JsonObject) -> None:
         content = json.dumps({"format": FORMAT, "outputs": outputs}, allow_nan=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
+from tpuexp.runs.damage import check_model, is_damaged, set_aside_if_damaged
 from tpuexp.runs.folder import Folder, kind_of, read_json
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
@@ -65,6 +66,17 @@ class SweepFolder(Folder):
                 elif item.name != "seeds":
                     shutil.copytree(item, scratch / item.name)
 
+    def set_aside_damaged_models(self) -> None:
+        """Let a resumed sweep copy `best/` again, or refuse if no whole copy of it is left."""
+        sweeps = [self, *(SweepFolder(path) for path in self.path.glob("studies/*"))]
+        runs = [sweep.trial(*run) for sweep in sweeps for run in sweep.started_runs()]
+        for best in (sweep.best for sweep in sweeps if is_damaged(sweep.best.model_file)):
+            copies = (run.model_file for run in runs if run.read_result() == best.read_result())
+            if not any(file.is_file() and not is_damaged(file) for file in copies):
+                check_model(best.model_file)
+        for run in (*runs, *(sweep.best for sweep in sweeps)):
+            set_aside_if_damaged(run)
+
     def drop_best(self) -> None:
         atomic.remove(self.best.path)
 
@@ -111,6 +123,7 @@ def open_run(path: Path) -> RunFolder:
             f"{run.path} has no model.keras; of a sweep's trials, only the best few keep one.",
             f"This trains it again: tpuexp experiment={run.path / 'config.yaml'}",
         )
+    check_model(run.model_file)
     return run
 
 

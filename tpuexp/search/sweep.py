@@ -11,6 +11,7 @@ from tpuexp.data.inventory import in_use
 from tpuexp.data.prepare import DataContext
 from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import output_folder
+from tpuexp.runs.overwriting import check_out
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.cluster.launching import ClusterSweep
 from tpuexp.search.cluster.pool import Cluster, connected
@@ -63,7 +64,9 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
     with in_use(), output_folder(plans[0].composition.out, name) as out, serving(out):
         result = SweepResult(SweepFolder(out))
         result.folder.check_is_ours()
+        check_out(result.folder, [plan.experiment for plan in plans])
         check_same_studies(result.folder, plans)
+        result.folder.set_aside_damaged_models()
         try:
             launcher = plans[0].composition.launcher
             with connected(launcher) if launcher else nullcontext() as cluster:

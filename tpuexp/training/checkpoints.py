@@ -2,14 +2,13 @@
 
 import io
 import json
-import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from tpuexp.core import atomic
+from tpuexp.core import atomic, zip_files
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.events import notify
 from tpuexp.training.engines.hosts import Hosts
@@ -55,7 +54,7 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
             content = file.read_bytes()
         except OSError as error:  # this may be temporary, so it does not count as damage
             raise UserError(f"Cannot read the checkpoint {file}: {error.strerror}.") from error
-        if _is_intact(content):
+        if zip_files.is_intact(content):
             return _deserialize(content, str(file))
         aside = file.replace(file.with_suffix(".damaged"))
         notify(
@@ -125,18 +124,6 @@ def _deserialize(content: bytes, origin: str) -> Checkpoint:
             f"The checkpoint {origin} is intact, but not understood: {first_line(error)}",
             "Resume with the tpuexp that wrote it, or move it away to go back to before it.",
         ) from error
-
-
-def _is_intact(content: bytes) -> bool:
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            # NumPy writes no comments. A damaged length turns the later entries into one.
-            has_lost_entries = any(entry.comment for entry in archive.infolist())
-            return not has_lost_entries and archive.testzip() is None
-    except MemoryError:
-        raise
-    except Exception:  # which error damage raises depends on where it is
-        return False
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -22,6 +22,7 @@ from tpuexp.typing import JsonObject
 
 _RECORD = "compression.json"
 _INITIAL_WEIGHTS = "initial.keras"
+PLANNING_FILES = (_RECORD, _INITIAL_WEIGHTS)
 _FINE_TUNING_RATE = 0.0002  # that of hparams=fine_tune_all
 _MIN_EPOCHS = 3
 

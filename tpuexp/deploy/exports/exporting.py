@@ -73,7 +73,8 @@ def export(
 
 
 def load(path: Path, metadata: ExportMetadata, features: Features) -> "Runtime":
-    with _as_user_error(f"Cannot load {path}"), _silenced():
+    hint = "It may be damaged or cut short. Copy it again, or export the run again."
+    with _as_user_error(f"Cannot load {path}", hint), _silenced():
         loaded: Runtime = _format_module(metadata.export).LoadedModel(path, metadata, features)
     return loaded
 
