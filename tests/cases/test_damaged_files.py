@@ -51,8 +51,7 @@ def test_another_file_that_is_cut_short_is_called_damaged(quick_run, name):
 
 
 @pytest.mark.slow
-@pytest.mark.forks
-def test_a_sweep_copies_its_damaged_best_model_again_or_says_that_it_cannot():
+def test_a_sweep_copies_its_damaged_best_model_again_or_says_that_it_cannot(worker_thread):
     sweep = *QUICK, "hparams.learning_rate=0.001,0.01", "-m", "out=sweep"
     tpuexp(*sweep).succeeded()
     whole = Path("sweep/best/model.keras").read_bytes()

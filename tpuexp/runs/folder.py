@@ -21,7 +21,6 @@ from tpuexp.typing import JsonObject
 
 RESTORE = "Restore it from a copy, or make it again in another folder."
 _DIFFERENCES_SHOWN = 6
-_CONFIG_KEYS = ("problem", "model", "hparams", "trainer", "seed")
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
 OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
@@ -61,10 +60,6 @@ class Folder:
             config = to_dict(read_yaml(file), resolve=True)
         except ConfigError as error:
             raise UserError(f"{file} is damaged.", error.args[0], RESTORE) from error
-        # Defaults would take the place of what a file that was cut short has lost.
-        lost = [key for key in _CONFIG_KEYS if config.get(key) is None]
-        if lost and "studies" not in self.manifest:
-            raise UserError(f"{file} is damaged: it has no {some(lost)}.", RESTORE)
         if "problem" in config:
             config["problem"].setdefault("data_rules", 1)  # it was written before the key existed
         return config

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,7 +11,7 @@ from filelock import FileLock, Timeout
 from tpuexp.catalog.feature import Features, features_from_config
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
-from tpuexp.core.errors import UserError
+from tpuexp.core.errors import UserError, some
 from tpuexp.runs.folder import RESTORE, Folder
 from tpuexp.runs.identity import check_plugins, content_digests, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult
@@ -41,7 +42,12 @@ class RunFolder(Folder):
 
     def experiment(self) -> Experiment:
         check_plugins(self.manifest["plugins"], self.path)
-        return Experiment.from_config(self.read_config())
+        config = self.read_config()
+        # Defaults would take the place of what a file that was cut short has lost.
+        if lost := [key.name for key in fields(Experiment) if config.get(key.name) is None]:
+            file = self.path / "config.yaml"
+            raise UserError(f"{file} is damaged: it has no {some(lost)}.", RESTORE)
+        return Experiment.from_config(config)
 
     def features(self) -> Features:
         check_plugins(self.manifest["plugins"], self.path)
