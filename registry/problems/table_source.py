@@ -187,6 +187,8 @@ class OpenTable:
             by = column if split == "stratified" and column else target
             kind = output.base_type if by == target else self._type_of(by)
             splitter = splitting.stratified(by, kind, parser, fractions, seed)
+            if self._problem.data_rules > 1 and kind != "number" and split != "column":
+                splitter = splitting.with_rare_classes(splitter, profile, by, parser, fractions)
             how = f"stratified by {by}"
         else:
             splitter, how = splitting.at_random(fractions, seed), "split at random"

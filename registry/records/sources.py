@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tpuexp.typing import Array, JsonObject
 
 from ..features.vocabulary import as_text
 from ..problems.fingerprints import fingerprint
+from ..problems.rare_classes import DrawnBlock, RareClasses, may_lack_a_class
 from ..problems.row_splits import draw_splits, fractions_of, hash_name, unused_fractions
 from .files import Record, Values, record_files, require_keys, sample_records, size_of
 
@@ -31,6 +33,7 @@ _POSITION_ID = ("record",)
 _BLOCK_RECORDS, _BLOCK_BYTES = 8192, 32_000_000
 # Stands in for the unknown count of earlier files' rows, so that rounding evens out over files.
 _ROWS_PER_FILE = 1_000_003
+_BYTES_READ_TWICE = 200_000_000
 _NUMBERS, _ANY = (int, float), (bytes, int, float)
 _NOUNS = {bytes: "string", int: "integer", float: "float"}
 # For each feature type: the values that it takes alone, those in a list, and that in words.
@@ -75,14 +78,19 @@ def open_records(
     if any(fractions.values()):
         description += f", stratified by {by}" if by else ", split at random"
     reader, splitter = _Reader(features, features.all), _Splitter(fractions, problem.split_seed, by)
+
+    def parts() -> dict[str, list[Part]]:
+        rare = _rare_classes(features, files["train"], splitter) if problem.data_rules > 1 else None
+        return {
+            split: reader.parts(own, replace(splitter, rare=rare) if split == "train" else None)
+            for split, own in files.items()
+        }
+
     return Source(
         description=description,
         fingerprint=" ".join(f"{split} {fingerprint(own)}" for split, own in files.items()),
         features=features,
-        parts=lambda: {
-            split: reader.parts(own, splitter if split == "train" else None)
-            for split, own in files.items()
-        },
+        parts=parts,
         warnings=unused_fractions(problem, [split for split in files if split != "train"]),
     )
 
@@ -108,8 +116,9 @@ class _Splitter:
     fractions: Mapping[str, float]
     seed: int
     by: str | None
+    rare: RareClasses | None = None
 
-    def splits(self, rows: Rows, start: int) -> Array:
+    def splits(self, rows: Rows, file: Path, start: int) -> Array:
         count = len(rows.ids)
         strata: Array = np.zeros(count)
         if self.by:
@@ -118,7 +127,28 @@ class _Splitter:
             # The first of a stratum is always trained on. In block after block, that would keep
             # rare classes out of validation, so from the second on each row is its own stratum.
             strata = strata + [hash_name(str(start + row), self.seed) for row in range(count)]
-        return draw_splits(start, strata, self.fractions, self.seed)
+        splits = draw_splits(start, strata, self.fractions, self.seed)
+        return self.rare.corrected((file, start), splits) if self.rare else splits
+
+
+def _rare_classes(features: Features, files: Sequence[Path], draw: _Splitter) -> RareClasses | None:
+    """It costs a second reading, so large files get it only if a sample shows a rare class."""
+    if (by := draw.by) is None or not any(draw.fractions.values()):
+        return None
+    if sum(file.stat().st_size for file in files) > _BYTES_READ_TWICE:
+        sampled = (tuple(record.get(by, ())) or None for record in sample_records(files))
+        if not may_lack_a_class(sampled, draw.fractions, files=1):
+            return None
+
+    def read() -> Iterator[DrawnBlock]:
+        parts = _Reader(features, {by: features.outputs[by]}).parts(files, draw)
+        for position, (file, part) in enumerate(zip(files, parts, strict=True)):
+            start = position * _ROWS_PER_FILE
+            for rows in cast(Iterator[Rows], part.read()):
+                yield DrawnBlock((file, start), rows.columns[by], rows.splits)
+                start += len(rows.ids)
+
+    return RareClasses(read, draw.fractions)
 
 
 @dataclass(frozen=True)
@@ -136,7 +166,7 @@ class _Reader:
         for block in _blocks(file):
             ids = [self._id(record, f"{file.name}:{number}") for number, record in block]
             rows = Rows(ids, {key: self._column(key, block, file) for key in self.read})
-            yield replace(rows, splits=splitter.splits(rows, start)) if splitter else rows
+            yield replace(rows, splits=splitter.splits(rows, file, start)) if splitter else rows
             start += len(block)
 
     def _id(self, record: Record, place: str) -> str:

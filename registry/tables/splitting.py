@@ -1,6 +1,7 @@
 """The ways to split a table's rows into training, validation and test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ from tpuexp import ConfigError, UserError
 from tpuexp.typing import Array
 
 from ..features.vocabulary import canonical
+from ..problems.rare_classes import DrawnBlock, RareClasses, may_lack_a_class
 from ..problems.row_splits import Fractions, draw_splits, hash_name, split_boundaries, splits_by_key
 from .blocks import Block, Floats
 from .parse.values import ColumnParser
@@ -40,6 +42,30 @@ def stratified(
         return draw_splits(start, coded.indices.fill_null(-1).to_numpy(), fractions, seed)
 
     return split
+
+
+def with_rare_classes(
+    draw: Splitter, profile: TableProfile, column: str, parser: ColumnParser, fractions: Fractions
+) -> Splitter:
+    """Correct a stratified draw, so that every split has each class that has enough rows."""
+
+    def labels_of(block: Block) -> list[str | None]:
+        return list(parser.values(block, column, "category").to_pylist())
+
+    def read() -> Iterator[DrawnBlock]:
+        starts = accumulate((file.rows for file in profile.files), initial=0)
+        for file, first in zip(profile.files, starts, strict=False):
+            for block in file.blocks():
+                start = first + block.start
+                yield DrawnBlock(start, labels_of(block), draw(block, start))
+
+    # A sample of a large table may miss a class. Only the few distinct values are known in full.
+    sampled, known = profile.sample.text(column).unique(), profile.stats[column].distinct
+    has_all = known is None or len(sampled.drop_null()) >= len(known)
+    if has_all and not may_lack_a_class(labels_of(profile.sample), fractions, len(profile.files)):
+        return draw
+    rare = RareClasses(read, fractions)
+    return lambda block, start: rare.corrected(start, draw(block, start))
 
 
 def by_time(
