@@ -55,7 +55,7 @@ class _RunningTotals:
 
 
 def _true_classes(targets: Array) -> Array:
-    """A class that training never saw has a target of zeros. It counts as one further class."""
+    """A class that training never saw has a target of zeros. All such share a last column."""
     return np.asarray(np.where(targets.any(axis=-1), targets.argmax(axis=-1), targets.shape[-1]))
 
 
@@ -112,13 +112,14 @@ class _PerClass(_Streaming):
         """Return the value of a binary output's positive class, or else the macro average."""
         if self.output.base_type == "binary":
             return float(by_class[1])
-        return _macro_average(by_class, totals)
+        return self.macro_average(by_class, totals)
 
-
-def _macro_average(by_class: Array, totals: Array) -> float:
-    """Average over the classes that occur in the truth or in the predictions."""
-    occurs = totals[1] + totals[2] > 0
-    return float(np.mean(by_class[occurs])) if occurs.any() else 1.0
+    def macro_average(self, by_class: Array, totals: Array) -> float:
+        """Average over the classes that occur in the truth or in the predictions."""
+        occurs = totals[1] + totals[2] > 0
+        # The last column holds all the classes that training never saw, and each scores 0.
+        count = np.count_nonzero(occurs[:-1]) + (self.output.unseen_count if occurs[-1] else 0)
+        return float(np.sum(by_class[occurs]) / count) if count else 1.0
 
 
 def _f1(totals: Array) -> Array:
@@ -126,12 +127,19 @@ def _f1(totals: Array) -> Array:
     return np.asarray(2 * right / np.maximum(true + predicted, 1))
 
 
+def _unseen_as_positives(totals: Array) -> Array:
+    """Count a binary output's examples of any third class as positives that were missed."""
+    counted = totals.copy()
+    counted[1, 1] += totals[1, 2]
+    return counted
+
+
 @register("macro_f1")
 class MacroF1(_PerClass):
     """The mean F1 score of the classes or labels that occur in the truth or the predictions."""
 
     def value(self, totals: Array) -> float:
-        return _macro_average(_f1(totals), totals)
+        return self.macro_average(_f1(totals), totals)
 
 
 @register("micro_f1")
@@ -149,7 +157,7 @@ class F1(_PerClass):
     accepts = ("binary",)
 
     def value(self, totals: Array) -> float:
-        return float(_f1(totals)[1])
+        return float(_f1(_unseen_as_positives(totals))[1])
 
 
 @register("precision")
@@ -165,6 +173,8 @@ class Recall(_PerClass):
     """The recall of a binary output's positive class, or else its mean over the classes."""
 
     def value(self, totals: Array) -> float:
+        if self.output.base_type == "binary":
+            totals = _unseen_as_positives(totals)
         return self.average(totals[0] / np.maximum(totals[1], 1), totals)
 
 
@@ -180,7 +190,10 @@ class Auc(Metric):
         if not len(negatives) or not len(positives):
             return None
         below = negatives.searchsorted(positives) + negatives.searchsorted(positives, "right")
-        return float(np.mean(below)) / (2 * len(negatives))  # A tie counts as half.
+        # An example of a third class is ranked wrongly, on the side where that costs most.
+        smaller, unseen = min(len(negatives), len(positives)), int(np.sum(~targets.any(axis=1)))
+        side = min(smaller + unseen, len(targets) // 2)
+        return float(np.sum(below)) / (2 * side * (len(targets) - side))  # A tie counts as half.
 
 
 @register("jaccard")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +16,8 @@ Counts = dict[str, int]
 
 _TRUE = ("true", "yes", "y", "t", "1", "on", "ja", "wahr", "oui", "vrai", "sí", "verdadero")
 _FALSE = ("false", "no", "n", "f", "0", "off", "nein", "falsch", "non", "faux", "falso")
+# The loss of a label that training never saw: Keras clips a probability at 1e-7.
+UNSEEN_LOSS = -math.log(1e-7)
 _MAX_COUNTED = 200_000
 _BUCKETS = 2**63 - 1
 
@@ -46,6 +49,10 @@ def merge_counts(counts: Counts, other: Counts) -> Counts:
 def most_common(counts: Counts, min_count: int, limit: int) -> list[str]:
     frequent = (value for value, count in counts.items() if count >= min_count)
     return sorted(frequent, key=lambda value: (-counts[value], value))[:limit]
+
+
+def unknown_counts(counts: Counts, known: Container[str]) -> Counts:
+    return {value: count for value, count in counts.items() if value not in known}
 
 
 def describe_values(values: Sequence[object], noun: str, plural: str = "") -> str:

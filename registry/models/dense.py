@@ -79,7 +79,9 @@ class WideDeep(Mlp):
         sizes = _category_sizes(graph)
         combined, count = 0, 1
         for name in names:
-            combined = ops.mod(graph.inputs[name] * count + combined, self.buckets)
+            # A value that was added to an earlier run's is crossed as the unseen one.
+            ids = ops.where(graph.inputs[name] < sizes[name], graph.inputs[name], 0)
+            combined = ops.mod(ids * count + combined, self.buckets)
             count = min(count * sizes[name], self.buckets - 1)
         # It starts at zero, so that a combination that training never saw adds nothing.
         return layers.Embedding(count + 1, _CROSS_WIDTH, embeddings_initializer="zeros")(combined)
@@ -87,4 +89,4 @@ class WideDeep(Mlp):
 
 def _category_sizes(graph: Graph) -> dict[str, int]:
     inputs = graph.features.inputs.items()
-    return {name: f.id_count for name, f in inputs if isinstance(f, CategoryInput)}
+    return {name: f.first_id_count for name, f in inputs if isinstance(f, CategoryInput)}

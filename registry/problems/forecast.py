@@ -1,11 +1,11 @@
 """The forecast problem's config. `forecast_source` is imported late, since it loads Arrow."""
 
-from dataclasses import field
-from typing import Annotated
+from dataclasses import field, replace
+from typing import Annotated, Self
 
 from annotated_types import Interval
 
-from tpuexp import Features, Location, Names, Problem, Source, register
+from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
 
 from ..tables.options import READ_KEYS, ReadOptions
 from .table import Columns
@@ -37,6 +37,22 @@ class Forecast(ReadOptions, Problem):
         from .forecast_source import open_windows
 
         return open_windows(self)
+
+    def continuing(self, earlier: Features) -> Self:
+        """Keep the window and the columns, whose defaults depend on the data."""
+        if "seen" not in earlier.notes:
+            return self
+        window = next(iter(earlier.inputs.values())).shape[0]
+        horizon = next(iter(earlier.outputs.values())).shape[0]
+        for key, value in {"window": window, "horizon": horizon}.items():
+            if getattr(self, key) not in (None, value):
+                raise ConfigError(
+                    f"problem.{key} is {getattr(self, key)}, and {value} in the earlier run.",
+                    f"Its weights need problem.{key}={value}.",
+                    key=f"problem.{key}",
+                )
+        inputs = earlier.notes["seen"] if self.inputs is None else self.inputs
+        return replace(self, window=window, inputs=inputs)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .forecast_source import open_new_windows

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
 from tpuexp.typing import JsonObject, Tensor
@@ -61,6 +61,11 @@ class Table(ReadOptions, Problem):
         from .table_source import open_table
 
         return open_table(self).source
+
+    def continuing(self, earlier: Features) -> Self:
+        from .continuing_table import with_earlier_types
+
+        return with_earlier_types(self, earlier)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .table_source import open_new_rows

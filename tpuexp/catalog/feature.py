@@ -119,6 +119,13 @@ class Feature(Entry):
         """Return a copy that holds the statistics of the whole training split's summary."""
         return self
 
+    def extend(self, earlier: Self, summary: Any) -> Self:
+        """Called in place of `fit` when training starts from the weights of an earlier run.
+
+        Return a copy with the earlier statistics. A vocabulary may get new entries at its end.
+        """
+        return replace(self, **{key: getattr(earlier, key) for key in earlier.fitted_keys})
+
     def describe(self) -> str:
         """Return a few words about the fitted feature, for the list that a run prints."""
         return ""
@@ -172,6 +179,8 @@ class InputFeature(Feature):
     raw_type: ClassVar[RawType | None] = None
     """What a request gives `store`: a file's bytes, text, a list of items, a number or a list of
     numbers. A type that names none is not served, since it might take text for a path."""
+    unknown_id: ClassVar[int] = 0
+    """If it parses to ids, that of an unseen value. Entries that `extend` adds start like it."""
 
     @abstractmethod
     def encode(self, value: Tensor, graph: Graph) -> Tensor:

@@ -41,7 +41,16 @@ class TrainingMixin(ABC):
 
         A type may override this instead of `default_loss`. Users can then choose no other loss.
         """
-        return _create("loss", self._loss_config(), self)(targets, scores, label_smoothing)
+        loss = _create("loss", self._loss_config(), self)(targets, scores, label_smoothing)
+        unseen = self.unseen_loss(targets, scores)
+        return loss if unseen is None else loss + unseen
+
+    def unseen_loss(self, targets: Tensor, scores: Tensor) -> Tensor | None:
+        """Return what each example adds to any `Loss` for labels that the head has no score for.
+
+        It must have no gradient.
+        """
+        return None
 
     def _loss_config(self) -> JsonObject:
         return self.loss_config or {"name": self.default_loss}
@@ -63,6 +72,8 @@ class ReportingMixin(ABC):
     """The metrics that it always reports, and how each improves. The first is the default goal."""
     is_series: ClassVar[bool] = False
     """Whether the columns of its `numbers` are steps in time."""
+    unseen_count: ClassVar[int] = 1
+    """On the copy that a scorer gets, the number of `unseen_labels` in the split that it scores."""
 
     metric_configs: list[JsonObject] = field(default_factory=list)
     """The name and settings of each metric that its `metrics` key added."""
@@ -70,6 +81,10 @@ class ReportingMixin(ABC):
     def scorer(self) -> Scorer:
         """Return a new scorer for `metrics`. By default, those are names of registered metrics."""
         return CombinedScorer(_create("metric", {"name": n}, self).scorer() for n in self.metrics)
+
+    def unseen_labels(self, summary: Any) -> Sequence[str]:
+        """Return the labels in a scored split's summary that it can never predict."""
+        return ()
 
     def added_metrics(self) -> list[Metric]:
         """Return the metrics that the config adds to those of `metrics`."""

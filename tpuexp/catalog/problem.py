@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from annotated_types import Interval
 
@@ -22,6 +22,7 @@ SPLIT_KEYS = (
     *("split_seed", "validation_fraction", "test_fraction"),
     *("train_on_validation", "drop_duplicates", "data_rules"),
 )
+_SMALL_SPLIT = 20  # A split may grow to this many examples, so that it has every class.
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,14 @@ class Problem(Entry):
         """Return the features, to choose and check a model. Override it if `open` is slow."""
         return self.open().features
 
+    def continuing(self, earlier: Features) -> Self:
+        """Return the problem that reads its data as a run with these features did.
+
+        It is opened instead when training starts from that run's weights. Override it if `open`
+        guesses something, such as a column's type, that other data could change.
+        """
+        return self
+
     @classmethod
     def infer(cls, values: JsonObject) -> JsonObject | None:
         """Return a full config for `tpuexp init`, if `values["path"]` is its kind of data."""
@@ -154,16 +163,21 @@ class Problem(Entry):
             "validation": self.validation_fraction if validation else 0.0,
             "test": self.test_fraction if test else 0.0,
         }
-        return stratified_split(labels, fractions, self.split_seed)
+        return stratified_split(labels, fractions, self.split_seed, with_rare=self.data_rules > 1)
 
 
 def stratified_split(
-    labels: Sequence[Hashable], fractions: Mapping[str, float], seed: int
+    labels: Sequence[Hashable],
+    fractions: Mapping[str, float],
+    seed: int,
+    *,
+    with_rare: bool = False,
 ) -> dict[str, list[int]]:
     """Hold out each fraction of every class. The rest is `train`, which keeps every class.
 
     scikit-learn's splitter refuses a class of one, which real folders have. Held-out positions
     come sorted. Training positions come shuffled, as a shuffle buffer cannot undo a class order.
+    `with_rare` gives each split one of every class that can spare one, as far as it has room.
     """
     shuffled = sorted(
         range(len(labels)), key=lambda position: _shuffle_key(seed, "split", position)
@@ -178,12 +192,28 @@ def stratified_split(
         shares = {label: size * fraction for label, size in sizes.items()}
         spare = {label: len(members) - 1 for label, members in remaining.items()}
         counts = _apportion(shares, spare)
+        if with_rare and fraction:
+            _include_rare(counts, spare)
         held_out[name] = sorted(
             remaining[label].pop() for label, count in counts.items() for _ in range(count)
         )
     train = [position for members in remaining.values() for position in members]
     train.sort(key=lambda position: _shuffle_key(seed, "order", position))
     return {"train": train, **held_out}
+
+
+def _include_rare(counts: dict[Hashable, int], spare: Mapping[Hashable, int]) -> None:
+    """Give each class that has no place in a split one of the commonest class's places."""
+    # A class gives at most half of its places, so that the split still looks like the data.
+    offers = [(n - given, label) for label, n in counts.items() for given in range(n // 2)]
+    donors = [label for _, label in sorted(offers, key=lambda offer: offer[0])]
+    absent = [label for label, count in counts.items() if not count and spare[label]]
+    for label in sorted(absent, key=lambda label: -spare[label]):
+        if donors:
+            counts[donors.pop()] -= 1
+        elif sum(counts.values()) >= _SMALL_SPLIT:
+            return
+        counts[label] = 1
 
 
 def _shuffle_key(seed: int, purpose: str, position: int) -> bytes:

@@ -16,7 +16,7 @@ from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import field_hints, leaf_hints, merged
-from tpuexp.config.stages import Stage, check_initial_weights, check_stage, stage_hints, stages_of
+from tpuexp.config.stages import Stage, check_stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, split_name, unknown_key, validate
 from tpuexp.core.errors import ConfigError, some
 from tpuexp.core.events import notify
@@ -95,7 +95,6 @@ class Experiment:
 
     def check_against(self, features: Features) -> None:
         """Check the hparams that depend on the prepared data."""
-        check_initial_weights(self.hparams)
         for stage in self.stages:
             with stage.annotating_errors():
                 check_stage(stage, features)

@@ -98,7 +98,7 @@ class HParams:
     unfreeze: Unfreeze = "all"
     train_batch_norm: bool = False  # in the unfrozen blocks of a pretrained backbone
 
-    initial_weights: Annotated[str, Location()] | None = None  # a run's model.keras
+    initial_weights: Annotated[str, Location()] | None = None  # a run, a sweep or a .keras file
     prune: Pruning = field(default_factory=Pruning)
     conv_widths: list[Count] | None = None  # the filters of each Conv2D, in place of the model's
 

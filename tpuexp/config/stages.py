@@ -7,7 +7,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Annotated
 
 from annotated_types import Ge
@@ -140,16 +139,6 @@ def check_stage(stage: Stage, features: Features) -> None:
     _check_images(stage, features)
     _check_pruning(stage.hparams)
     _check_known(stage.hparams.goal, "metric", features.directions(), "hparams.goal")
-
-
-def check_initial_weights(hparams: HParams) -> None:
-    file = Path(hparams.initial_weights or "")
-    if hparams.initial_weights and not (file.is_file() and file.suffix == ".keras"):
-        raise ConfigError(
-            f"hparams.initial_weights: {hparams.initial_weights} is not a .keras file here.",
-            "Give a run's model.keras.",
-            key="hparams.initial_weights",
-        )
 
 
 def _check_pruning(hparams: HParams) -> None:

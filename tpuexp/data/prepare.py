@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tpuexp.catalog.feature import Features
@@ -11,8 +12,10 @@ from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
 from tpuexp.data.cache import CacheEntry, build_lock, digest_of
+from tpuexp.data.continuing import ContinuedSource, continued, report_additions, warn_of_refitting
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
-from tpuexp.data.sources import open_source
+from tpuexp.data.sources import open_source, problem_to_open
+from tpuexp.runs.earlier import earlier_model, kept_features
 
 RemoteWriter = Callable[[CacheEntry, Sequence[int]], None]
 """Has other machines write the parts with these numbers."""
@@ -32,17 +35,48 @@ class DataContext:
         self.prepared: dict[str, Prepared] = {}
         self._sources: dict[str, Source] = {}
 
-    def source(self, experiment: Experiment) -> Source:
-        """Open the experiment's data, unless it is open already."""
-        if experiment.data_name not in self._sources:
-            self._sources[experiment.data_name] = open_source(experiment.problem)
-        return self._sources[experiment.data_name]
+    def source(self, experiment: Experiment, earlier: Features | None = None) -> Source:
+        """Open the experiment's data, unless it is open already.
+
+        `earlier` stands in for the features of the run in `hparams.initial_weights`.
+        """
+        name = f"{experiment.data_name} {experiment.hparams.initial_weights}"
+        if name not in self._sources:
+            self._sources[name] = _open(experiment, earlier)
+        return self._sources[name]
+
+    def adapted_source(self, experiment: Experiment, earlier: Features | None = None) -> Source:
+        """Return the source whose shards the experiment trains on."""
+        source = experiment.adapted(self.source(experiment, earlier))
+        problem, initial_weights = experiment.problem, experiment.hparams.initial_weights
+        if earlier:
+            return continued(source, problem, earlier)
+        if not (initial_weights and (earlier := kept_features(problem, initial_weights))):
+            return source
+        kept, run = continued(source, problem, earlier), earlier_model(initial_weights).run
+        if run and run.manifest["data"]["key"] == shards_key(problem, source):
+            # It is that run's own data, whose shards and features the cache may still hold.
+            settings = kept.features.network_settings()
+            return replace(source, features=source.features.with_settings(settings))
+        return kept
 
 
-def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepared:
-    """Return the shards that the experiment trains on, and tell the user what they hold."""
+def _open(experiment: Experiment, earlier: Features | None) -> Source:
+    problem = experiment.problem
+    if earlier:
+        return open_source(problem.continuing(earlier))
+    return open_source(problem_to_open(problem, experiment.hparams.initial_weights))
+
+
+def prepare(
+    experiment: Experiment, context: DataContext | None = None, earlier: Features | None = None
+) -> Prepared:
+    """Return the shards that the experiment trains on, and tell the user what they hold.
+
+    `earlier` stands in for the features of the run in `hparams.initial_weights`, which may be gone.
+    """
     context = context or DataContext()
-    source = experiment.adapted(context.source(experiment))
+    source = context.adapted_source(experiment, earlier)
     key = shards_key(experiment.problem, source)
     if key not in context.prepared:
         notify(f"Data: {source.description}")
@@ -52,6 +86,10 @@ def prepare(experiment: Experiment, context: DataContext | None = None) -> Prepa
         _check_has_labels(prepared, source)
         counts = ", ".join(f"{n:,} {name}" for name, n in prepared.examples.items() if n)
         notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
+        if isinstance(source, ContinuedSource):
+            report_additions(prepared.features, source.earlier)
+        elif experiment.hparams.initial_weights:
+            warn_of_refitting(prepared.features, experiment.hparams.initial_weights)
         context.prepared[key] = prepared
     return context.prepared[key].with_settings(source.features.network_settings())
 
@@ -99,6 +137,7 @@ def cached_shards(problem: Problem, source: Source, remote: RemoteWriter | None 
         prepared = load_prepared(key)
         assert prepared is not None
     _report_skipped(prepared)
+    _report_unseen(prepared)
     return prepared.with_settings(source.features.network_settings())
 
 
@@ -116,6 +155,14 @@ def _feature_lines(features: Features) -> list[str]:
         counts = ", ".join(f"{count:,} {name}" for name, count in rest.items())
         lines.insert(_FEATURES_SHOWN, f"  in   and {counts} more; `tpuexp init` lists all")
     return lines
+
+
+def _report_unseen(prepared: Prepared) -> None:
+    for split in prepared.splits.values():
+        for output, labels in split.unseen_labels.items():
+            shown = some([label[:_LONGEST_NAME] for label in labels])
+            text = f"Training never saw these values of {output}, so they are scored as mistakes"
+            notify(f"{text}: {shown}", warning=True)
 
 
 def _report_skipped(prepared: Prepared) -> None:

@@ -3,8 +3,8 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
 from tpuexp.catalog.feature import Features, Settings, features_from_config
@@ -65,6 +65,8 @@ class Split:
     """How many examples lack every output, in a test split that has labels for others."""
     image_size: int | None = None
     """Larger images are reduced to this size as they are read."""
+    unseen_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The labels that training never saw, for each output that has some here."""
 
     def joined(self, other: "Split") -> "Split":
         return replace(
@@ -155,6 +157,7 @@ def load_prepared(key: str) -> Prepared | None:
             shuffle_buffer=min(max(SHUFFLE_VALUES // values, 256), MAX_SHUFFLE_BUFFER),
             missing_labels=split["blank_labels"],
             unlabelled=split["unlabelled"],
+            unseen_labels=split.get("unseen_labels", {}),
         )
         for name, split in content["splits"].items()
     }

@@ -6,11 +6,13 @@ from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.composition import Composition
-from tpuexp.config.experiment import check_model_accepts, entry_from_config
+from tpuexp.config.experiment import OUT, check_model_accepts, entry_from_config
 from tpuexp.config.features import apply_feature_settings
 from tpuexp.config.hydra_app import AUTO
+from tpuexp.config.validation import check_value
 from tpuexp.core.context import timed
 from tpuexp.data.cache import path_or_url
+from tpuexp.runs.earlier import KEY, kept_features
 from tpuexp.runs.folder import Folder
 
 
@@ -19,6 +21,12 @@ def open_source(problem: Problem) -> Source:
     with timed("preparing"):
         source = problem.open()
     return replace(source, features=apply_feature_settings(problem, source.features))
+
+
+def problem_to_open(problem: Problem, initial_weights: str | None) -> Problem:
+    """Return the problem, set to read its data as the run that it starts from did."""
+    earlier = kept_features(problem, initial_weights)
+    return problem.continuing(earlier) if earlier else problem
 
 
 def declared_features(problem: Problem) -> Features:
@@ -35,7 +43,7 @@ def resolve_auto(composition: Composition, *, trains_here: bool = False) -> Comp
     if "://" not in (composition.out or "") or (trains_here and not composition.launcher):
         composition = _with_stored_data_rules(composition)
     with composition.annotating_errors():
-        features = declared_features(entry_from_config("problem", composition.config["problem"]))
+        features = declared_features(_problem_of(composition))
         name = composition.config.get("model", {}).get("name")
         if name and (delegate := find("model", str(name)).delegate(features)):
             composition = replace(composition.with_choice("model", delegate), is_model_chosen=True)
@@ -46,6 +54,12 @@ def resolve_auto(composition: Composition, *, trains_here: bool = False) -> Comp
         composition = composition.with_choice("hparams", model.default_hparams(features))
     _ = composition.experiment, composition.search, composition.out  # reading each validates it
     return composition
+
+
+def _problem_of(composition: Composition) -> Problem:
+    problem: Problem = entry_from_config("problem", composition.config["problem"])
+    given = composition.config.get("hparams", {}).get("initial_weights")
+    return problem_to_open(problem, check_value(OUT, given, KEY))
 
 
 def _with_stored_data_rules(composition: Composition) -> Composition:

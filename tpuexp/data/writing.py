@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tpuexp.catalog.feature import Feature, Features
+from tpuexp.catalog.feature import Feature, Features, OutputFeature
 from tpuexp.catalog.problem import Part, Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
@@ -20,10 +20,10 @@ from tpuexp.core.context import thread_pool
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
+from tpuexp.data.continuing import ContinuedSource
 from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
-from tpuexp.data.prepare import RemoteWriter, shards_key
+from tpuexp.data.prepare import DataContext, RemoteWriter, shards_key
 from tpuexp.data.shards import Shard, data_digest, missing_key, record_key, shards_entry
-from tpuexp.data.sources import open_source
 from tpuexp.data.storing import encode_table, stored_chunks, stored_table
 from tpuexp.typing import JsonObject
 
@@ -40,16 +40,25 @@ class _Written:
     skipped: int = 0
     skipped_examples: list[tuple[str, str]] = field(default_factory=list)
     summaries: JsonObject = field(default_factory=dict)
+    """The training split's summary of each feature."""
+    scored: dict[str, JsonObject] = field(default_factory=dict)
+    """For each other split, its summaries of the outputs that may have unseen labels."""
 
     def add(self, other: "_Written", features: Mapping[str, Feature]) -> None:
         self.shards += other.shards
         self.skipped += other.skipped
         room = _MAX_SKIPPED_LISTED - len(self.skipped_examples)
         self.skipped_examples += other.skipped_examples[:room]
-        for name, summary in other.summaries.items():
-            if (known := self.summaries.get(name)) is not None:
-                summary = features[name].merge(known, summary)
-            self.summaries[name] = summary
+        _merge(self.summaries, other.summaries, features)
+        for split, summaries in other.scored.items():
+            _merge(self.scored.setdefault(split, {}), summaries, features)
+
+
+def _merge(summaries: JsonObject, others: JsonObject, features: Mapping[str, Feature]) -> None:
+    for name, summary in others.items():
+        if (known := summaries.get(name)) is not None:
+            summary = features[name].merge(known, summary)
+        summaries[name] = summary
 
 
 class _PartWriter:
@@ -118,16 +127,21 @@ def _write_shard(
         "blank_labels": {name: int(rows.sum()) for name, rows in is_missing.items()},
         "unlabelled": int(np.all(list(is_missing.values()), axis=0).sum()),
     }
-    if split != "train":
-        return _Written([shard])
     summaries = {}
-    for name, feature in features.all.items():
+    for name, feature in (features.all if split == "train" else _with_labels(features)).items():
         if record_key(name) in keys:
             stored = table[record_key(name)]
             stored = stored.filter(~is_missing[name]) if name in is_missing else stored
             if len(stored) and type(feature).summarize is not Feature.summarize:
                 summaries[name] = feature.summarize(stored.combine_chunks())
+    if split != "train":
+        return _Written([shard], scored={split: summaries})
     return _Written([shard], summaries=summaries)
+
+
+def _with_labels(features: Features) -> dict[str, OutputFeature]:
+    outputs = features.outputs.items()
+    return {n: f for n, f in outputs if type(f).unseen_labels is not OutputFeature.unseen_labels}
 
 
 def _without_duplicates(entry: CacheEntry, features: Features, written: _Written) -> _Written:
@@ -149,7 +163,7 @@ def _without_duplicates(entry: CacheEntry, features: Features, written: _Written
 def write_parts(config: JsonObject, key: str, numbers: Sequence[int]) -> None:
     """On a cluster's machine, write some parts of the entry `key`, which another one started."""
     experiment = Experiment.from_config(config)
-    source = experiment.adapted(open_source(experiment.problem))
+    source = DataContext().adapted_source(experiment)
     if shards_key(experiment.problem, source) != key:
         raise UserError(
             f"{source.description} is not the same on {socket.gethostname()} as where you started.",
@@ -179,11 +193,14 @@ def write_shards(
         written.add(receipt, by_name)
     if drop_duplicates:
         written = _without_duplicates(entry, source.features, written)
-    fitted = source.features.mapped(partial(_fit, written.summaries))
+    fitted = source.features.mapped(partial(_fit, source, written.summaries))
     names = dict.fromkeys(shard["split"] for shard in written.shards)
     splits = {
         name: _describe_split([s for s in written.shards if s["split"] == name]) for name in names
     }
+    for name, summaries in written.scored.items():
+        unseen = {o: list(fitted.outputs[o].unseen_labels(s)) for o, s in summaries.items()}
+        splits[name]["unseen_labels"] = {output: own for output, own in unseen.items() if own}
     digests = {name: split["digest"] for name, split in splits.items()}
     content = {
         "features": fitted.to_config(),
@@ -217,8 +234,11 @@ def _write_remotely(entry: CacheEntry, writers: list[_PartWriter], remote: Remot
         atomic.remove_partial(entry.folder)  # left by a job that was lost
 
 
-def _fit(summaries: JsonObject, name: str, feature: Feature) -> Feature:
+def _fit(source: Source, summaries: JsonObject, name: str, feature: Feature) -> Feature:
     try:
+        if isinstance(source, ContinuedSource):
+            extend = type(feature).extend if name in summaries else Feature.extend
+            return extend(feature, source.earlier.all[name], summaries.get(name))
         return feature.fit(summaries[name]) if name in summaries else feature
     except UserError as error:
         error.args = (f"Cannot use {name}: {error.args[0]}", *error.args[1:])

@@ -40,7 +40,7 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
     runtime.load_tensorflow(_trainer(members).environment())
     from tpuexp.evaluation.scoring import compute_metrics
 
-    return compute_metrics(_predict_batches(members, "Evaluating"), split.features)
+    return compute_metrics(_predict_batches(members, "Evaluating"), split)
 
 
 def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[object]]:

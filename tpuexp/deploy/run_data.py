@@ -72,8 +72,10 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
     if accepts_data:
         hint = "To use other data, give its path after the run."
     experiment = run.experiment()
+    # A run that started from another has its features, and must not need that one any longer.
+    earlier = run.features() if experiment.hparams.initial_weights else None
     try:
-        prepared = load_prepared(run.manifest["data"]["key"]) or prepare(experiment)
+        prepared = load_prepared(run.manifest["data"]["key"]) or prepare(experiment, None, earlier)
     except UserError as error:
         raise UserError(error.args[0], f"That is the run's own data. {hint}") from error
     if not prepared.is_data_of(run):

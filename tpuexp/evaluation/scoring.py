@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tpuexp.catalog.feature import Features, OutputFeature
+from tpuexp.catalog.feature import OutputFeature
 from tpuexp.catalog.loss import CombinedScorer, Scorer
 from tpuexp.typing import Array
 
 if TYPE_CHECKING:
     from tpuexp.data.batches import EvaluationBatch
+    from tpuexp.data.shards import Split
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ def drop_padding(batch: EvaluationBatch, scored: BatchScores) -> BatchPrediction
     )
 
 
-def compute_metrics(batches: Iterable[BatchPredictions], features: Features) -> dict[str, float]:
+def compute_metrics(batches: Iterable[BatchPredictions], split: Split) -> dict[str, float]:
     """Return every output's metrics over its labelled examples, and the mean loss."""
-    scorers: dict[str, Scorer] = {}
+    features, scorers = split.features, dict[str, Scorer]()
     loss, examples = 0.0, 0
     for batch in batches:
         loss += float(np.sum(list(batch.losses.values()), dtype=np.float64))
@@ -63,7 +65,9 @@ def compute_metrics(batches: Iterable[BatchPredictions], features: Features) -> 
         for name, rows in labelled.items():
             if rows.any():
                 if name not in scorers:
-                    scorers[name] = _scorer(features.outputs[name])
+                    scorers[name] = _scorer(
+                        features.outputs[name], split.unseen_labels.get(name, ())
+                    )
                 scorers[name].update(batch.targets[name][rows], batch.scores[name][rows])
     metrics = {
         features.metric_name(name, metric): value
@@ -74,6 +78,8 @@ def compute_metrics(batches: Iterable[BatchPredictions], features: Features) -> 
     return {**metrics, "loss": loss / examples}
 
 
-def _scorer(output: OutputFeature) -> Scorer:
+def _scorer(output: OutputFeature, unseen_labels: Sequence[str]) -> Scorer:
+    output = copy.copy(output)
+    vars(output)["unseen_count"] = max(len(unseen_labels), 1)
     added = [metric.scorer() for metric in output.added_metrics()]
     return CombinedScorer([output.scorer(), *added])

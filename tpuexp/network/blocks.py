@@ -75,13 +75,14 @@ def _functional(operation: keras.Operation) -> keras.Operation:
     return getattr(operation, "_functional", None) or operation
 
 
-def layer_calls(model: keras.Model) -> list[LayerCall]:
+def layer_calls(model: keras.Model, inputs: list[Tensor] | None = None) -> list[LayerCall]:
     """Return each call that a model's outputs need, with nested models inlined.
 
     The order follows from the graph alone: neither names nor later layers change it.
     """
     calls: list[LayerCall] = []
-    outputs = replay(model, [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs], calls)
+    starts = inputs or [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs]
+    outputs = replay(model, starts, calls)
     producers = {id(tensor): call for call in calls for tensor in call.outputs}
     ordered: dict[LayerCall, None] = {}
     pending = keras.tree.flatten(outputs)[::-1]

@@ -12,10 +12,8 @@ import keras
 
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.model import Model
-from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
-from tpuexp.network.blocks import weights_in_order
+from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.network.network import (
-    Network,
     NetworkParts,
     custom_layers,
     input_layer_name,
@@ -23,7 +21,7 @@ from tpuexp.network.network import (
     scores_layer_name,
 )
 from tpuexp.runs.damage import check_model
-from tpuexp.typing import Array, JsonObject
+from tpuexp.typing import JsonObject
 
 _CONFIG = "config.json"
 _MIXED_POLICIES = ("mixed_bfloat16", "mixed_float16")
@@ -53,26 +51,6 @@ def split_model(full_model: keras.Model, features: Features) -> NetworkParts:
     inputs = [layers[input_layer_name(i, name)].output for i, name in enumerate(features.inputs)]
     scores = {name: layers[scores_layer_name(i)].input for i, name in enumerate(features.outputs)}
     return make_parts(inputs, scores, features, dropout=lambda tensor: tensor)
-
-
-def load_initial_weights(network: Network, path: Path) -> list[Array]:
-    """Return a saved model's weights, in the order of `network.full_model.weights`."""
-    saved = weights_in_order(load_model(path, network.spec.model, network.features))
-    own = weights_in_order(network.full_model)
-    pairs = list(zip(own, saved, strict=False))
-    mismatches = [
-        f"{o.path} is {o.shape} here, {s.shape} there" for o, s in pairs if o.shape != s.shape
-    ]
-    if len(own) != len(saved):
-        mismatches.append(f"it has {len(saved)} arrays of weights, not {len(own)}")
-    if mismatches:
-        raise ConfigError(
-            f"{path} does not fit this network: {mismatches[0]}.",
-            "hparams.initial_weights takes the model of a run with the same model and features.",
-            key="hparams.initial_weights",
-        )
-    values = {id(weight): other.numpy() for weight, other in pairs}
-    return [values[id(weight)] for weight in network.full_model.weights]
 
 
 @contextmanager

@@ -20,9 +20,15 @@ def content_digests(experiment: Experiment, data_digest: str) -> dict[str, str]:
     """Return digests of the data and the model's files: their content counts, not their path."""
     digests = {DATA: f"digest {data_digest[:12]}"}
     for key, location in locations(experiment).items():
-        if not key.startswith("problem.") and Path(location).is_file():
-            digests[key] = describe_file(Path(location))
+        if not key.startswith("problem.") and (file := file_behind(location)):
+            digests[key] = describe_file(file)
     return digests
+
+
+def file_behind(location: str) -> Path | None:
+    """Return the file that a path names, or the model that a run or sweep folder stands for."""
+    paths = (Path(location, *within) for within in ((), ("model.keras",), ("best", "model.keras")))
+    return next((path for path in paths if path.is_file()), None)
 
 
 def describe_file(path: Path) -> str:

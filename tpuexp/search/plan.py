@@ -19,7 +19,7 @@ from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some, split_password
-from tpuexp.data.sources import declared_features, resolve_auto
+from tpuexp.data.sources import declared_features, problem_to_open, resolve_auto
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.space import Choices, Space, parse_space, space_entries
 from tpuexp.typing import JsonObject
@@ -188,7 +188,8 @@ def _plan(
 def experiment_keys(experiment: Experiment) -> tuple[JsonObject, JsonObject]:
     """Return the type and the value of each dotted key, including the features' keys."""
     hints, values = experiment.key_hints(), flatten(experiment.to_config())
-    for key, (hint, value) in feature_keys(declared_features(experiment.problem)).items():
+    problem = problem_to_open(experiment.problem, experiment.hparams.initial_weights)
+    for key, (hint, value) in feature_keys(declared_features(problem)).items():
         hints[key], values[key] = hint, value
     return hints, values
 

@@ -22,6 +22,7 @@ from tpuexp.runs.identity import (
     check_plugins,
     content_digests,
     describe_file,
+    file_behind,
     identity,
     plugins_of,
 )
@@ -199,8 +200,8 @@ def _content_digests(plan: StudyPlan, data_digest: str) -> dict[str, str]:
     for parameter in plan.space.parameters:
         if location_of(hints.get(parameter.key)) and isinstance(parameter.domain, Choices):
             for value in filter(None, parameter.domain.values):
-                if Path(value).is_file():
-                    digests[f"{parameter.key}={value}"] = describe_file(Path(value))
+                if file := file_behind(value):
+                    digests[f"{parameter.key}={value}"] = describe_file(file)
     return digests
 
 

@@ -50,7 +50,7 @@ def validate(predictor: Predictor, data: Prepared, metric: str) -> dict[str, flo
 
 def evaluate(predictor: Predictor, data: Prepared, split: str) -> dict[str, float]:
     batches = (drop_padding(*scored) for scored in predictor.score(data.splits[split]))
-    return compute_metrics(batches, data.features)
+    return compute_metrics(batches, data.splits[split])
 
 
 class EntryLearner:

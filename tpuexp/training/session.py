@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import keras
@@ -17,8 +16,9 @@ from tpuexp.config.stages import Stage
 from tpuexp.core.errors import ConfigError
 from tpuexp.core.events import notify
 from tpuexp.data.shards import Prepared
+from tpuexp.network.initial_weights import load_initial_weights
 from tpuexp.network.network import NetworkSpec
-from tpuexp.network.saved import load_initial_weights
+from tpuexp.runs.earlier import earlier_model
 from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.typing import Array
@@ -38,6 +38,7 @@ class Session:
         self.hosts = Hosts.of(hardware)
         self.has_idle_models = False
         self._models: list[CompiledModel] = []  # the most recently used is last
+        self._last_initial: tuple[object, list[Array]] | None = None
         description = hardware.description
         if hardware.xla:
             description += ", with XLA"
@@ -65,6 +66,8 @@ class Session:
                     "Take a model that pools its last layer and has a set depth, or one size.",
                     key=(stage if stage.image_size else next_stage).key("image_size"),
                 )
+        if not first_stage:
+            self._initial(experiment, built[0][1])
 
     def start_stage(
         self,
@@ -81,9 +84,7 @@ class Session:
         if self._channel:
             self._channel.send("start_stage", stage.number, weights)
         model = self._model(experiment, stage, prepared)
-        if experiment.hparams.initial_weights and not weights:
-            weights = load_initial_weights(model.network, Path(experiment.hparams.initial_weights))
-        model.reset(experiment, stage, prepared, weights)
+        model.reset(experiment, stage, prepared, weights or self._initial(experiment, model))
         return model
 
     def layers(self) -> list[keras.Layer]:
@@ -96,6 +97,16 @@ class Session:
     def clear(self) -> None:
         self.has_idle_models = False
         self._keep_only([])
+
+    def _initial(self, experiment: Experiment, model: CompiledModel) -> Sequence[Array]:
+        """Return `hparams.initial_weights` for this model. A sweep's trials load them once."""
+        if not experiment.hparams.initial_weights:
+            return ()
+        earlier = earlier_model(experiment.hparams.initial_weights)
+        key = model.network.spec, earlier.file, earlier.file.stat().st_mtime_ns
+        if self._last_initial is None or self._last_initial[0] != key:
+            self._last_initial = key, load_initial_weights(model.network, earlier)
+        return self._last_initial[1]
 
     def _evict_idle(self, needed: list[NetworkSpec]) -> None:
         """Keep a few unneeded models, since a sweep comes back to the same ones again and again."""

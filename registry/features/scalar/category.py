@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
@@ -20,10 +20,12 @@ from tpuexp import (
     UserError,
     register,
 )
-from tpuexp.typing import Array, Tensor
+from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import layers, ops, pa, tf
+from ..polarity import positive_of
 from ..vocabulary import (
+    UNSEEN_LOSS,
     Counts,
     as_boolean,
     as_text,
@@ -38,6 +40,7 @@ from ..vocabulary import (
     most_common,
     natural_order,
     positions_of,
+    unknown_counts,
 )
 
 if TYPE_CHECKING:
@@ -76,7 +79,7 @@ class CategoryInput(_Categorical, InputFeature):
     shape = ()
     dtype = "int32"
     raw_type = "text"
-    fitted_keys = ("values",)
+    fitted_keys = ("values", "added")
     network_keys = ("encoder", "width")
 
     encoder: Literal["auto", "one_hot", "embedding"] = "auto"
@@ -84,19 +87,37 @@ class CategoryInput(_Categorical, InputFeature):
     min_count: Annotated[int, Ge(1)] | None = None
     max_values: Annotated[int, Ge(1)] = 20_000
     values: list[str] = field(default_factory=list)
+    added: int = 0
+    """How many of the last values `extend` has added."""
 
     @property
     def id_count(self) -> int:
         return len(self.values) + 1
+
+    @property
+    def first_id_count(self) -> int:
+        """The ids that it had when it was first fitted, on which a network's structure depends."""
+        return self.id_count - self.added
+
+    def to_config(self) -> JsonObject:
+        return _without_default(super().to_config(), "added", 0)
 
     def describe(self) -> str:
         return describe_values(self.values, "value")
 
     def fit(self, summary: Counts) -> Self:
         counts = group_counts(summary, canonical)
-        # Leaving the rarest out also trains the id that unseen values will get.
-        min_count = self.min_count or (1 if len(counts) <= _FEW_VALUES else 3)
-        return replace(self, values=most_common(counts, min_count, self.max_values))
+        return replace(self, values=most_common(counts, self._min_count(counts), self.max_values))
+
+    def extend(self, earlier: Self, summary: Counts) -> Self:
+        counts, room = group_counts(summary, canonical), self.max_values - len(earlier.values)
+        unknown = unknown_counts(counts, positions_of(earlier.values))
+        new = most_common(unknown, self._min_count(counts), max(room, 0))
+        return replace(self, values=earlier.values + new, added=earlier.added + len(new))
+
+    def _min_count(self, counts: Counts) -> int:
+        """Leaving the rarest out also trains the id that unseen values will get."""
+        return self.min_count or (1 if len(counts) <= _FEW_VALUES else 3)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return look_up(stored, positions_of(self.values, first=1), default=0)
@@ -111,7 +132,7 @@ class CategoryInput(_Categorical, InputFeature):
         )
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        has_many_values = self.id_count > 2 * _FEW_VALUES
+        has_many_values = self.first_id_count > 2 * _FEW_VALUES
         if self.encoder == "embedding" or (self.encoder == "auto" and has_many_values):
             return layers.Embedding(self.id_count, self.width)(value)
         # An unseen value is all zeros, which no untrained weight can turn into noise.
@@ -162,11 +183,38 @@ class Category(_Categorical, OutputFeature):
         fitted = self
         if not self.classes:
             fitted = replace(self, classes=self._find_classes(summary), is_closed=False)
-        counts = [0] * len(fitted.classes)
+        return fitted._counted(summary)
+
+    def extend(self, earlier: Self, summary: Counts) -> Self:
+        """The problem's own classes, if it has any, are added even if training lacks some."""
+        found = self.classes or sorted(group_counts(summary, canonical), key=natural_order)
+        known = replace(self, classes=earlier.classes, names=earlier.names).positions
+        new = [value for value in found if str(value) not in known]
+        classes: list[Any] = [*earlier.classes, *new]
+        if len(set(map(type, classes))) > 1:
+            classes = list(map(str, classes))
+        if len(classes) > _MAX_CLASSES:
+            raise UserError(f"it would have over {_MAX_CLASSES:,} classes.")
+        names = self._extended_names(earlier, classes)
+        fitted = replace(self, classes=classes, names=names, is_closed=bool(self.classes))
+        return fitted._counted(summary)
+
+    def _extended_names(self, earlier: Self, classes: Sequence[object]) -> list[str]:
+        then, now = (dict(zip(map(str, f.classes), f.names, strict=False)) for f in (earlier, self))
+        for number in sorted(then.keys() & now.keys()):
+            if then[number] != now[number]:
+                raise UserError(
+                    f"its class {number} is {now[number]}, but {then[number]} in the earlier run."
+                )
+        names = now | then
+        return [names.get(str(value), str(value)) for value in classes] if names else []
+
+    def _counted(self, summary: Counts) -> Self:
+        counts = [0] * len(self.classes)
         for value, count in summary.items():
-            if value in fitted.positions:
-                counts[fitted.positions[value]] += count
-        return replace(fitted, counts=counts)
+            if value in self.positions:
+                counts[self.positions[value]] += count
+        return replace(self, counts=counts)
 
     def _find_classes(self, counts: Counts) -> list[str]:
         classes = sorted(group_counts(counts, canonical), key=natural_order)
@@ -182,6 +230,14 @@ class Category(_Categorical, OutputFeature):
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         return layers.Dense(len(self.classes), dtype="float32")(representation)
+
+    def unseen_loss(self, targets: Tensor, scores: Tensor) -> Tensor:
+        """A class that training never saw has a target of zeros. It costs more than any other."""
+        worst = ops.maximum(-ops.min(ops.log_softmax(scores), axis=-1), UNSEEN_LOSS)
+        return ops.stop_gradient(ops.where(ops.max(targets, axis=-1) > 0, 0.0, worst))
+
+    def unseen_labels(self, summary: Counts) -> Sequence[str]:
+        return list(group_counts(unknown_counts(summary, self.positions), canonical))
 
     def class_names(self) -> Collection[str]:
         return [str(name) for name in (*self.classes, *self.names)]
@@ -225,11 +281,15 @@ class Category(_Categorical, OutputFeature):
 class BinaryInput(_Categorical, InputFeature):
     """One of two values, given to the model as -1 or 1. A missing or other value is 0."""
 
-    shape = (1,)
     raw_type = "text"
     fitted_keys = ("values",)
 
     values: list[str] = field(default_factory=list)
+    """The two values. Any more were added by `extend`, and each has a column of its own."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1 + len(self.values[2:]),)
 
     def describe(self) -> str:
         return " or ".join(self.values)
@@ -237,16 +297,30 @@ class BinaryInput(_Categorical, InputFeature):
     def fit(self, summary: Counts) -> Self:
         return replace(self, values=list(_two_values(summary)))
 
+    def extend(self, earlier: Self, summary: Counts) -> Self:
+        values = earlier.values
+        if len(values) < 2:  # the model was only ever given zeros for it
+            return replace(self, values=values)
+        others = _others(summary, ["", *binary_positions(*values[:2]), *values])
+        unknown = group_counts({value: summary[value] for value in others}, str.casefold)
+        return replace(self, values=values + most_common(unknown, 1, _FEW_VALUES - len(values)))
+
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        positions = binary_positions(*self.values) if len(self.values) == 2 else {}
+        positions = binary_positions(*self.values[:2]) if len(self.values) >= 2 else {}
         signs = {value: 2 * position - 1 for value, position in positions.items()}
-        return tf.cast(look_up(stored, signs, default=0), tf.float32)[:, None]
+        sign = tf.cast(look_up(stored, signs, default=0), tf.float32)[:, None]
+        if not (added := self.values[2:]):
+            return sign
+        return tf.concat(
+            [sign, tf.one_hot(look_up(stored, positions_of(added), -1), len(added))], 1
+        )
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         return self.parse(raw)
 
     def explain(self) -> str:
-        return "[-1] for the first of `values`, [1] for the second, and [0] for anything else."
+        text = "[-1] for the first of `values`, [1] for the second, and [0] for anything else."
+        return f"{text} Then 1 or 0 for each further one." if self.values[2:] else text
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
         return value
@@ -259,9 +333,15 @@ class Binary(Category):
     metrics = dict.fromkeys(
         ("auc", "accuracy", "f1", "precision", "recall", "macro_f1"), "maximize"
     )
+    fitted_keys = (*Category.fitted_keys, "data_rules")
 
     positive: Annotated[str, Names()] | bool | None = None
-    """By default, the class that means true, or else the rarer one."""
+    """By default, the class whose name says so, or else the rarer one."""
+    data_rules: int = 1
+    """The problem's `data_rules`. Under 1, only words for true say which class is positive."""
+
+    def to_config(self) -> JsonObject:
+        return _without_default(super().to_config(), "data_rules", 1)
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -269,6 +349,21 @@ class Binary(Category):
 
     def describe(self) -> str:
         return f"{self.classes[0]} or {self.classes[1]} (the positive class)"
+
+    def others(self, values: Iterable[str]) -> list[str]:
+        """Return the values that are neither of its classes."""
+        return _others(values, self.positions)
+
+    def extend(self, earlier: Self, summary: Counts) -> Self:
+        if new := _others(summary, earlier.positions) or earlier.classes[2:]:
+            raise UserError(
+                f"it is binary, but also has {describe_values(new, 'class', 'classes')}.",
+                "Give it the type category, which keeps the earlier classes too.",
+            )
+        extended = replace(self, classes=earlier.classes, is_closed=False)._counted(summary)
+        if self.positive is not None and extended.positions.get(str(self.positive)) != 1:
+            raise UserError(f"the earlier run's positive class is {extended.classes[1]}.")
+        return replace(extended, data_rules=getattr(earlier, "data_rules", 1))
 
     def _find_classes(self, counts: Counts) -> list[str]:
         counts = _two_values(counts)
@@ -280,8 +375,21 @@ class Binary(Category):
             if position is None:
                 raise ConfigError.unknown("positive class", str(self.positive), classes)
             return classes if position else classes[::-1]
-        is_boolean = {as_boolean(value) for value in classes} == {False, True}
-        return classes if is_boolean else sorted(classes, key=lambda value: -counts[value])
+        if {as_boolean(value) for value in classes} == {False, True}:
+            return classes
+        if self.data_rules > 1 and (named := positive_of(*classes)):
+            return sorted(classes, key=lambda value: value == named)
+        return sorted(classes, key=lambda value: -counts[value])
+
+
+def _others(values: Iterable[str], known: Iterable[str]) -> list[str]:
+    spellings = {canonical(value).casefold() for value in known}
+    return [value for value in values if canonical(value).casefold() not in spellings]
+
+
+def _without_default(config: JsonObject, key: str, default: object) -> JsonObject:
+    """Leave out a field that earlier releases lacked, so that their data digests stay the same."""
+    return {name: value for name, value in config.items() if name != key or value != default}
 
 
 def _two_values(counts: Counts) -> Counts:

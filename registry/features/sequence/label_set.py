@@ -14,7 +14,7 @@ from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, tf
-from ..vocabulary import describe_values, natural_order
+from ..vocabulary import UNSEEN_LOSS, describe_values, natural_order, unknown_counts
 from .tokens import (
     FIRST,
     UNKNOWN,
@@ -95,6 +95,12 @@ class Set(_Set, OutputFeature):
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         return layers.Dense(len(self.vocabulary), dtype="float32")(representation)
+
+    def unseen_loss(self, targets: Tensor, scores: Tensor) -> Tensor:
+        return targets[:, -1] * (UNSEEN_LOSS / len(self.vocabulary))
+
+    def unseen_labels(self, summary: TokenSummary) -> Sequence[str]:
+        return list(unknown_counts(summary[0], set(self.vocabulary)))
 
     def activate(self, scores: Tensor) -> Tensor:
         return layers.Activation("sigmoid", dtype="float32")(scores)

@@ -14,11 +14,13 @@ from tpuexp import GeneratedFeature, Graph, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, tf
+from ..vocabulary import UNSEEN_LOSS
 from .encoders import Encoder, SequentialInput
 from .tokens import (
     FIRST,
     LONG_NUMBER,
     PADDING,
+    UNKNOWN,
     WORD,
     Separated,
     TokenSequence,
@@ -35,6 +37,7 @@ _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 @dataclass(kw_only=True)
 class _TokensInput(TokenSequence, SequentialInput):
     dtype = "int32"
+    unknown_id = UNKNOWN
     fitted_keys = ("vocabulary", "cut")
 
     encoder: Encoder = "cnn"
@@ -117,6 +120,14 @@ class TokensOutput(TokenSequence, GeneratedFeature):
         fitted, lengths = super().fit(summary), summary[1]
         kept = [min(int(length) + 1, fitted.shape[0]) for length in lengths]
         return replace(fitted, mean_length=float(np.average(kept, weights=list(lengths.values()))))
+
+    def extend(self, earlier: Self, summary: TokenSummary) -> Self:
+        return replace(super().extend(earlier, summary), mean_length=earlier.mean_length)
+
+    def unseen_loss(self, targets: Tensor, scores: Tensor) -> Tensor:
+        """To expect the unknown token is no right answer, since the decoder never writes it."""
+        unknown = ops.sum(ops.cast(ops.equal(targets, UNKNOWN), "float32"), axis=-1)
+        return unknown * (UNSEEN_LOSS / self.mean_length)
 
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         from .decoder import TokenDecoder

@@ -23,7 +23,16 @@ from tpuexp.typing import Array
 from ...lazy import pa, pc, tf
 from .. import statistics as stats
 from ..statistics import Lengths
-from ..vocabulary import Counts, as_text, as_texts, count_values, look_up, merge_counts, most_common
+from ..vocabulary import (
+    Counts,
+    as_text,
+    as_texts,
+    count_values,
+    look_up,
+    merge_counts,
+    most_common,
+    unknown_counts,
+)
 
 PADDING, UNKNOWN, END, FIRST = range(4)  # Token ids. Those of the vocabulary start at FIRST.
 
@@ -80,6 +89,12 @@ class Tokenized(ABC):
     def fit(self, summary: TokenSummary) -> Self:
         return replace(self, vocabulary=most_common(summary[0], self.min_count, self.max_tokens))
 
+    def extend(self, earlier: Self, summary: TokenSummary) -> Self:
+        known = earlier.vocabulary
+        room = max(self.max_tokens - len(known), 0)
+        new = most_common(unknown_counts(summary[0], set(known)), self.min_count, room)
+        return replace(self, vocabulary=known + new)
+
     def token_ids(self, stored: tf.Tensor) -> tf.RaggedTensor:
         ids = {token: position for position, token in enumerate(self.vocabulary, FIRST)}
         tokens = tf.strings.split(stored, MARK)
@@ -119,6 +134,10 @@ class TokenSequence(Tokenized):
         length = self.length or default
         cut = stats.truncated_share(summary[1], length)
         return replace(super().fit(summary), length=length, cut=cut)
+
+    def extend(self, earlier: Self, summary: TokenSummary) -> Self:
+        cut = stats.truncated_share(summary[1], self.length or 0)
+        return replace(super().extend(earlier, summary), cut=cut)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return self.token_ids(stored).to_tensor(shape=[None, *self.shape])

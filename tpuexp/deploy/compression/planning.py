@@ -14,6 +14,7 @@ from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
 from tpuexp.deploy.compression.measures import measure_run
+from tpuexp.runs.earlier import save_features
 from tpuexp.runs.identity import describe_file, locations
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
@@ -51,7 +52,7 @@ class Compression:
             own = [f"hparams.prune.{key}={value}" for key, value in values.items()]
             own.append(f"hparams.epochs={self._epochs_needed()}")
         own += self._fine_tuning_overrides()
-        overrides = self._with_overrides(*own, f"hparams.initial_weights={self._source.model_file}")
+        overrides = self._with_overrides(*own, f"hparams.initial_weights={self._source.path}")
         experiment = resolve_auto(compose_run(create_hydra().config_loader, overrides)).experiment
         prepared = self._same_data(experiment)
         if is_pruning:
@@ -137,5 +138,6 @@ class Compression:
 
         goal = Goal(*(self._request[key] for key in ("cost", "budget", "strength")))
         widths = reshape(Session(hardware), experiment, prepared, goal, start)
+        save_features(start, prepared.features)
         notify("Training the narrower network.")
         return widths

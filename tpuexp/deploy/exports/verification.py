@@ -45,7 +45,7 @@ def measure(runtime: Runtime, split: Split, label: str) -> Measurement:
             yield drop_padding(batch, with_losses(split.features, tensors, padded))
 
     with Task(label, split.examples, "examples") as task:
-        metrics = compute_metrics(predictions(task), split.features)
+        metrics = compute_metrics(predictions(task), split)
     if generates:
         del metrics["loss"]
     first = next(_read_columns(tf.data.TFRecordDataset(list(split.files)).take(1), split.features))

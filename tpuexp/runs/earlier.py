@@ -1,0 +1,82 @@
+"""Finds the run that `hparams.initial_weights` names."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpuexp.catalog.feature import Features, features_from_config
+from tpuexp.catalog.problem import Problem
+from tpuexp.core import atomic
+from tpuexp.core.errors import ConfigError, UserError
+from tpuexp.runs.folder import read_json
+from tpuexp.runs.result import FORMAT
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.sweep_folder import open_run
+
+KEY = "hparams.initial_weights"
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    """A saved model to start from, with what is known about it."""
+
+    file: Path
+    features: Features | None = None
+    """The features that it was trained with. Those of a bare file are unknown."""
+    run: RunFolder | None = None
+
+
+def earlier_model(initial_weights: str) -> EarlierModel:
+    path = Path(initial_weights)
+    if path.is_dir():
+        try:
+            run = open_run(path)
+        except UserError as error:
+            raise ConfigError(f"{KEY}: {error.args[0]}", *error.args[1:], key=KEY) from error
+        return EarlierModel(run.model_file, run.features(), run)
+    if not (path.is_file() and path.suffix == ".keras"):
+        raise ConfigError(
+            f"{KEY}: {path} is not a .keras file here, nor a folder.",
+            "Give the folder of a run or a sweep.",
+            key=KEY,
+        )
+    path = path.resolve()  # a link to a run's model stands for that run
+    run = RunFolder(path.parent)
+    if path == run.model_file and run.has_config and run.manifest["kind"] == run.kind:
+        return EarlierModel(path, run.features(), run)
+    if _features_file(path).is_file():
+        return EarlierModel(path, features_from_config(read_json(_features_file(path))))
+    return EarlierModel(path)
+
+
+def kept_features(problem: Problem, initial_weights: str | None) -> Features | None:
+    """Return the earlier model's features, if a run of this problem keeps them."""
+    if not initial_weights:
+        return None
+    earlier = earlier_model(initial_weights)
+    # Version 0.1 took only a file and fitted the features anew, and its runs must still resume.
+    if problem.data_rules == 1 and earlier.run and Path(initial_weights).is_file():
+        return None
+    return earlier.features
+
+
+def save_features(model_file: Path, features: Features) -> None:
+    """Record the features of a model that lies in no run's folder."""
+    atomic.write_json(_features_file(model_file), {"format": FORMAT, **features.to_config()})
+
+
+def _features_file(model_file: Path) -> Path:
+    return model_file.with_suffix(".features.json")
+
+
+def how_to_train_on(run: RunFolder, epochs: int | None = None) -> list[str]:
+    """Return the lines that tell the user how to train a finished run for more epochs."""
+    experiment = run.experiment()
+    arguments = [f"experiment={run.path}", f"{KEY}={run.path}"]
+    if experiment.problem.data_rules == 1:  # newer rules might validate on examples it trained on
+        arguments.append("problem.data_rules=1")
+    if len(experiment.stages) > 1:
+        arguments.append("hparams.stages=null")
+    arguments += [f"hparams.epochs={epochs or experiment.hparams.epochs}", f"out={run.path}_more"]
+    command = shlex.join(["tpuexp", *arguments])
+    return ["To train it for more epochs, in a new folder:", f"  {command}"]
