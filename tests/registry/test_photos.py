@@ -6,7 +6,7 @@ import tensorflow as tf
 from PIL import ExifTags, Image
 
 from tpuexp import UnusableValue
-from tpuexp.registry.features.image import decoding
+from tpuexp.registry.features.image import decoding, resizing
 from tpuexp.registry.features.image.image import Image as ImageFeature
 
 from samples import encoded, photo
@@ -98,3 +98,17 @@ def test_too_many_pixels_are_refused(monkeypatch):
     monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
     with pytest.raises(UnusableValue, match="over 100 pixels"):
         pixels(encoded(photo("red")))
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "stretch"])
+@pytest.mark.parametrize("size", [(61, 40), (40, 61)])
+@pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])
+def test_an_image_that_is_read_in_strips_has_the_same_pixels(mode, size, resize, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (*size, 4), np.uint8)
+    image = Image.fromarray(noise.view(np.uint16)[..., 0] if mode == "I;16" else noise)
+    content = encoded(image.convert(mode), "PNG")
+    feature = ImageFeature(size=16, resize=resize, keeps_depth=True)
+    whole = feature.store(content)
+    monkeypatch.setattr(resizing, "_MIN_STRIP_WIDTH", 20)
+    monkeypatch.setattr(resizing, "_STRIP_PIXELS", 400)
+    assert feature.store(content) == whole

@@ -142,6 +142,10 @@ class Feature(Entry):
         """Return the fields that the shards do not depend on."""
         return {key: getattr(self, key) for key in self.network_keys}
 
+    def _under_data_rules(self, rules: int) -> Self:
+        """Return it as it reads values under this version of `problem.data_rules`."""
+        return self
+
 
 def _is_built_in(member: object) -> bool:
     return getattr(member, "__module__", "").startswith("tpuexp.")

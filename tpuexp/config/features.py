@@ -74,7 +74,8 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
         own, chosen = _split_settings(type(feature), settings, section)
         hints = _settable(type(feature))
         checked = {key: check_value(hints[key], v, f"{section}.{key}") for key, v in own.items()}
-        return _with_loss_and_metrics(replace(feature, **checked), chosen, section)
+        feature = replace(feature, **checked)._under_data_rules(problem.data_rules)
+        return _with_loss_and_metrics(feature, chosen, section)
 
     return features.mapped(configure)
 

@@ -1,27 +1,40 @@
 """Reads photos as people have them: any size, colour mode, bit depth and EXIF rotation."""
 
-import contextlib
 import errno
 import io
+import threading
 import warnings
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from tpuexp import UnusableValue, UserError
 from tpuexp.typing import Array
+
+from .deep_decoding import (
+    is_deep_colour,
+    is_deep_grey,
+    is_opaque,
+    own_white,
+    select_low_bytes,
+    store_deep,
+)
+from .resizing import Box, resize_to_square
 
 MAX_PIXELS = 250_000_000  # More than a 200-megapixel phone camera makes.
 
 # Pillow knows more formats, but it starts outside programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
-_FILTER = Image.Resampling.BICUBIC
+_HUGE_PIXELS = 50_000_000
+_ONE_HUGE_IMAGE = threading.Lock()  # Each takes up to a gigabyte, and every core decodes at once.
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")  # They are about metadata that we do not use.
-with contextlib.suppress(ImportError):
+with suppress(ImportError):
     import pi_heif
 
     pi_heif.register_heif_opener()
@@ -29,25 +42,49 @@ Image.init()
 
 
 def store_photo(
-    value: bytes | Path | Array, size: int, channels: int, resize: str, *, as_pixels: bool = False
+    value: bytes | Path | Array,
+    size: int,
+    channels: int,
+    resize: str,
+    *,
+    as_pixels: bool = False,
+    keeps_depth: bool = False,
 ) -> bytes:
-    """Return the pixels at `size`, or the file itself if it is a smaller JPEG of that size."""
+    """Return the pixels at `size`, or the file itself if it is a smaller JPEG of that size.
+
+    With `keeps_depth`, an image of more than 8 bits a channel is packed as `depth` describes.
+    """
     mode = "RGB" if channels == 3 else "L"
+
+    def pixels_of(image: Image.Image, low_bytes: Image.Image | None = None) -> bytes:
+        if keeps_depth and (low_bytes or is_deep_grey(image)):
+            return store_deep(image, low_bytes, size, channels, resize)
+        if is_deep_grey(image):
+            image = _to_eight_bit(image)  # Pillow's conversion would clip it to all white.
+        return resize_to_square(partial(_in_mode, image, mode), image.size, size, resize).tobytes()
+
     if isinstance(value, np.ndarray):
-        return _resize(_convert_mode(Image.fromarray(value), mode), size, resize).tobytes()
+        return pixels_of(Image.fromarray(value))
     content = _read_bytes(value)
     try:
-        with _open(content) as image:
+        with ExitStack() as stack:
+            image = _open(content)
             is_ready = (image.format, image.mode, image.size) == ("JPEG", mode, (size, size))
             is_ready &= not as_pixels
             image.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster when reduced.
-            image.load()
-            is_upright = _orientation(image) == 1
-            if is_ready and is_upright and _is_whole_jpeg(content, size * size * channels):
+            if image.width * image.height > _HUGE_PIXELS:
+                stack.enter_context(_ONE_HUGE_IMAGE)
+            stack.callback(image.close)
+            has_low_bytes = keeps_depth and is_deep_colour(image)
+            was_upright = _load_upright(image)
+            if is_ready and was_upright and _is_whole_jpeg(content, size * size * channels):
                 return content
-            if not is_upright:
-                ImageOps.exif_transpose(image, in_place=True)
-            return _resize(_convert_mode(image, mode), size, resize).tobytes()
+            if not (has_low_bytes and is_opaque(image)):
+                return pixels_of(image)
+            low_bytes = stack.enter_context(closing(_open(content)))
+            select_low_bytes(low_bytes)
+            _load_upright(low_bytes)
+            return pixels_of(image, low_bytes)
     except Image.DecompressionBombError as error:
         raise UnusableValue(f"it has over {MAX_PIXELS:,} pixels") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
@@ -74,7 +111,7 @@ def _read_bytes(value: bytes | Path) -> bytes:
     return content
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
@@ -84,6 +121,15 @@ def _open(content: bytes) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     return image
+
+
+def _load_upright(image: Image.Image) -> bool:
+    """Return whether it was upright already."""
+    image.load()
+    is_upright = _orientation(image) == 1
+    if not is_upright:
+        ImageOps.exif_transpose(image, in_place=True)
+    return is_upright
 
 
 def _orientation(image: Image.Image) -> object:
@@ -98,9 +144,8 @@ def _is_whole_jpeg(content: bytes, pixel_bytes: int) -> bool:
     return len(content) < pixel_bytes and content.endswith(b"\xff\xd9")
 
 
-def _convert_mode(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_eight_bit(image)  # Pillow's conversion would clip it to all white.
+def _in_mode(whole: Image.Image, mode: str, box: Box) -> Image.Image:
+    image = whole if box == (0, 0, *whole.size) else whole.crop(box)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -111,22 +156,5 @@ def _convert_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def _to_eight_bit(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    if image.mode.startswith("I;16") or image.format in ("PNG", "PPM"):
-        white = 65535
-    else:
-        # 32-bit files do not say what white is: take the smallest usual range that holds them.
-        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-        white = next((top for top in usual if values.max() <= top), values.max())
+    white = own_white(image, values.max())
     return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
-
-
-def _resize(image: Image.Image, size: int, resize: str) -> Image.Image:
-    if resize == "crop":
-        return ImageOps.fit(image, (size, size), _FILTER)
-    if resize == "stretch":
-        return image.resize((size, size), _FILTER)
-    width, height = (max(round(side * size / max(image.size)), 1) for side in image.size)
-    canvas = Image.new(image.mode, (size, size))
-    corner = (size - width) // 2, (size - height) // 2
-    canvas.paste(image.resize((width, height), _FILTER), corner)
-    return canvas

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from ...lazy import tf
+from . import depth
 from .augmentation import LUMA
 
 _REDUCTIONS = (1, 2, 4, 8)
 _EXIF_BYTES = 70_000
+_PNG_BIT_DEPTH_AT = 24
 # The EXIF entry of the orientation, in each byte order, up to the byte that holds its value.
 _ORIENTATION_ENTRIES = (b"\x01\x12\0\x03\0\0\0\x01\0", b"\x12\x01\x03\0\x01\0\0\0")
 
 
-def decode_photos(files: tf.Tensor, size: int, channels: int, resize: str) -> tf.Tensor:
+def decode_photos(
+    files: tf.Tensor, size: int, channels: int, resize: str, levels: Sequence[float] | None
+) -> tf.Tensor:
     def decode_one(content: tf.Tensor) -> tf.Tensor:
-        def decode() -> tf.Tensor:
+        def in_eight_bits() -> tf.Tensor:
             is_jpeg = tf.io.is_jpeg(content)
             image = tf.cond(
                 is_jpeg, lambda: _decode_jpeg(content, size), lambda: _decode_on_white(content)
             )
             if channels == 1:
                 image = tf.round(tf.reduce_sum(image * LUMA, axis=-1, keepdims=True))
-            return _resize(image, size, resize)
+            return _resize(image, size, resize, rounds=True)
+
+        def in_sixteen_bits(levels: Sequence[float]) -> tf.Tensor:
+            colour, alpha = _colour_and_alpha(tf.io.decode_png(content, 0, tf.uint16))
+            if channels == 1:
+                colour = tf.reduce_sum(colour * LUMA, axis=-1, keepdims=True)
+            # Black comes off first, so that padding is black.
+            resized = _resize(colour - levels[0], size, resize, rounds=False)
+            is_opaque = tf.reduce_min(alpha) >= depth.SIXTEEN_BIT_WHITE - 255
+            scaled = depth.scaled(resized, (0, levels[1] - levels[0]))
+            return tf.cond(is_opaque, lambda: scaled, in_eight_bits)
+
+        def decode() -> tf.Tensor:
+            if not levels:
+                return in_eight_bits()
+            return tf.cond(_is_deep_png(content), partial(in_sixteen_bits, levels), in_eight_bits)
 
         grey = tf.fill([size, size, channels], 128.0)
         return tf.ensure_shape(tf.cond(content == "", lambda: grey, decode), grey.shape)
@@ -60,34 +80,42 @@ def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return tf.reverse(turned, axes)
 
 
+def _is_deep_png(content: tf.Tensor) -> tf.Tensor:
+    start = tf.io.decode_raw(content, tf.uint8, fixed_length=_PNG_BIT_DEPTH_AT + 1)
+    return tf.reduce_all(start[:4] == list(b"\x89PNG")) & (start[_PNG_BIT_DEPTH_AT] == 16)
+
+
 def _decode_on_white(content: tf.Tensor) -> tf.Tensor:
-    image = tf.io.decode_image(content, 0, expand_animations=False)
-    # Which channels are red, green, blue and alpha. An opaque channel is appended to the image.
-    orders = [[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]]
-    order = tf.gather(orders, tf.shape(image)[2] - 1)
-    padded = tf.pad(tf.cast(image, tf.float32), [[0, 0], [0, 0], [0, 1]], constant_values=255.0)
-    colour, alpha = tf.split(tf.gather(padded, order, axis=2), [3, 1], axis=2)
+    colour, alpha = _colour_and_alpha(tf.io.decode_image(content, 0, expand_animations=False))
     return tf.round(255 + (colour - 255) * alpha / 255)
 
 
-def _resize(image: tf.Tensor, size: int, resize: str) -> tf.Tensor:
+def _colour_and_alpha(image: tf.Tensor) -> list[tf.Tensor]:
+    # Which channels are red, green, blue and alpha. An opaque channel is appended to the image.
+    orders = [[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]]
+    order, opaque = tf.gather(orders, tf.shape(image)[2] - 1), float(image.dtype.max)
+    padded = tf.pad(tf.cast(image, tf.float32), [[0, 0], [0, 0], [0, 1]], constant_values=opaque)
+    return list(tf.split(tf.gather(padded, order, axis=2), [3, 1], axis=2))
+
+
+def _resize(image: tf.Tensor, size: int, resize: str, *, rounds: bool) -> tf.Tensor:
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     if resize == "crop":
         kept = tf.fill([2], tf.reduce_min(sides))
-        return _resample(image, (sides - kept) / 2, kept, tf.constant([size, size]))
+        return _resample(image, (sides - kept) / 2, kept, tf.constant([size, size]), rounds)
     wanted = tf.constant([size, size])
     if resize == "pad":
         wanted = tf.maximum(tf.cast(tf.round(sides * size / tf.reduce_max(sides)), tf.int32), 1)
     before = (size - wanted) // 2
     margins = tf.stack([before, size - wanted - before], axis=1)
-    resized = _resample(image, tf.zeros(2), sides, wanted)
+    resized = _resample(image, tf.zeros(2), sides, wanted, rounds)
     return tf.pad(resized, tf.concat([margins, [[0, 0]]], axis=0))
 
 
 def _resample(
-    image: tf.Tensor, start: tf.Tensor, length: tf.Tensor, wanted: tf.Tensor
+    image: tf.Tensor, start: tf.Tensor, length: tf.Tensor, wanted: tf.Tensor, rounds: bool
 ) -> tf.Tensor:
-    """Resample a box as Pillow does: the columns and then the rows, rounding after each."""
+    """Resample a box as Pillow does: the columns and then the rows. 8 bits round after each."""
     scale, images = tf.cast(wanted, tf.float32) / length, image[None]
     for is_resized in ([False, True], [True, False]):
         images = tf.raw_ops.ScaleAndTranslate(
@@ -97,5 +125,6 @@ def _resample(
             translation=tf.where(is_resized, -start * scale, 0.0),
             kernel_type="keyscubic",
         )
-        images = tf.clip_by_value(tf.floor(images + 0.5), 0, 255)
+        if rounds:
+            images = tf.clip_by_value(tf.floor(images + 0.5), 0, 255)
     return images[0]

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from annotated_types import Interval
+from annotated_types import Interval, Len
 
-from tpuexp import Graph, InputFeature, register
-from tpuexp.typing import Array, Tensor
+from tpuexp import ConfigError, Graph, InputFeature, register
+from tpuexp.typing import Array, JsonObject, Tensor
 
-from ...lazy import layers, tf
-from . import augmentation
+from ...lazy import layers, pa, tf
+from .. import statistics as stats
+from ..statistics import Sketch
+from . import augmentation, depth
 from .augmentation import ImagesInStep
 from .decoding_ops import decode_photos
 
@@ -24,6 +26,8 @@ ImageSize = Annotated[int, Interval(ge=4, le=2048)]
 DEFAULT_SIZE = 224
 _MAX_ENCODED_SIDE = 32
 
+_Summary = tuple[Sketch, Sketch, int]  # The extremes of the deep images, and how many are not deep.
+
 
 @register("image")
 class Image(InputFeature):
@@ -32,19 +36,41 @@ class Image(InputFeature):
     stored_as = "string"
     is_picture = True
     raw_type = "file"
+    fitted_keys = ("keeps_depth",)
     augment = staticmethod(augmentation.augment)
     mix = staticmethod(augmentation.mix)
 
     size: ImageSize = DEFAULT_SIZE
     channels: Literal[1, 3] = 3
     resize: Resize = "crop"
+    levels: Annotated[list[float], Len(2, 2)] | None = None
+    """The values of black and white in images of more than 8 bits. By default they are fitted."""
+    keeps_depth: bool = False
+    """Whether such images share one scale. If not, each is reduced to 8 bits by itself."""
+
+    def __post_init__(self) -> None:
+        if self.levels and not -math.inf < self.levels[0] < self.levels[1] < math.inf:
+            raise ConfigError(f"An image's levels are black and a higher white, not {self.levels}.")
+
+    def _under_data_rules(self, rules: int) -> Self:
+        return replace(self, keeps_depth=rules >= 2 or bool(self.levels))
+
+    def to_config(self) -> JsonObject:
+        """Leave out what version 0.1 lacked, so that the digest of its runs stays the same."""
+        config = super().to_config()
+        if not self.keeps_depth:
+            del config["levels"], config["keeps_depth"]
+        return config
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.size, self.size, self.channels)
 
     def describe(self) -> str:
-        return f"{self.size}×{self.size} {'colour' if self.channels == 3 else 'grey'} images"
+        text = f"{self.size}×{self.size} {'colour' if self.channels == 3 else 'grey'} images"
+        if self.levels:
+            text += f", with levels from {self.levels[0]:,.6g} to {self.levels[1]:,.6g}"
+        return text
 
     def store(self, value: bytes | Path | Array | None) -> bytes:
         """It takes a path, a file's bytes or an array, and keeps the pixels or a smaller JPEG."""
@@ -52,7 +78,23 @@ class Image(InputFeature):
 
         if value is None:
             return b"\x80" * math.prod(self.shape)
-        return store_photo(value, self.size, self.channels, self.resize)
+        return store_photo(
+            value, self.size, self.channels, self.resize, keeps_depth=self.keeps_depth
+        )
+
+    def summarize(self, stored: pa.Array) -> _Summary:
+        images = (image.as_buffer() for image in stored)
+        deep = [image for image in images if len(image) > math.prod(self.shape)]
+        return *depth.extremes_of(deep), len(stored) - len(deep)
+
+    def merge(self, summary: _Summary, other: _Summary) -> _Summary:
+        lows, highs = (stats.merge_sketches(summary[at], other[at]) for at in (0, 1))
+        return lows, highs, summary[2] + other[2]
+
+    def fit(self, summary: _Summary) -> Self:
+        lows, highs, eight_bit = summary
+        fitted = self.levels or depth.fit_levels((lows, highs), is_all_deep=not eight_bit)
+        return replace(self, levels=fitted)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return tf.cast(self._decode(stored), tf.float32)
@@ -61,29 +103,33 @@ class Image(InputFeature):
         def from_pixels(pixels: tf.Tensor) -> tf.Tensor:
             return tf.reshape(tf.io.decode_raw(pixels, tf.uint8), [-1, *self.shape])
 
-        def from_either(one: tf.Tensor) -> tf.Tensor:
-            image = tf.cond(
-                tf.strings.length(one) == length,
+        def from_jpeg(one: tf.Tensor) -> tf.Tensor:
+            # This is Pillow's method, so that a photo gives the same pixels on either path.
+            return tf.io.decode_jpeg(one, self.channels, dct_method="INTEGER_ACCURATE")
+
+        def from_any(one: tf.Tensor) -> tf.Tensor:
+            shorter_equal_longer = [
+                lambda: from_jpeg(one),
                 lambda: from_pixels(one)[0],
-                # This is Pillow's method, so that a photo gives the same pixels on either path.
-                lambda: tf.io.decode_jpeg(one, self.channels, dct_method="INTEGER_ACCURATE"),
-            )
-            return tf.ensure_shape(image, self.shape)
+                lambda: depth.to_bytes_in_graph(one, self.levels, self.shape),
+            ]
+            form = tf.sign(tf.strings.length(one) - length) + 1
+            return tf.ensure_shape(tf.switch_case(form, shorter_equal_longer), self.shape)
 
         length = math.prod(self.shape)
         return tf.cond(
             tf.reduce_all(tf.strings.length(stored) == length),
             lambda: from_pixels(stored),
-            lambda: tf.map_fn(from_either, stored, fn_output_signature=tf.uint8),
+            lambda: tf.map_fn(from_any, stored, fn_output_signature=tf.uint8),
         )
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        return decode_photos(raw, self.size, self.channels, self.resize)
+        return decode_photos(raw, self.size, self.channels, self.resize, self.levels)
 
     def raw_of(self, stored: bytes) -> bytes:
         from .decoding import as_png
 
-        return as_png(self.shown(stored)) if len(stored) == math.prod(self.shape) else stored
+        return as_png(self.shown(stored)) if len(stored) >= math.prod(self.shape) else stored
 
     def explain(self) -> str:
         fitting = {
@@ -91,17 +137,20 @@ class Image(InputFeature):
             "pad": "resize its longer side and centre it on black, to come",
             "stretch": "stretch it",
         }
+        deep = " If it has more than 8 bits a channel, map its two `levels` to 0 and 255, and clip."
         return (
             "Turn the photo upright by its EXIF orientation, lay it on white if it is transparent, "
             f"convert it to {'RGB' if self.channels == 3 else 'grey'}, and {fitting[self.resize]} "
             f"to {self.size} by {self.size} pixels with an antialiased bicubic filter. Give rows, "
             "columns and channels, from 0 to 255: the model scales them itself."
-        )
+        ) + (deep if self.levels else "")
 
     def shown(self, stored: bytes) -> Array:
         from .decoding import store_photo
 
-        if len(stored) != math.prod(self.shape):
+        if len(stored) > math.prod(self.shape):
+            return depth.to_bytes(stored, self.levels, self.shape)
+        if len(stored) < math.prod(self.shape):
             stored = store_photo(stored, self.size, self.channels, self.resize, as_pixels=True)
         return np.frombuffer(stored, np.uint8).reshape(self.shape)
 
