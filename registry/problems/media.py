@@ -87,10 +87,9 @@ class MediaFile:
 def list_files(root: Path, media: MediaType) -> list[MediaFile]:
     """Return the media files under `root`, in an order that is the same on every machine."""
     if root.is_dir():
-        found = list(_walk(root, (), frozenset(), media))
+        files = list(walk_files(root, media))
     else:
-        found = [_media_file(root, (root.name,), root.stat(), media)]
-    files = [file for file in found if file]
+        files = list(filter(None, [_media_file(root, (root.name,), root.stat(), media)]))
     if not files:
         hints = [f"Give a folder, zip or tar that has a folder of {media.noun} for each class."]
         if media is PHOTOS:
@@ -99,12 +98,16 @@ def list_files(root: Path, media: MediaType) -> list[MediaFile]:
     return sorted(files, key=lambda file: unicodedata.normalize("NFC", file.id))
 
 
+def walk_files(folder: Path, media: MediaType) -> Iterator[MediaFile]:
+    return filter(None, _walk(folder, (), frozenset(), media))
+
+
 def contains_media(location: str, media: MediaType) -> bool:
     """Return whether the location is a folder or archive that has such files."""
     if any(mark in location for mark in "*?"):
         return False
     root = tpuexp.open_location(location)
-    return root.is_dir() and any(_walk(root, (), frozenset(), media))
+    return root.is_dir() and any(walk_files(root, media))
 
 
 def strip_wrapper_folders(files: list[MediaFile]) -> list[MediaFile]:

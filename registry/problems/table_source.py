@@ -20,8 +20,9 @@ from ..tables.examples import TableExamples, media_folder
 from ..tables.names import abridge, resolve_columns
 from ..tables.options import READ_KEYS, ReadOptions
 from ..tables.parse.columns import Conventions
-from ..tables.parse.values import CLASS_TYPES, MEDIA_TYPES, NUMERIC_TYPES, ColumnParser
+from ..tables.parse.values import CLASS_TYPES, MEDIA_TYPES, NUMERIC_TYPES
 from ..tables.schema.inference import ColumnSample
+from ..tables.schema.media_ids import with_media_ids
 from ..tables.schema.profile import TableProfile, profile_table
 from ..tables.schema.roles import SchemaOverrides, infer_schema, leak_warnings
 from .row_splits import fractions_of, unused_fractions
@@ -58,7 +59,14 @@ class OpenTable:
     def __init__(self, problem: Table, profile: TableProfile) -> None:
         self._problem, self._profile = problem, profile
         self._split, self._split_column = self._choose_split()
-        self.schema = infer_schema(profile, problem, self._overrides())
+        self._media, overrides = (
+            media_folder(profile, problem, problem.media_root),
+            self._overrides(),
+        )
+        if problem.data_rules >= 2:
+            overrides = with_media_ids(overrides, profile, problem, self._media)
+        self.schema = infer_schema(profile, problem, overrides)
+        self._media_ids = overrides.media_ids
         self._check_media()
         self.features = self._declare_features()
         self._train = TableExamples(profile, self.features, problem, problem.media_root)
@@ -78,6 +86,7 @@ class OpenTable:
             return {"train": self._train.parts(splitter), **others}
 
         remarks = [notice for examples in tables for notice in examples.profile.notices]
+        remarks += [f"The column {n} names files in {self._media.root}." for n in self._media_ids]
         if self.schema.ids:
             remarks.append(f"Id, carried to predictions: {', '.join(self.schema.ids)}")
         if unused := [f"{name} ({reason})" for name, reason in self.schema.unused.items()]:
@@ -127,19 +136,18 @@ class OpenTable:
 
     def _check_media(self) -> None:
         """Check that the files that a column names exist, and take the sample rate of audio."""
-        folder = media_folder(self._profile, self._problem.media_root)
-        parser = ColumnParser(self._problem, Conventions(), folder)
         for name, settings in self.schema.inputs.items():
             cells = self._profile.sample.text(name)
-            if self.schema.types[name] in MEDIA_TYPES and cells.type == pa.string():
-                paths = list(map(parser.path, cells.drop_null()[:_PATHS_CHECKED].to_pylist()))
+            if (kind := self.schema.types[name]) in MEDIA_TYPES and cells.type == pa.string():
+                first = cells.drop_null()[:_PATHS_CHECKED].to_pylist()
+                paths = [self._media.path(cell, kind) for cell in first]
                 if paths and not any(path.exists() for path in paths):
                     raise UserError(
                         f"The column {name} names files that are not there, such as {paths[0]}.",
                         "Give their folder with problem.media_root=FOLDER, or leave the column "
                         f'out with "problem.ignore=[{name}]".',
                     )
-                if self.schema.types[name] == "audio":
+                if kind == "audio":
                     settings.setdefault("sample_rate", rate_for(paths))
 
     def _declare_features(self) -> Features:

@@ -15,6 +15,7 @@ import tpuexp
 from tpuexp import Features, Part, Rows, UserError
 
 from .blocks import Block
+from .media_files import MediaFolder
 from .names import abridge, match_columns
 from .options import ReadOptions
 from .parse.values import MEDIA_TYPES, ColumnParser
@@ -31,7 +32,8 @@ class TableExamples:
         self, profile: TableProfile, features: Features, options: ReadOptions, root: str | None
     ) -> None:
         self.profile = profile
-        self.parser = ColumnParser.of(features, options, media_folder(profile, root))
+        self._media = media_folder(profile, options, root)
+        self.parser = ColumnParser.of(features, options, self._media)
         self._sources = match_columns([*features.id_columns, *features.all], profile.columns)
         if missing := [name for name in features.inputs if name not in self._sources]:
             raise UserError(
@@ -50,10 +52,11 @@ class TableExamples:
     def fingerprint(self) -> str:
         """Fingerprint the table, and the media files that its sampled rows name."""
         media = hashlib.sha256()
+        self._media.forget()
         for name, kind in self._types.items():
             cells = self.profile.sample.text(self._sources[name])
             if kind in MEDIA_TYPES and cells.type == pa.string():
-                paths = map(self.parser.path, cells.drop_null().to_pylist())
+                paths = (self._media.path(cell, kind) for cell in cells.drop_null().to_pylist())
                 media.update(ascii([_file_stamp(path) for path in paths]).encode())
         return f"{self.profile.fingerprint} {self.labels} {media.hexdigest()}"
 
@@ -89,8 +92,9 @@ class TableExamples:
         return pc.binary_join_element_wise(*cells, Features.id_separator)
 
 
-def media_folder(profile: TableProfile, media_root: str | None) -> Path:
-    return tpuexp.open_location(media_root) if media_root else profile.files[0].path.parent
+def media_folder(profile: TableProfile, options: ReadOptions, root: str | None) -> MediaFolder:
+    folder = tpuexp.open_location(root) if root else profile.files[0].path.parent
+    return MediaFolder(folder, is_given=bool(root), finds_ids=options.data_rules >= 2)
 
 
 def _file_stamp(path: Path) -> tuple[str, int, float]:

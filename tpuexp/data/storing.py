@@ -118,7 +118,8 @@ def stored_column(
             results.append(feature.store(value))
         except UnusableValue as reason:
             results.append(None)
-            reasons.setdefault(row, f"{where}{reason}")
+            file = f": {value}" if hasattr(value, "read_bytes") else ""  # a Path, or a URL's
+            reasons.setdefault(row, f"{where}{reason}{file}")
     return pa.array(results, arrow_type)
 
 

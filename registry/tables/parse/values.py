@@ -4,17 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pyarrow as pa
 
-import tpuexp
 from tpuexp import Features, UnusableValue, UserError
 from tpuexp.typing import Tensor
 
 from ..blocks import SPACE, Block, Floats
 from ..column_types import holds_strings, is_list
 from ..formatting import format_value
+from ..media_files import MediaFolder
 from ..options import ReadOptions
 from .columns import Column, Conventions
 from .missing import ascii_lower, marker_lookalikes, mask_missing, missing_markers
@@ -32,7 +31,7 @@ class ColumnParser:
     options: ReadOptions
     conventions: Conventions
     """Those of the training data, for cells that their own file leaves ambiguous."""
-    media_root: Path | None = None
+    media: MediaFolder | None = None
     numeric_classes: Sequence[str] = ()
     """Columns whose classes are numbers. Among those, a dash or `missing` is a missing value."""
     literals: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -40,14 +39,14 @@ class ColumnParser:
 
     @classmethod
     def of(
-        cls, features: Features, options: ReadOptions, media_root: Path | None = None
+        cls, features: Features, options: ReadOptions, media: MediaFolder | None = None
     ) -> "ColumnParser":
         """Return the parser for the notes that were saved with the features."""
         notes = features.notes
         return cls(
             options,
             Conventions(**notes["conventions"]),
-            media_root,
+            media,
             numeric_classes=notes.get("numeric_classes", ()),
             literals=notes.get("literals", {}),
         )
@@ -60,7 +59,8 @@ class ColumnParser:
         if type_name not in _PROSE_TYPES:
             cells = self._without_markers(cells, block, column)
         if type_name in MEDIA_TYPES and cells.type == pa.string():
-            return [self.path(cell) if cell else None for cell in cells.to_pylist()]
+            assert self.media
+            return [self.media.path(c, type_name) if c else None for c in cells.to_pylist()]
         # Only a column of lists can tell a missing set from an empty one.
         if type_name == "set" and not is_list(block.types.get(column)):
             return cells.fill_null("")
@@ -79,12 +79,6 @@ class ColumnParser:
     def floats(self, block: Block, column: str, type_name: str) -> Floats:
         cells = Column(block, column, self.options, self.conventions)
         return cells.dates() if type_name == "date" else cells.numbers()
-
-    def path(self, cell: str) -> Path:
-        assert self.media_root is not None
-        if "://" in cell:
-            return tpuexp.path_or_url(cell)
-        return self.media_root / cell.replace("\\", "/")
 
 
 def clean_value(options: ReadOptions, features: Features, name: str, value: object) -> object:

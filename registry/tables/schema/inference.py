@@ -44,6 +44,10 @@ def _typed(type_name: str, **settings: object) -> Inferred:
     return Inferred({"type": type_name, **settings})
 
 
+def has_id_name(column: str) -> bool:
+    return bool(_ID_NAME.search(column))
+
+
 class ColumnSample:
     """The sampled cells of one column, without the missing ones."""
 
@@ -69,14 +73,14 @@ class ColumnSample:
         few = profile.stats[name].distinct
         self._values = None if few is None else present(pa.array(few, pa.string())).to_pylist()
         self.is_empty = self._values == []
-        self.has_id_name = bool(_ID_NAME.search(name))
+        self.has_id_name = has_id_name(name)
 
     def is_id(self, *, is_first: bool) -> bool:
         """Tell whether each row has its own value, and the name or the values suggest an id."""
         if not self._is_text or self._rows < 2 or self._distinct < 0.99 * self._rows:
             return False
         if self.has_id_name or _COUNTER_NAME.fullmatch(self.name):
-            return self._media_type() is None and self._share(r"^-?\d*[.,]\d*[1-9]") < 0.5
+            return self.media_type() is None and self._share(r"^-?\d*[.,]\d*[1-9]") < 0.5
         if self._share(r"^\d{1,15}$") == 1:
             offsets = self._cells.cast(pa.int64()).to_numpy() - self._profile.sample_indices
             is_counter = bool((offsets == offsets[0]).all())
@@ -87,7 +91,7 @@ class ColumnSample:
     def infer(self, *, is_output: bool = False, is_only_input: bool = False) -> Inferred:
         if self.is_empty or not len(self._cells):
             return Inferred(unused_because="empty")
-        if media_type := self._media_type():
+        if media_type := self.media_type():
             return _typed(media_type)
         if not self._is_text:
             return Inferred(unused_because="binary data")
@@ -134,7 +138,7 @@ class ColumnSample:
     def _share_that(self, test: Callable[[pa.Array], pa.Array]) -> float:
         return float(test(self._numeric_cells).true_count / max(len(self._numeric_cells), 1))
 
-    def _media_type(self) -> str | None:
+    def media_type(self) -> str | None:
         for medium in MEDIA:
             if self._is_text:
                 suffixes = "|".join(suffix[1:] for suffix in medium.suffixes)

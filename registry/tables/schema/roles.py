@@ -30,6 +30,8 @@ class SchemaOverrides:
     inputs: list[str] | None
     ignored: list[str]
     settings: Mapping[str, JsonObject]
+    media_ids: list[str] = field(default_factory=list)
+    """The inputs that name photos or recordings by an id, and so are ids as well."""
 
 
 @dataclass
@@ -43,11 +45,13 @@ class Schema:
     @cached_property
     def types(self) -> dict[str, str]:
         """The type that each input and output is parsed as."""
-        inputs = {name: _base_type("input", given) for name, given in self.inputs.items()}
-        return inputs | {name: _base_type("output", given) for name, given in self.outputs.items()}
+        inputs = {name: base_type_of("input", given) for name, given in self.inputs.items()}
+        return inputs | {
+            name: base_type_of("output", given) for name, given in self.outputs.items()
+        }
 
 
-def _base_type(role: Literal["input", "output"], settings: JsonObject) -> str:
+def base_type_of(role: Literal["input", "output"], settings: JsonObject) -> str:
     """A plugin's type is parsed as the built-in type that it extends."""
     try:
         return str(feature_type(role, str(settings["type"])).base_type)
@@ -61,7 +65,7 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
     def infer(name: str, **role: bool) -> Inferred:
         given = overrides.settings.get(name, {})
         if "type" in given:
-            base_type = _base_type("output" if name in overrides.outputs else "input", given)
+            base_type = base_type_of("output" if name in overrides.outputs else "input", given)
             suggested = column(name).settings_for(base_type)
             return Inferred({"type": given["type"], **suggested, **given})
         inferred = column(name).infer(**role)
@@ -71,14 +75,17 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
     for key, names in roles.items():
         for name in set(names or ()).intersection(overrides.outputs):
             raise ConfigError(f"The target {name} is also in problem.{key}.", key=f"problem.{key}")
-    taken = {*overrides.outputs, *(overrides.ids or ()), *overrides.ignored}
+    media_ids = overrides.media_ids
+    taken = {*overrides.outputs, *overrides.ignored} | set(overrides.ids or ()) - set(media_ids)
     free = [name for name in profile.columns if name not in taken]
     requested = {*overrides.settings, *(overrides.inputs or ())}
     candidates = [name for name in free if name not in requested] if len(free) > 1 else []
     like_ids = [n for n in candidates if column(n).is_id(is_first=n == profile.columns[0])]
-    named_ids = [name for name in like_ids if column(name).has_id_name]
+    named_ids = [name for name in like_ids if column(name).has_id_name] + media_ids
     schema = Schema(ids=(named_ids or like_ids[:1]) if overrides.ids is None else overrides.ids)
-    inputs = overrides.inputs or [name for name in free if name not in schema.ids]
+    inputs = overrides.inputs or [n for n in free if n not in schema.ids or n in media_ids]
+    if options.data_rules >= 2 and len(free) == 1 and free[0] not in requested:
+        _check_is_no_id(column(free[0]))
     for name in inputs:
         if name in like_ids:
             schema.unused[name] = "an id"
@@ -95,6 +102,15 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
         reasons = [f"{name} is {reason}." for name, reason in list(schema.unused.items())[:5]]
         raise UserError("No column is left to predict from.", *reasons)
     return schema
+
+
+def _check_is_no_id(only_input: ColumnSample) -> None:
+    if only_input.has_id_name and only_input.is_id(is_first=True):
+        raise UserError(
+            f"The only column to predict from, {only_input.name}, holds ids.",
+            "If they name photos or recordings, give their folder with problem.media_root=FOLDER.",
+            f'To learn from the ids themselves, set "problem.inputs=[{only_input.name}]".',
+        )
 
 
 def leak_warnings(sample: Block, parser: ColumnParser, features: Features) -> Iterator[str]:
