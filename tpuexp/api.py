@@ -5,7 +5,6 @@ Whatever loads TensorFlow, Optuna or the report is imported late, so that mistak
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +19,7 @@ from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
-from tpuexp.core.errors import UserError, first_line
+from tpuexp.core.errors import first_line
 from tpuexp.core.events import Event, FolderClosing, Notice, listening, notify
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.data.inventory import in_use
@@ -30,7 +29,7 @@ from tpuexp.data.sources import resolve_auto
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.runs.channel import serving
 from tpuexp.runs.damage import has_lost_model
-from tpuexp.runs.earlier import how_to_train_on
+from tpuexp.runs.earlier import how_to_train_on, refuse_other_epochs
 from tpuexp.runs.folder import output_folder
 from tpuexp.runs.overwriting import check_out
 from tpuexp.runs.result import RunResult
@@ -198,36 +197,19 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
         is_same_data = folder.has_config and prepared.is_data_of(folder)
         digest = folder.manifest["data"]["digest"] if is_same_data else prepared.digest
         earlier = folder.read_result()
-        is_complete = earlier is not None and earlier.status == "complete"
-        if is_complete and is_same_data:
-            _refuse_more_epochs(folder, experiment, digest)
+        # A bucket's folder cannot be started from, and a learner has no epochs.
+        can_go_on = not ("://" in (composition.out or "") or isinstance(experiment.model, Learner))
+        can_go_on &= earlier is not None and earlier.status == "complete"
+        if can_go_on:
+            refuse_other_epochs(folder, experiment, digest)
         folder.check_same(experiment, digest)
         if earlier and earlier.status == "complete" and has_lost_model(folder):
             earlier = None
         if earlier and earlier.status in ("complete", "diverged"):
-            has_epochs = is_complete and not isinstance(experiment.model, Learner)
-            advice = how_to_train_on(folder) if has_epochs else []
+            advice = how_to_train_on(folder) if can_go_on else []
             notify("\n".join([f"{out} has ended already, so nothing is trained.", *advice]))
             return earlier
         return train(prepared, goal, folder, notices)
-
-
-def _refuse_more_epochs(folder: RunFolder, experiment: Experiment, digest: str) -> None:
-    """If only `hparams.epochs` differs from the finished run's, say how to train it on."""
-    done, wanted = folder.experiment().hparams.epochs, experiment.hparams.epochs
-    if wanted <= done:
-        return
-    try:
-        folder.check_same(
-            replace(experiment, hparams=replace(experiment.hparams, epochs=done)), digest
-        )
-    except UserError:
-        return  # the caller lists all the differences
-    raise UserError(
-        f"{folder.path} holds a different experiment, which has ended:",
-        f"  hparams.epochs: {done} there, {wanted} now",
-        *how_to_train_on(folder, wanted - done),
-    )
 
 
 def _check(composition: Composition, tpu: TpuType | None) -> None:

@@ -121,7 +121,7 @@ def fitted(type_name, values):
     import pyarrow as pa
 
     output = declare_feature("output", "y", {"type": type_name})
-    return output.fit(output.summarize(pa.array(map(output.store, values), pa.binary())))
+    return output.fit(output.summarize(output.store_all(pa.array(values))))
 
 
 def targets_of(output, values):

@@ -11,7 +11,7 @@ import pytest
 
 from commands import QUICK, ROOT, in_a_process, prepared, result_of, rows_of, tpuexp, trials_of
 from made_tables import mixed_rows, save_table, table
-from samples import class_folders, images, photo, save, snapshot
+from samples import class_folders, images, photo, save
 
 STILL = "hparams.learning_rate=1e-9", "hparams.epochs=1"
 LINEAR = "model=linear", "hparams.learning_rate=0.3", "hparams.epochs=4"
@@ -111,16 +111,16 @@ def test_a_file_whose_features_are_unknown_is_warned_of(first):
     assert "scrambled" in said(ended) and "the run's folder" in said(ended)
 
 
-def test_a_finished_run_names_the_command_that_trains_it_on(quick_run):
-    before = snapshot(quick_run)[quick_run / "model.keras"]
+def test_a_finished_run_names_the_command_that_trains_it_on():
+    tpuexp(*QUICK, "out=run").succeeded()
+    before = Path("run/model.keras").read_bytes()
     assert "hparams.initial_weights=" in tpuexp(*QUICK, "out=run").succeeded().out
     refusal = tpuexp(*QUICK, "hparams.epochs=5", "out=run").refused("2 there, 5 now", "more epochs")
-    command = shlex.split(refusal.err.splitlines()[-1])
-    tpuexp(*command[1:]).succeeded()
+    tpuexp(*shlex.split(refusal.err.splitlines()[-1])[1:]).succeeded()
     more, finished = result_of("run_more"), result_of("run")
     assert more["epochs"] == 3
     assert more["metrics"]["validation"]["loss"] < finished["metrics"]["validation"]["loss"]
-    assert snapshot(quick_run)[quick_run / "model.keras"] == before
+    assert Path("run/model.keras").read_bytes() == before
 
 
 def next_month(count):

@@ -28,7 +28,7 @@ Stored = bytes | int | float
 RawType = Literal["file", "text", "items", "number", "numbers"]
 Settings = Mapping[str, JsonObject]
 
-# Each of these optional methods repeats the work of the methods beside it, faster or elsewhere.
+# Each of these optional methods repeats or relies on the work of the methods beside it.
 _SHORTCUTS = {
     "store_all": ("store",),
     "parse_raw": ("store", "store_all", "parse"),
@@ -36,6 +36,9 @@ _SHORTCUTS = {
     "step_transform": ("parse", "augment", "mix"),
     "scores_of": ("activate",),
     "decode_in_graph": ("decode",),
+    "extend": ("summarize", "fit"),
+    "unseen_labels": ("summarize", "parse"),
+    "unseen_loss": ("parse", "head"),
 }
 
 

@@ -1,11 +1,12 @@
-"""Finds the run that `hparams.initial_weights` names."""
+"""Finds the run that `hparams.initial_weights` names, and says how to train a run on."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpuexp.catalog.feature import Features, features_from_config
 from tpuexp.catalog.problem import Problem
+from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.runs.folder import read_json
@@ -67,6 +68,24 @@ def save_features(model_file: Path, features: Features) -> None:
 
 def _features_file(model_file: Path) -> Path:
     return model_file.with_suffix(".features.json")
+
+
+def refuse_other_epochs(run: RunFolder, experiment: Experiment, data_digest: str) -> None:
+    """If only `hparams.epochs` differs from the finished run's, say how to train that on."""
+    done, wanted = run.experiment().hparams.epochs, experiment.hparams.epochs
+    if wanted == done:
+        return
+    as_done = replace(experiment, hparams=replace(experiment.hparams, epochs=done))
+    try:
+        run.check_same(as_done, data_digest)
+    except UserError:
+        return  # the usual check lists all the differences
+    raise UserError(
+        f"{run.path} holds a different experiment, which has ended:",
+        f"  hparams.epochs: {done} there, {wanted} now",
+        "To start again, choose another out=.",
+        *how_to_train_on(run, wanted - done if wanted > done else wanted),
+    )
 
 
 def how_to_train_on(run: RunFolder, epochs: int | None = None) -> list[str]:
