@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from commands import QUICK, ROOT, in_a_process, prepared, result_of, rows_of, tpuexp, trials_of
 from made_tables import mixed_rows, save_table, table
@@ -85,6 +86,17 @@ def test_the_order_and_the_types_of_the_columns_are_kept(first):
     before = json.loads((first / "manifest.json").read_text())["data"]["features"]
     assert list(features.to_config()["inputs"].items()) == list(before["inputs"].items())
     assert features.outputs["fruit"].classes == ["cherry", "lime", "plum"]
+
+
+def test_the_scale_of_deep_images_is_kept():
+    for folder, brightest in {"old": 1000, "new": 4000}.items():
+        for number in range(12):
+            pixels = np.random.default_rng(number).integers(0, brightest, (8, 8), np.uint16)
+            save(f"{folder}/{'ab'[number % 2]}/{number}.png", Image.fromarray(pixels), "PNG")
+    tpuexp(*images("old", 8), *QUICK, "out=run").succeeded()
+    kept = prepared(*images("new", 8), "hparams.initial_weights=run").features.inputs["image"]
+    assert kept == prepared(*images("old", 8)).features.inputs["image"]
+    assert kept != prepared(*images("new", 8)).features.inputs["image"]
 
 
 def test_the_same_data_is_not_prepared_again(first):

@@ -69,8 +69,6 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
                     key=f"{section}.type",
                 )
             feature = subclass(**{f.name: getattr(feature, f.name) for f in fields(feature)})
-        if hasattr(feature, "data_rules"):  # its `fit` depends on them
-            feature = replace(feature, data_rules=problem.data_rules)  # type: ignore[call-arg]
         own, chosen = _split_settings(type(feature), settings, section)
         hints = _settable(type(feature))
         checked = {key: check_value(hints[key], v, f"{section}.{key}") for key, v in own.items()}

@@ -110,6 +110,7 @@ def _inherited(name: str, declared: Feature, before: Feature, given: set[str]) -
     if not isinstance(declared, InputFeature):  # the problem may know classes that are new
         given = given | set(declared.fitted_keys)
     elif declared.is_picture:  # the problem sets the size, and a network may take any
-        given = given | (own - set(declared.fitted_keys))
+        chosen = {key for key in own if getattr(declared, key) is not None}
+        given = given | (chosen - set(declared.fitted_keys))
     kept = (own - given) & {field.name for field in fields(before)}
     return replace(declared, **{key: getattr(before, key) for key in kept})

@@ -340,6 +340,9 @@ class Binary(Category):
     data_rules: int = 1
     """The problem's `data_rules`. Under 1, only words for true say which class is positive."""
 
+    def _under_data_rules(self, rules: int) -> Self:
+        return replace(self, data_rules=rules)
+
     def to_config(self) -> JsonObject:
         return _without_default(super().to_config(), "data_rules", 1)
 
