@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from ..features.scalar.category import CategoryInput
 from ..features.scalar.date import Date
 from ..features.sequence.timeseries import Timeseries, TimeseriesInput
 from ..tables.blocks import Floats, Integers
-from ..tables.names import match_columns, resolve_columns
+from ..tables.names import abridge, match_columns, resolve_columns
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import NUMERIC_TYPES, ColumnParser
 from ..tables.schema.inference import ColumnSample
@@ -44,6 +45,10 @@ def infer_features(problem: Forecast) -> Features:
         column = ColumnSample(profile, name, problem)
         if name not in columns("time") and column.is_id(is_first=False):
             return None
+        # However they are stored, the times are parsed.
+        as_text = _type_as_text(profile, name, problem) if name in profile.types else None
+        if as_text == "date" or (as_text and name in columns("time")):
+            return as_text
         return column.infer().settings.get("type")
 
     targets, groups = columns("target"), columns("group")
@@ -89,13 +94,19 @@ def open_windows(problem: Forecast) -> Source:
         if bound < end
     ]
     several = f" in {len(series):,} series" if len(series) > 1 else ""
+    warnings = [f"{repeats:,} rows repeat a time. The last of each is kept."] if repeats else []
+    if problem.inputs is None and (strings := _unused_number_strings(profile, features, problem)):
+        warnings.append(
+            f"Left out {abridge(strings)}: stored as strings, though they look like numbers."
+            " Columns that problem.inputs= names are read as numbers."
+        )
     return Source(
         description=f"{problem.path}, {profile.rows:,} rows{several}, {', '.join(starts)}",
         fingerprint=profile.fingerprint,
         features=features,
         parts=lambda: {"train": _parts(series, features, bounds)},
         remarks=[*profile.notices, _describe_steps(series, grid, features)],
-        warnings=[f"{repeats:,} rows repeat a time. The last of each is kept."] if repeats else [],
+        warnings=warnings,
     )
 
 
@@ -118,6 +129,21 @@ def open_new_windows(
 
 def _past(name: str) -> str:
     return f"past_{name}"
+
+
+def _type_as_text(profile: TableProfile, name: str, problem: Forecast) -> str | None:
+    """Return the type that a typed column would get if it came from a text file."""
+    with suppress(ConfigError):  # it holds numbers and words
+        return ColumnSample(replace(profile, types={}), name, problem).infer().settings.get("type")
+    return None
+
+
+def _unused_number_strings(
+    profile: TableProfile, features: Features, problem: Forecast
+) -> list[str]:
+    used = {*features.notes["seen"], *features.id_columns}
+    strings = (n for n, kind in profile.types.items() if kind == pa.string() and n not in used)
+    return [name for name in strings if _type_as_text(profile, name, problem) == "number"]
 
 
 def _time_column(given: list[str], types: dict[str, str | None]) -> str | None:

@@ -15,12 +15,12 @@ from tpuexp.typing import JsonObject
 
 from ..features.audio.audio import rate_for
 from ..tables import splitting
-from ..tables.column_types import holds_strings
 from ..tables.examples import TableExamples, media_folder
 from ..tables.names import abridge, resolve_columns
 from ..tables.options import READ_KEYS, ReadOptions
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import CLASS_TYPES, MEDIA_TYPES, NUMERIC_TYPES
+from ..tables.schema.guesses import first_doubts
 from ..tables.schema.inference import ColumnSample
 from ..tables.schema.media_ids import with_media_ids
 from ..tables.schema.profile import TableProfile, profile_table
@@ -91,6 +91,7 @@ class OpenTable:
             remarks.append(f"Id, carried to predictions: {', '.join(self.schema.ids)}")
         if unused := [f"{name} ({reason})" for name, reason in self.schema.unused.items()]:
             remarks.append(f"Left out: {abridge(unused, 8)}")
+        zones = [warning for examples in held_out.values() for warning in examples.zone_warnings()]
         description = _describe(problem.path, self._profile)
         return Source(
             description=f"{description}, {how}" if how else description,
@@ -98,12 +99,15 @@ class OpenTable:
             features=features,
             parts=parts,
             remarks=remarks,
-            warnings=[*unused_fractions(problem, held_out), *self.leaks],
+            warnings=[*unused_fractions(problem, held_out), *self.warnings, *zones],
         )
 
     @cached_property
-    def leaks(self) -> list[str]:
-        return list(leak_warnings(self._profile.sample, self._train.parser, self.features))
+    def warnings(self) -> list[str]:
+        """The doubtful guesses, those about targets first, and the inputs that leak a target."""
+        doubts = {name: self.schema.doubts[name] for name in self.schema.outputs}
+        leaks = leak_warnings(self._profile.sample, self._train.parser, self.features)
+        return [*first_doubts(doubts | self.schema.doubts), *leaks]
 
     def _columns(self, names: str | Sequence[str], key: str) -> list[str]:
         return resolve_columns(names, self._profile.columns, f"problem.{key}")
@@ -157,14 +161,7 @@ class OpenTable:
         conventions = Conventions.detect(profile.sample, types)
         notes: JsonObject = {"conventions": vars(conventions), "numeric_classes": numeric}
         notes |= profile.type_notes([*schema.ids, *schema.outputs])
-        literals = {
-            name: profile.stats[name].literals
-            for name, kind in types.items()
-            if kind not in NUMERIC_TYPES
-            and any(holds_strings(file.types.get(name)) for file in profile.files)
-        }
-        if literals:
-            notes["literals"] = literals
+        notes |= profile.reading_notes(types)
         return Features(
             inputs={name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
             outputs={n: declare_feature("output", n, s) for n, s in schema.outputs.items()},
@@ -219,7 +216,8 @@ class OpenTable:
 
 
 def open_new_rows(problem: Table, location: str, features: Features, *, labelled: bool) -> Source:
-    examples, warnings = _examples(problem, location, features), []
+    examples = _examples(problem, location, features)
+    warnings = list(examples.zone_warnings())
     if not labelled:
         examples.drop_labels()
         if examples.ids != features.id_columns:
@@ -244,7 +242,7 @@ def infer_config(problem_class: type[Table], values: JsonObject) -> JsonObject:
         values["target"] = profile_table(values["path"], options).columns[-1]
         notify(f"The last column, {values['target']}, is the target. --target names another.")
     table = open_table(problem_class(**values))
-    for warning in table.leaks:
+    for warning in table.warnings:
         notify(warning, warning=True)
     schema, ignored = table.schema, values.get("ignore", [])
     ignored = [ignored] if isinstance(ignored, str) else ignored

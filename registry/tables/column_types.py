@@ -33,7 +33,7 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
 
 def common_type(kinds: Iterable[pa.DataType | None]) -> pa.DataType | None:
     """Return the type that holds a column of all files, or None if one is text or they clash."""
-    distinct = list(dict.fromkeys(kinds))
+    distinct = [kind for kind in dict.fromkeys(kinds) if kind != pa.null()] or [pa.null()]
     schemas = [pa.schema([("column", kind)]) for kind in distinct if kind is not None]
     if len(schemas) < len(distinct):
         return None

@@ -21,6 +21,8 @@ class ReadOptions:
     sheet: str | int | None = None
     """A workbook's sheet, by name or counted from 1."""
     ragged_rows: Literal["refuse", "pad", "skip"] = "refuse"
+    totals_row: Literal["auto", "skip", "keep"] = "auto"
+    """What happens to a last row that is labelled Total or the like. `auto` checks its sums."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     date_order: Literal["auto", "day_first", "month_first"] = "auto"
     blanks: Annotated[list[str], Names()] = field(default_factory=list)

@@ -46,7 +46,12 @@ SEPARATORS = {"space": " ", "none": "", "comma": ",", "semicolon": ";", "pipe": 
 _MAX_DEFAULT_LENGTH = 512
 
 TokenSummary = tuple[Counts, Lengths]
-_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|([-\d.]+))\s*"""
+_ITEM = r"""\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([-\d.]+))\s*"""
+# END_MARK stands in for an escaped backslash, so that it escapes nothing itself.
+_ESCAPES = (
+    *((r"\\\\", END_MARK), (r"\\n", "\n"), (r"\\t", "\t")),
+    *((r"""\\(["'])""", r"\1"), (END_MARK, r"\\")),
+)
 _SPACE = r"[\s\pZ\x0b\x85]"
 
 
@@ -242,6 +247,8 @@ def split_items_in_graph(texts: tf.Tensor, separator: str) -> tf.Tensor:
         marked = tf.strings.regex_replace(texts, "(?s)(.)", rf"\1{MARK}")
     is_list = tf.strings.regex_full_match(texts, rf"\[(?:{_ITEM},)*(?:{_ITEM})?\]")
     listed = tf.strings.regex_replace(texts, rf"^\[\]|(?:^\[)?{_ITEM}[,\]]\]?", rf"\1\2\3{MARK}")
+    for escape, character in _ESCAPES:
+        listed = tf.strings.regex_replace(listed, escape, character)
     marked = tf.where(is_list, listed, marked)
     return tf.strings.regex_replace(marked, f"^{MARK}+|({MARK}){MARK}+", r"\1") + END_MARK
 

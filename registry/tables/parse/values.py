@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from tpuexp import Features, UnusableValue, UserError
+from tpuexp import Features, InputFeature, OutputFeature, UnusableValue, UserError
 from tpuexp.typing import Tensor
 
 from ..blocks import SPACE, Block, Floats
@@ -16,6 +16,7 @@ from ..formatting import format_value
 from ..media_files import MediaFolder
 from ..options import ReadOptions
 from .columns import Column, Conventions
+from .lists import LIST_TYPES, StringOps, as_lists_for
 from .missing import ascii_lower, marker_lookalikes, mask_missing, missing_markers
 
 NUMERIC_TYPES = ("number", "date")
@@ -36,6 +37,8 @@ class ColumnParser:
     """Columns whose classes are numbers. Among those, a dash or `missing` is a missing value."""
     literals: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The columns that were typed strings in training, each with its values such as `NA`."""
+    lists: Mapping[str, InputFeature | OutputFeature] = field(default_factory=dict)
+    """The features whose text may spell a list in any usual way."""
 
     @classmethod
     def of(
@@ -49,6 +52,7 @@ class ColumnParser:
             media,
             numeric_classes=notes.get("numeric_classes", ()),
             literals=notes.get("literals", {}),
+            lists={name: f for name, f in features.all.items() if _takes_lists(options, f)},
         )
 
     def values(self, block: Block, column: str, type_name: str) -> pa.Array:
@@ -61,10 +65,11 @@ class ColumnParser:
         if type_name in MEDIA_TYPES and cells.type == pa.string():
             assert self.media
             return [self.media.path(c, type_name) if c else None for c in cells.to_pylist()]
-        # Only a column of lists can tell a missing set from an empty one.
-        if type_name == "set" and not is_list(block.types.get(column)):
-            return cells.fill_null("")
-        return cells
+        if is_list(block.types.get(column)):  # only here is a missing set not an empty one
+            return cells
+        if type_name in LIST_TYPES and column in self.lists and cells.type == pa.string():
+            cells = as_lists_for(self.lists[column], cells)
+        return cells.fill_null("") if type_name == "set" else cells
 
     def _without_markers(self, cells: pa.Array, block: Block, column: str) -> pa.Array:
         """Mask what training masked. Typed strings stay as they are, if those of training did."""
@@ -92,7 +97,11 @@ def clean_value(options: ReadOptions, features: Features, name: str, value: obje
     if features.inputs[name].base_type in NUMERIC_TYPES:
         return _parse_float(options, features, name, cell)
     markers, exceptions = _markers_of(options, features, name)
-    return None if ascii_lower(cell) in markers and cell not in exceptions else cell
+    if ascii_lower(cell) in markers and cell not in exceptions:
+        return None
+    if _takes_lists(options, feature := features.inputs[name]):
+        return as_lists_for(feature, pa.array([cell]))[0].as_py()
+    return cell
 
 
 def clean_in_graph(options: ReadOptions, features: Features, name: str, raw: Tensor) -> Tensor:
@@ -109,7 +118,15 @@ def clean_in_graph(options: ReadOptions, features: Features, name: str, raw: Ten
         return raw
     cells = tf.strings.regex_replace(raw, f"^[{SPACE}]+|[{SPACE}]+$", "")
     markers, exceptions = _markers_of(options, features, name)
-    return tf.where(is_in(tf.strings.lower(cells), markers) & ~is_in(cells, exceptions), "", cells)
+    cells = tf.where(is_in(tf.strings.lower(cells), markers) & ~is_in(cells, exceptions), "", cells)
+    if _takes_lists(options, feature := features.inputs[name]):
+        ops = StringOps(tf.strings.regex_replace, tf.strings.regex_full_match, tf.where)
+        return as_lists_for(feature, cells, ops)
+    return cells
+
+
+def _takes_lists(options: ReadOptions, feature: InputFeature | OutputFeature) -> bool:
+    return options.data_rules >= 2 and feature.base_type in LIST_TYPES
 
 
 def _markers_of(options: ReadOptions, features: Features, name: str) -> tuple[list[str], list[str]]:

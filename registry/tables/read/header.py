@@ -110,7 +110,13 @@ class Head:
         if index >= len(self.records) or self._used_columns < 2 or self.records[index].values:
             return False
         cells = self.records[index].cells
-        present = mask_missing(pa.array(cells, pa.string()), ReadOptions(), numeric=False)
+        options = self.scan.options  # under rules 1, a row of dashes counted as units
+        is_numeric = options.data_rules >= 2
+        present = mask_missing(
+            pa.array(cells, pa.string()),
+            options if is_numeric else ReadOptions(),
+            numeric=is_numeric,
+        )
         filled = {i for i, cell in enumerate(cells) if cell}
         return present.null_count < len(cells) and filled <= self._value_columns(index + 1)
 

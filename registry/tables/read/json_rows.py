@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -21,6 +22,7 @@ from .text import detect_encoding, text_chunks
 _VALUE_START = re.compile(r"[^\s,\ufeff]")
 _BATCH_ROWS = 8192
 _SCHEMA_ROWS = 100
+_MAX_SPARSE_KEYS, _MIN_FILLED = 1000, 0.02
 _ARROW_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.float64(), float: pa.float64()}
 
 
@@ -35,9 +37,11 @@ def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
 
 def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
     decoder = _Decoder(scan, is_array=layout.unit == "item")
+    keys = _KeyCount(scan)
     for line, chunk in text_chunks(scan, layout.encoding):
         may_be_lines = not decoder.is_array and not decoder.unfinished
         if may_be_lines and (columns := _read_with_arrow(chunk)):
+            keys.add(columns, rows=chunk.count(b"\n"), values=chunk.count(b'":'))
             yield _make_batch(columns, line + np.arange(chunk.count(b"\n")), scan, layout.unit)
             decoder.count += chunk.count(b"\n")
             continue
@@ -46,7 +50,7 @@ def read_batches(scan: FileScan, layout: Layout) -> Iterator[RowBatch]:
             numbers, rows = zip(*batch, strict=True)
             if decoder.count == 1 and not decoder.is_array:
                 _check_not_whole_table(rows[0], scan)
-            yield _make_batch(_text_columns(rows, scan), np.array(numbers), scan, layout.unit)
+            yield _make_batch(_text_columns(rows, keys), np.array(numbers), scan, layout.unit)
     if decoder.unfinished or decoder.brackets:
         raise UserError(f"{scan.name} is cut short: its JSON breaks off at line {decoder.line}.")
 
@@ -58,6 +62,8 @@ def _read_with_arrow(chunk: bytes) -> dict[str, pa.Array] | None:
         first = [json.loads(line) for line in chunk.split(b"\n", _SCHEMA_ROWS)[:-1]]
         cells = [cell for record in first for cell in record.items()]
         types = {key: pa.string() for key, _ in cells}
+        if len(types) > _MAX_SPARSE_KEYS:  # Arrow would fill them all, before any limit is checked
+            return None
         types |= {key: _ARROW_TYPES[type(value)] for key, value in cells if value is not None}
         table = pyarrow.json.read_json(
             pa.BufferReader(chunk),
@@ -78,6 +84,30 @@ def _read_with_arrow(chunk: bytes) -> dict[str, pa.Array] | None:
         if is_tiny.any() or is_huge.any():
             columns[name] = _text_array(columns[name].to_pylist())
     return columns
+
+
+class _KeyCount:
+    """Each key is a column of every row, so keys that few rows have cost far more than the file."""
+
+    def __init__(self, scan: FileScan) -> None:
+        self._scan, self._rows, self._values = scan, 0, 0
+        self._keys: dict[str, None] = {}
+
+    def add(self, keys: Iterable[str], *, rows: int, values: int) -> None:
+        self._keys |= dict.fromkeys(keys)
+        self._rows += rows
+        self._values += values
+        count, name = len(self._keys), self._scan.name
+        check_width(count, name)
+        is_sparse = count > _MAX_SPARSE_KEYS and self._values < _MIN_FILLED * count * self._rows
+        if is_sparse and self._scan.options.data_rules >= 2:
+            raise UserError(
+                f"The first {self._rows:,} rows of {name} have {count:,} different keys, such as"
+                f" {quote(next(reversed(self._keys)))}, and each row has few of them.",
+                f"Each key is a column. Above {_MAX_SPARSE_KEYS:,} keys, the average row must have"
+                f" {_MIN_FILLED:.0%} of them.",
+                'If the keys are data, put them in a list, as in {"words": ["a", "b"]}.',
+            )
 
 
 class _Decoder:
@@ -149,11 +179,20 @@ def _flatten(record: JsonObject, prefix: str = "") -> JsonObject:
     return cells
 
 
-def _text_columns(records: Sequence[JsonObject], scan: FileScan) -> dict[str, pa.Array]:
-    rows = [_flatten(row) if dict in map(type, row.values()) else row for row in records]
-    keys = {key: None for row in rows for key in row}
-    check_width(len(keys), scan.name)
-    return {key: _text_array([row.get(key) for row in rows]) for key in keys}
+def _text_columns(records: Sequence[JsonObject], keys: _KeyCount) -> dict[str, pa.Array]:
+    """It visits only the values that are there, since a row may lack most keys."""
+    cells: dict[str, dict[int, object]] = defaultdict(dict)
+    for number, record in enumerate(records):
+        row = _flatten(record) if dict in map(type, record.values()) else record
+        for key, value in row.items():
+            cells[key][number] = value
+    keys.add(cells, rows=len(records), values=sum(map(len, cells.values())))
+    columns = {}
+    for key, by_row in cells.items():
+        positions = np.full(len(records), len(by_row))  # that of the missing value at the end
+        positions[list(by_row)] = np.arange(len(by_row))
+        columns[key] = _text_array([*by_row.values(), None]).take(positions)
+    return columns
 
 
 def _make_batch(keyed: dict[str, pa.Array], lines: Integers, scan: FileScan, unit: str) -> RowBatch:

@@ -65,7 +65,14 @@ class ReadNotice(Enum):
         "Skipped {unit} {line} of {name}, which seems to hold units."
         " With problem.header_row= set, the rows start right below the header."
     )
-    TOTALS = "Skipped {unit} {line} of {name}, the last, which seems to hold totals."
+    TOTALS = (
+        "Skipped {unit} {line} of {name}, the last, which holds totals."
+        " problem.totals_row=keep reads it as data."
+    )
+    NOT_TOTALS = (
+        "Kept {unit} {line} of {name}, the last: it is labelled like totals, but the rows above do"
+        " not add up to it. problem.totals_row=skip leaves it out, and =keep says that it is data."
+    )
     PLAIN_QUOTES = "The quotes in {name} do not all enclose cells, and were kept as plain text."
     EMPTY_ROWS = "Skipped {count:,} empty row{s} in {name}, {where}."
     REPEATED_HEADERS = "Skipped {count:,} repeat{s} of the header in {name}, {where}."

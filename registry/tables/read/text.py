@@ -13,8 +13,14 @@ from .streams import open_bytes
 CHUNK_LENGTH = 4 << 20
 MAX_LINE_LENGTH = 256 << 20
 _UTF16 = ("utf-16-le", "utf-16-be", "utf-16")
-# A table has too few letters to tell code pages apart. Offered more, chardet reads café as Russian.
 _ENCODINGS = ("utf-8", "utf-8-sig", *_UTF16, "utf-32", "cp1252")
+_OTHER_SCRIPTS = ("cp1251", "cp932", "gb18030")
+# Whole words of bytes beyond ASCII, or Japanese katakana. Western text has them only as accents.
+_OTHER_WORD = re.compile(
+    rb"(?:[\x81-\x83][\x40-\xfc]){2,}|[\x80-\xff]{4,}|(?<![A-Za-z\x80-\xff])[\x80-\xff]{2,3}(?![A-Za-z])"
+)
+_WESTERN = set("àáâãäåæçèéêëíîïñóôõöøùúûüßÀÁÄÅÆÇÈÉÍÑÓÖØÚÜ€\xa0".encode("cp1252"))
+_SAMPLE_BYTES = 1 << 16
 _INVALID = "\ud800"  # no text holds it, so it can mark the place of bytes that are not text
 
 codecs.register_error("tpuexp.mark", lambda error: (_INVALID, error.end))
@@ -33,9 +39,14 @@ def detect_encoding(scan: FileScan) -> str:
             return key
     import chardet  # it is slow to import
 
+    choices: tuple[str, ...]
     choices, default = (_ENCODINGS, "cp1252") if key == "auto" else (_UTF16, "utf-16-le")
+    sample = _sample(scan)
+    # A table has few letters. Offered Cyrillic for every file, chardet reads café as Russian.
+    if key == "auto" and scan.options.data_rules >= 2 and _is_other_script(sample):
+        choices += _OTHER_SCRIPTS
     found = chardet.detect(
-        _sample(scan),
+        sample,
         include_encodings=choices,
         no_match_encoding=default,
         empty_input_encoding=choices[0],
@@ -53,8 +64,30 @@ def _sample(scan: FileScan) -> bytes:
             if b"\0" in piece:  # UTF-16 or UTF-32, whose characters span several bytes
                 return piece
             if not piece.isascii():
-                return bytes(re.findall(rb"[\x80-\xff].*\n?", piece + file.read(4))[0])
+                piece += file.read(4)
+                if scan.options.data_rules == 1:
+                    return bytes(re.findall(rb"[\x80-\xff].*\n?", piece)[0])
+                return _distinct_cells(piece + file.read(_SAMPLE_BYTES))
     return b""
+
+
+def _distinct_cells(content: bytes) -> bytes:
+    """Return each cell beyond ASCII once: chardet doubts a script whose few letters repeat."""
+    cells = re.sub(rb'[,;\t\r"]', b"\n", content).splitlines(keepends=True)
+    cells = [cell for cell in dict.fromkeys(cells) if not cell.isascii()]
+    valid = [cell for cell in cells if cell.decode(errors="ignore").encode() == cell]
+    # A stray line in another encoding must be reported, and not make UTF-8 pass for a code page.
+    is_utf_8 = valid[:1] == cells[:1] and 2 * len(valid) >= len(cells)
+    return b"".join(valid if is_utf_8 else cells)
+
+
+def _is_other_script(sample: bytes) -> bool:
+    """Tell whether the bytes beyond ASCII make up whole words, which are not Western ones."""
+    words = b"".join(_OTHER_WORD.findall(sample))
+    if words and "\ufffd" in sample.decode("cp1252", "replace"):
+        return True
+    is_unusual = len(set(words)) > 2 and not set(words) <= _WESTERN
+    return is_unusual and 2 * len(words) > len(re.findall(rb"[\x80-\xff]", sample))
 
 
 def text_chunks(

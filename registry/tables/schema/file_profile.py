@@ -1,7 +1,6 @@
 """Profiles one file in a single pass: its layout, statistics of each column, and a sample."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -16,7 +15,6 @@ from ...problems.row_splits import hash_indices
 from ..blocks import (
     Floats,
     Integers,
-    RowBatch,
     as_array,
     as_mask,
     check_width,
@@ -33,6 +31,7 @@ from ..parse.missing import marker_lookalikes, mask_missing
 from ..parse.numbers import cast_numbers, is_number
 from ..read.formats import detect_layouts, read_batches
 from ..read.scan import BadRow, EmptyFile, FileScan, Layout, ReadNotice
+from .totals import ends_in_totals
 
 SAMPLE_ROWS = 50_000
 SAMPLE_CELLS = 5_000_000
@@ -40,7 +39,6 @@ SAMPLE_BYTES = 32 << 20
 MAX_DISTINCT = 32
 MAX_NON_NUMBERS = 10
 _PEEK_ROWS = 128
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
 @dataclass
@@ -205,7 +203,12 @@ def _profile_with(scan: FileScan, layout: Layout) -> FileProfile:
         count += len(rows)
     if not count:
         return FileProfile.empty(f"Skipped {scan.name}, which has no rows.")
-    if layout.header and not layout.totals_line and count > 2 and _ends_in_totals(rows):
+    if (
+        layout.header
+        and not layout.totals_line
+        and count > 2
+        and ends_in_totals(scan, layout, rows)
+    ):
         scan.notes, line = earlier_notes, int(rows.lines[-1])
         scan.note(ReadNotice.TOTALS, line)
         return _profile_with(scan, replace(layout, totals_line=line))
@@ -223,15 +226,6 @@ def _profile_with(scan: FileScan, layout: Layout) -> FileProfile:
     return FileProfile(
         layout, count, stats, notices, sample.select(list(stats)), origins, scan.types
     )
-
-
-def _ends_in_totals(rows: RowBatch) -> bool:
-    """Tell whether the last row is a word such as Total, which no other has, and then numbers."""
-    filled = [cells for cells in rows.table.columns if cells[-1].is_valid]
-    if len(filled) < 2 or not _TOTAL.fullmatch(word := filled[0][-1].as_py()):
-        return False
-    sums = pa.array([cells[-1].as_py() for cells in filled[1:]])
-    return not is_number(sums).false_count and pc.index(filled[0], word).as_py() == len(rows) - 1
 
 
 def _spurious_columns(layout: Layout, stats: dict[str, ColumnStats]) -> list[str]:

@@ -1,47 +1,35 @@
 """Infers a column's feature type from the table's profile."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuexp import ConfigError, UnusableValue
-from tpuexp.typing import JsonObject
+from tpuexp import ConfigError
 
-from ...features.floats import as_float_list
-from ...features.sequence.tokens import bracketed_items, items_of
 from ...features.vocabulary import as_boolean, canonical
 from ...problems.media import MEDIA
+from ..column_types import holds_strings, is_list
+from ..names import quote
 from ..options import ReadOptions
 from ..parse.dates import is_date
+from ..parse.lists import in_square_brackets
 from ..parse.missing import mask_missing
 from ..parse.numbers import is_number
+from .guesses import NEARLY_ALL, Inferred, of_type
+from .lists import ListSample
 from .profile import TableProfile
 
 _ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)(?:$|[\W_])|[a-z](?:Id|ID)$")
 _COUNTER_NAME = re.compile(r"(?i:index|idx|row(?:[\W_]?(?:num(?:ber)?|no))?|no\.?|#|key|unnamed.*)")
+_CLASS_NAME = re.compile(r"(?i)label|class|categor|digit|cluster|species|type|code")
+_CODE_NAME = re.compile(r"(?i)(?:^|[\W_])zip(?:$|[\W_])|(?:code|category)$")
 _MAX_INTEGER_CLASSES = 20
 _SUBSAMPLE_CELLS = 3000
-_NEARLY_ALL = 0.95
-
-
-@dataclass(frozen=True)
-class Inferred:
-    """A type with the settings that the cells suggest, or else why the column is not used."""
-
-    settings: JsonObject = field(default_factory=dict)
-    unused_because: str = ""
-
-
-def _typed(type_name: str, **settings: object) -> Inferred:
-    return Inferred({"type": type_name, **settings})
 
 
 def has_id_name(column: str) -> bool:
@@ -66,6 +54,7 @@ class ColumnSample:
             return mask_missing(cells, options, numeric=numeric, literals=kept).drop_null()
 
         self.name, self._profile, self._rows = name, profile, len(profile.sample.table)
+        self._options, self._type = options, profile.types.get(name)
         self._cells = present(profile.sample.text(name))
         self._numeric_cells = present(profile.sample.text(name), numeric=True)
         self._is_text = self._cells.type == pa.string()
@@ -79,44 +68,100 @@ class ColumnSample:
         """Tell whether each row has its own value, and the name or the values suggest an id."""
         if not self._is_text or self._rows < 2 or self._distinct < 0.99 * self._rows:
             return False
+        if is_list(self._type):
+            return False
         if self.has_id_name or _COUNTER_NAME.fullmatch(self.name):
             return self.media_type() is None and self._share(r"^-?\d*[.,]\d*[1-9]") < 0.5
+        if isinstance(self._type, pa.DictionaryType):
+            return False
         if self._share(r"^\d{1,15}$") == 1:
             offsets = self._cells.cast(pa.int64()).to_numpy() - self._profile.sample_indices
             is_counter = bool((offsets == offsets[0]).all())
             return is_counter and (self._rows >= 200 or (is_first and offsets[0] in (0, 1)))
-        is_serial = self._share(r"^[\w-]*\d[\w-]*$") > _NEARLY_ALL and self._rows >= 10
+        is_serial = self._share(r"^[\w-]*\d[\w-]*$") > NEARLY_ALL and self._rows >= 10
         return is_serial and self._share_that(is_date) < 0.5 and self._share_that(is_number) < 0.5
+
+    def id_doubt(self, *, is_first: bool) -> str | None:
+        """For a column that `is_id`, return a warning if it may well be something else."""
+        if self.has_id_name or _COUNTER_NAME.fullmatch(self.name):
+            return None
+        if self._share(r"^\d+$") == 1:  # years count up too
+            is_sure, type_name = (
+                is_first and int(self._subsample[0]) <= self._rows // 10 + 1,
+                "number",
+            )
+        else:
+            shapes = {re.sub(r"\d+", "0", cell) for cell in self._subsample}
+            is_sure, type_name = (
+                len(shapes) <= 3 or len(set(map(len, self._subsample))) == 1,
+                "text",
+            )
+        if is_sure:
+            return None
+        return (
+            f"{self.name} is taken for an id, so the model does not see it. If it should, set"
+            f" problem.features.{self.name}.type={type_name}. If not, name it in problem.id."
+        )
+
+    def marker_doubt(self) -> str | None:
+        """Return a warning if NA is read as missing among codes that look just like it."""
+        if not self._is_text or "na" in map(str.lower, self._options.blanks):
+            return None
+        written, kept = (
+            pc.index(cells, "NA").as_py() >= 0
+            for cells in (self._profile.sample.text(self.name), self._cells)
+        )
+        if kept or not written or self._share("^[A-Z]{2,5}$") < NEARLY_ALL:
+            return None
+        if all(as_boolean(cell) is not None for cell in set(self._subsample)):
+            return None
+        return (
+            f"NA in {self.name} is read as missing, among codes such as {self._subsample[0]}. If it"
+            ' is one of them, set "problem.not_blanks=[NA]". If not, set "problem.blanks=[NA]".'
+        )
 
     def infer(self, *, is_output: bool = False, is_only_input: bool = False) -> Inferred:
         if self.is_empty or not len(self._cells):
             return Inferred(unused_because="empty")
         if media_type := self.media_type():
-            return _typed(media_type)
+            return of_type(media_type)
         if not self._is_text:
             return Inferred(unused_because="binary data")
         values = {canonical(value) for value in self._values or ()}
         if len(values) == 1 and len(self._cells) == self._rows:
             return Inferred(unused_because="constant")
         if {as_boolean(value) for value in values} == {False, True}:
-            return _typed("binary")
+            return of_type("binary")
+        if inferred := self._infer_from_type(len(values) == 2, is_output):
+            return inferred
         if self._profile.stats[self.name].non_numbers == {} and len(self._numeric_cells):
             return self._infer_numeric(is_output)
-        if self._share_that(is_date) >= _NEARLY_ALL and not is_output:
-            return _typed("date")
-        if self._share_that(is_number) >= _NEARLY_ALL and self._distinct > _MAX_INTEGER_CLASSES:
+        if self._share_that(is_date) >= NEARLY_ALL and not is_output:
+            return of_type("date")
+        if self._share_that(is_number) >= NEARLY_ALL and self._distinct > _MAX_INTEGER_CLASSES:
             raise self._stray_word_error()
         if len(values) == 2:
-            return _typed("binary")
-        return self._infer_number_lists() or self._infer_words(is_needed=is_output or is_only_input)
+            return of_type("binary")
+        if inferred := self._infer_number_lists() or self._lists.as_words():
+            return inferred
+        inferred = self._infer_words(is_output=is_output, is_needed=is_output or is_only_input)
+        return inferred.doubting("type", self._lists.missed_list_doubt())
 
-    def settings_for(self, type_name: str) -> JsonObject:
+    def infer_settings(self, type_name: str) -> Inferred:
         """Return the settings that the cells suggest for a type that the user chose."""
         if self._is_text and type_name in ("set", "sequence"):
-            return {"separator": self._separator(is_sequence=type_name == "sequence")}
+            if is_list(self._type) or not len(self._cells):  # no cell then says otherwise
+                return Inferred({"separator": "list"})
+            separator = self._lists.separator(is_sequence=type_name == "sequence")
+            doubt = self._lists.separator_doubt(separator, is_set=type_name == "set")
+            return Inferred({"separator": separator}).doubting("separator", doubt)
         if self._is_text and type_name == "text" and self._is_unspaced():
-            return {"tokens": "characters"}
-        return {}
+            return Inferred({"tokens": "characters"})
+        return Inferred()
+
+    @cached_property
+    def _lists(self) -> ListSample:
+        return ListSample(self._subsample, self._options.data_rules)
 
     @cached_property
     def _distinct(self) -> int:
@@ -150,16 +195,66 @@ class ColumnSample:
                 return medium.type_name
         return None
 
+    def _infer_from_type(self, has_two_values: bool, is_output: bool) -> Inferred | None:
+        """Infer what the column's Arrow type settles. Strings may still be dates, lists or text."""
+        if self._type is None:
+            return None
+        classes = of_type("binary" if has_two_values else "category")
+        if pa.types.is_dictionary(self._type):
+            return classes
+        if is_list(self._type):
+            return self._lists.of_element_type(self._type)
+        if (pa.types.is_timestamp(self._type) or pa.types.is_date(self._type)) and not is_output:
+            return of_type("date")
+        if not holds_strings(self._type) or self._share_that(is_number) < NEARLY_ALL:
+            return None
+        are_codes = has_two_values or self._share(r"^0\d+$") > 0.01
+        if are_codes or self._infer_numeric(is_output).settings["type"] != "number":
+            return classes
+        return classes.doubting(
+            "type",
+            f"{{name}} is stored as strings, such as {quote(self._numeric_cells[0].as_py())}, so"
+            " it is read as a category. If they are quantities, set {key}=number.",
+        )
+
     def _infer_numeric(self, is_output: bool) -> Inferred:
         cells = self._numeric_cells
         distinct = len({canonical(cell) for cell in pc.unique(cells).to_pylist()})
         is_whole = pc.match_substring_regex(cells, r"^-?\d+([.,]0+)?$").false_count == 0
         if is_whole and 2 * distinct <= len(cells):
             if self.has_id_name or self._share(r"^0\d+$") > 0.01:
-                return _typed("category")  # the number of a shop, or a postcode
+                return of_type("category")  # the number of a shop, or a postcode
             if is_output and self._values is not None and 1 < distinct <= _MAX_INTEGER_CLASSES:
-                return _typed("binary" if distinct == 2 else "category")
-        return _typed("number")
+                return self._integer_classes(distinct)
+            return of_type("number").doubting("type", self._code_doubt(distinct, is_output))
+        return of_type("number")
+
+    def _integer_classes(self, count: int) -> Inferred:
+        inferred = of_type("binary" if count == 2 else "category")
+        if count == 2 or _CLASS_NAME.search(self.name):
+            return inferred
+        return inferred.doubting(
+            "type",
+            f"The target {{name}} has {count} different whole numbers, which are read as classes."
+            " If it is a quantity, set {key}=number. If not, {key}=category says so.",
+        )
+
+    def _code_doubt(self, distinct: int, is_output: bool) -> str | None:
+        """Return a warning if whole numbers that repeat seem to be codes, and not quantities."""
+        if is_output:
+            # Unlike counts, codes have one length, and unlike prices, they are not round.
+            widths = pc.unique(pc.binary_length(self._numeric_cells)).to_pylist()
+            repeats = 3 * distinct <= len(self._numeric_cells) and distinct <= 200
+            has_form = len(widths) == 1 and widths[0] > 2 and self._share("00$") < 0.5
+            are_codes = bool(_CLASS_NAME.search(self.name)) or (repeats and has_form)
+        else:
+            are_codes = bool(_CODE_NAME.search(self.name))
+        if not are_codes or distinct <= 2:
+            return None
+        return (
+            f"{{name}} is read as a number, though its {distinct:,} values may be codes."
+            " If they are, set {key}=category. If not, {key}=number says so."
+        )
 
     def _stray_word_error(self) -> ConfigError:
         if known := self._profile.stats[self.name].non_numbers:
@@ -175,55 +270,28 @@ class ColumnSample:
         )
 
     def _infer_number_lists(self) -> Inferred | None:
-        if self._share(r"^[\[\]()\s,;|.\d+\-eEnNaAulo]+$") < 1 or self._share(r"\d") < _NEARLY_ALL:
+        cells, letters = self._cells, "eEnNaAulo"
+        if self._options.data_rules >= 2:
+            cells, letters = in_square_brackets(cells), f"{letters}UL"  # PostgreSQL's NULL
+        if pc.match_substring_regex(cells, rf"^[\[\]()\s,;|.\d+\-{letters}]+$").false_count:
             return None
-        try:
-            rows = [as_float_list(cell) for cell in self._subsample]
-        except UnusableValue:
-            return None
-        lengths, values = {len(row) for row in rows}, np.concatenate(rows)
-        if max(lengths) < 2:
-            return None
-        if len(lengths) == 1:
-            return _typed("vector", size=max(lengths))
-        if (values % 1 == 0).all() and len(np.unique(values)) <= min(len(values) / 10, 100):
-            return self._infer_items(self._separator())  # a few integers that stand for symbols
-        return _typed("timeseries")
+        return self._lists.as_numbers() if self._share(r"\d") >= NEARLY_ALL else None
 
-    def _infer_words(self, is_needed: bool) -> Inferred:
-        cells = set(self._subsample)
-        separator = self._separator()
-        rows = [items_of(cell, separator) for cell in cells]
-        items = {item for row in rows for item in row}
-        # Lists are a few items in many combinations.
-        is_list = len(cells) > len(items) * (2 if separator == "space" else 1)
-        if separator == "list" or (is_list and max(map(len, rows)) > 1):
-            return self._infer_items(separator)
-        is_long = np.mean([len(cell) for cell in cells]) > 40
+    def _infer_words(self, *, is_output: bool, is_needed: bool) -> Inferred:
+        length = np.mean([len(cell) for cell in set(self._subsample)])
+        is_long = length > 40
         if 2 * self._distinct <= len(self._cells) and not (is_long and self._distinct > 100):
-            return _typed("category")
+            return of_type("category")
         if not self._is_unspaced():
-            return _typed("text")
-        if (is_needed and self._distinct > _MAX_INTEGER_CLASSES) or is_long:
-            return _typed("text", tokens="characters")
-        return _typed("category")
-
-    def _infer_items(self, separator: str) -> Inferred:
-        rows = [items_of(cell, separator) for cell in set(self._subsample)]
-        is_set = all(len(set(row)) == len(row) for row in rows)
-        if is_set and separator == "space":  # tags are written in one order, and words are not
-            pairs = {pair for row in rows for pair in combinations(row[:16], 2)}
-            is_set = not any(pair[::-1] in pairs for pair in pairs)
-            is_set &= len({len(row) for row in rows}) > 1
-        return _typed("set" if is_set else "sequence", separator=separator)
-
-    def _separator(self, *, is_sequence: bool = False) -> str:
-        """Return what separates a cell's items. A known sequence may be one of characters."""
-        cells = self._subsample
-        if sum(bracketed_items(cell) is not None for cell in cells) >= _NEARLY_ALL * len(cells):
-            return "list"
-        marks = Counter(mark for cell in cells for mark in set(re.findall("[,;|] ?", cell)))
-        commonest: str = max(sorted(marks), key=lambda mark: marks[mark], default="")
-        if marks[commonest] >= 0.1 * len(cells):
-            return commonest
-        return "none" if is_sequence and not any(" " in cell for cell in cells) else "space"
+            text = of_type("text")
+        elif (is_needed and self._distinct > _MAX_INTEGER_CLASSES) or is_long:
+            text = of_type("text", tokens="characters")
+        else:
+            return of_type("category")
+        if not is_output or is_long or self._distinct > 0.8 * len(self._cells):
+            return text
+        return text.doubting(
+            "type",
+            "The target {name} is read as text to generate, since most of its values are rare."
+            " If they are classes, set {key}=category.",
+        )

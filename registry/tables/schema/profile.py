@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from contextvars import copy_context
@@ -17,10 +17,11 @@ import numpy as np
 
 import tpuexp
 from tpuexp import Task, UserError
+from tpuexp.typing import JsonObject
 
 from ...problems.row_splits import hash_indices
 from ..blocks import Block, Floats, Integers, check_width
-from ..column_types import ColumnTypes, common_type
+from ..column_types import ColumnTypes, common_type, holds_strings
 from ..names import abridge, match_columns
 from ..options import READ_KEYS, ReadOptions
 from ..read.formats import TableFile
@@ -57,6 +58,18 @@ class TableProfile:
         """Return the note from which the predictions of these columns get their types back."""
         types = {name: str(self.types[name]) for name in columns if name in self.types}
         return {"arrow_types": types} if types else {}
+
+    def reading_notes(self, feature_types: Mapping[str, str]) -> JsonObject:
+        """Return what text must be told about these typed columns, to be read as they were."""
+        literals, zones = {}, {}
+        for name, feature_type in feature_types.items():
+            is_strings = any(holds_strings(file.types.get(name)) for file in self.files)
+            if is_strings and feature_type not in ("number", "date"):
+                literals[name] = self.stats[name].literals
+            zone = getattr(self.types.get(name), "tz", None)
+            if feature_type == "date" and zone not in (None, "UTC", "+00:00"):
+                zones[name] = zone
+        return {key: note for key, note in {"literals": literals, "zones": zones}.items() if note}
 
 
 def profile_table(path: str, options: ReadOptions, expected: Sequence[str] = ()) -> TableProfile:

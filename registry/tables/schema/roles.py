@@ -1,7 +1,7 @@
 """Decides which columns are ids, inputs and outputs, and warns of inputs that leak the target."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Literal
 
@@ -14,7 +14,8 @@ from ...problems.row_splits import hash_indices
 from ..blocks import Block, Floats, as_floats
 from ..options import ReadOptions
 from ..parse.values import CLASS_TYPES, NUMERIC_TYPES, ColumnParser
-from .inference import ColumnSample, Inferred
+from .guesses import Inferred
+from .inference import ColumnSample
 from .profile import TableProfile
 
 _MIN_LEAK_ROWS, _MAX_LEAK_ROWS = 30, 5000
@@ -41,6 +42,8 @@ class Schema:
     outputs: dict[str, JsonObject] = field(default_factory=dict)
     unused: dict[str, str] = field(default_factory=dict)
     """The columns that inference left out, each with the reason."""
+    doubts: dict[str, list[str]] = field(default_factory=dict)
+    """Warnings about the columns whose reading rests on a doubtful guess."""
 
     @cached_property
     def types(self) -> dict[str, str]:
@@ -61,15 +64,24 @@ def base_type_of(role: Literal["input", "output"], settings: JsonObject) -> str:
 
 def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaOverrides) -> Schema:
     column = partial(ColumnSample, profile, options=options)
+    doubts: dict[str, list[str]] = {}
 
     def infer(name: str, **role: bool) -> Inferred:
         given = overrides.settings.get(name, {})
+        sample = column(name)
         if "type" in given:
             base_type = base_type_of("output" if name in overrides.outputs else "input", given)
-            suggested = column(name).settings_for(base_type)
-            return Inferred({"type": given["type"], **suggested, **given})
-        inferred = column(name).infer(**role)
-        return Inferred(inferred.settings | given) if inferred.settings else inferred
+            suggested = sample.infer_settings(base_type)
+            inferred = replace(suggested, settings={"type": given["type"], **suggested.settings})
+        else:
+            inferred = sample.infer(**role)
+        if not inferred.settings:
+            return inferred
+        inferred = inferred.overridden(given)
+        doubts[name] = inferred.warnings(name)
+        if inferred.settings["type"] in CLASS_TYPES and (doubt := sample.marker_doubt()):
+            doubts[name].append(doubt)
+        return inferred
 
     roles = {"inputs": overrides.inputs, "ignore": overrides.ignored, "id": overrides.ids}
     for key, names in roles.items():
@@ -83,6 +95,10 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
     like_ids = [n for n in candidates if column(n).is_id(is_first=n == profile.columns[0])]
     named_ids = [name for name in like_ids if column(name).has_id_name] + media_ids
     schema = Schema(ids=(named_ids or like_ids[:1]) if overrides.ids is None else overrides.ids)
+    schema.doubts = doubts
+    for name in like_ids if overrides.inputs is None else ():
+        if doubt := column(name).id_doubt(is_first=name == profile.columns[0]):
+            doubts[name] = [doubt]
     inputs = overrides.inputs or [n for n in free if n not in schema.ids or n in media_ids]
     if options.data_rules >= 2 and len(free) == 1 and free[0] not in requested:
         _check_is_no_id(column(free[0]))

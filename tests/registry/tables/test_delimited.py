@@ -152,7 +152,7 @@ def test_the_key_utf_16_covers_both_byte_orders(encoding):
 
 def test_another_encoding_is_named_by_its_key():
     content = "a,b\n東京、,1\n".encode("shift_jis")
-    assert "problem.encoding=" in refusal(read, content)
+    assert "problem.encoding=" in refusal(read, content, data_rules=1)
     assert read(content, encoding="shift_jis").columns()["a"] == ["東京、"]
     assert "data.csv" in refusal(read, "a,b\n".encode("utf-32-le"), encoding="utf-32")
     assert "Did you mean utf-16" in refusal(read, content, encoding="utf-61")
