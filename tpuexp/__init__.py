@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from tpuexp.catalog.problem import Example, Part, Problem, Rows, Source
     from tpuexp.catalog.trainer import Hardware, HostGroup, Trainer
     from tpuexp.config.features import declare_feature
-    from tpuexp.core.errors import ConfigError, UserError
+    from tpuexp.core.errors import ConfigError, UserError, split_password
     from tpuexp.core.events import Task, notify
     from tpuexp.core.processes import spawn
     from tpuexp.data.archives import open_location
     from tpuexp.data.cache import cached, path_or_url
     from tpuexp.data.downloads import download
+    from tpuexp.data.query_results import cached_query
     from tpuexp.data.records import read_tfrecord
     from tpuexp.scripting.results import Run, Sweep, Trial
     from tpuexp.scripting.starting import load, run, sweep
@@ -69,6 +70,7 @@ __all__ = [
     "UnusableValue",
     "UserError",
     "cached",
+    "cached_query",
     "declare_feature",
     "download",
     "feature_type",
@@ -80,6 +82,7 @@ __all__ = [
     "register",
     "run",
     "spawn",
+    "split_password",
     "sweep",
 ]
 
@@ -103,6 +106,7 @@ _MODULES = (
     "data.cache",
     "data.archives",
     "data.downloads",
+    "data.query_results",
     "data.records",
     "scripting.results",
     "scripting.starting",

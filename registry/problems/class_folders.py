@@ -21,6 +21,7 @@ from tpuexp import (
 )
 from tpuexp.typing import JsonObject
 
+from ..databases.queries import database_of
 from ..features.audio.audio import Audio, rate_for
 from ..features.image.image import DEFAULT_SIZE, Image, ImageSize, Resize
 from ..features.scalar.category import Category
@@ -71,7 +72,7 @@ class Images(Problem):
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
-        has_photos = contains_media(values["path"], PHOTOS)
+        has_photos = not database_of(values["path"]) and contains_media(values["path"], PHOTOS)
         return {**values, "image_size": DEFAULT_SIZE} if has_photos else None
 
 
@@ -96,7 +97,8 @@ class Recordings(Problem):
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
-        return dict(values) if contains_media(values["path"], RECORDINGS) else None
+        has_sounds = not database_of(values["path"]) and contains_media(values["path"], RECORDINGS)
+        return dict(values) if has_sounds else None
 
 
 def open_class_folders(problem: Problem, root: Path, feature: InputFeature, name: str) -> Source:

@@ -1,12 +1,14 @@
 """The forecast problem's config. `forecast_source` is imported late, since it loads Arrow."""
 
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Annotated, Self
 
 from annotated_types import Interval
 
-from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
+from tpuexp import ConfigError, Features, Names, Source, register
 
+from ..databases.problem import QueryProblem, Snapshots, as_names
+from ..databases.queries import Order, Selection
 from ..tables.options import READ_KEYS, ReadOptions
 from .table import Columns
 
@@ -14,13 +16,12 @@ Steps = Annotated[int, Interval(ge=1, le=10_000)]
 
 
 @register("forecast")
-class Forecast(ReadOptions, Problem):
+class Forecast(ReadOptions, QueryProblem):
     """The next steps of one or more series, from a window of their past. Split by time."""
 
     sweepable_keys = ("window", "inputs")
-    reading_keys = READ_KEYS
+    reading_keys = (*READ_KEYS, "query")
 
-    path: Annotated[str, Location()]
     target: Columns
     time: Annotated[str, Names()] | None = None  # by default the date column, else the rows' order
     group: Columns = field(default_factory=list)  # what tells several series apart
@@ -31,12 +32,18 @@ class Forecast(ReadOptions, Problem):
     def declared(self) -> Features:
         from .forecast_source import infer_features
 
-        return infer_features(self)
+        with self._snapshots().naming_errors() as snapshots:
+            features = infer_features(self._on_files(snapshots))
+        _check_has_order(snapshots, features)
+        return features
 
     def open(self) -> Source:
         from .forecast_source import open_windows
 
-        return open_windows(self)
+        with self._snapshots().naming_errors() as snapshots:
+            source = snapshots.describe(open_windows(self._on_files(snapshots)))
+        _check_has_order(snapshots, source.features)
+        return source
 
     def continuing(self, earlier: Features) -> Self:
         """Keep the window and the columns, whose defaults depend on the data."""
@@ -52,9 +59,30 @@ class Forecast(ReadOptions, Problem):
                     key=f"problem.{key}",
                 )
         inputs = earlier.notes["seen"] if self.inputs is None else self.inputs
-        return replace(self, window=window, inputs=inputs)
+        return self._changed(window=window, inputs=inputs)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .forecast_source import open_new_windows
 
-        return open_new_windows(self, location, features, labelled=labelled)
+        time = features.notes["time"]
+        columns = [*features.notes["seen"], *features.notes["groups"], *(time[:1] if time else ())]
+        snapshots = self._fetch_new(location, columns, "unused" if time else "used")
+        _check_has_order(snapshots, features)
+        with snapshots.naming_errors():
+            path = snapshots.path(otherwise=location)
+            return snapshots.describe(open_new_windows(self, path, features, labelled=labelled))
+
+    def _snapshots(self) -> Snapshots:
+        # Until the time is named, any column may turn out to be it.
+        inputs = as_names(self.inputs) if self.time and self.inputs is not None else None
+        selection = Selection(inputs, required=as_names(self.target, self.time, self.group))
+        order: Order = "unused" if self.time else "used_unless_dated"
+        return self._fetch(selection, {"path": order})
+
+
+def _check_has_order(snapshots: Snapshots, features: Features) -> None:
+    if snapshots.lacks_order() and not features.notes["time"]:
+        raise ConfigError(
+            "There is no date column, and a database returns its rows in no particular order.",
+            "Name the column of times with problem.time, or give a query with an ORDER BY.",
+        )

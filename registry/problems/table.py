@@ -1,29 +1,38 @@
 """The table problem's config. `table_source` is imported late, since it loads Arrow."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import field
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import field, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
+from tpuexp import ConfigError, Features, Location, Names, Source, notify, register
 from tpuexp.typing import JsonObject, Tensor
 
+from ..databases.problem import QueryProblem, Snapshots, Sql, as_names
+from ..databases.queries import ID_NAMES, SPLIT_NAMES, Selection
 from ..tables.options import READ_KEYS, ReadOptions
 
 Columns = Annotated[str | list[str], Names()]
 
 
 @register("table")
-class Table(ReadOptions, Problem):
-    """Columns of any types, in CSV, TSV, Parquet, Arrow, JSON Lines or xlsx files."""
+class Table(ReadOptions, QueryProblem):
+    """Columns of any types, in CSV, Parquet, Arrow, JSON Lines or xlsx files, or a database."""
 
     sweepable_keys = ("inputs", "ignore")
-    reading_keys = (*READ_KEYS, "media_root")
+    reading_keys = (*READ_KEYS, "media_root", "query")
+    query_keys: ClassVar = {
+        "path": "query",
+        "validation_path": "validation_query",
+        "test_path": "test_query",
+    }
     infers_last = True
 
-    path: Annotated[str, Location()]
     target: Columns
     validation_path: Annotated[str, Location()] | None = None
     test_path: Annotated[str, Location()] | None = None
+    validation_query: Sql | None = None  # by default, on the database of `path`
+    test_query: Sql | None = None
     id: Columns | None = None  # by default, detected
     inputs: Columns | None = None  # by default, all other columns
     ignore: Columns = field(default_factory=list)
@@ -49,28 +58,38 @@ class Table(ReadOptions, Problem):
         """Accept settings for any column of the table, even one that is not used."""
         from .table_source import profile_of
 
-        by_column = super().settings_by_feature(profile_of(self).columns)
+        with self._as_files() as (table, _):
+            by_column = super(Table, table).settings_by_feature(profile_of(table).columns)
         return {name: by_column[name] for name in names if name in by_column}
 
     def declared(self) -> Features:
         from .table_source import open_table
 
-        return open_table(self).features
+        with self._as_files() as (table, _):
+            return open_table(table).features
 
     def open(self) -> Source:
         from .table_source import open_table
 
-        return open_table(self).source
+        with self._as_files() as (table, snapshots):
+            source = snapshots.describe(open_table(table).source)
+        return _with_order_warning(source) if snapshots.lacks_order("test_path") else source
 
     def continuing(self, earlier: Features) -> Self:
         from .continuing_table import with_earlier_types
 
-        return with_earlier_types(self, earlier)
+        with self._as_files() as (table, _):
+            typed = with_earlier_types(table, earlier)
+        return self._changed(features=typed.features, id=typed.id)
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .table_source import open_new_rows
 
-        return open_new_rows(self, location, features, labelled=labelled)
+        snapshots = self._fetch_new(location, [*features.id_columns, *features.all], "used")
+        path = snapshots.path(otherwise=location)
+        with snapshots.naming_errors():
+            source = snapshots.describe(open_new_rows(self, path, features, labelled=labelled))
+        return _with_order_warning(source) if snapshots.lacks_order() and not labelled else source
 
     def cleaned(self, features: Features, name: str, value: object) -> object:
         from ..tables.parse.values import clean_value
@@ -83,7 +102,66 @@ class Table(ReadOptions, Problem):
         return clean_in_graph(self, features, name, raw)
 
     @classmethod
-    def infer(cls, values: Mapping[str, object]) -> JsonObject | None:
+    def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
         from .table_source import infer_config
 
-        return infer_config(cls, dict(values))
+        # Without a target, all columns are fetched, and the last one becomes the target.
+        table = cls(**{"target": "?", **values})
+        snapshots = table._snapshots(table._selection() if "target" in values else Selection())
+        if not snapshots.by_key:
+            return infer_config(cls, dict(values))
+        for warning in snapshots.warnings:
+            notify(warning, warning=True)
+        for remark in snapshots.remarks:
+            notify(remark)
+        given, files = table.to_config(), table._reading(snapshots)
+        places = {*cls.query_keys, *cls.query_keys.values()}
+        on_files = {key: getattr(files, key) for key in (*places, "ignore", "features")}
+        with snapshots.naming_errors():
+            config = infer_config(cls, {**values, **on_files})
+        config["ignore"] = list(dict.fromkeys([*table._ignored(), *config["ignore"]]))
+        inferred = {key: value for key, value in config.items() if key not in places}
+        return {key: given[key] for key in values if key in places} | inferred
+
+    @contextmanager
+    def _as_files(self) -> Iterator[tuple[Self, Snapshots]]:
+        with self._snapshots(self._selection()).naming_errors() as snapshots:
+            yield self._reading(snapshots), snapshots
+
+    def _snapshots(self, selection: Selection) -> Snapshots:
+        # Predictions come in the order of the test rows.
+        return self._fetch(
+            selection, {"path": "unused", "validation_path": "unused", "test_path": "used"}
+        )
+
+    def _selection(self) -> Selection:
+        sought = {ID_NAMES: self.id is None, SPLIT_NAMES: self.split == "auto"}
+        return Selection(
+            inputs=None if self.inputs is None else as_names(self.inputs),
+            required=as_names(self.target, self.id, self.split_column),
+            ignored=self._ignored(),
+            patterns=tuple(pattern for pattern, is_sought in sought.items() if is_sought),
+        )
+
+    def _ignored(self) -> tuple[str, ...]:
+        names = self.ignore.split(",") if isinstance(self.ignore, str) else self.ignore
+        return tuple(name.strip() for name in names)
+
+    def _reading(self, snapshots: Snapshots) -> Self:
+        """Return the table on its snapshots, without settings for columns that those lack."""
+        main = snapshots.by_key.get("path")
+        if main is None or all(main.was_read.values()):
+            return self._on_files(snapshots)
+        features = {name: own for name, own in self.features.items() if not main.left_behind(name)}
+        ignore = [name for name in self._ignored() if not main.left_behind(name)]
+        return self._on_files(snapshots, features=features, ignore=ignore)
+
+
+def _with_order_warning(source: Source) -> Source:
+    if source.features.id_columns:
+        return source
+    warning = (
+        "The rows have no id and the query has no ORDER BY, so nothing tells which row a "
+        "prediction is for. Add an ORDER BY, or train with problem.id=COLUMN."
+    )
+    return replace(source, warnings=[*source.warnings, warning])

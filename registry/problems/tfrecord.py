@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from tpuexp import ConfigError, Features, Location, Names, Problem, Source, register
 from tpuexp.typing import JsonObject
 
+from ..databases.queries import database_of
 from ..records.files import format_names, record_files, require_keys, sample_records
 from ..records.inference import are_tfrecords, infer_schema
 from ..records.sources import declare_features, describe_values, open_new_records, open_records
@@ -60,7 +61,7 @@ class TFRecord(Problem):
 
     @classmethod
     def infer(cls, values: Mapping[str, Any]) -> JsonObject | None:
-        if not are_tfrecords(files := record_files(values["path"])):
+        if database_of(values["path"]) or not are_tfrecords(files := record_files(values["path"])):
             return None
         given = cls(**values)
         ids = as_list(given.id) if "id" in values else None

@@ -9,6 +9,7 @@ from tpuexp import api
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.problem import Problem
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides, parse_problem_values
+from tpuexp.config.composition import without_data_passwords
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.config.keys import field_hints
 from tpuexp.config.validation import check_value, unknown_key
@@ -31,7 +32,7 @@ _HEADING = """\
 
 def init(parser: Parser, arguments: list[str]) -> None:
     """Print an experiment as YAML, inferred from the data."""
-    parser.add_argument("data", metavar="DATA", help="a table, TFRecords or class folders")
+    parser.add_argument("data", metavar="DATA", help="a table or database, or a folder of data")
     parser.add_overrides("a value to use instead of inferring it", form="problem.KEY=VALUE")
     target = "the column to predict; repeat the flag for several"
     parser.add_argument("--target", action="append", metavar="COLUMN", help=target)
@@ -90,7 +91,7 @@ def import_config(parser: Parser, arguments: list[str]) -> None:
     check_stdout(str(options.file))
     values = parse_problem_values(options.overrides)
     draft = import_file(options.file.expanduser(), dict(options.map))
-    draft.override_problem(values)
+    draft.override_problem(without_data_passwords({"problem": values})["problem"])
     print(format_experiment(draft, options.file.name), end="")
     if count := len(draft.left_out()):
         summary = f"Not carried over: {count} of {len(draft.settings)} keys. The file lists them."

@@ -1,6 +1,9 @@
 """Hydra's flags, such as --cfg and --info, which print something instead of training."""
 
 import argparse
+import io
+from contextlib import redirect_stdout
+from dataclasses import replace
 
 from omegaconf import OmegaConf
 
@@ -10,7 +13,7 @@ from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.yaml_files import to_yaml
-from tpuexp.core.errors import ConfigError
+from tpuexp.core.errors import ConfigError, without_passwords
 from tpuexp.data.sources import resolve_auto
 from tpuexp.search.plan import plan_studies
 from tpuexp.typing import JsonObject
@@ -47,11 +50,15 @@ def handle(options: argparse.Namespace) -> bool:
                 print(heading + _section(config, options.package), end="")
             return True
         shown = Overrides.parse(list(overrides.typed.values()))  # passwords are removed
-        arguments = resolve_auto(compose(hydra.config_loader, shown)).hydra_arguments
-        if options.cfg:
-            hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
-        else:
-            hydra.show_info(options.info, PRIMARY, arguments)
+        composition = resolve_auto(compose(hydra.config_loader, overrides))
+        fixed = composition.overrides.fixed | shown.fixed
+        arguments = replace(composition, overrides=replace(shown, fixed=fixed)).hydra_arguments
+        with redirect_stdout(io.StringIO()) as output:  # a file or a variable may hold one too
+            if options.cfg:
+                hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
+            else:
+                hydra.show_info(options.info, PRIMARY, arguments)
+        print(without_passwords(output.getvalue()), end="")
     return True
 
 

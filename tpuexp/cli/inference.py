@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def _writable(file: Path) -> Path:
 def _add_data_arguments(parser: Parser, default_split: str) -> None:
     parser.add_run()
     add = parser.add_argument
-    add("data", nargs="?", metavar="DATA", help="new examples: a folder or file")
+    add("data", nargs="?", metavar="DATA", help="new examples: a folder, file or database")
     parser.add_overrides("e.g. trainer=cpu, or how to read DATA")
     add("--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})")
     add("--average", type=int, default=1, metavar="N", help="average a sweep's best N models")
@@ -76,12 +77,13 @@ def _open_members(
     # argparse cannot tell `trainer=cpu` from RUN or DATA, so the positions are assigned again.
     given = [word for word in (options.run, options.data, *options.overrides) if word is not None]
     trainer, (run, *others) = split_trainer_arguments(given)
-    data, split = others[0] if others else None, options.split
-    if data and split:
+    has_data = others and not re.match(r"problem\.\w+=", others[0])
+    data, split = others.pop(0) if has_data else None, options.split
+    if (data or others) and split:
         raise UserError("Give either DATA or --split, not both.")
     if data in (*SPLITS, "val") and not Path(data).exists():
         data, split = None, "validation" if data == "val" else data
-    reading = parse_problem_values(others[1:])
+    reading = parse_problem_values(others)
     split, average = split or options.default_split, options.average
     return members_for(
         run,

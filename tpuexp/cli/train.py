@@ -12,6 +12,7 @@ from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.main import COMMANDS, interrupted_exit_code
 from tpuexp.cloud import vertex_trial
 from tpuexp.config.overrides import Overrides, format_value
+from tpuexp.core.errors import is_database_url
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
 from tpuexp.report.summaries import display_path
@@ -141,7 +142,7 @@ class _Job:
         self._show_command(*arguments.values(), *flags)
         if "trainer.host" in arguments:
             self.terminal.line("Run it on every host, each with its own trainer.host.")
-        if "search.storage" in arguments:
+        if any(is_database_url(typed.partition("=")[2]) for typed in arguments.values()):
             self.terminal.line("Any database password is left out. Add it, or set PGPASSWORD.")
 
     def _show_command(self, *arguments: str) -> None:

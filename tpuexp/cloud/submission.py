@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from tpuexp.catalog.plugins import plugin_conf_folders
-from tpuexp.config.composition import Composition, compose_run
+from tpuexp.config.composition import Composition, compose_run, without_data_passwords
 from tpuexp.config.hydra_app import conf_folders, create_hydra
 from tpuexp.config.keys import location_of
 from tpuexp.config.overrides import Overrides, format_value
@@ -135,7 +135,8 @@ class Submission:
 
     def _as_json(self, with_search: bool) -> str:
         # Unresolved, so that a value that refers to a swept key follows it.
-        config = {k: v for k, v in self.compositions[0].unresolved.items() if k != "out"}
+        values = without_data_passwords(self.compositions[0].unresolved)
+        config = {key: value for key, value in values.items() if key != "out"}
         config["hparams"] = {**config["hparams"], "name": "default"}  # this set adds no values
         config["search"] = self.plans[0].to_config()["search"] if with_search else None
         return json.dumps(config, separators=(",", ":"))

@@ -20,7 +20,7 @@ from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
 from tpuexp.config.yaml_files import escape_interpolation, to_dict
-from tpuexp.core.errors import ConfigError, some, split_password
+from tpuexp.core.errors import ConfigError, is_database_url, some, split_password
 from tpuexp.core.events import notify
 from tpuexp.typing import JsonObject
 
@@ -98,7 +98,7 @@ class Composition:
         values = _with_resolvers_called(self.unresolved, self.config)
         storage = self.search.storage and split_password(self.search.storage)[0]
         assign(values, "search.storage", escape_interpolation(storage))
-        return Composition(None, Overrides(), self.choices, values)
+        return Composition(None, Overrides(), self.choices, without_data_passwords(values))
 
     def keys_in_files(self, prefix: str | tuple[str, ...] = "") -> dict[str, str]:
         """Return the file that sets each dotted key, among the configs under `prefix`."""
@@ -188,6 +188,15 @@ def _load(
     chosen = dict(config.hydra.runtime.choices)
     values = to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
     return Composition(loader, overrides, chosen, values, launcher)
+
+
+def without_data_passwords(config: JsonObject) -> JsonObject:
+    """Return the config without the passwords of the databases that its problem reads."""
+    problem = {
+        key: split_password(value)[0] if is_database_url(value) else value
+        for key, value in config["problem"].items()
+    }
+    return {**config, "problem": problem}
 
 
 def _with_resolvers_called(unresolved: JsonObject, resolved: JsonObject) -> JsonObject:

@@ -22,7 +22,7 @@ from tpuexp.config.keys import leaf_hints, marker_of
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
 from tpuexp.config.yaml_files import escape_interpolation
-from tpuexp.core.errors import ConfigError, first_line, split_password
+from tpuexp.core.errors import ConfigError, first_line, is_database_url, split_password
 
 CHOICE_KEYS = (*GROUPS, "experiment")
 
@@ -90,7 +90,8 @@ class Overrides:
         if key.startswith(PREFIX):
             name, dot, setting = key.removeprefix(PREFIX).rpartition(".")
             key = PREFIX + escaped(name) + dot + escaped(setting)
-        self.typed[key] = split_password(argument)[0] if key == _STORAGE else argument
+        may_have_password = key == _STORAGE or is_database_url(text)
+        self.typed[key] = split_password(argument)[0] if may_have_password else argument
         text = _quoted_if_needed(key, text)
         override = parse_value(key, text)
         self.fixed.pop(key, None)

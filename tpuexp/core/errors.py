@@ -4,6 +4,7 @@ import difflib
 import errno
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeGuard
 
 
 class UserError(Exception):
@@ -58,12 +59,18 @@ def first_line(error: BaseException, limit: int = 300) -> str:
 
 def split_password(url: str) -> tuple[str, str | None]:
     """Return a database URL without its password, and the password. It may hold any character."""
+    password = None
     # A colon before a port and a path is no password, whatever follows it.
     if match := re.fullmatch(r"(.*?://[^:/]*):(?!\d+/[^@]*\?)(.*)(@[^@]*)", url, re.DOTALL):
-        return match[1] + match[3], match[2]
-    if match := re.fullmatch(r"(.*?[?&])password=([^&]*)&?(.*)", url, re.DOTALL):
-        return (match[1] + match[3]).rstrip("?&"), match[2]
-    return url, None
+        url, password = match[1] + match[3], match[2]
+    while match := re.fullmatch(r"(.*?[?&])password=([^&]*)&?(.*)", url, re.DOTALL):
+        url, password = (match[1] + match[3]).rstrip("?&"), match[2]
+    return url, password
+
+
+def is_database_url(value: object) -> TypeGuard[str]:
+    """Tell whether a config value is a URL that may hold a password."""
+    return isinstance(value, str) and bool(re.match(r"['\"]?postgres[\w+]*://", value))
 
 
 def without_passwords(text: str) -> str:

@@ -118,6 +118,15 @@ class CacheEntry:
         self._files[name] = {"sha256": digest.hexdigest(), "stamp": _stamp(self.folder / name)}
         return digest.hexdigest()
 
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yield a local path for a library to write one file to."""
+        with _replacing(self.folder / name) as scratch:
+            yield scratch
+            with scratch.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self._files[name] = {"sha256": digest, "stamp": _stamp(self.folder / name)}
+
     def write_receipt(self, name: str, files: Iterable[str], content: JsonObject) -> None:
         """Record that some files are done, so that a build that is cut off need not redo them."""
         receipt = {"files": {file: self._files[file] for file in files}, "content": content}

@@ -18,7 +18,7 @@ from tpuexp.data.cache import FORMAT, cache_root, is_url
 if TYPE_CHECKING:
     from upath import UPath
 
-KINDS = ("shards", "frozen", "compiled", "notes", "downloads", "unpacked")
+KINDS = ("shards", "frozen", "compiled", "notes", "queries", "downloads", "unpacked")
 _LOCAL_KINDS = ("downloads", "unpacked")
 # Only such names are ours: TPUEXP_CACHE may name a folder where the user has a `downloads` too.
 _KEY_PATTERN = re.compile("[0-9a-f]{24}")
@@ -58,14 +58,18 @@ def clear(entries: Sequence[EntryInfo]) -> None:
     if any(map(_is_locked, _usage_locks().glob("*.lock"))):
         raise UserError("Another tpuexp is using the cache.", "Clear it once that has ended.")
     for entry in entries:
-        try:
-            if is_url(entry.folder):
-                cast("UPath", entry.folder).fs.rm(str(entry.folder), recursive=True)
-            else:
-                shutil.rmtree(entry.folder)
-                entry.folder.with_name(f".{entry.folder.name}.lock").unlink(missing_ok=True)
-        except OSError as error:
-            raise UserError(f"Cannot remove {entry.folder}: {error.strerror or error}.") from error
+        remove_entry(entry.folder)
+
+
+def remove_entry(folder: Path) -> None:
+    try:
+        if is_url(folder):
+            cast("UPath", folder).fs.rm(str(folder), recursive=True)
+        else:
+            shutil.rmtree(folder)
+            folder.with_name(f".{folder.name}.lock").unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot remove {folder}: {error.strerror or error}.") from error
 
 
 @contextmanager

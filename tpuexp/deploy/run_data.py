@@ -7,6 +7,7 @@ from tpuexp.config.experiment import entry_from_config
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.prepare import cached_shards, prepare
+from tpuexp.data.query_results import sharing_fresh_results
 from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.placement import trainer_for
@@ -19,6 +20,7 @@ from tpuexp.typing import JsonObject
 _BYTES_LOOKED_AT = 1024
 
 
+@sharing_fresh_results()
 def members_for(
     location: str,
     data: str | None,
@@ -38,6 +40,12 @@ def members_for(
         raise UserError("The number of models to average must be 1 or more.")
     folder = readable_folder(location, with_trials=average > 1)
     runs = open_best_runs(folder, average) if average > 1 else [open_run(folder)]
+    reading = reading or {}
+    if data is None and reading:
+        problem = runs[0].experiment().problem.to_config()
+        if "query" not in reading.keys() & problem.keys():
+            raise UserError(f"problem.{min(reading)} says how to read DATA, and there is none.")
+        data = problem["path"]  # another query on the run's own database
     if output:
         _check_output(output, folder, runs[0], data)
     chosen = trainer_for(runs[0], trainer)
@@ -46,7 +54,6 @@ def members_for(
         notify(f"Averaging {', '.join(str(run.path.relative_to(folder)) for run in runs)}")
     if data is None:
         return [Member(run, own_split(run, split), chosen) for run in runs]
-    reading = reading or {}
     return [Member(run, new_split(run, data, reading, labelled=labelled), chosen) for run in runs]
 
 
@@ -105,6 +112,8 @@ def new_split(run: RunFolder, location: str, reading: JsonObject, *, labelled: b
             f"problem.{key} cannot be changed for a trained run.",
             f"These can: {', '.join(allowed) or 'none'}.",
         )
+    if "query" in reading:  # it goes with the new location, and is checked against that
+        config["path"] = location
     problem = entry_from_config("problem", {**config, **reading})
     source = problem.open_new(location, run.features(), labelled=labelled)
     prepared = cached_shards(problem, source)

@@ -40,7 +40,8 @@ class ExportMetadata:
         experiment, features = run.experiment(), run.features()
         tensors = tensor_names(features.all)
         paths = {key.removeprefix("problem.") for key in locations(experiment)}
-        problem = experiment.problem.to_config()
+        config = experiment.problem.to_config()
+        problem = {key: value for key, value in config.items() if not key.endswith("query")}
         return cls(
             export,
             quantize,

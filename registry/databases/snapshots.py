@@ -1,0 +1,154 @@
+"""Runs a query into a Parquet file in the cache, or finds the one that is there."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tpuexp import Task, UserError, cached_query, notify
+from tpuexp.typing import JsonObject
+
+from .ordering import chunks, in_canonical_order
+from .queries import ConnectionLost, Query, columns_named, sqlite_file
+from .spool import Spool
+
+RETRY_SECONDS = (1.0, 5.0)
+_VERSION = 1
+# These fill in what a URL leaves out, and so decide which rows a query gives.
+_POSTGRES_VARIABLES = ("PGHOST", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE", "PGOPTIONS")
+_REFRESH = "To refresh, set problem.snapshot to a new name, or run `tpuexp cache queries --clear`."
+
+
+@dataclass(frozen=True)
+class QuerySnapshot:
+    query: Query
+    file: Path
+    remarks: list[str]
+    warnings: list[str]
+    was_read: dict[str, bool] = field(default_factory=dict)
+
+    def left_behind(self, name: str) -> bool:
+        """Tell whether the config's name is that of a column that was not fetched."""
+        columns = columns_named(name, list(self.was_read))
+        return bool(columns) and not any(map(self.was_read.get, columns))
+
+
+def cached_snapshot(query: Query, name: str | None) -> QuerySnapshot:
+    """Return the query's snapshot of this name, running the query only if there is none."""
+    key = [*_key(query), None if query.selection.is_everything else asdict(query.selection), name]
+    about = query.label if query.sql is None else f"{query.url}: {_shortened(query.sql)}"
+    file, facts = cached_query(key, partial(_write_snapshot, query), about=about)
+    rows = f"{facts['rows']:,} rows of {query.label}"
+    remark = f"The {rows} were fetched at {facts['time']}, and are read from the cache. {_REFRESH}"
+    warnings = list(facts["warnings"])
+    if facts["file_version"] != _file_version(query):
+        warnings.append(f"{query.url} has changed since its rows were cached. {_REFRESH}")
+    return QuerySnapshot(query, file, [remark], warnings, facts["was_read"])
+
+
+def fresh_snapshot(query: Query) -> QuerySnapshot:
+    file, facts = cached_query(_key(query), partial(_write_snapshot, query), fresh=True)
+    what = query.url if query.sql is None else f"`{_shortened(query.sql)}`"
+    return QuerySnapshot(query, file, [f"Fetched the current rows of {what}."], facts["warnings"])
+
+
+def _key(query: Query) -> list[object]:
+    variables = _POSTGRES_VARIABLES if query.database == "postgres" else ()
+    order = query.order if query.has_order_by else None
+    return [_VERSION, query.url, query.sql, order, [os.environ.get(name) for name in variables]]
+
+
+def _shortened(sql: str, limit: int = 80) -> str:
+    line = " ".join(sql.split())
+    return line if len(line) <= limit else f"{line[:limit]}..."
+
+
+def _file_version(query: Query) -> list[int]:
+    """Return what shows that an SQLite file has changed. A server would have to be asked."""
+    version: list[int] = []
+    if query.database == "sqlite":
+        path = sqlite_file(query.url)
+        for file in (path, Path(f"{path}-wal")):
+            with suppress(OSError):
+                status = file.stat()
+                version += [status.st_size, status.st_mtime_ns] if status.st_size else []
+    return version
+
+
+def _write_snapshot(query: Query, file: Path) -> JsonObject:
+    facts = {
+        "time": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "file_version": _file_version(query),
+    }
+    # Beside the snapshot and named like it, so that the cache removes what a killed process left.
+    with tempfile.TemporaryDirectory(prefix=file.name, dir=file.parent) as scratch:
+        spool = _fetch(query, Path(scratch, "rows"))
+        if not spool.rows:
+            raise UserError(f"There are no rows in {query.label}.")
+        tables = (
+            _with_categories(table, spool)
+            for table in chunks(_in_order(query, spool, Path(scratch)))
+        )
+        first = next(tables)
+        with file.open("wb") as sink, pq.ParquetWriter(sink, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+    pa.default_memory_pool().release_unused()
+    return {**facts, "rows": spool.rows, "warnings": spool.warnings, "was_read": spool.was_read}
+
+
+def _fetch(query: Query, file: Path) -> Spool:
+    """Fetch all rows. After a lost connection it starts over, since a query cannot be resumed."""
+    fetch, waits = _client(query.database), list(RETRY_SECONDS)
+    notify(f"Fetching the rows of {query.label}")
+    while True:
+        try:
+            with Task("Fetching", unit="rows") as task, Spool(file, task) as spool:
+                fetch(query, spool)
+                return spool
+        except ConnectionLost as error:
+            if not waits:
+                raise
+            notify(f"{error.args[0]} Trying again.", warning=True)
+            time.sleep(waits.pop(0))
+
+
+def _client(database: str) -> Callable[[Query, Spool], None]:
+    try:
+        fetch: Callable[[Query, Spool], None] = import_module(f".{database}", __package__).fetch
+    except ImportError as error:
+        raise UserError(
+            f"Reading this database needs the {database} extra: {str(error).splitlines()[0]}.",
+            f"In tpuexp's folder: pip install '.[{database}]'",
+        ) from error
+    return fetch
+
+
+def _in_order(query: Query, spool: Spool, folder: Path) -> Iterator[pa.Table]:
+    """Keep the order of an ORDER BY where the problem uses it, and otherwise sort the rows."""
+    tables = spool.tables()
+    first = next(tables)
+    tables = chain([first], tables)
+    is_dated = any(pa.types.is_date(t) or pa.types.is_timestamp(t) for t in first.schema.types)
+    is_order_used = query.order == "used" or (query.order == "used_unless_dated" and not is_dated)
+    if query.has_order_by and is_order_used:
+        return tables
+    start = spool.serial_start
+    serial = None if start is None else range(start, start + spool.rows)
+    return in_canonical_order(tables, folder, serial)
+
+
+def _with_categories(table: pa.Table, spool: Spool) -> pa.Table:
+    for index in spool.categories:
+        table = table.set_column(index, table.column_names[index], table[index].dictionary_encode())
+    return table
