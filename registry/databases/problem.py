@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from .snapshots import QuerySnapshot
 
 Sql = Annotated[str, Names()]  # the command line takes it literally
+_OTHER_DATABASES = re.compile(
+    r"(mysql|mariadb|mssql|oracle|snowflake|redshift|clickhouse|duckdb|jdbc)[\w+:]*://"
+)
 _EXAMPLE = '"problem.{key}=SELECT * FROM my_table"'
 
 
@@ -30,7 +34,7 @@ class Snapshots:
         return str(self.by_key["path"].file) if "path" in self.by_key else otherwise
 
     def lacks_order(self, key: str = "path") -> bool:
-        return key in self.by_key and not self.by_key[key].query.has_order_by
+        return key in self.by_key and not self.by_key[key].is_ordered
 
     def named(self, text: str) -> str:
         """Name the queries in a message, in place of their files in the cache."""
@@ -163,6 +167,11 @@ class QueryProblem(Problem):
         """Return the location as a run saves it: absolute, and with no password."""
         if database_of(location) == "sqlite":
             return f"sqlite:///{sqlite_file(location)}"
+        if other := _OTHER_DATABASES.match(location):  # its URL may hold a password
+            raise ConfigError(
+                f"tpuexp reads SQLite, PostgreSQL and BigQuery, and not {other[1]}.",
+                "Export the table as Parquet, or give tpuexp.run a data frame.",
+            )
         if database_of(location) != "postgres":
             return location
         public, password = split_password(location)

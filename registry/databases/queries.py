@@ -23,7 +23,6 @@ Order = Literal["unused", "used", "used_unless_dated"]
 _BIGQUERY_URL = re.compile(r"bq://((?:[\w.-]+:)?[\w-]+)(?:\.(\w+)\.([^./`\\]+))?/?")
 _COMMENT_OR_STRING = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _LAST_SEMICOLON = re.compile(r";\s*(--[^\n']*)?$")
-ID_NAMES = r"(?:^|[\W_])(?i:id|uuid|guid)(?:$|[\W_])|[a-z](?:Id|ID)$"
 SPLIT_NAMES = r"(?i)(?:^|[\W_])(?:split|subset|set|partition|ml_use)$"
 
 

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
@@ -35,7 +35,9 @@ class QuerySnapshot:
     file: Path
     remarks: list[str]
     warnings: list[str]
-    was_read: dict[str, bool] = field(default_factory=dict)
+    is_ordered: bool
+    """Whether the rows are in the order of the query's ORDER BY."""
+    was_read: dict[str, bool]
 
     def left_behind(self, name: str) -> bool:
         """Tell whether the config's name is that of a column that was not fetched."""
@@ -53,13 +55,14 @@ def cached_snapshot(query: Query, name: str | None) -> QuerySnapshot:
     warnings = list(facts["warnings"])
     if facts["file_version"] != _file_version(query):
         warnings.append(f"{query.url} has changed since its rows were cached. {_REFRESH}")
-    return QuerySnapshot(query, file, [remark], warnings, facts["was_read"])
+    return QuerySnapshot(query, file, [remark], warnings, facts["is_ordered"], facts["was_read"])
 
 
 def fresh_snapshot(query: Query) -> QuerySnapshot:
     file, facts = cached_query(_key(query), partial(_write_snapshot, query), fresh=True)
     what = query.url if query.sql is None else f"`{_shortened(query.sql)}`"
-    return QuerySnapshot(query, file, [f"Fetched the current rows of {what}."], facts["warnings"])
+    remarks = [f"Fetched the current rows of {what}."]
+    return QuerySnapshot(query, file, remarks, facts["warnings"], facts["is_ordered"], {})
 
 
 def _key(query: Query) -> list[object]:
@@ -86,25 +89,34 @@ def _file_version(query: Query) -> list[int]:
 
 
 def _write_snapshot(query: Query, file: Path) -> JsonObject:
-    facts = {
-        "time": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        "file_version": _file_version(query),
-    }
+    began, file_version = datetime.now(UTC), _file_version(query)
     # Beside the snapshot and named like it, so that the cache removes what a killed process left.
     with tempfile.TemporaryDirectory(prefix=file.name, dir=file.parent) as scratch:
         spool = _fetch(query, Path(scratch, "rows"))
         if not spool.rows:
             raise UserError(f"There are no rows in {query.label}.")
-        tables = (
-            _with_categories(table, spool)
-            for table in chunks(_in_order(query, spool, Path(scratch)))
-        )
-        first = next(tables)
-        with file.open("wb") as sink, pq.ParquetWriter(sink, first.schema) as writer:
-            for table in chain([first], tables):
-                writer.write_table(table)
+        tables, is_ordered = spool.tables(), _keeps_order(query, spool.schema)
+        if not is_ordered:
+            tables = in_canonical_order(tables, Path(scratch), spool.serial)
+        with Task("Caching", spool.rows, "rows") as task:
+            _write_parquet(file, (_with_categories(t, spool) for t in chunks(tables)), task)
     pa.default_memory_pool().release_unused()
-    return {**facts, "rows": spool.rows, "warnings": spool.warnings, "was_read": spool.was_read}
+    return {
+        "time": f"{began:%Y-%m-%d %H:%M} UTC",
+        "file_version": file_version,
+        "rows": spool.rows,
+        "warnings": spool.warnings,
+        "is_ordered": is_ordered,
+        "was_read": spool.was_read,
+    }
+
+
+def _write_parquet(file: Path, tables: Iterator[pa.Table], task: Task) -> None:
+    first = next(tables)
+    with file.open("wb") as sink, pq.ParquetWriter(sink, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+            task.advance(len(table))
 
 
 def _fetch(query: Query, file: Path) -> Spool:
@@ -134,18 +146,11 @@ def _client(database: str) -> Callable[[Query, Spool], None]:
     return fetch
 
 
-def _in_order(query: Query, spool: Spool, folder: Path) -> Iterator[pa.Table]:
-    """Keep the order of an ORDER BY where the problem uses it, and otherwise sort the rows."""
-    tables = spool.tables()
-    first = next(tables)
-    tables = chain([first], tables)
-    is_dated = any(pa.types.is_date(t) or pa.types.is_timestamp(t) for t in first.schema.types)
-    is_order_used = query.order == "used" or (query.order == "used_unless_dated" and not is_dated)
-    if query.has_order_by and is_order_used:
-        return tables
-    start = spool.serial_start
-    serial = None if start is None else range(start, start + spool.rows)
-    return in_canonical_order(tables, folder, serial)
+def _keeps_order(query: Query, schema: pa.Schema) -> bool:
+    """Keep the order of an ORDER BY only if the problem uses it, since it leaves ties to chance."""
+    is_dated = any(pa.types.is_date(kind) or pa.types.is_timestamp(kind) for kind in schema.types)
+    is_used = query.order == "used" or (query.order == "used_unless_dated" and not is_dated)
+    return is_used and query.has_order_by
 
 
 def _with_categories(table: pa.Table, spool: Spool) -> pa.Table:

@@ -21,6 +21,7 @@ class Spool:
 
     def __init__(self, file: Path, task: Task) -> None:
         self.rows = 0
+        self.schema = pa.schema([])
         self.warnings: list[str] = []
         self.numerals: list[int] = []
         """The positions of the columns whose numbers come as text, with any number of digits."""
@@ -53,6 +54,7 @@ class Spool:
                 return
             if self._writer is None:
                 check_width(len(names), "The query's result")
+                self.schema = batch.schema
                 self._writer = pa.ipc.new_stream(self._sink, batch.schema)
             self._writer.write_batch(batch)
             self._note_values(batch)
@@ -60,10 +62,12 @@ class Spool:
             self._task.advance(len(batch))
 
     @property
-    def serial_start(self) -> int | None:
-        """The first column's lowest value, if it counts the rows as a serial key does."""
-        values = self._first_range
-        return min(values) if values and max(values) - min(values) + 1 == self.rows else None
+    def serial(self) -> range | None:
+        """The first column's values, if it counts the rows as a serial key does."""
+        ends = self._first_range
+        if not ends or max(ends) - min(ends) + 1 != self.rows:
+            return None
+        return range(min(ends), max(ends) + 1)
 
     def tables(self) -> Iterator[pa.Table]:
         """Yield the rows in the order in which they arrived. This can be done once."""

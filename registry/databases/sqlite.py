@@ -19,7 +19,8 @@ from tpuexp import UserError
 from .queries import READ_ONLY, Query, quoted, sqlite_file
 from .spool import Spool
 
-_BATCH_ROWS = 4096
+_BATCH_ROWS, _BATCH_BYTES = 4096, 2 << 20
+_NUMBERS = {"bit", "integer", "real"}
 _WAL_MODE = b"\x02\x02"  # bytes 18 and 19 of the file
 _DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _CLOCK = "[ T][01][0-9]:[0-5][0-9]:[0-5][0-9]", "[ T]2[0-3]:[0-5][0-9]:[0-5][0-9]"
@@ -65,9 +66,7 @@ def fetch(query: Query, spool: Spool) -> None:
             cursor.execute("CREATE TEMP TABLE tpuexp_rows AS SELECT * FROM tpuexp_query")
             if is_idle and file.stat().st_mtime_ns != modified:
                 raise query.lost("another program wrote to the file")
-            declared = cursor.execute("SELECT name, type FROM pragma_table_info('tpuexp_query')")
-            columns = [_column(cursor, name, kind, spool) for name, kind in declared.fetchall()]
-            _read(cursor, columns, spool)
+            _read(cursor, _columns(cursor, spool), spool)
     except (Error, pa.ArrowInvalid) as error:
         reason = _DRIVER_WORDS.sub("", str(error).splitlines()[0])
         raise query.failure(reason, *[READ_ONLY] if "syntax error" in reason else []) from None
@@ -92,37 +91,63 @@ def _header(query: Query, file: Path) -> bytes:
         raise query.failure(str(error.strerror)) from error
 
 
-def _column(cursor: Cursor, name: str, declared: str, spool: Spool) -> _Column:
-    """Choose a column's type. An empty string is missing, as SQLite's own `.import` writes it."""
-    kind_of_value = _KIND_OF_VALUE.replace("@", quoted(name))
-    found = cursor.execute(f"SELECT DISTINCT {kind_of_value} FROM tpuexp_rows").fetchall()
-    kinds = {kind for (kind,) in found} - {"null", "empty"}
+def _columns(cursor: Cursor, spool: Spool) -> list[_Column]:
+    declared = cursor.execute("SELECT name, type FROM pragma_table_info('tpuexp_query')").fetchall()
+    kinds = (_KIND_OF_VALUE.replace("@", quoted(name)) for name, _ in declared)
+    listings = ", ".join(f"coalesce(group_concat(DISTINCT {kind}), 'null')" for kind in kinds)
+    (found,) = cursor.execute(f"SELECT {listings} FROM tpuexp_rows").fetchall()
+    columns = []
+    for (name, declared_type), listing in zip(declared, found, strict=True):
+        # An empty string is missing, as SQLite's own `.import` writes it.
+        own = set(listing.split(",")) - {"null", "empty"}
+        columns.append(_column(name, declared_type, own))
+        if own & _NUMBERS and columns[-1].storage == "TEXT":
+            spool.warnings.append(_mixed_warning(cursor, name))
+    return columns
+
+
+def _column(name: str, declared: str, kinds: set[str]) -> _Column:
     if "blob" in kinds:
         return _Column(name, "BLOB", pa.binary())
     if kinds == {"bit"} and "BOOL" in declared.upper():
         return _Column(name, "INTEGER", pa.bool_())
     if kinds and kinds <= {"bit", "integer"}:
         return _Column(name, "INTEGER", pa.int64())
-    if kinds and kinds <= {"bit", "integer", "real"}:
+    if kinds and kinds <= _NUMBERS:
         return _Column(name, "REAL", pa.float64())
     if kinds and kinds <= {"date", "datetime"}:
         return _Column(name, "TEXT", pa.timestamp("us") if "datetime" in kinds else pa.date32())
-    if kinds & {"bit", "integer", "real"}:
-        is_word = f"typeof({quoted(name)}) = 'text' AND {quoted(name)} != ''"
-        words = cursor.execute(f"SELECT min({quoted(name)}) FROM tpuexp_rows WHERE {is_word}")
-        word = words.fetchall()[0][0][:40]
-        spool.warnings.append(
-            f"The column {name} holds both numbers and text such as {word!r}, and is read as text. "
-            f"If that text is a missing value, select NULLIF({quoted(name)}, {word!r})."
-        )
     return _Column(name, "TEXT", pa.string())
+
+
+def _mixed_warning(cursor: Cursor, name: str) -> str:
+    column = quoted(name)
+    ((word,),) = cursor.execute(
+        f"SELECT quote(substr({column}, 1, 40)) FROM tpuexp_rows "
+        f"WHERE typeof({column}) = 'text' AND {column} != '' LIMIT 1"
+    ).fetchall()
+    return (
+        f"The column {name} holds both numbers and text such as {word}, and is read as text. "
+        f"If that text is a missing value, select NULLIF({column}, {word})."
+    )
+
+
+def _rows_per_batch(cursor: Cursor) -> int:
+    """Rows may hold photos, so their size counts."""
+    pragmas = (f"PRAGMA temp.{name}" for name in ("page_count", "page_size"))
+    pages, page_bytes, rows = (
+        cursor.execute(sql).fetchall()[0][0]
+        for sql in (*pragmas, "SELECT count(*) FROM tpuexp_rows")
+    )
+    return int(max(min(_BATCH_BYTES * rows // (pages * page_bytes), _BATCH_ROWS), 1))
 
 
 def _read(cursor: Cursor, columns: list[_Column], spool: Spool) -> None:
     # A made-up first row tells the driver each type, even of a column that starts with nulls.
     samples = ", ".join(_SAMPLES[column.storage] for column in columns)
     values = ", ".join(column.expression for column in columns)
-    cursor.adbc_statement.set_options(**{StatementOptions.BATCH_ROWS.value: str(_BATCH_ROWS)})
+    size = {StatementOptions.BATCH_ROWS.value: str(_rows_per_batch(cursor))}
+    cursor.adbc_statement.set_options(**size)
     cursor.execute(f"SELECT {samples} UNION ALL SELECT {values} FROM tpuexp_rows")
     for number, batch in enumerate(cursor.fetch_record_batch()):
         rows = batch if number else batch.slice(1)

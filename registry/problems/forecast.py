@@ -83,6 +83,6 @@ class Forecast(ReadOptions, QueryProblem):
 def _check_has_order(snapshots: Snapshots, features: Features) -> None:
     if snapshots.lacks_order() and not features.notes["time"]:
         raise ConfigError(
-            "There is no date column, and a database returns its rows in no particular order.",
-            "Name the column of times with problem.time, or give a query with an ORDER BY.",
+            "No column gives the time, and a database returns its rows in no particular order.",
+            "Name one with problem.time, or give a query that has an ORDER BY and selects no date.",
         )

@@ -9,7 +9,8 @@ from tpuexp import ConfigError, Features, Location, Names, Source, notify, regis
 from tpuexp.typing import JsonObject, Tensor
 
 from ..databases.problem import QueryProblem, Snapshots, Sql, as_names
-from ..databases.queries import ID_NAMES, SPLIT_NAMES, Selection
+from ..databases.queries import SPLIT_NAMES, Selection
+from ..tables.names import ID_NAME
 from ..tables.options import READ_KEYS, ReadOptions
 
 Columns = Annotated[str | list[str], Names()]
@@ -135,7 +136,7 @@ class Table(ReadOptions, QueryProblem):
         )
 
     def _selection(self) -> Selection:
-        sought = {ID_NAMES: self.id is None, SPLIT_NAMES: self.split == "auto"}
+        sought = {ID_NAME.pattern: self.id is None, SPLIT_NAMES: self.split == "auto"}
         return Selection(
             inputs=None if self.inputs is None else as_names(self.inputs),
             required=as_names(self.target, self.id, self.split_column),

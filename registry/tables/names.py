@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from tpuexp import ConfigError
 
+ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)(?:$|[\W_])|[a-z](?:Id|ID)$")
+
 
 def unique_names(header: Sequence[str]) -> list[str]:
     """Return a distinct name for each cell: `column_3` if it is empty, `a_2` for a second `a`."""

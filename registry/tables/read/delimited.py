@@ -18,7 +18,6 @@ from .text import text_chunks
 
 _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old Excel file (.xls), or a workbook with a password",
-    b"SQLite format 3": "an SQLite database",
     b"FEA1\0": "a Feather file of version 1, which is not Arrow's format",
     b"%PDF-": "a PDF document",
     b"{\\rtf": "a Rich Text document",
@@ -30,6 +29,11 @@ _UNSUPPORTED_FORMATS = {
 
 
 def detect_layouts(scan: FileScan, start: bytes) -> list[Layout]:
+    if start.startswith(b"SQLite format 3"):
+        raise UserError(
+            f"{scan.name} is an SQLite database.",
+            f'Give it as sqlite:///{scan.path}, with "problem.query=SELECT * FROM my_table".',
+        )
     for magic, kind in _UNSUPPORTED_FORMATS.items():
         if start.lstrip().lower().startswith(magic.lower()):
             raise UserError(

@@ -14,7 +14,7 @@ from tpuexp import ConfigError
 from ...features.vocabulary import as_boolean, canonical
 from ...problems.media import MEDIA
 from ..column_types import holds_strings, is_list
-from ..names import quote
+from ..names import ID_NAME, quote
 from ..options import ReadOptions
 from ..parse.dates import is_date
 from ..parse.lists import in_square_brackets
@@ -24,7 +24,6 @@ from .guesses import NEARLY_ALL, Inferred, of_type
 from .lists import ListSample
 from .profile import TableProfile
 
-_ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)(?:$|[\W_])|[a-z](?:Id|ID)$")
 _COUNTER_NAME = re.compile(r"(?i:index|idx|row(?:[\W_]?(?:num(?:ber)?|no))?|no\.?|#|key|unnamed.*)")
 _CLASS_NAME = re.compile(r"(?i)label|class|categor|digit|cluster|species|type|code")
 _CODE_NAME = re.compile(r"(?i)(?:^|[\W_])zip(?:$|[\W_])|(?:code|category)$")
@@ -33,7 +32,7 @@ _SUBSAMPLE_CELLS = 3000
 
 
 def has_id_name(column: str) -> bool:
-    return bool(_ID_NAME.search(column))
+    return bool(ID_NAME.search(column))
 
 
 class ColumnSample:

@@ -113,6 +113,12 @@ def test_mistakes_are_named_and_no_job_runs(server):
     assert not server.jobs
 
 
+def test_credentials_that_cannot_be_found_are_named(monkeypatch):
+    monkeypatch.delenv("BIGQUERY_EMULATOR_HOST", raising=False)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "absent.json")  # it looks no further
+    tpuexp("prepare", *TABLE).refused("absent.json", "gcloud auth")
+
+
 def test_a_broken_stream_resumes_at_its_offset(server):
     from grpc import StatusCode
 

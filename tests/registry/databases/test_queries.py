@@ -79,6 +79,7 @@ def test_an_sqlite_file_is_saved_with_its_absolute_path():
         ("sqlite:///x.db", [], ["needs problem.query", "SELECT"]),
         ("x.db", ["problem.query=SELECT 1"], ["needs a database", "sqlite:///FILE"]),
         ("bq://p.d.t", ["problem.query=SELECT 1"], ["bq://PROJECT."]),
+        ("mysql+pymysql://me:pw@host/db", [], ["and not mysql."]),
         ("bq://p.d", [], ["bq://PROJECT.DATASET.TABLE"]),
     ],
 )

@@ -121,6 +121,11 @@ def test_a_bad_statement_is_refused_and_changes_nothing(sql, words):
     assert Path("data/x.db").read_bytes() == before
 
 
+def test_a_plain_path_to_a_database_is_refused_with_its_url():
+    sqlite_table("x.db", COLUMNS, sales())
+    tpuexp("prepare", *table("x.db", "sold")).refused(f"sqlite:///{Path.cwd()}/x.db")
+
+
 def test_nothing_is_made_beside_a_database_or_in_place_of_one():
     Path("data").mkdir()
     tpuexp("prepare", *table("sqlite:///data/a?#.db", "sold"), ALL).refused("no file", "a?#.db")
@@ -162,6 +167,8 @@ def test_a_forecast_takes_its_order_from_the_time_or_from_the_query():
     undated = [*forecast, f"problem.path={urls[1]}"]
     query = "problem.query=SELECT y FROM t WHERE shop = 'a'"
     tpuexp("prepare", *undated, query).refused("ORDER BY", "problem.time")
+    stamped = "problem.query=SELECT y, '2024-01-01' AS loaded FROM t ORDER BY day"
+    tpuexp("prepare", *undated, stamped).refused("selects no date")
     train = prepared(*undated, f"{query} ORDER BY day").splits["train"]
     assert list(stored_numbers(train, "y")[:4].ravel()) == [1.5, 2.0, 2.5, 3.0]
 
