@@ -2,11 +2,13 @@
 
 import dataclasses
 import re
+import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 from tpuexp.catalog.entry import Entry
-from tpuexp.catalog.plugins import load_built_ins, load_plugins, origin_of
+from tpuexp.catalog.plugins import import_plugins, load_built_ins, origin_of
 from tpuexp.core.errors import ConfigError, UserError
 
 EntryType = TypeVar("EntryType", bound=type[Entry])
@@ -29,6 +31,8 @@ INPUT, OUTPUT = "input type", "output type"
 ROLES = {"input": INPUT, "output": OUTPUT}
 
 _entries: dict[str, dict[str, type[Entry]]] = {}
+_loading_lock = threading.RLock()
+_has_begun_loading = False
 
 
 @dataclass_transform(kw_only_default=True)
@@ -64,6 +68,27 @@ def register(name: str) -> Callable[[EntryType], EntryType]:
 
 def plural(kind: str) -> str:
     return f"{kind}es" if kind.endswith(("ss", "ch")) else f"{kind}s"
+
+
+def load_plugins() -> None:
+    """Import the plugins once. Other threads wait for that, and a failure is tried again."""
+    global _has_begun_loading
+    with _loading_lock:
+        if _has_begun_loading:  # they are loaded, or the caller is a plugin that is loading
+            return
+        _has_begun_loading = True
+        try:
+            import_plugins()
+        except BaseException:
+            _has_begun_loading = False
+            _forget_failed_imports()
+            raise
+
+
+def _forget_failed_imports() -> None:
+    """Drop what a module registered before it failed, which would clash with its next import."""
+    for kind, known in _entries.items():
+        _entries[kind] = {name: e for name, e in known.items() if e.__module__ in sys.modules}
 
 
 def entries(kind: str) -> Mapping[str, type[Entry]]:

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import import_module, metadata
+from importlib import import_module, invalidate_caches, metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -17,18 +17,15 @@ _LOCAL_PACKAGE = "tpuexp_local_plugins"
 
 _origins = {_REGISTRY: BUILT_IN}
 _conf_folders: dict[Path, str] = {}
-_loaded = False
 
 
 def load_built_ins() -> None:
     import_module(_REGISTRY)
 
 
-def load_plugins() -> None:
-    global _loaded
-    if _loaded:
-        return
-    _loaded = True
+def import_plugins() -> None:
+    """Import every plugin that has not been imported yet."""
+    invalidate_caches()  # a file or a package may have been added since an attempt that failed
     load_built_ins()
     for point in metadata.entry_points(group="tpuexp.plugins"):
         package = point.dist.name if point.dist else point.name
@@ -40,8 +37,7 @@ def load_plugins() -> None:
 
 
 def plugin_conf_folders() -> Mapping[Path, str]:
-    """Return the `conf` folders that plugins bring, each with its origin."""
-    load_plugins()
+    """Return the `conf` folders that the imported plugins bring, each with its origin."""
     return _conf_folders
 
 

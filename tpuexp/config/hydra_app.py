@@ -2,7 +2,10 @@
 
 import copy
 import re
+import threading
+import traceback
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -16,12 +19,14 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf.errors import OmegaConfBaseException
 
-from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.lookup import entries, load_plugins
 from tpuexp.catalog.plugins import BUILT_IN, origin_of, plugin_conf_folders
 from tpuexp.config.experiment import ENTRY_KINDS
 from tpuexp.config.hparams import HParams
+from tpuexp.config.interpolation import limited_expansion
 from tpuexp.config.keys import defaults_of
 from tpuexp.config.launcher import unknown_launcher
 from tpuexp.config.search import Search
@@ -30,6 +35,8 @@ from tpuexp.core.errors import ConfigError, UserError, first_line
 
 AUTO = "auto"
 SWEEPER = "hydra_plugins.tpuexp_sweeper.OptunaSweeper"
+
+_singletons_lock = threading.RLock()  # two threads would each make their own of Hydra's singletons
 
 
 class _Repository(ConfigRepository):
@@ -41,6 +48,7 @@ class _Repository(ConfigRepository):
 
 def conf_folders(config_dirs: Sequence[Path]) -> list[Path]:
     """Return the folders to search for YAML. The first that has a file wins; entries come last."""
+    load_plugins()
     own = [folder for folder in (*config_dirs, Path("conf")) if folder.is_dir()]
     installed = {built_in_folder(): BUILT_IN, **plugin_conf_folders()}
     _refuse_clashes(installed)
@@ -48,13 +56,14 @@ def conf_folders(config_dirs: Sequence[Path]) -> list[Path]:
 
 
 def create_hydra(config_dirs: Sequence[Path] = ()) -> Hydra:
-    version.setbase("1.3")
-    plugins = Plugins.instance()
-    plugins.register(ConfFolder)
-    # Hydra's own scan of hydra_plugins misses an editable install.
-    module, _, name = SWEEPER.rpartition(".")
-    plugins.register(getattr(import_module(module), name))
-    _store_schemas()
+    with _singletons_lock:
+        version.setbase("1.3")
+        plugins = Plugins.instance()
+        plugins.register(ConfFolder)
+        # Hydra's own scan of hydra_plugins misses an editable install.
+        module, _, name = SWEEPER.rpartition(".")
+        plugins.register(getattr(import_module(module), name))
+        _store_schemas()
 
     search_path = create_config_search_path(None)
     for folder in reversed(conf_folders(config_dirs)):
@@ -69,7 +78,7 @@ def create_hydra(config_dirs: Sequence[Path] = ()) -> Hydra:
 def config_errors() -> Iterator[None]:
     """Turn what Hydra and OmegaConf raise into a few lines."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), limited_expansion():
             # A user's conf/model/cnn.yaml is meant to have the name of the entry.
             warnings.filterwarnings("ignore", message=r"\s*'.*' is validated against ConfigStore")
             yield
@@ -88,7 +97,16 @@ def config_errors() -> Iterator[None]:
         text = re.sub(r"\s*To append to .*", "", ": ".join(reasons))
         raise ConfigError(f"{key}: {text}" if key else text, key=key) from error
     except RecursionError as error:
-        raise ConfigError("A config inherits from itself through `defaults`.") from error
+        if file := _inheriting_from_itself(error):
+            raise ConfigError(f"{file} inherits from itself through `defaults`.") from error
+        raise ConfigError("A key or a value of the config is nested too deeply.") from error
+
+
+def _inheriting_from_itself(error: RecursionError) -> str | None:
+    """Return the file that Hydra kept loading. It has no check for a cycle of `defaults`."""
+    loaded = (frame.f_locals.get("loaded") for frame, _ in traceback.walk_tb(error.__traceback__))
+    files = Counter(config.path for config in loaded if isinstance(config, ConfigResult))
+    return next((file for file, count in files.most_common(1) if count > 2), None)
 
 
 def _refuse_clashes(folders: Mapping[Path, str]) -> None:

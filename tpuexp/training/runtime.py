@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ os.read(0, 1)
 os.lseek(1, max(os.fstat(1).st_size - 8000, 0), os.SEEK_SET)
 os.write(2, os.read(1, 8000))
 """
+# Threads take turns, or one would use a half-imported library, or restore the other's stderr.
+_start_up_lock = threading.RLock()
 
 
 def set_environment() -> None:
@@ -57,9 +60,13 @@ def select_backend(environment: Mapping[str, str] | None = None) -> None:
 
 def load_tensorflow(environment: Mapping[str, str] | None = None) -> None:
     """Import TensorFlow and Keras. A run on JAX needs TensorFlow too, for `tf.data`."""
-    select_backend(environment)
-    if "tensorflow" in sys.modules and "keras" in sys.modules:
-        return
+    with _start_up_lock:
+        select_backend(environment)
+        if not {"tensorflow", "keras"} <= sys.modules.keys():
+            _import_tensorflow()
+
+
+def _import_tensorflow() -> None:
     with Task("Loading TensorFlow"), hold_stderr(), _without_garbage_collection():
         try:
             import_module("tensorflow")
@@ -150,6 +157,7 @@ def hold_stderr() -> Iterator[None]:
     sys.stderr.flush()
     command = [sys.executable, "-I", "-S", "-c", _SHOW_AFTER_AN_ABORT]
     with (
+        _start_up_lock,
         tempfile.TemporaryFile() as held,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=held) as watcher,
     ):
