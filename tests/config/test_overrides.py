@@ -4,9 +4,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tpuexp.config.overrides import Overrides, format_value, parse_value
+from tpuexp.config.interpolation import escape_interpolation, unescape_interpolation
+from tpuexp.config.overrides import Overrides, format_value, parse_value, swept_values
+from tpuexp.config.yaml_files import read_yaml, to_dict, to_yaml
 
-from commands import composed
+from commands import composed, write
 
 names = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters=","))
 values = st.recursive(
@@ -59,3 +61,42 @@ def test_hydras_form_of_the_overrides_parses_to_the_same():
     first = Overrides.parse(typed)
     again = Overrides.parse(first.for_hydra())
     assert (again.choices, again.fixed, again.sweeps) == (first.choices, first.fixed, first.sweeps)
+
+
+pieces = st.sampled_from(["\\", "$", "{", "${", "}", "seed", "oc.env:HOME", "'", '"', " ", "\x1b"])
+awkward = st.lists(pieces, max_size=7).map("".join)
+
+
+@given(awkward)
+def test_any_text_comes_back_from_a_file_and_from_an_override(text):
+    file = write("config.yaml", to_yaml({"key": [text]}))
+    assert to_dict(read_yaml(file), resolve=True) == {"key": [text]}
+    assert to_dict({"key": parse_value("key", format_value(text)).value()}, resolve=True) == {
+        "key": text
+    }
+    assert unescape_interpolation(escape_interpolation(text)) == text
+
+
+columns = st.sampled_from(["x", "a b", "größe", "w [kg]", "[kg] w", "it's", "f(x)", "007", "${x}"])
+
+
+@given(st.lists(st.lists(columns, max_size=3), min_size=2, max_size=3))
+def test_lists_of_names_need_no_quotes(lists):
+    text = ",".join(f"[{','.join(names)}]" for names in lists)
+    overrides = Overrides.parse([f"problem.inputs={text}"])
+    assert swept_values(parse_value("key", overrides.sweeps["problem.inputs"])) == lists
+    assert Overrides.parse(overrides.for_hydra()).sweeps == overrides.sweeps
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("a,b", "a,b"),
+        ("[(0-9],(9-20]]", ["(0-9]", "(9-20]"]),
+        ("[kg] or [lb]", "[kg] or [lb]"),
+        ("['a],[b',c d]", ["a],[b", "c d"]),
+    ],
+)
+def test_brackets_and_commas_in_names_make_no_sweep(text, value):
+    override = Overrides.parse([f"problem.inputs={text}"]).fixed["problem.inputs"]
+    assert parse_value(*override.split("=", 1)).value() == value

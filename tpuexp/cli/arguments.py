@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from tpuexp.config.interpolation import unescape_interpolation
 from tpuexp.config.keys import assign
 from tpuexp.config.overrides import Overrides, parse_value
 from tpuexp.config.sources import PRIMARY, YAML_SUFFIXES
@@ -126,7 +127,7 @@ def parse_problem_values(arguments: Sequence[str]) -> JsonObject:
         if key not in overrides.fixed or not key.startswith("problem."):
             raise UserError(f"{typed} is not of the form problem.KEY=VALUE.")
         value = parse_value(key, overrides.fixed[key].partition("=")[2]).value()
-        assign(values, key.removeprefix("problem."), value)
+        assign(values, key.removeprefix("problem."), unescape_interpolation(value))
     return values
 
 

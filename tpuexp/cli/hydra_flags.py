@@ -13,7 +13,7 @@ from tpuexp.config.hydra_app import config_errors, create_hydra
 from tpuexp.config.overrides import Overrides
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.yaml_files import to_yaml
-from tpuexp.core.errors import ConfigError, without_passwords
+from tpuexp.core.errors import ConfigError, without_control_codes, without_passwords
 from tpuexp.data.sources import resolve_auto
 from tpuexp.search.plan import plan_studies
 from tpuexp.typing import JsonObject
@@ -69,5 +69,6 @@ def _section(config: JsonObject, package: str | None) -> str:
     section = OmegaConf.select(OmegaConf.create(to_yaml(config)), package, default=absent)
     if section is absent:
         raise ConfigError.unknown("package", package, config)
-    is_section = OmegaConf.is_config(section)
-    return f"# @package {package}\n{OmegaConf.to_yaml(section)}" if is_section else f"{section}\n"
+    if OmegaConf.is_config(section):
+        return f"# @package {package}\n{OmegaConf.to_yaml(section)}"
+    return f"{without_control_codes(str(section))}\n"

@@ -13,13 +13,14 @@ from omegaconf import OmegaConf
 
 from tpuexp.config.experiment import OUT, Experiment, check_top_level, entry_from_config
 from tpuexp.config.hydra_app import config_errors
+from tpuexp.config.interpolation import escape_interpolation
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.launcher import Launcher, launcher_of
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.config.validation import check_value, validate
-from tpuexp.config.yaml_files import escape_interpolation, to_dict
+from tpuexp.config.yaml_files import to_dict
 from tpuexp.core.errors import ConfigError, is_database_url, some, split_password
 from tpuexp.core.events import notify
 from tpuexp.typing import JsonObject

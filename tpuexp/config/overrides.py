@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,15 @@ from tpuexp.catalog.names import escaped
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
 from tpuexp.config.features import PREFIX
 from tpuexp.config.hparams import HParams
+from tpuexp.config.interpolation import (
+    check_nesting,
+    escape_interpolation,
+    unescape_interpolation,
+)
 from tpuexp.config.keys import leaf_hints, marker_of
+from tpuexp.config.name_lists import with_quoted_names
 from tpuexp.config.search import Search
 from tpuexp.config.sources import YAML_SUFFIXES, store_experiment_file
-from tpuexp.config.yaml_files import escape_interpolation
 from tpuexp.core.errors import ConfigError, first_line, is_database_url, split_password
 
 CHOICE_KEYS = (*GROUPS, "experiment")
@@ -34,6 +40,7 @@ _ALIASES = {
 _FUNCTION = re.compile(r"\s*(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\s*\(")
 _SPACE = "search.space."
 _STORAGE = "search.storage"
+_MAX_KEY_BYTES = 255  # Hydra looks for a folder of each key's name
 
 
 @dataclass
@@ -82,14 +89,22 @@ class Overrides:
             raise ConfigError(
                 f"'{argument}' is not of the form KEY=VALUE, with no spaces around =."
             )
+        check_nesting(text, key[:80])
         if target.startswith("~") or key.startswith(("hydra.", "hydra/")):
             self.typed[key] = self.fixed[key] = argument  # Hydra handles these itself
             return
-        in_space = key.startswith(_SPACE) and not text.startswith(("{", "[", "null"))
+        is_several_lists = re.match(r"\[[^\[\]]*\]\s*,", text)  # unlike [[a],[b]]
+        is_yaml_value = text.startswith(("{", "[", "null")) and not is_several_lists
+        in_space = key.startswith(_SPACE) and not is_yaml_value
         key = key.removeprefix(_SPACE) if in_space else key
         if key.startswith(PREFIX):
             name, dot, setting = key.removeprefix(PREFIX).rpartition(".")
             key = PREFIX + escaped(name) + dot + escaped(setting)
+        if len(key.encode(errors="replace")) > _MAX_KEY_BYTES:
+            raise ConfigError(
+                f"The key {target[:60]}... is too long, or nested too deeply, for a command line.",
+                "Set it in an experiment file.",
+            )
         may_have_password = key == _STORAGE or is_database_url(text)
         self.typed[key] = split_password(argument)[0] if may_have_password else argument
         text = _quoted_if_needed(key, text)
@@ -109,6 +124,7 @@ class Overrides:
 
 
 def parse_value(key: str, text: str) -> Override:
+    check_nesting(text, key)
     try:
         # A feature's name may hold characters that Hydra allows in no key.
         plain_key = re.sub(r"[^\w./-]", "_", key, flags=re.ASCII) if PREFIX in key else key
@@ -122,8 +138,9 @@ def parse_value(key: str, text: str) -> Override:
         ) from error
 
 
-def swept_values(override: Override) -> list[Any]:
-    return [Override._convert_value(value) for value in override.sweep_iterator()]
+def swept_values(override: Override, limit: int | None = None) -> list[Any]:
+    values = map(Override._convert_value, islice(override.sweep_iterator(), limit))
+    return [unescape_interpolation(value) for value in values]
 
 
 def format_value(value: object) -> str:
@@ -141,6 +158,8 @@ def format_value(value: object) -> str:
 
 def _quoted_if_needed(key: str, text: str) -> str:
     """Quote paths, column names and other text that Hydra's grammar would reject or misread."""
+    if (lists := re.fullmatch(r"choice\((.*\[.*)\)", text)) and key in _marked_keys(Names):
+        return f"choice({with_quoted_names(key, lists[1], _quote)})"
     if re.fullmatch(r"""'.*'|".*"|null""", text) or _FUNCTION.match(text):
         return _quote(text) if _exists(text) else text
     if key in {"out", "experiment", *_marked_keys(Location)}:
@@ -151,11 +170,7 @@ def _quoted_if_needed(key: str, text: str) -> str:
             return _quote(text)
         return ",".join(map(_quote, text.split(",")))
     if key in _marked_keys(Names):
-        is_list = text.startswith("[") and text.endswith("]")
-        if is_list and not any(mark in text for mark in "'\""):
-            names = (name.strip() for name in text[1:-1].split(","))
-            return f"[{','.join(_quote(name) for name in names if name)}]"
-        return text if is_list else _quote(text)
+        return with_quoted_names(key, text, _quote)
     if key.endswith(".separator") and len(text) == 1:
         return _quote(text)
     try:

@@ -2,12 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 
+from tpuexp.config.interpolation import (
+    MAX_DEPTH,
+    check_nesting,
+    escape_interpolation,
+    limited_expansion,
+)
 from tpuexp.core.errors import ConfigError, first_line
 from tpuexp.typing import JsonObject
 
@@ -40,7 +46,9 @@ def read_yaml(path: Path) -> JsonObject:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = ["Indent with spaces, not tabs."] if "'\\t'" in str(error.problem) else []
         raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.", *tabs) from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise _too_deep(path) from error
+    except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {first_line(error)}.") from error
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
@@ -51,20 +59,12 @@ def read_yaml(path: Path) -> JsonObject:
 def to_dict(config: DictConfig | JsonObject, *, resolve: bool = False) -> JsonObject:
     """Return a config as plain values. With `resolve`, its interpolations are filled in."""
     node = config if isinstance(config, DictConfig) else OmegaConf.create(config)
-    return cast(JsonObject, OmegaConf.to_container(node, resolve=resolve))
+    with limited_expansion():
+        return cast(JsonObject, OmegaConf.to_container(node, resolve=resolve))
 
 
 def to_yaml(config: Mapping[str, object]) -> str:
     return OmegaConf.to_yaml(escape_interpolation(config))
-
-
-def escape_interpolation(value: object) -> Any:
-    """Escape `${` in a final value, so that it stays text when it is read again."""
-    if isinstance(value, Mapping):
-        return {key: escape_interpolation(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escape_interpolation(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _decode(content: bytes) -> str:
@@ -79,13 +79,22 @@ def _decode(content: bytes) -> str:
 
 def _check_size(values: object, path: Path) -> None:
     # Aliases let a small file stand for a huge, or endless, config.
-    pending, seen = [values], 0
+    pending, seen = [(values, 0)], 0
     while pending:
-        value = pending.pop()
+        value, depth = pending.pop()
         seen += 1
         if seen > MAX_VALUES:
             raise ConfigError(f"{path} expands to over {MAX_VALUES:,} values. Check its aliases.")
-        if isinstance(value, dict):
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
+        if depth > MAX_DEPTH:
+            raise _too_deep(path)
+        if isinstance(value, dict | list):
+            items = value.values() if isinstance(value, dict) else value
+            pending += [(item, depth + 1) for item in items]
+        elif isinstance(value, str) and "${" in value:
+            check_nesting(value, str(path))
+
+
+def _too_deep(path: Path) -> ConfigError:
+    return ConfigError(
+        f"{path} is nested over {MAX_DEPTH} levels deep. Check its indentation and aliases."
+    )

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class UserError(Exception):
     """A mistake in config, data or set-up. Each argument is a line: what is wrong, what to do."""
@@ -75,6 +77,11 @@ def is_database_url(value: object) -> TypeGuard[str]:
 
 def without_passwords(text: str) -> str:
     return re.sub(r"postgres[\w+]*://\S+", lambda url: split_password(url[0])[0], text)
+
+
+def without_control_codes(text: str) -> str:
+    """Spell out the characters that a terminal would obey, except for tabs and line breaks."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def disk_full(error: BaseException) -> UserError | None:

@@ -1,11 +1,10 @@
 """Formats numbers, and makes the user's text safe to print."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from tpuexp.config.overrides import format_value
-from tpuexp.core.errors import without_passwords
+from tpuexp.core.errors import without_control_codes, without_passwords
 from tpuexp.runs.remote.staging import with_urls
 
 PHASES = {
@@ -17,12 +16,11 @@ PHASES = {
     "evaluating": "evaluating",
     "saving": "saving",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Hide passwords and escape control codes, so that a file name cannot move the cursor."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_passwords(with_urls(text)))
+    return without_control_codes(without_passwords(with_urls(text)))
 
 
 def format_number(value: float) -> str:

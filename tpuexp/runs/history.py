@@ -8,6 +8,7 @@ from datetime import datetime
 
 from tpuexp.config.overrides import format_value
 from tpuexp.core import atomic
+from tpuexp.core.errors import without_control_codes
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.typing import JsonObject
 
@@ -51,7 +52,7 @@ class History:
 def log(folder: RunFolder, text: str) -> None:
     folder.path.mkdir(parents=True, exist_ok=True)
     with folder.log_file.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}\n")
+        file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {without_control_codes(text)}\n")
 
 
 def _json_line(row: JsonObject) -> str:
