@@ -108,12 +108,12 @@ def check(
     from tpuexp.search.plan import plan_studies
 
     loader = create_hydra(config_dirs).config_loader
-    composition = resolve_auto(compose(loader, overrides))
+    composition = compose(loader, overrides)
     if composition.out:
         with output_folder(composition.out, ""):
             pass  # entering it checks that the folder can be written to
     if not (is_sweep or overrides.swept_keys or composition.search != Search()):
-        _check(composition, tpu)
+        _check(resolve_auto(composition), tpu)
         return
     for plan in plan_studies(loader, overrides, has_accelerator=True if tpu else None):
         Goals.of(plan.search, plan.experiment, DataContext().source(plan.experiment))

@@ -147,3 +147,32 @@ def test_a_new_study_learns_from_an_earlier_one():
     assert inherited == sum(rate >= 1e-4 for rate in values(earlier, RATE))
     assert records[0].params == max(earlier, key=lambda r: r.measures.get("accuracy", 0)).params
     assert len(records) == 5 and all(1e-3 < rate < 0.1 for rate in values(records, RATE))
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    ["tpe", *(pytest.param(s, marks=pytest.mark.slow) for s in ("quasi_random", "cmaes", "nsga2"))],
+)
+def test_a_sampler_never_repeats_a_point_of_a_grid(sampler):
+    momentum = "{sweep: 'range(0.7, 0.95, 0.1)', when: {hparams.optimizer: [sgd]}}"
+    rates = "range(0.005, 0.022, 0.005)"
+    space = (
+        f"momentum: {momentum}, optimizer: [adamw, sgd], learning_rate: '{rates}', warmup: [0.1]"
+    )
+    write("mine.yaml", f"search: {{space: {{hparams: {{{space}}}}}}}")
+    with opened("experiment=mine.yaml", f"search.sampler={sampler}", "search.trials=15") as study:
+        points = [record.params for record in spend(study, cliff)]
+        assert all(point in study._plan.space.points() for point in points)
+    assert len(set(map(repr, points))) == 15  # of 16
+
+
+@pytest.mark.slow
+def test_a_grid_that_was_begun_at_random_goes_on_with_its_sampler():
+    grid = (f"{RATE}=range(0.002, 0.025, 0.002)", "search.trials=11")
+    with opened(*grid, "search.sampler=random", folder="study") as study:
+        begun = spend(study, cliff, limit=6)
+        lost = study.claim(may_start=True)
+    with opened(*grid, "search.sampler=tpe", folder="study") as study:
+        records = spend(study, cliff)
+    assert records[:6] == begun and records[6].params == lost.params
+    assert len(set(values(records, RATE))) == 11

@@ -64,6 +64,15 @@ class Pruning:
     end: Annotated[float, Interval(gt=0, le=1)] = 0.6
     power: Annotated[float, Gt(0)] = 3.0  # of the polynomial between them
 
+    def __post_init__(self) -> None:
+        if self.pattern == "two_of_four" and self.sparsity not in (0, 0.5):
+            raise ConfigError(
+                f"Two of every four weights are a sparsity of 0.5, not {self.sparsity:g}.",
+                key="hparams.prune.sparsity",
+            )
+        if self.start > self.end:
+            raise ConfigError("hparams.prune.start lies after its end.", key="hparams.prune.start")
+
     @property
     def is_on(self) -> bool:
         return bool(self.sparsity) or self.pattern == "two_of_four"

@@ -137,19 +137,7 @@ def check_stage(stage: Stage, features: Features) -> None:
     _check_mixing(stage.hparams, features)
     _check_class_weights(stage.hparams, features)
     _check_images(stage, features)
-    _check_pruning(stage.hparams)
     _check_known(stage.hparams.goal, "metric", features.directions(), "hparams.goal")
-
-
-def _check_pruning(hparams: HParams) -> None:
-    prune = hparams.prune
-    if prune.pattern == "two_of_four" and prune.sparsity not in (0, 0.5):
-        raise ConfigError(
-            f"Two of every four weights are a sparsity of 0.5, not {prune.sparsity:g}.",
-            key="hparams.prune.sparsity",
-        )
-    if prune.start > prune.end:
-        raise ConfigError("hparams.prune.start lies after its end.", key="hparams.prune.start")
 
 
 def _check_mixing(hparams: HParams, features: Features) -> None:

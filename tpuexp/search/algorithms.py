@@ -1,9 +1,11 @@
 """Creates Optuna's samplers and pruners by name, and translates a space into Optuna's terms."""
 
 import zlib
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from optuna import Trial, pruners, samplers
+from optuna import Study, Trial, pruners, samplers
 from optuna.distributions import (
     BaseDistribution,
     CategoricalChoiceType,
@@ -11,9 +13,10 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.trial import FrozenTrial, TrialState
 
 from tpuexp.config.overrides import format_value
-from tpuexp.search.space import Interval, Parameter, Point, Space
+from tpuexp.search.space import Choices, Interval, Parameter, Point, Space
 from tpuexp.typing import JsonObject
 
 # Optuna's default of 10 random trials would be half of a default sweep.
@@ -45,6 +48,66 @@ def make_sampler(
             seed=trial_seed, population_size=population, crossover=crossover, crossover_prob=1.0
         )
     return random
+
+
+class WithoutRepeats(samplers.BaseSampler):
+    """Searches a grid with another sampler, which by itself would propose a good point again.
+
+    A point that has been tried gives way to the nearest of the `untried`, or the first of those.
+    """
+
+    def __init__(self, sampler: samplers.BaseSampler, space: Space, untried: Sequence[Point]):
+        self._sampler, self._space, self._untried = sampler, space, untried
+
+    def infer_relative_search_space(
+        self, study: Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return {_name(parameter): _distribution(parameter) for parameter in self._space.parameters}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> JsonObject:
+        own_space = self._sampler.infer_relative_search_space(study, trial)
+        sampled = self._sampler.sample_relative(study, trial, own_space)
+        proposal: Point = {}
+        for parameter in self._space.parameters:
+            name = _name(parameter)
+            if parameter.applies(proposal, self._space.fixed) and not search_space[name].single():
+                if name not in sampled:
+                    sampled[name] = self.sample_independent(study, trial, name, search_space[name])
+                proposal[parameter.key] = _from_optuna(parameter, sampled[name])
+        nearest = min(self._untried, key=partial(self._distance, proposal), default=proposal)
+        return optuna_params(self._space, nearest)
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        return self._sampler.sample_independent(study, trial, param_name, param_distribution)
+
+    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
+        self._sampler.before_trial(study, trial)
+
+    def after_trial(
+        self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
+    ) -> None:
+        self._sampler.after_trial(study, trial, state, values)
+
+    def _distance(self, proposal: Point, point: Point) -> float:
+        """Another choice counts as 1, and so does the whole length of a range."""
+        distance = 0.0
+        for parameter in self._space.parameters:
+            key, domain = parameter.key, parameter.domain
+            if key not in proposal or key not in point:
+                continue
+            if isinstance(domain, Choices) and domain.step is not None:
+                distance += abs(proposal[key] - point[key]) / (domain.values[-1] - domain.values[0])
+            else:
+                distance += proposal[key] != point[key]
+        return distance
 
 
 def make_pruner(name: str, epochs: int) -> pruners.BasePruner:

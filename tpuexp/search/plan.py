@@ -3,7 +3,9 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
@@ -21,10 +23,11 @@ from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some, split_password
 from tpuexp.data.sources import declared_features, problem_to_open, resolve_auto
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.search.space import Choices, Space, parse_space, space_entries
+from tpuexp.search.space import Choices, Space, parse_space, some_values, space_entries
 from tpuexp.typing import JsonObject
 
 DEFAULT_TRIALS = 20
+_POINTS_TRIED = 12  # each takes a composition, and a mere typo fails in all of them
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,22 @@ class StudyPlan:
             return min(self.search.trials or points, points)
         return self.search.trials or (None if self.search.timeout else DEFAULT_TRIALS)
 
+    @cached_property
+    def samples_grid(self) -> bool:
+        """Whether the space is a grid whose points are sampled, and not taken in order."""
+        if not self.space.is_discrete:
+            return False
+        may_end_early = self.search.timeout is not None or self.search.target is not None
+        if may_end_early and self.search.sampler not in ("auto", "grid"):
+            return True
+        return self.trials != len(self.space.points())
+
+    @property
+    def uses_sampler(self) -> bool:
+        """Whether Optuna chooses the points. A grid needs it only to learn from the scores."""
+        learns = self.search.sampler not in ("auto", "grid", "random")
+        return not self.space.is_discrete or (self.samples_grid and learns)
+
     @property
     def local_workers(self) -> int:
         """How many workers run on this machine."""
@@ -64,15 +83,19 @@ class StudyPlan:
             sampler = "tpe" if self.search.sampler == "auto" else self.search.sampler
             budget = f"{self.trials} trials" if self.trials else f"{self.search.timeout:g} seconds"
             how = f"{budget} by {sampler}"
-        elif (points := len(self.space.points())) == self.trials:
-            how = "a grid of 1 point" if points == 1 else f"a grid of {points} points"
+        elif self.samples_grid:
+            way = f"by {self.search.sampler}" if self.uses_sampler else "at random"
+            how = f"{self.trials} of the grid's {len(self.space.points())} points, sampled {way}"
         else:
-            how = f"{self.trials} of the grid's {points} points, sampled at random"
+            how = "a grid of 1 point" if self.trials == 1 else f"a grid of {self.trials} points"
         lines = [f"Search ({self.name}): {how}" if self.name else f"Search: {how}"]
         for parameter in self.space.parameters:
             line = f"  {parameter.key}: {parameter.domain}"
             conditions = [f"{key} is in {format_value(v)}" for key, v in parameter.when.items()]
             lines.append(f"{line}, when {' and '.join(conditions)}" if conditions else line)
+        unordered = [p.key for p in self.space.parameters if not p.is_ordered]
+        if unordered and self.uses_sampler and self.search.sampler == "cmaes":
+            lines.append(f"  cmaes takes no choices, so it draws {some(unordered)} at random")
         if len(self.seeds) > 1:
             lines.append(f"  each averaged over the seeds {', '.join(map(str, self.seeds))}")
         return "\n".join([*lines, *self._describe_shared_stages()])
@@ -121,11 +144,33 @@ def plan_studies(
         name = "-".join(_folder_name(str(option)) for (option,) in chosen.values())
         if any(plan.name == name for plan in plans):
             name += f"-{len(plans) + 1}"
-        composition = resolve_auto(compose(loader, own), trains_here=trains_here)
+        composition = _valid_composition(loader, own, trains_here=trains_here)
         plans.append(_plan_for_machine(name, listed, composition, has_accelerator))
     if plans[0].composition.launcher and len({plan.search.storage for plan in plans}) > 1:
         raise ConfigError("With a launcher, the studies of a sweep need one search.storage.")
     return plans
+
+
+def _valid_composition(
+    loader: ConfigLoader, overrides: Overrides, *, trains_here: bool
+) -> Composition:
+    """Compose a study's experiment, with values of the space if the defaults do not fit.
+
+    In `model.heads=3 model.width=48,96`, the heads do not divide the width that no trial has.
+    """
+    try:
+        return resolve_auto(compose(loader, overrides), trains_here=trains_here)
+    except ConfigError:
+        options = [
+            [(key, f"++{key}={format_value(value)}") for value in some_values(key, text)]
+            for key, text in overrides.sweeps.items()
+        ]
+        points = itertools.product(*options) if options else ()
+        for point in itertools.islice(points, _POINTS_TRIED):
+            with suppress(ConfigError):
+                at_point = replace(overrides, fixed=overrides.fixed | dict(point))
+                return resolve_auto(compose(loader, at_point), trains_here=trains_here)
+        raise
 
 
 def _plan_for_machine(

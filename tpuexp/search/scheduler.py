@@ -21,6 +21,10 @@ from tpuexp.search.study import Claim
 from tpuexp.search.workers.jobs import Outcome, TrainingJob
 
 _POLL_SECONDS = 1.0  # between reads of the study, while there is no trial to claim
+_NETWORK_HPARAMS = {
+    *("unfreeze", "train_batch_norm", "image_size", "conv_widths"),
+    *("model_shape", "initial_weights", "prune"),
+}
 
 
 @dataclass
@@ -133,9 +137,7 @@ class TrialScheduler:
         self._open[claim.number] = _OpenTrial(claim)
         try:
             jobs = [self._job(claim.number, claim.params, seed) for seed in self._plan.seeds]
-        except ConfigError as error:
-            if not self._is_trial_specific(error):
-                raise
+        except ConfigError as error:  # the study's own experiment has passed the same checks
             self._close_trial(claim.number, [self._unfinished("infeasible", error.args[0])])
             return
         for job in jobs:
@@ -153,6 +155,7 @@ class TrialScheduler:
         with interrupts.raising():  # these can take minutes, and have nothing to save
             experiment.model.fetch()
             prepared = self._prepare(experiment)
+        experiment.check_against(prepared.features)
         self._has_worked = True
         is_first_seed = seed == plan.seeds[0]
         is_only_seed = is_first_seed and len(plan.seeds) == 1
@@ -231,16 +234,17 @@ class TrialScheduler:
             return False
         if error.key in self._plan.space.keys:
             return True
-        # An entry checks its keys against each other, so any swept key of it may be the cause.
-        swept_entries = {key.partition(".")[0] for key in self._plan.space.keys} - {"hparams"}
-        if not error.key:
-            return bool(swept_entries)
-        # The model decides how many blocks there are to unfreeze.
-        entry = "model" if error.key.endswith(".unfreeze") else error.key.partition(".")[0]
-        return entry in swept_entries
+        # An error names one key, but any of those that shape the network may be the cause.
+        is_about_network = not error.key or _shapes_network(error.key)
+        return is_about_network and any(map(_shapes_network, self._plan.space.keys))
 
     def _show_progress(self) -> None:
         if ranked := self._leaderboard.ranked:
             first = self._goals.first
             self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
         self._task.advance(len(self._leaderboard.ended) - self._task.done)
+
+
+def _shapes_network(key: str) -> bool:
+    section, *parts = key.split(".")
+    return section in ("problem", "model") or not _NETWORK_HPARAMS.isdisjoint(parts)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from hydra.core.override_parser.types import IntervalSweep, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 
 from tpuexp.catalog.problem import SPLIT_KEYS
 from tpuexp.config.experiment import GROUPS
+from tpuexp.config.interpolation import unescape_interpolation
 from tpuexp.config.keys import alternatives, location_of
 from tpuexp.config.overrides import format_value, parse_value, swept_values
 from tpuexp.config.validation import check_value, describe, unknown_key
@@ -67,6 +68,11 @@ class Parameter:
     domain: Interval | Choices
     when: Mapping[str, list[object]] = field(default_factory=dict)
     """The parameter is sampled only if each of these keys has one of the values listed for it."""
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it is an interval or a range, and not a set of choices."""
+        return isinstance(self.domain, Interval) or self.domain.step is not None
 
     def applies(self, point: Point, fixed: Mapping[str, object]) -> bool:
         known = {**fixed, **point}
@@ -153,6 +159,17 @@ def parse_space(
     return Space(tuple(p for p in ordered if not is_ruled_out(p)), fixed)
 
 
+def some_values(key: str, text: str) -> list[object]:
+    """Return the first few values of a sweep expression, or the ends of an interval."""
+    override = parse_value(key, text)
+    sweep = override.value()
+    if isinstance(sweep, IntervalSweep):
+        return [sweep.start, sweep.end]
+    if isinstance(sweep, ChoiceSweep) or (isinstance(sweep, RangeSweep) and sweep.step):
+        return swept_values(override, limit=4)
+    return []
+
+
 def _parameter(key: str, entry: object, hints: Mapping[str, object]) -> Parameter:
     conditions = {}
     if isinstance(entry, Mapping):
@@ -192,7 +209,7 @@ def _domain(key: str, entry: object, hint: object) -> Interval | Choices:
     text = str(entry)
     override = parse_value(key, text)
     if not override.is_sweep_override():
-        return Choices((check_value(hint, override.value(), key),))
+        return Choices((check_value(hint, unescape_interpolation(override.value()), key),))
     sweep: Any = override.value()
     if override.value_type and override.value_type.name.startswith("GLOB"):
         raise ConfigError(f"{key}={text}: list the values, as in choice(a, b).", key=key)

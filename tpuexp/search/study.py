@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -146,9 +146,8 @@ class Study:
     def _start(self, records: list[TrialRecord]) -> Claim | None:
         trials = self._study.get_trials(deepcopy=False)
         waiting = [trial.number for trial in trials if trial.state == TrialState.WAITING]
-        if not waiting and self._grid is not None:
-            tried = {repr(sorted(record.params.items())) for record in records}
-            self._enqueue(next(p for p in self._grid if repr(sorted(p.items())) not in tried))
+        if not waiting and not self._plan.uses_sampler:
+            self._enqueue(next(self._untried_points()))
         elif not waiting and not records and (defaults := self._default_point()):
             self._enqueue(defaults)
         number = waiting[0] if waiting else len(trials)
@@ -180,16 +179,24 @@ class Study:
 
     def _seed_sampler(self, number: int) -> None:
         search, seed = self._plan.search, self._plan.experiment.seed
-        self._study.sampler = algorithms.make_sampler(search.sampler, seed, number, self._budget)
+        sampler = algorithms.make_sampler(search.sampler, seed, number, self._budget)
+        if self._grid is not None and self._plan.uses_sampler:
+            untried = list(self._untried_points())
+            sampler = algorithms.WithoutRepeats(sampler, self._plan.space, untried)
+        self._study.sampler = sampler
+
+    def _untried_points(self) -> Iterator[Point]:
+        tried = {repr(sorted(record.params.items())) for record in self.records()}
+        return (point for point in self._grid or () if repr(sorted(point.items())) not in tried)
 
     def _default_point(self) -> Point:
         """Return the experiment's own values of the swept keys, which are tried first."""
         return self._plan.space.within(experiment_keys(self._plan.experiment)[1])
 
     def _grid_points(self) -> list[Point]:
-        """List the grid, defaults first. It is shuffled if the budget does not cover it."""
+        """List the grid, defaults first. It is shuffled if only a sample may be tried."""
         points, defaults = self._plan.space.points(), self._default_point()
-        if self._budget is not None and self._budget < len(points):
+        if self._plan.samples_grid:
             random.Random(self._plan.experiment.seed).shuffle(points)
         return sorted(points, key=lambda point: point != defaults)
 

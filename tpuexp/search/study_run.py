@@ -164,7 +164,7 @@ class StudyRun:
             notify(text, warning=True)
         if ended := len(leaderboard.ended):
             notify(f"Resuming {self.folder.path}, where {ended} trials have ended.")
-        if self._earlier and self.plan.space.is_discrete:
+        if self._earlier and not self.plan.uses_sampler:
             notify("A grid has no sampler to learn from search.start_from.", warning=True)
         elif self._earlier:
             with self.storage_errors():
