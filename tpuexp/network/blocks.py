@@ -1,10 +1,8 @@
-"""Walks the graph of a Keras model: lists its layer calls, finds its blocks and hashes it."""
+"""Walks the graph of a Keras model: lists its layer calls, and finds its blocks."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -178,27 +176,3 @@ def _is_linear_bottleneck(call: LayerCall, calls: list[LayerCall]) -> bool:
         return False
     users = [user for user in calls if any(tensor is call.outputs[0] for tensor in user.inputs)]
     return any(user.kind in (*_CONVOLUTIONS, "ZeroPadding2D") for user in users)
-
-
-def network_digest(model: keras.Model) -> str:
-    """Hash what a model computes: its operations, their wiring, settings, precision and weights."""
-    digest = hashlib.sha256()
-    numbers = {id(tensor): number for number, tensor in enumerate(model.inputs)}
-    for node in sorted_nodes(model):
-        operation = node.operation
-        arguments = node.arguments.fill_in({key: f"tensor {n}" for key, n in numbers.items()})
-        settings = [type(operation).__name__, _stable_config(operation.get_config()), arguments]
-        digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
-        for weight in getattr(operation, "weights", []):
-            digest.update(weight.numpy().tobytes())
-        numbers.update({id(tensor): len(numbers) for tensor in node.outputs})
-    return digest.hexdigest()
-
-
-def _stable_config(config: Mapping[str, object]) -> dict[str, object]:
-    """Return a layer's config without the keys that differ between two builds of that layer."""
-    return {
-        key: _stable_config(value) if isinstance(value, dict) and key != "dtype" else value
-        for key, value in config.items()
-        if key not in ("name", "trainable", "shared_object_id", "seed")
-    }

@@ -23,7 +23,7 @@ from tpuexp.data.cache import CacheEntry, build_lock, digest_of, is_url, path_or
 from tpuexp.data.records import encode_record, read_tfrecord
 from tpuexp.data.shards import SHUFFLE_VALUES, Split, record_key
 from tpuexp.data.views import View, is_augmented
-from tpuexp.network.blocks import network_digest
+from tpuexp.network.digests import network_digest
 from tpuexp.network.network import Network
 from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.training.engines.base import transforms_in_step

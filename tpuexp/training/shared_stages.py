@@ -15,6 +15,8 @@ from tpuexp.data.shards import Prepared
 from tpuexp.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 
 _STAGES_KEPT = 8  # a limit, since a searched key may give every trial a stage of its own
+# The keys of a trainer that leave the weights as they are. Any other may not, as in a plugin's.
+_SAME_RESULT = ("checkpoint_seconds", "cache_gb", "profile")
 
 
 class SharedStages:
@@ -29,8 +31,9 @@ class SharedStages:
             *(config[key] for key in ("problem", "model", "seed")),
             prepared.digest,
             prepared.features.network_settings(),
+            [entry.version for entry in (experiment.model, *prepared.features.all.values())],
             (hardware.description, hardware.precision, hardware.xla),
-            experiment.trainer.callbacks,  # which may stop a stage early
+            {key: value for key, value in config["trainer"].items() if key not in _SAME_RESULT},
         )
 
     def load_furthest(self) -> Checkpoint | None:
@@ -63,7 +66,15 @@ class SharedStages:
 
     def _key(self, stage: Stage) -> str:
         so_far = self._stages[: stage.number + 1]
-        recipe = [(each.name, asdict(each.hparams), each.image_size) for each in so_far]
+        recipe = [
+            (
+                each.name,
+                asdict(each.hparams),
+                each.hparams.create_optimizer().version,
+                each.image_size,
+            )
+            for each in so_far
+        ]
         return digest_of(self._common_key, recipe)
 
     def _lock(self, name: str) -> AbstractContextManager[object]:
