@@ -53,6 +53,8 @@ def status_lines(job: JobMonitor) -> list[tuple[str, str]]:
         facts.append(f"{ended} of {budget} trials" if budget else f"{ended} trials")
     if job.result.get("value") is not None:
         facts.append(f"best {job.result['metric']} {format_number(job.result['value'])}")
+    if job.result.get("trained_on_validation"):
+        facts.append("trained on validation")
     lines = [(f"{display_path(job.path)}: {', '.join(facts)}", "bold")]
     parts = []
     if job.studies and job.run:

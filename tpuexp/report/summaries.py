@@ -70,4 +70,5 @@ def show_best_so_far(terminal: Terminal, folder: Path) -> None:
     result = RunFolder(folder).read_result()
     if result and result.value is not None:
         best = f"{result.metric} {format_number(result.value)} (epoch {result.best_epoch})"
-        terminal.line(f"Best so far: validation {best}")
+        remark = ", on a split that was trained on" if result.trained_on_validation else ""
+        terminal.line(f"Best so far: validation {best}{remark}")

@@ -32,6 +32,11 @@ class RunView:
     def hparams(self) -> HParams:
         return validate(HParams, self.config["hparams"], "hparams")
 
+    @property
+    def trained_on_validation(self) -> bool:
+        """Whether its validation scores are too high to compare. It is known from the start."""
+        return bool(self.config["problem"].get("train_on_validation"))
+
     @cached_property
     def data(self) -> JsonObject:
         return dict(self.folder.manifest["data"])

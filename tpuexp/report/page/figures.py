@@ -105,10 +105,13 @@ def overlaid_curves(runs: Mapping[str, RunView]) -> list[Figure]:
     for split, metric in curves:
         traces = []
         for (name, run), colour in zip(runs.items(), cycle(PALETTE), strict=False):
+            if split == "validation" and run.trained_on_validation:
+                continue
             rows = [row for row in run.history if metric in row[split]]
             values = [row[split][metric] for row in rows]
             traces.append(line([row["epoch"] for row in rows], values, name, colour))
-        figures.append(figure(traces, axis, f"{split} {metric}", showlegend=True))
+        if traces:
+            figures.append(figure(traces, axis, f"{split} {metric}", showlegend=True))
     return figures
 
 

@@ -89,7 +89,13 @@ def _comparison(paths: Sequence[Path]) -> str:
         for key in sorted({key for config in configs for key in config})
     }
     differences = {key: row for key, row in values.items() if len(set(row)) > 1}
-    context = {"runs": runs, "differences": differences, "has_one_data_set": len(digests) == 1}
+    context = {
+        "runs": runs,
+        "ranked": {name: run for name, run in runs.items() if not run.trained_on_validation},
+        "unranked": {name: run for name, run in runs.items() if run.trained_on_validation},
+        "differences": differences,
+        "has_one_data_set": len(digests) == 1,
+    }
     return _render("comparison.html", Path(f"{len(runs)} runs"), **context)
 
 
