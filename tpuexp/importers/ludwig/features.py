@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.core.errors import UserError
 from tpuexp.importers.draft import Draft, Rule, Setting, Unsupported, in_section, string_value
+from tpuexp.importers.ludwig import forecast
 from tpuexp.typing import JsonObject
 
 FEATURE_LISTS = ("input_features", "output_features")
@@ -43,12 +44,15 @@ class Column:
 
 def convert_columns(config: JsonObject, draft: Draft) -> list[Column]:
     """Set the problem's targets, inputs and feature types, and return the columns."""
+    outputs = (draft.section("output_features", n) for n in range(len(config["output_features"])))
+    if any(_is_forecast_output(own, draft) for own in outputs):
+        draft.put(("problem", "name"), "forecast")
     columns: dict[str, Column] = {}
     for listing, key in (("output_features", "target"), ("input_features", "inputs")):
         names, reason = [], "none is active"
         for index in range(len(config[listing])):
             own = draft.section(listing, index)
-            if "active" in own and own["active"].value is False:
+            if not _is_active(own):
                 draft.mark_converted(*own.values())
                 continue
             try:
@@ -66,10 +70,21 @@ def convert_columns(config: JsonObject, draft: Draft) -> list[Column]:
                 draft.changes[own["type"]] = f"the nearest is {column.type}"
         if not names:
             raise UserError(f"None of the {listing} can be carried over: {reason}.")
-        draft.put(("problem", key), names)
+        are_windows = key == "inputs" and forecast.is_forecast(draft)
+        draft.put(("problem", key), forecast.column_names(names) if are_windows else names)
     for column in columns.values():
         draft.put((*column.section, "type"), column.type)
     return list(columns.values())
+
+
+def _is_active(own: dict[str, Setting]) -> bool:
+    return "active" not in own or own["active"].value is not False
+
+
+def _is_forecast_output(own: dict[str, Setting], draft: Draft) -> bool:
+    if not _is_active(own) or string_value(own.get("type")) != "timeseries":
+        return False
+    return forecast.has_steps(_type_defaults("timeseries", True, draft) | own, forecast.HORIZON)
 
 
 def _parse_column(own: dict[str, Setting], place: str, is_output: bool, draft: Draft) -> Column:
@@ -84,6 +99,8 @@ def _parse_column(own: dict[str, Setting], place: str, is_output: bool, draft: D
     level = string_value(own.get("level"))
     given = _type_defaults(ludwig_type, is_output, draft) | own
     given = {_current_key(key, is_output, level): setting for key, setting in given.items()}
+    if forecast.is_forecast(draft):
+        name = forecast.feature_name(name, type_name, given, is_output=is_output)
     return Column(name, feature, type_name, ludwig_type, is_output, given)
 
 
@@ -199,6 +216,7 @@ _IMPLIED = {
     "number": {"decoder.type": "regressor"},
     "set": {"decoder.type": "classifier", "loss.type": "sigmoid_cross_entropy"},
     "vector": {"decoder.type": "projector"},
+    "timeseries": {"decoder.type": "projector"},
     "date": {"encoder.type": "wave"},
     "audio": {"preprocessing.type": "fbank"},
     "text": _GENERATED,
@@ -207,8 +225,8 @@ _IMPLIED = {
 _REASONS = {
     "preprocessing.missing_value_strategy": "each feature type handles missing values itself",
     "preprocessing.normalization": "numbers are always centred and scaled",
-    "preprocessing.window_size": "problem=forecast cuts a series into windows",
-    "preprocessing.horizon": "problem=forecast cuts a series into windows",
+    forecast.WINDOW: "only the inputs of a forecast are cut into windows",
+    forecast.HORIZON: "only a timeseries output has a horizon",
 }
 
 
@@ -226,7 +244,11 @@ def feature_rules(column: Column, draft: Draft) -> dict[str, Rule]:
     if column.type in _TOKENIZERS:
         rules["preprocessing.tokenizer"] = _TOKENIZERS[column.type]
     limit = "max_values" if column.type == "category" else "max_tokens"
-    return in_section(column.section, rules | _RULES | {"preprocessing.most_common": Rule(limit)})
+    rules |= _RULES | {"preprocessing.most_common": Rule(limit)}
+    if forecast.is_forecast(draft):  # whose lengths are the window and the horizon
+        rules = {theirs: rule for theirs, rule in rules.items() if rule.name != "length"}
+        rules |= {} if column.is_output else forecast.WINDOW_RULES
+    return in_section(column.section, rules)
 
 
 def _is_encoded_by_model(column: Column, draft: Draft) -> bool:
@@ -238,10 +260,11 @@ def convert_features(columns: list[Column], draft: Draft) -> None:
     for column in columns:
         given = column.given
         draft.apply(feature_rules(column, draft), given)
+        if column.is_output:
+            draft.apply(forecast.HORIZON_RULES, given)
         for key, value in _IMPLIED.get(column.type, {}).items():
             if string_value(given.get(key)) == value:
                 draft.mark_converted(given[key])
-        draft.reasons |= {given[key]: reason for key, reason in _REASONS.items() if key in given}
         if string_value(given.get("decoder.type")) == "generator":
             draft.mark_converted(given["decoder.type"])
             draft.changes[given["decoder.type"]] = "the decoder is a Transformer"
@@ -249,3 +272,7 @@ def convert_features(columns: list[Column], draft: Draft) -> None:
             draft.mark_converted(encoder)
             if encoder.value != "transformer":
                 draft.changes[encoder] = "the Transformer's own encoder is used"
+    for column in columns:  # after them all, since a default may be converted for any
+        for key, reason in _REASONS.items():
+            if key in column.given and column.given[key] not in draft.converted:
+                draft.reasons.setdefault(column.given[key], reason)

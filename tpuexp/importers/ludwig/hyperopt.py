@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from tpuexp.config.overrides import format_value
 from tpuexp.importers.draft import Draft, Rule, Setting, Unsupported, in_section, string_value
@@ -15,25 +16,36 @@ Sections = Mapping[str, Mapping[str, Rule]]
 
 _SAMPLER = Rule(
     "sampler",
-    same={"random": "random", "variant_generator": "random", "hyperopt": "tpe", "optuna": "tpe"},
-    near=dict.fromkeys(("bohb", "ax", "bayesopt", "skopt", "hebo", "pysot"), "tpe"),
+    same={
+        **dict.fromkeys(("random", "variant_generator"), "random"),
+        **dict.fromkeys(("hyperopt", "optuna", "tpe", "auto"), "tpe"),
+        "cmaes": "cmaes",
+    },
+    near=dict.fromkeys(("bohb", "ax", "bayesopt", "skopt", "hebo", "pysot", "gp"), "tpe"),
 )
 _PRUNER = Rule(
     "pruner",
     same={
         **dict.fromkeys(("async_hyperband", "asynchyperband", "asha"), "successive_halving"),
-        **dict.fromkeys(("median_stopping_rule", "medianstoppingrule"), "median"),
+        **dict.fromkeys(("median_stopping_rule", "medianstoppingrule", "median"), "median"),
         "hyperband": "hyperband",
-        "fifo": "none",
+        **dict.fromkeys(("fifo", None), "none"),
     },
     near={"hb_bohb": "hyperband"},
 )
-_ALGORITHMS = ("search_alg", "executor.search_alg", "sampler.search_alg", "sampler")
+_ALGORITHMS = (
+    "search_alg",
+    "executor.search_alg",
+    "sampler.search_alg",
+    "sampler",
+    "executor.sampler",
+)
 _RULES = in_section(
     ("search",),
     {
         **{key: _SAMPLER for name in _ALGORITHMS for key in (f"{name}.type", name)},
         **dict.fromkeys(("executor.scheduler.type", "sampler.scheduler.type"), _PRUNER),
+        **dict.fromkeys(("executor.pruner.type", "executor.pruner"), _PRUNER),
         **dict.fromkeys(("executor.num_samples", "sampler.num_samples"), Rule("trials")),
         "executor.max_concurrent_trials": Rule("workers"),
         "executor.num_workers": Rule("workers"),
@@ -47,15 +59,29 @@ _IMPLIED = {
     "split": ("validation",),
     "eval_split": ("validation",),
 }
+_STORAGE_KEYS = ("executor.storage", "executor.study_name")
+
+
+@dataclass(frozen=True)
+class _Search:
+    """How Ludwig would search, which decides what a parameter's range means."""
+
+    is_grid: bool
+    is_optuna: bool
 
 
 def convert_hyperopt(sections: Sections, columns: list[Column], draft: Draft) -> None:
     given = draft.section("hyperopt")
     parameters = draft.section("hyperopt", "parameters")
     is_grid = string_value(given.get("sampler.type")) == "grid"
+    search = _Search(is_grid, is_optuna=string_value(given.get("executor.type")) == "optuna")
     for name, setting in parameters.items():
         with draft.converting(setting):
-            _convert_parameter(setting, _rules_for(name, sections, columns, draft), is_grid, draft)
+            _convert_parameter(setting, _rules_for(name, sections, columns, draft), search, draft)
+    for setting in filter(None, map(given.get, _STORAGE_KEYS)):
+        with draft.converting(setting):
+            if setting.value is not None:
+                raise Unsupported("the study is kept in the sweep's folder, which out= names")
     for key, values in _IMPLIED.items():
         if string_value(given.get(key)) in values:
             draft.mark_converted(given.pop(key))
@@ -86,11 +112,11 @@ def _rules_for(name: str, sections: Sections, columns: list[Column], draft: Draf
     return list({rule.key: rule for rule in found if rule and draft.has_key(rule.key)}.values())
 
 
-def _convert_parameter(setting: Setting, rules: list[Rule], is_grid: bool, draft: Draft) -> None:
+def _convert_parameter(setting: Setting, rules: list[Rule], search: _Search, draft: Draft) -> None:
     if not rules:
         raise Unsupported("tpuexp has no such key to sweep")
     for rule in rules:
-        expression, changes = _sweep_expression(setting.value, rule, draft, is_grid=is_grid)
+        expression, changes = _sweep_expression(setting.value, rule, search, draft)
         draft.sweep(rule.key, expression)
         if len(rules) > 1:
             changes.append("swept separately for each feature")
@@ -117,7 +143,7 @@ _MAX_STEPS = 1000
 
 
 def _sweep_expression(
-    entry: object, rule: Rule, draft: Draft, *, is_grid: bool
+    entry: object, rule: Rule, search: _Search, draft: Draft
 ) -> tuple[str, list[str]]:
     """Return a parameter's sweep expression, and the ways in which it differs from Ludwig's."""
     if not isinstance(entry, dict):
@@ -127,25 +153,25 @@ def _sweep_expression(
     if isinstance(values, list):
         return _choice(values, rule, draft, changes), changes
     space = str(entry.get("space", entry.get("scale", "linear")))
-    if space not in (*_RAY_SPACES, "linear", "log"):
+    if space not in (*_RAY_SPACES, "linear", "log", "int", "float"):
         raise Unsupported(f"there is no space like {space}")
     low = _number(entry, "lower" if "lower" in entry else "low")
     high = _number(entry, "upper" if "upper" in entry else "high")
-    is_integer = "randint" in space or entry.get("type") == "int"
+    is_integer = "randint" in space or "int" in (space, entry.get("type"))
     is_log, step = "log" in space, _number(entry, "q") if "q" in entry else None
-    if space in ("randint", "lograndint"):  # these two exclude their upper bound
+    if space in ("randint", "lograndint") and not search.is_optuna:  # Ray excludes the upper bound
         high -= 1
     if is_integer and low == 0 and rule.name == "depth":
         low = step or 1
         changes.append("without 0")
     if low == high:
         return _choice([low], rule, draft, changes), changes
-    if is_grid and "steps" in entry:
+    if search.is_grid and "steps" in entry:
         points = _grid_points(low, high, int(_number(entry, "steps")), is_log)
         if is_integer:
             points = [round(point) for point in points]
         return _choice(points, rule, draft, changes), changes
-    if not is_log and (step or (is_integer and is_grid)):
+    if not is_log and (step or (is_integer and search.is_grid)):
         step = step or 1
         end = high + (1 if isinstance(step, int) else step / 2)
         return f"range({low}, {round(end, 12)}, {step})", changes

@@ -1,6 +1,7 @@
 """Converts Ludwig's combiner to a model, its trainer to hparams, and its split and metrics."""
 
 from tpuexp.importers.draft import Draft, Rule, Setting, Unsupported, in_section, string_value
+from tpuexp.importers.ludwig import forecast
 from tpuexp.importers.ludwig.features import SEQUENCE_TYPES, Column
 
 _NAME, _MODEL = ("model", "name"), ("model",)
@@ -173,7 +174,11 @@ _SPLITS = {
 def convert_split(draft: Draft) -> None:
     given = draft.section("preprocessing")
     kind, column = given.get("split.type"), given.get("split.column")
-    if kind:
+    if forecast.is_forecast(draft):
+        if kind:
+            with draft.converting(kind, column):
+                forecast.convert_time(kind, column, draft)
+    elif kind:
         with draft.converting(kind, column if string_value(kind) != "random" else None):
             _convert_split_type(string_value(kind), column, draft)
     elif string_value(stratify := given.get("stratify")):
@@ -229,6 +234,11 @@ def translate_metric(
     outputs = {column.feature: column for column in columns if column.is_output}
     theirs = string_value(metric) or "loss"
     wanted = str(feature.value) if feature and feature.value is not None else "combined"
+    if "." in theirs:  # a path in Ludwig's results, as in validation.combined.loss
+        split, _, rest = theirs.partition(".")
+        wanted, _, theirs = rest.rpartition(".")
+        if split != "validation":
+            raise Unsupported("scores are compared only on the validation split")
     if wanted != "combined" and wanted not in outputs:
         raise Unsupported(f"there is no output {wanted}")
     if theirs == "loss":
