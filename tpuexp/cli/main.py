@@ -1,19 +1,12 @@
-"""The entry point: runs the command, and turns its errors into messages and exit codes."""
+"""The entry point: runs the command, and turns its errors into messages and exit codes.
 
-import io
+Its imports are inside its functions, so that Ctrl-C is handled from the first moment.
+"""
+
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
-from inspect import getdoc
-from pkgutil import resolve_name
-
-from tpuexp.core import interrupts
-from tpuexp.core.context import current_context
-from tpuexp.core.errors import ConfigError, JobError, UserError, disk_full, nearest
-from tpuexp.core.timing import Timer
-from tpuexp.training.runtime import set_environment
 
 # To add a command, write a function `(parser, arguments)` in this package and give it a row here:
 # where the function is, and its usage and summary for `tpuexp --help`. The function's docstring
@@ -39,21 +32,32 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    current_context().timer = Timer()
-    set_environment()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    from tpuexp.report.terminal import print_error
+    try:
+        from tpuexp.cli.streams import standard_streams
+
+        with standard_streams():
+            return _run(list(sys.argv[1:] if arguments is None else arguments))
+    except KeyboardInterrupt as interruption:
+        return interrupted_exit_code(interruption)
+
+
+def _run(arguments: list[str]) -> int:
+    import traceback
+
+    from tpuexp.core import interrupts
+    from tpuexp.core.errors import JobError, UserError, disk_full
 
     try:
         with interrupts.raising():
-            return _dispatch(arguments)
-    except KeyboardInterrupt as interruption:
-        print_error(["Interrupted."])
-        return interrupted_exit_code(interruption)
+            code = _dispatch(arguments)
+            sys.stdout.flush()  # here, where a full disk is reported
+            return code
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise
     except Exception as error:
+        from tpuexp.report.terminal import print_error
+
         known = error if isinstance(error, UserError | JobError) else disk_full(error)
         if known is None:  # a bug, which needs its traceback
             raise
@@ -63,6 +67,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    from inspect import getdoc
+    from pkgutil import resolve_name
+
+    from tpuexp.core.context import current_context
+    from tpuexp.core.errors import ConfigError, nearest
+    from tpuexp.core.timing import Timer
+    from tpuexp.training.runtime import set_environment
+
+    current_context().timer = Timer()
+    set_environment()
     from tpuexp.cli.arguments import Parser
 
     first = arguments[0] if arguments else "-"

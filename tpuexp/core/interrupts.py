@@ -38,12 +38,19 @@ def _handled_by(
 @contextmanager
 def raising() -> Iterator[None]:
     """Turn Ctrl-C and SIGTERM into `Interrupted`."""
+    received: list[int] = []
 
     def handler(number: int, frame: FrameType | None) -> None:
+        received.append(number)
         raise Interrupted(number)
 
-    with _handled_by(handler):
-        yield
+    try:
+        with _handled_by(handler):
+            yield
+    except Exception as error:
+        if received:  # a library that is interrupted as it loads raises an error of its own
+            raise Interrupted(received[0]) from error
+        raise
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def spawn(
         start_new_session=background,
     )
     child = Child(process, output)
-    child.send((background, request))
+    child.send((os.getpid(), background, request))
     return child
 
 
@@ -169,13 +169,16 @@ def parent() -> Parent:
 
 
 def _run_child() -> None:
-    background, request = parent().receive()
-    if background:
-        threading.Thread(target=_terminate_after, args=(os.getppid(),), daemon=True).start()
-    elif sys.platform == "linux":
+    # The parent says who it is, because it may have died while this interpreter was starting.
+    parent_id, background, request = parent().receive()
+    if sys.platform == "linux" and not background:
         # Unlike a watching thread, this works while native code hangs with the GIL. But Linux
         # sends the signal as soon as the thread that started this process ends.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    elif os.name == "posix":
+        threading.Thread(target=_terminate_after, args=(parent_id,), daemon=True).start()
+    if os.name == "posix" and os.getppid() != parent_id:
+        return
     module = sys.argv.pop()
     parent().send_result(lambda: import_module(module).main(request))
 
