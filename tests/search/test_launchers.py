@@ -129,17 +129,21 @@ def test_slurm_is_sent_the_launchers_keys_and_the_password_only_as_a_variable(mo
 
 @pytest.mark.extras
 def test_local_jobs_save_on_ctrl_c_and_the_sweep_resumes(plugins):
-    write("conf/experiment/ours.yaml", "model: gated\nhparams: {epochs: 12}")
+    write(
+        "conf/experiment/ours.yaml",
+        "model: gated\nhparams: {epochs: 3}\ntrainer: {callbacks: [held]}",
+    )
+    gate = write("held", "")
     sweep = ("experiment=ours", "hparams.dropout=0,0.1", LOCAL, "out=sweep", "-m")
     process = start(*sweep, "search.workers=2")
-    wait_until(lambda: len(list(Path("builders").glob("*"))) == 2, process)
-    wait_until(lambda: history_of("sweep/trials/0") or history_of("sweep/trials/1"), process)
+    wait_until(lambda: history_of("sweep/trials/0") and history_of("sweep/trials/1"), process)
     os.killpg(process.pid, signal.SIGINT)
     ended = finish(process)
     assert ended.code == 130 and not processes_of(process), ended
     assert "Traceback" not in ended.err
-    assert "interrupted" in [result_of(path.parent)["status"] for path in saved_trials()]
+    assert [result_of(path.parent)["status"] for path in saved_trials()] == ["interrupted"] * 2
 
+    gate.unlink()
     ended = in_a_process(*sweep).succeeded()
     assert states_of("sweep") == ["complete"] * 2 and result_of("sweep")["status"] == "complete"
     assert "Device: CPU" in ended.out and LOCAL not in ended.out.partition("To repeat")[2]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import tpuexp
+from tpuexp.core.context import current_context
 
 
 def mark(folder):
@@ -23,6 +24,15 @@ class Gated(tpuexp.Model):
         while Path("closed").exists():
             time.sleep(0.05)
         return graph.encoded()
+
+
+@tpuexp.register("held")
+class Held(tpuexp.Callback):
+    """While a file named `held` exists, holds a run after an epoch until it is told to stop."""
+
+    def on_epoch(self, run, metrics):
+        while Path("held").exists() and not current_context().stop_signal:
+            time.sleep(0.05)
 
 
 @tpuexp.register("noted")
