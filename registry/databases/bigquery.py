@@ -2,8 +2,9 @@
 
 import os
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing
 from contextvars import copy_context
+from functools import partial
 
 import google.auth
 import grpc
@@ -94,12 +95,8 @@ def _read_query(
     size = plan.total_bytes_processed or 0
     notify(f"BigQuery's dry run: the query will process {size:,} bytes ({size / 2**30:,.2f} GiB).")
     job = client.query(sql, retry=_rest_retry(), job_retry=None)
-    try:
-        expected = job.result(retry=_rest_retry(), job_retry=None).total_rows
-    except KeyboardInterrupt:
-        with suppress(exceptions.GoogleAPIError, RequestException):
-            job.cancel(retry=None, timeout=5)
-        raise
+    spool.cancel = partial(job.cancel, retry=None, timeout=5)
+    expected = job.result(retry=_rest_retry(), job_retry=None).total_rows
     # Only a single stream keeps the order of the result.
     streams = 1 if query.has_order_by and query.order != "unused" else _STREAMS
     _read_streams(reader, client.project, job.destination, [], streams, spool)
@@ -137,7 +134,8 @@ def _read_streams(
     def read(stream: types.ReadStream) -> None:
         _read_stream(reader.read_rows(stream.name, retry=patience), schema, spool)
 
-    # The channel closes before the pool does, so that a failure or Ctrl-C ends all threads.
+    spool.cancel = reader.transport.close
+    # The channel closes before the pool does, so that one failure ends all threads.
     with ThreadPoolExecutor(len(session.streams)) as pool, closing(reader.transport):
         futures = [pool.submit(copy_context().run, read, stream) for stream in session.streams]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:

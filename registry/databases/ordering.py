@@ -65,7 +65,8 @@ def _row_hashes(table: pa.Table) -> Keys:
             *cells, b"\xff\0", null_handling="replace", null_replacement="\0"
         )
         digests += b"".join(hashlib.sha256(row).digest()[:8] for row in rows.to_pylist())
-    return (np.frombuffer(digests, "<u8") >> np.uint64(64 - _KEY_BITS)).astype(np.int64)
+    hashes: Keys = np.frombuffer(digests, "<i8") & ((1 << _KEY_BITS) - 1)
+    return hashes
 
 
 def _with_copies_apart(by_hash: Tables) -> Iterator[pa.Table]:

@@ -44,6 +44,7 @@ def fetch(query: Query, spool: Spool) -> None:
         raise query.failure(reason, *advice) from None
     try:
         with connection.cursor() as cursor:
+            spool.cancel = cursor.adbc_cancel
             for names, batch in _batches(cursor, query, spool):
                 spool.write(names, batch.columns)
     except (Error, OSError, pa.ArrowInvalid) as error:

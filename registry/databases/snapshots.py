@@ -2,9 +2,12 @@
 
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -126,13 +129,36 @@ def _fetch(query: Query, file: Path) -> Spool:
     while True:
         try:
             with Task("Fetching", unit="rows") as task, Spool(file, task) as spool:
-                fetch(query, spool)
+                _interruptibly(partial(fetch, query, spool), spool)
                 return spool
         except ConnectionLost as error:
             if not waits:
                 raise
             notify(f"{error.args[0]} Trying again.", warning=True)
             time.sleep(waits.pop(0))
+
+
+def _interruptibly(fetch: Callable[[], None], spool: Spool) -> None:
+    """Fetch in another thread. In the main one, ADBC would take Ctrl-C for itself, or ignore it."""
+    result: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(fetch())
+        except BaseException as error:
+            result.set_exception(error)
+
+    # A daemon, since SQLite's driver cannot be stopped, and the process must not wait for it.
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    try:
+        while not wait([result], timeout=0.1).done:
+            pass
+    except KeyboardInterrupt:
+        with suppress(Exception):  # each client has errors of its own
+            if spool.cancel:
+                spool.cancel()
+        raise
+    result.result()
 
 
 def _client(database: str) -> Callable[[Query, Spool], None]:

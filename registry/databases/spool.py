@@ -1,7 +1,8 @@
 """Holds a query's rows on disk as they arrive, and settles the types that depend on all of them."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Self
 
@@ -29,6 +30,8 @@ class Spool:
         """The positions of the columns whose text is one of a declared set of values."""
         self.was_read: dict[str, bool] = {}
         """For a table that is read in part, whether each of its columns was."""
+        self.cancel: Callable[[], object] | None = None
+        """Stops the database's work from another thread, if the user interrupts the command."""
         self._file, self._task = file, task
         self._lock = threading.Lock()
         self._writer: pa.ipc.RecordBatchStreamWriter | None = None
@@ -50,7 +53,9 @@ class Spool:
     def write(self, names: list[str], columns: list[pa.Array]) -> None:
         batch = pa.record_batch(columns, names=unique_names(names))
         with self._lock:
-            if self._is_closed or not len(batch):
+            if self._is_closed:
+                raise CancelledError
+            if not len(batch):
                 return
             if self._writer is None:
                 check_width(len(names), "The query's result")

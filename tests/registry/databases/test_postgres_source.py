@@ -1,12 +1,13 @@
 import datetime
 import json
+import signal
 from urllib.parse import urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from commands import QUICK, composed, prepared, rows_of, tpuexp, write
+from commands import QUICK, composed, finish, prepared, rows_of, start, tpuexp, wait_until, write
 from databases import cutting_proxy, files_with, new_database, run_sql
 from made_tables import table
 
@@ -93,6 +94,18 @@ def test_a_refused_connection_shows_no_password(url, monkeypatch, wrong):
     assert ended.code == 2
     assert "Cannot read the query" in ended.err
     assert "hunter2" not in ended.out + ended.err
+
+
+def test_ctrl_c_cancels_the_query(url):
+    sleeping = (
+        "SELECT count(*) FROM pg_stat_activity "
+        "WHERE wait_event = 'PgSleep' AND datname = current_database()"
+    )
+    process = start("prepare", *table(url, "y"), "problem.query=SELECT pg_sleep(600)::text AS y")
+    wait_until(lambda: run_sql(url, sleeping) == [(1,)], process)
+    process.send_signal(signal.SIGINT)
+    assert finish(process).code == 130
+    wait_until(lambda: run_sql(url, sleeping) == [(0,)])
 
 
 def test_printed_configs_have_no_password(url):
