@@ -21,7 +21,8 @@ def holds_strings(kind: pa.DataType | None) -> bool:
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """Drop what only says how a library lays values out, so that all libraries give one type."""
     if isinstance(kind, pa.BaseExtensionType):
-        return plain_type(kind.storage_type) if is_list(kind.storage_type) else pa.string()
+        is_like_storage = is_list(kind.storage_type) or pa.types.is_integer(kind.storage_type)
+        return plain_type(kind.storage_type) if is_like_storage else pa.string()  # such as a UUID
     if pa.types.is_dictionary(kind):
         return pa.dictionary(pa.int32(), plain_type(kind.value_type), kind.ordered)
     if is_list(kind) or isinstance(kind, pa.ListViewType | pa.LargeListViewType):

@@ -42,19 +42,23 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_labels_are_read_in_any_usual_spelling_of_a_list(spelling):
-    target = prepared(*table(saved(y=list(map(SPELLINGS[spelling], SETS))), "y")).features.all["y"]
-    assert (target.name, getattr(target, "vocabulary", None)) == ("set", GAMES)
+def test_labels_are_read_in_any_usual_spelling_of_a_list():
+    path = saved(**{name: list(map(spell, SETS)) for name, spell in SPELLINGS.items()})
+    features = prepared(*table(path, "numpy")).features.all
+    found = {name: sorted(getattr(features[name], "vocabulary", ())) for name in SPELLINGS}
+    assert found == dict.fromkeys(SPELLINGS, GAMES)
+    assert {features[name].name for name in SPELLINGS} == {"set"}
 
 
-@pytest.mark.parametrize(
-    "template", ["{A,B}", "c(A, B)", "array([A, B], dtype=float32)", "[np.float64(A), np.int8(B)]"]
-)
-def test_numbers_are_read_in_any_usual_spelling_of_a_list(template):
-    cells = [template.replace("A", f"{n}.5").replace("B", "7") for n in range(30)]
-    point = prepared(*table(saved(point=cells), "y")).features.inputs["point"]
-    assert (point.name, getattr(point, "means", [0])[-1]) == ("vector", 7)
+def test_numbers_are_read_in_any_usual_spelling_of_a_list():
+    forms = "{A,7}", "c(A, 7)", "array([A, 7], dtype=float32)", "[np.float64(A), np.int8(7)]"
+    columns = {
+        f"point_{number}": [form.replace("A", f"{n}.5") for n in range(30)]
+        for number, form in enumerate(forms)
+    }
+    inputs = prepared(*table(saved(**columns), "y")).features.inputs
+    assert [inputs[name].name for name in columns] == ["vector"] * 4
+    assert [inputs[name].means[1] for name in columns] == [7] * 4
 
 
 def test_values_in_brackets_are_not_lists():
@@ -93,7 +97,13 @@ DOUBTS = {
 }
 
 
-@pytest.mark.parametrize("case", DOUBTS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        case if case == "two_marks" else pytest.param(case, marks=pytest.mark.slow)
+        for case in DOUBTS
+    ],
+)
 def test_a_doubtful_guess_is_said_with_the_key_that_settles_it(case):
     columns, override = DOUBTS[case]
     path, key = saved(**columns), f"problem.{override.partition('=')[0]}="

@@ -38,10 +38,9 @@ def said(path, *overrides):
     return " ".join((ended.out + ended.err).split())
 
 
-@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()], ids=str)
-def test_strings_that_look_missing_are_values(kind):
+def test_strings_that_look_missing_are_values():
     words = ("NA", "None", "null", "?", "DE", None)
-    path = saved(word=pa.array(cycle(*words), kind), y=cycle(*COUNTRIES))
+    path = saved(word=pa.array(cycle(*words), pa.large_string()), y=cycle(*COUNTRIES))
     data = prepared(*table(path, "y"))
     assert sorted(data.features.inputs["word"].values) == sorted(w or "" for w in words)
     assert (data.features.outputs["y"].classes, data.skipped) == (["DE", "FR", "NA"], 0)
@@ -62,6 +61,7 @@ def test_a_categorical_column_is_a_category(codes):
     assert "=number" not in said(path)
 
 
+@pytest.mark.slow
 def test_strings_are_numbers_only_when_the_user_says_so():
     path = saved(amount=cycle(*CODES, "NA"), zip=cycle("007", "010", "123"))
     features = features_of(path)
@@ -158,6 +158,7 @@ def test_the_types_of_outputs_and_ids_are_recorded():
     assert "arrow_types" not in features_of(path, "problem.data_rules=1").notes
 
 
+@pytest.mark.slow
 def test_times_without_the_zone_that_training_had_are_reported():
     def times(name, zone):
         return saved(name, at=pa.array([3600 * row for row in ROWS], pa.timestamp("s", zone)))

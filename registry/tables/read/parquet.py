@@ -32,18 +32,23 @@ def _batch_rows(metadata: pq.FileMetaData) -> int:
     return rows_per_batch(row_bytes, metadata.num_columns)
 
 
-def _categorical_columns(parquet: pq.ParquetFile) -> set[str]:
-    """Parquet has no such type, so its writers say in the metadata which columns had it."""
+def _categorical_columns(parquet: pq.ParquetFile) -> dict[str, bool]:
+    """Return whether each is ordered. Parquet has no such type, so it is only in the metadata."""
     if stored := (parquet.metadata.metadata or {}).get(b"ARROW:schema"):
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
-        return {field.name for field in schema if pa.types.is_dictionary(field.type)}
+        return {f.name: f.type.ordered for f in schema if pa.types.is_dictionary(f.type)}
     columns = (parquet.schema_arrow.pandas_metadata or {}).get("columns", [])
-    return {column["name"] for column in columns if column.get("pandas_type") == "categorical"}
+    return {c["name"]: False for c in columns if c.get("pandas_type") == "categorical"}
 
 
-def _with_categories(batch: pa.RecordBatch, categorical: set[str]) -> pa.RecordBatch:
+def _with_categories(batch: pa.RecordBatch, categorical: dict[str, bool]) -> pa.RecordBatch:
     """Arrow restores only the categories that are strings."""
-    for index, name in enumerate(batch.schema.names):
-        if name in categorical:
-            batch = batch.set_column(index, name, batch.column(index).dictionary_encode())
+    for index, field in enumerate(batch.schema):
+        is_plain = pa.types.is_primitive(field.type) or pa.types.is_decimal(field.type)
+        if field.name in categorical and is_plain and field.type != pa.float16():
+            coded, ordered = batch.column(index).dictionary_encode(), categorical[field.name]
+            values = pa.DictionaryArray.from_arrays(
+                coded.indices, coded.dictionary, ordered=ordered
+            )
+            batch = batch.set_column(index, field.name, values)
     return batch

@@ -62,7 +62,7 @@ class _Sum:
         self.total += known.sum()
         self.magnitude += np.abs(known).sum()
         self.count += len(known)
-        self.terms += np.count_nonzero(known)
+        self.terms += int(np.count_nonzero(known))
 
 
 def _adds_up(scan: FileScan, layout: Layout, row: RowBatch, columns: list[str]) -> bool:
