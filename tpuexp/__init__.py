@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         Features,
         GeneratedFeature,
         InputFeature,
+        Mismatch,
         OutputFeature,
         UnusableValue,
     )
@@ -48,6 +49,7 @@ __all__ = [
     "Loss",
     "Memory",
     "Metric",
+    "Mismatch",
     "Model",
     "Names",
     "Optimizer",

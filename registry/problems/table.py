@@ -27,6 +27,7 @@ class Table(ReadOptions, QueryProblem):
         "validation_path": "validation_query",
         "test_path": "test_query",
     }
+    has_example_per_row = True
     infers_last = True
 
     target: Columns

@@ -16,7 +16,7 @@ from tpuexp.typing import JsonObject
 from ..features.audio.audio import rate_for
 from ..tables import splitting
 from ..tables.examples import TableExamples, media_folder
-from ..tables.names import abridge, resolve_columns
+from ..tables.names import abridge, match_columns, resolve_columns
 from ..tables.options import READ_KEYS, ReadOptions
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import CLASS_TYPES, MEDIA_TYPES, NUMERIC_TYPES
@@ -225,6 +225,12 @@ def open_new_rows(problem: Table, location: str, features: Features, *, labelled
             warnings.append(f"There is no {ids}, so the predictions have no ids.")
     elif missing := [name for name in features.outputs if name not in examples.labels]:
         raise UserError(f"{location} has no {missing[0]} to score against. Use `tpuexp predict`.")
+    own = match_columns(
+        examples.ids, examples.profile.types
+    )  # ids keep the type that they have here
+    if types := {name: str(examples.profile.types[column]) for name, column in own.items()}:
+        types = features.notes.get("arrow_types", {}) | types
+        features = replace(features, notes={**features.notes, "arrow_types": types})
     return Source(
         description=_describe(location, examples.profile),
         fingerprint=examples.fingerprint(),

@@ -1,12 +1,25 @@
 """A damaged file of a run is called damaged, and an intact one is never thrown away."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from commands import QUICK, result_of, tpuexp
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("damaged") / "run"
+    tpuexp(*QUICK, f"out={folder}").succeeded()
+    return folder
+
+
+@pytest.fixture
+def run(shared):
+    return shutil.copytree(shared, "run")
 
 
 def cut_short(file):
@@ -21,7 +34,7 @@ def flip_a_weight(file):
 
 
 @pytest.mark.parametrize("damage", [cut_short, flip_a_weight])
-def test_a_damaged_model_is_called_damaged_with_what_to_do(quick_run, damage):
+def test_a_damaged_model_is_called_damaged_with_what_to_do(run, damage):
     damage("run/model.keras")
     for command in (
         ("evaluate", "run"),
@@ -33,8 +46,8 @@ def test_a_damaged_model_is_called_damaged_with_what_to_do(quick_run, damage):
         tpuexp(*command).refused("model.keras", "damaged", "train it again")
 
 
-@pytest.mark.parametrize("damage", [cut_short, Path.unlink])
-def test_training_again_replaces_a_damaged_or_lost_model(quick_run, damage):
+@pytest.mark.parametrize("damage", [cut_short, pytest.param(Path.unlink, marks=pytest.mark.slow)])
+def test_training_again_replaces_a_damaged_or_lost_model(run, damage):
     value = result_of("run")["value"]
     damage(Path("run/model.keras"))
     ended = tpuexp(*QUICK, "out=run").succeeded()
@@ -44,7 +57,7 @@ def test_training_again_replaces_a_damaged_or_lost_model(quick_run, damage):
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "manifest.json", "result.json"])
-def test_another_file_that_is_cut_short_is_called_damaged(quick_run, name):
+def test_another_file_that_is_cut_short_is_called_damaged(run, name):
     cut_short(f"run/{name}")
     for command in (("evaluate", "run"), (*QUICK, "out=run")):
         tpuexp(*command).refused(name, "damaged", "Restore")
@@ -64,7 +77,7 @@ def test_a_sweep_copies_its_damaged_best_model_again_or_says_that_it_cannot(work
 
 
 @pytest.fixture
-def checkpoint(quick_run):
+def checkpoint(run):
     """The path for a checkpoint of a run that has not ended."""
     result = result_of("run") | {"status": "interrupted"}
     Path("run/result.json").write_text(json.dumps(result))

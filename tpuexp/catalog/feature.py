@@ -8,7 +8,7 @@ methods build the network, with `keras` and `keras.ops` alone.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
@@ -36,6 +36,8 @@ _SHORTCUTS = {
     "step_transform": ("parse", "augment", "mix"),
     "scores_of": ("activate",),
     "decode_in_graph": ("decode",),
+    "decode_typed": ("decode",),
+    "mismatches": ("store", "store_all"),
     "extend": ("summarize", "fit"),
     "unseen_labels": ("summarize", "parse"),
     "unseen_loss": ("parse", "head"),
@@ -44,6 +46,23 @@ _SHORTCUTS = {
 
 class UnusableValue(Exception):
     """Raised by `store` to skip an example. The user is shown its id, with this as the reason."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """One way in which an input's values may differ from those that a model was trained on."""
+
+    MISSING: ClassVar[str] = "are missing"
+
+    how: str
+    """The words after a share in a warning, such as "are negative". Training uses the same."""
+    share: float
+    """The share of the values that differ in this way."""
+    usual: float | None = None
+    """That share in training, if the fitted fields tell. It serves runs that did not measure it."""
+    example: str = ""
+    is_systematic: bool = False
+    """Whether it never comes by chance, so that even one such value is worth a warning."""
 
 
 @dataclass(kw_only=True)
@@ -197,6 +216,14 @@ class InputFeature(Feature):
     def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
         """Encode all inputs of this type. Override it so that many columns share their layers."""
         return [feature.encode(value, graph) for feature, value in values]
+
+    def mismatches(self, values: Sequence[Any]) -> Iterable[Mismatch]:
+        """Measure how a sample of values, as `store` takes them, differs from what was fitted.
+
+        It is called for the training data too. `predict` warns of a share that is clearly larger
+        in new data. Give each way even if its share is 0. Missing values are counted anyway.
+        """
+        return ()
 
     def parse_raw(self, raw: Tensor) -> Tensor | None:
         """Do what `store` and `parse` do in TensorFlow's ops, for a SavedModel.

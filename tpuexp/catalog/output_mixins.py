@@ -14,6 +14,8 @@ from tpuexp.catalog.loss import CombinedScorer, Direction, Metric, Scorer
 from tpuexp.typing import Array, JsonObject, Tensor
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tpuexp.catalog.model import Graph
     from tpuexp.config.hparams import HParams
 
@@ -93,6 +95,13 @@ class ReportingMixin(ABC):
     @abstractmethod
     def decode(self, scores: Array) -> Sequence[object]:
         """Return a prediction for each row of raw scores, written as the data writes its labels."""
+
+    def decode_typed(self, scores: Array) -> Sequence[object] | pa.Array:
+        """Do what `decode` does for Parquet and data frames, where a list need not be text.
+
+        Classes are given as an Arrow dictionary array, whose text then gets the data's own type.
+        """
+        return self.decode(scores)
 
     def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
         """Return the columns that `predict --probabilities` adds, by their names."""

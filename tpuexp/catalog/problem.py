@@ -81,6 +81,8 @@ class Problem(Entry):
     """The fields that say how a file is read, which `predict` and `evaluate` may change."""
     reads_any_file: ClassVar[bool] = True
     """Whether any file in a folder of its data is read, so that no command may write one there."""
+    has_example_per_row: ClassVar[bool] = False
+    """Whether each row of a table is one example, so that predictions can be put beside it."""
     infers_last: ClassVar[bool] = False
     """Whether its `infer` takes any path, so that `tpuexp init` must ask the others first."""
 

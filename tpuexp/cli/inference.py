@@ -12,7 +12,7 @@ from tpuexp.cli.arguments import Parser, parse_problem_values, split_trainer_arg
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy import inference
-from tpuexp.deploy.inference import Member
+from tpuexp.deploy.inference import PARQUET_SUFFIXES, Member
 from tpuexp.deploy.run_data import members_for
 from tpuexp.report.summaries import display_path, show_metrics
 from tpuexp.report.terminal import open_terminal
@@ -33,9 +33,9 @@ def evaluate(parser: Parser, arguments: list[str]) -> None:
 
 
 def predict(parser: Parser, arguments: list[str]) -> None:
-    """Write a trained run's predictions to a CSV file."""
+    """Write a trained run's predictions to a CSV or Parquet file."""
     _add_data_arguments(parser, "test")
-    parser.add_output("FILE", "the CSV file to write")
+    parser.add_output("FILE", "the .csv or .parquet file to write")
     parser.add_flag("--probabilities", help="add a column with the probability of each class")
     parser.add_flag("--verbatim", help="do not escape cells that look like formulas")
     options = parser.parse(arguments)
@@ -54,8 +54,11 @@ def _writable(file: Path) -> Path:
     folder = next(parent for parent in file.parents if parent.exists())
     if file.exists() and not file.is_file():
         raise UserError(f"Cannot write {file}: it is not a plain file.", "Give -o a file name.")
-    if file.suffix.lower() not in (".csv", ".txt", "") or file.name == "-":
-        raise UserError(f"Predictions go to a CSV file, not {file.name}.", "Give -o a .csv name.")
+    if file.suffix.lower() not in (".csv", ".txt", "", *PARQUET_SUFFIXES) or file.name == "-":
+        raise UserError(
+            f"Predictions go to a CSV or Parquet file, not {file.name}.",
+            "Give -o a .csv or .parquet name.",
+        )
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write {file}: {folder} is not a writable folder.")
     return file

@@ -11,6 +11,7 @@ from tpuexp.catalog.feature import Features, Settings, features_from_config
 from tpuexp.catalog.problem import SPLITS
 from tpuexp.data.cache import CacheEntry, digest_of
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.typing import JsonObject
 
 ID_KEY = "id"
 SHUFFLE_VALUES = 256_000_000
@@ -96,6 +97,8 @@ class Prepared:
     """The first of the unusable examples, each as an id and a reason."""
     duplicates: Mapping[str, Mapping[str, int]]
     """For each other split, counts of the examples that have a training example's inputs."""
+    samples: Mapping[str, JsonObject] = field(default_factory=dict)
+    """For each split, how a sample of its inputs differs from what the features were fitted to."""
 
     @property
     def examples(self) -> dict[str, int]:
@@ -169,4 +172,5 @@ def load_prepared(key: str) -> Prepared | None:
         skipped=content["skipped"],
         skipped_examples=[(example, reason) for example, reason in content["skipped_examples"]],
         duplicates=content.get("duplicates", {}),
+        samples=content.get("samples", {}),
     )

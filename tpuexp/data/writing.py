@@ -22,6 +22,7 @@ from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.continuing import ContinuedSource
 from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
+from tpuexp.data.mismatches import InputSampler
 from tpuexp.data.prepare import DataContext, RemoteWriter, shards_key
 from tpuexp.data.shards import Shard, data_digest, missing_key, record_key, shards_entry
 from tpuexp.data.storing import encode_table, stored_chunks, stored_table
@@ -62,7 +63,16 @@ def _merge(summaries: JsonObject, others: JsonObject, features: Mapping[str, Fea
 
 
 class _PartWriter:
-    def __init__(self, entry: CacheEntry, number: int, split: str, part: Part, features: Features):
+    def __init__(
+        self,
+        entry: CacheEntry,
+        number: int,
+        split: str,
+        part: Part,
+        features: Features,
+        sampler: InputSampler,
+    ):
+        self._watch = partial(sampler.watch, split=split, part=number)
         self._entry, self._split, self._features = entry, split, features
         self.name, self.part = f"{number:05d}", part
         self.rows = 0
@@ -89,7 +99,7 @@ class _PartWriter:
     ) -> Iterator[tuple[str, pa.Table]]:
         """Yield a split and a table for each shard, and note skipped examples in `written`."""
         pending: dict[str, list[pa.Table]] = defaultdict(list)
-        for chunk in stored_chunks(self.part.read(), self._split, self._features):
+        for chunk in stored_chunks(self._watch(self.part.read()), self._split, self._features):
             if cancelled.is_set():
                 raise CancelledError
             self.rows += chunk.rows
@@ -169,7 +179,7 @@ def write_parts(config: JsonObject, key: str, numbers: Sequence[int]) -> None:
             f"{source.description} is not the same on {socket.gethostname()} as where you started.",
             "Keep the data in a folder that every machine shares, and leave it unchanged.",
         )
-    writers = _writers(shards_entry(key), source)
+    writers = _writers(shards_entry(key), source, InputSampler(source.features))
     _write_in_parallel([writers[number] for number in numbers])
 
 
@@ -178,7 +188,8 @@ def write_shards(
 ) -> None:
     """Write every part, fit the features to the training split, and commit the entry."""
     entry.start()
-    writers = _writers(entry, source)
+    sampler = InputSampler(source.features)
+    writers = _writers(entry, source, sampler)
     if remote:
         _write_remotely(entry, writers, remote)
     else:
@@ -207,16 +218,18 @@ def write_shards(
         "splits": splits,
         "digest": data_digest(fitted, digests),
         "duplicates": count_duplicates(entry, written.shards),
+        "samples": sampler.measure(fitted),
         "skipped": written.skipped,
         "skipped_examples": written.skipped_examples,
     }
     entry.commit(content, source.description)
 
 
-def _writers(entry: CacheEntry, source: Source) -> list[_PartWriter]:
+def _writers(entry: CacheEntry, source: Source, sampler: InputSampler) -> list[_PartWriter]:
     parts = [(split, part) for split, members in source.parts().items() for part in members]
     return [
-        _PartWriter(entry, n, split, part, source.features) for n, (split, part) in enumerate(parts)
+        _PartWriter(entry, n, split, part, source.features, sampler)
+        for n, (split, part) in enumerate(parts)
     ]
 
 

@@ -1,6 +1,6 @@
 """`evaluate` and `predict`: a saved model over a split, streamed batch by batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,10 +14,15 @@ from tpuexp.deploy.placement import needs_float32, trainer_for
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime
+from tpuexp.typing import Array
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tpuexp.evaluation.scoring import BatchPredictions
     from tpuexp.training.predictors import Predictor
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 class Member(NamedTuple):
@@ -45,21 +50,53 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
 
 def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[object]]:
     """Yield the names of the columns, and then a row for each example."""
-    features = members[0].split.features
-    unlabelled = [m._replace(split=replace(m.split, labelled=False)) for m in members]
-    for number, batch in enumerate(_predict_batches(unlabelled, "Predicting")):
-        columns = _id_columns(features.id_columns, batch.ids)
-        columns |= {name: f.decode(batch.scores[name]) for name, f in features.outputs.items()}
-        if probabilities:
-            for name, output in features.outputs.items():
-                extra = output.probabilities(batch.scores[name])
-                columns |= {features.metric_name(name, c): p for c, p in extra.items()}
+    outputs = members[0].split.features.outputs
+    batches = _columns(members, lambda name, scores: outputs[name].decode(scores), probabilities)
+    for number, columns in enumerate(batches):
         if number == 0:
             yield list(columns)
         yield from zip(*columns.values(), strict=True)
 
 
+def typed_predictions(
+    members: Sequence[Member], *, probabilities: bool
+) -> Iterator["pa.RecordBatch"]:
+    """Yield the same columns as `predictions`, in the types of the data."""
+    import pyarrow as pa
+
+    from tpuexp.data.arrow_types import recorded_types
+    from tpuexp.deploy.typed_columns import typed_output, with_typed_ids
+
+    features = members[0].split.features
+    kinds = recorded_types(features)
+
+    def decode(name: str, scores: Array) -> pa.Array:
+        return typed_output(features.outputs[name], scores, kinds.get(name))
+
+    return with_typed_ids(map(pa.record_batch, _columns(members, decode, probabilities)), features)
+
+
+def _columns(
+    members: Sequence[Member], decode: Callable[[str, Array], Sequence[object]], probabilities: bool
+) -> Iterator[dict[str, Sequence[object]]]:
+    features = members[0].split.features
+    unlabelled = [m._replace(split=replace(m.split, labelled=False)) for m in members]
+    for batch in _predict_batches(unlabelled, "Predicting"):
+        columns = _id_columns(features.id_columns, batch.ids)
+        columns |= {name: decode(name, batch.scores[name]) for name in features.outputs}
+        if probabilities:
+            for name, output in features.outputs.items():
+                extra = output.probabilities(batch.scores[name])
+                columns |= {features.metric_name(name, c): p for c, p in extra.items()}
+        yield columns
+
+
 def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
+    if file.suffix.lower() in PARQUET_SUFFIXES:
+        from tpuexp.deploy.typed_columns import write_parquet
+
+        write_parquet(file, typed_predictions(members, probabilities=probabilities))
+        return
     rows = predictions(members, probabilities=probabilities)
     if escaped := write_csv(file, rows, verbatim=verbatim):
         cells = "1 cell" if escaped == 1 else f"{escaped:,} cells"

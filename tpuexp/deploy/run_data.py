@@ -3,16 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tpuexp.config.experiment import entry_from_config
+from tpuexp.config.experiment import Experiment, entry_from_config
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
+from tpuexp.data.mismatches import warn_of_mismatches
 from tpuexp.data.prepare import cached_shards, prepare
 from tpuexp.data.query_results import sharing_fresh_results
 from tpuexp.data.shards import Prepared, Split, load_prepared
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.placement import trainer_for
 from tpuexp.runs.folder import readable_folder
-from tpuexp.runs.overwriting import Input, check_destination, inputs_in
+from tpuexp.runs.identity import locations
+from tpuexp.runs.overwriting import FRAMES, Input, check_destination, inputs_in
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_best_runs, open_run
 from tpuexp.typing import JsonObject
@@ -31,10 +33,12 @@ def members_for(
     reading: JsonObject | None = None,
     trainer: JsonObject | None = None,
     output: Path | None = None,
+    ids: tuple[str, ...] | None = None,
 ) -> list[Member]:
     """Open a run, or a sweep's best few, each with `data` or else with its own `split`.
 
     `output` is the file that the caller will write, which must be none of those that are read.
+    `ids` are columns of `data` that take the place of the run's own ids.
     """
     if average < 1:
         raise UserError("The number of models to average must be 1 or more.")
@@ -53,8 +57,15 @@ def members_for(
     if len(runs) > 1:
         notify(f"Averaging {', '.join(str(run.path.relative_to(folder)) for run in runs)}")
     if data is None:
-        return [Member(run, own_split(run, split), chosen) for run in runs]
-    return [Member(run, new_split(run, data, reading, labelled=labelled), chosen) for run in runs]
+        prepared = [prepared_data(run, accepts_data=True) for run in runs]
+        splits = [_split_of(run, own, split) for run, own in zip(runs, prepared, strict=True)]
+    else:
+        prepared = [_new_data(run, data, reading, ids, labelled=labelled) for run in runs]
+        splits, split = [new.splits["test"] for new in prepared], "test"
+    if split == "test":
+        shares = runs[0].manifest["data"].get("mismatches", {})
+        warn_of_mismatches(prepared[0].samples.get(split, {}), shares)
+    return [Member(run, own, chosen) for run, own in zip(runs, splits, strict=True)]
 
 
 def _check_output(file: Path, folder: Path, run: RunFolder, data: str | None) -> None:
@@ -78,7 +89,7 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
     hint = "Restore the data, or train again."
     if accepts_data:
         hint = "To use other data, give its path after the run."
-    experiment = run.experiment()
+    experiment = _with_moved_frames(run)
     # A run that started from another has its features, and must not need that one any longer.
     earlier = run.features() if experiment.hparams.initial_weights else None
     try:
@@ -90,8 +101,24 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
     return prepared
 
 
+def _with_moved_frames(run: RunFolder) -> Experiment:
+    """Return the run's experiment. The data frames that were saved in its folder move with it."""
+    experiment, moved = run.experiment(), {}
+    for key, location in locations(experiment).items():
+        if (saved := Path(location)).parent.name == FRAMES and key.startswith("problem."):
+            copies = (folder / FRAMES / saved.name for folder in (run.path, *run.path.parents))
+            if not saved.exists() and (copy := next(filter(Path.is_file, copies), None)):
+                moved[key.removeprefix("problem.")] = str(copy)
+    problem = entry_from_config("problem", experiment.problem.to_config() | moved)
+    return replace(experiment, problem=problem)
+
+
 def own_split(run: RunFolder, name: str, *, accepts_data: bool = True) -> Split:
-    prepared, problem = prepared_data(run, accepts_data=accepts_data), run.experiment().problem
+    return _split_of(run, prepared_data(run, accepts_data=accepts_data), name)
+
+
+def _split_of(run: RunFolder, prepared: Prepared, name: str) -> Split:
+    problem = run.experiment().problem
     if name not in prepared.splits:
         others = " or ".join(f"--split {other}" for other in prepared.splits)
         raise UserError(
@@ -104,7 +131,14 @@ def own_split(run: RunFolder, name: str, *, accepts_data: bool = True) -> Split:
     return replace(prepared.splits[name], features=run.features())
 
 
-def new_split(run: RunFolder, location: str, reading: JsonObject, *, labelled: bool) -> Split:
+def _new_data(
+    run: RunFolder,
+    location: str,
+    reading: JsonObject,
+    ids: tuple[str, ...] | None,
+    *,
+    labelled: bool,
+) -> Prepared:
     """Prepare new data with the run's features. `reading` overrides how the data is read."""
     config, allowed = run.experiment().problem.to_config(), run.experiment().problem.reading_keys
     for key in reading.keys() - allowed:
@@ -115,9 +149,10 @@ def new_split(run: RunFolder, location: str, reading: JsonObject, *, labelled: b
     if "query" in reading:  # it goes with the new location, and is checked against that
         config["path"] = location
     problem = entry_from_config("problem", {**config, **reading})
-    source = problem.open_new(location, run.features(), labelled=labelled)
+    features = run.features() if ids is None else replace(run.features(), id_columns=ids)
+    source = problem.open_new(location, features, labelled=labelled)
     prepared = cached_shards(problem, source)
     if "test" not in prepared.splits:
         raise UserError(f"There are no usable examples in {location}.")
     notify(f"Data: {source.description}, {prepared.splits['test'].examples:,} examples")
-    return prepared.splits["test"]
+    return prepared

@@ -1,20 +1,13 @@
 """The results of `run`, `sweep` and `load`. Each attribute is read from the folder on every use."""
 
-import os
-import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Literal, Self, overload
 
-from tpuexp.core.errors import UserError, first_line
-from tpuexp.core.events import Event, Notice, listening
-from tpuexp.data.inventory import in_use
+from tpuexp.core.errors import UserError
 from tpuexp.deploy import inference
-from tpuexp.deploy.run_data import members_for
 from tpuexp.report.formatting import format_number
 from tpuexp.report.page.render import render_summary
 from tpuexp.report.views import load_studies
@@ -23,7 +16,11 @@ from tpuexp.runs.folder import Folder
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder, best_run
 from tpuexp.scripting.background import Background
+from tpuexp.scripting.predicting import Request
 from tpuexp.typing import JsonObject
+
+if TYPE_CHECKING:
+    from tpuexp.scripting.frames import Frame
 
 _POLL_SECONDS = 0.2
 
@@ -111,6 +108,30 @@ class _Result:
         elif self._is_running():
             raise UserError(f"Another process is training in {self.folder}. Stop it there.")
 
+    @overload
+    def predict(
+        self,
+        data: object = ...,
+        *,
+        split: str = ...,
+        probabilities: bool = ...,
+        average: int = ...,
+        trainer: str | None = ...,
+        frame: Literal[False] = ...,
+    ) -> list[JsonObject]: ...
+
+    @overload
+    def predict(
+        self,
+        data: object = ...,
+        *,
+        split: str = ...,
+        probabilities: bool = ...,
+        average: int = ...,
+        trainer: str | None = ...,
+        frame: bool,
+    ) -> "Frame": ...
+
     def predict(
         self,
         data: object = None,
@@ -119,7 +140,8 @@ class _Result:
         probabilities: bool = False,
         average: int = 1,
         trainer: str | None = None,
-    ) -> list[JsonObject]:
+        frame: bool = False,
+    ) -> "list[JsonObject] | Frame":
         """Return a row of predictions for each example, as `tpuexp predict` writes them.
 
         Args:
@@ -128,8 +150,13 @@ class _Result:
             probabilities: Whether to add a column with the probability of each class.
             average: For a sweep, how many of the best trials to average.
             trainer: The name of the trainer to predict on, such as `"cpu"`.
+            frame: Whether to return a data frame in the data's own types. It is of the same
+                library as `data`, and has its index. For other data it is a pandas frame.
         """
-        with self._members(data, split, average, trainer, labelled=False) as members:
+        request = Request(self.folder, data, split, average, trainer)
+        if frame:
+            return request.frame(probabilities=probabilities)
+        with request.members(labelled=False) as members:
             header, *rows = inference.predictions(members, probabilities=probabilities)
         return [dict(zip(map(str, header), row, strict=True)) for row in rows]
 
@@ -142,7 +169,7 @@ class _Result:
         trainer: str | None = None,
     ) -> dict[str, float]:
         """Return the metrics on labelled data. The arguments are those of `predict`."""
-        with self._members(data, split, average, trainer, labelled=True) as members:
+        with Request(self.folder, data, split, average, trainer).members(labelled=True) as members:
             return inference.evaluate(members)
 
     def __repr__(self) -> str:
@@ -162,16 +189,6 @@ class _Result:
 
     def _runs(self) -> Iterator[tuple[RunFolder, JsonObject]]:
         yield RunFolder(self.folder), {}
-
-    @contextmanager
-    def _members(
-        self, data: object, split: str, average: int, trainer: str | None, *, labelled: bool
-    ) -> Iterator[list[inference.Member]]:
-        run, hardware = str(self.folder), {"name": trainer} if trainer else {}
-        with in_use(), listening(_warn), _as_path(data) as path:
-            yield members_for(
-                run, path, split, labelled=labelled, average=average, trainer=hardware
-            )
 
 
 class Run(_Result):
@@ -224,31 +241,3 @@ class Sweep(_Result):
             for number, seed in study.started_runs():
                 tags = {"trial": number, "seed": seed, "study": name or None}
                 yield study.trial(number, seed), {k: v for k, v in tags.items() if v is not None}
-
-
-def _warn(event: Event) -> None:
-    if isinstance(event, Notice) and event.warning:
-        warnings.warn(event.text, stacklevel=2)
-
-
-@contextmanager
-def _as_path(data: object) -> Iterator[str | None]:
-    if data is None or isinstance(data, str | os.PathLike):
-        yield None if data is None else os.fspath(data)
-        return
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    try:
-        if isinstance(data, list):  # pyarrow would take its columns from the first row alone
-            names = dict.fromkeys(name for row in data for name in row)
-            data = {name: [row.get(name) for row in data] for name in names}
-        table = pa.table(data)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(
-            f"Cannot read this {type(data).__name__} as a table: {first_line(error)}",
-            "Give a path, a data frame, or a list with a dict for each row.",
-        ) from error
-    with tempfile.TemporaryDirectory() as folder:
-        parquet.write_table(table, file := Path(folder, "rows.parquet"))
-        yield str(file)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tpuexp import api
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
-from tpuexp.config.composition import compose_run
+from tpuexp.config.composition import compose, compose_run
 from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, format_value
@@ -36,14 +36,19 @@ def run(overrides: OverridesLike = (), *, wait: bool = True) -> Run:
 
     Args:
         overrides: A string such as `"model=cnn seed=1"`, a list of such overrides, or a mapping
-            from dotted keys to values.
+            from dotted keys to values. In a mapping, `problem.path`, `problem.validation_path`
+            and `problem.test_path` may be pandas or Polars data frames, or Arrow tables.
         wait: If False, train in another process and return at once. The run's attributes then
             update as it trains.
 
     Raises:
         UserError: If the config, the data or the set-up is wrong.
     """
-    arguments = _arguments(overrides)
+    with _with_frames(overrides, "") as arguments:
+        return _run(arguments, wait=wait)
+
+
+def _run(arguments: list[str], *, wait: bool) -> Run:
     if not wait:
         loader = create_hydra().config_loader
         composition = resolve_auto(compose_run(loader, Overrides.parse(arguments)))
@@ -61,7 +66,11 @@ def sweep(overrides: OverridesLike = (), *, wait: bool = True) -> Sweep:
 
     It takes the same arguments as `run`, and raises the same errors.
     """
-    arguments = _arguments(overrides)
+    with _with_frames(overrides, "_sweep") as arguments:
+        return _sweep(arguments, wait=wait)
+
+
+def _sweep(arguments: list[str], *, wait: bool) -> Sweep:
     plans = plan_studies(create_hydra().config_loader, Overrides.parse(arguments))
     for plan in plans:
         _check_is_importable(plan.experiment)
@@ -81,6 +90,28 @@ def load(folder: str | os.PathLike[str]) -> Run | Sweep:
     """Open the folder of a run or a sweep, which need not have finished."""
     path = readable_folder(os.fspath(folder), with_trials=True)
     return Sweep(path) if kind_of(path) == "sweep" else Run(path)
+
+
+@contextmanager
+def _with_frames(overrides: OverridesLike, suffix: str) -> Iterator[list[str]]:
+    """Yield the command's arguments, in which each data frame has become a file."""
+    values = overrides if isinstance(overrides, Mapping) else {}
+    frames = {key: value for key, value in values.items() if _is_frame(value)}
+    if not frames:
+        yield _arguments(overrides)
+        return
+    from tpuexp.scripting.training_frames import saved_frames
+
+    # Composing reads no data, so any path serves to find `out`.
+    paths = {key: "frame" for key in frames if key.endswith("path")}
+    arguments = _arguments({k: v for k, v in values.items() if k not in frames} | paths)
+    composition = compose(create_hydra().config_loader, Overrides.parse(arguments))
+    with saved_frames(frames, composition, suffix) as saved:
+        yield [*arguments, *saved]
+
+
+def _is_frame(value: object) -> bool:
+    return hasattr(type(value), "columns")
 
 
 def _arguments(overrides: OverridesLike) -> list[str]:

@@ -17,6 +17,7 @@ from tpuexp.core import atomic, interrupts
 from tpuexp.core.context import current_context, timed
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Event, Notice, emit, listening, notify
+from tpuexp.data.mismatches import training_shares
 from tpuexp.data.shards import Prepared
 from tpuexp.evaluation.error_analysis import analyze_errors
 from tpuexp.evaluation.scoring import drop_padding
@@ -125,6 +126,7 @@ class _Recorder(Callback):
                 prepared.digest,
                 duplicates=prepared.duplicates,
                 skipped=prepared.skipped,
+                mismatches=training_shares(prepared.samples),
             )
             atomic.remove_partial(self._folder.path)
         self._folder.write_result(self._result("interrupted", UNFINISHED))

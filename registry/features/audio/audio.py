@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import field, replace
 from typing import Annotated, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
 
-from tpuexp import Graph, register
+from tpuexp import Graph, Mismatch, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, tf
 from .. import statistics as stats
+from ..mismatches import too_long
 from ..sequence.encoders import Encoder, SequentialInput
 from ..statistics import Lengths, Moments
 from ..vocabulary import merge_counts
@@ -97,6 +98,22 @@ class Audio(SequentialInput):
         cut = stats.truncated_share(lengths, fitted.shape[0])
         return replace(fitted, deviations=stats.standard_deviations(moments), cut=cut)
 
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        from .spectrogram import header_of
+
+        files = (value for value in values if not isinstance(value, list | np.ndarray | None))
+        headers, own = list(filter(None, map(header_of, files))), self.sample_rate
+        lower = [rate for rate, _ in headers if rate < own]
+        higher = [rate for rate, _ in headers if rate > own]
+        # Below the default, `sample_rate` is the highest that the training data had.
+        usually_higher = 0.0 if own < _DEFAULT_RATE else None
+        for side, rates, usual in (("below", lower, 0.0), ("above", higher, usually_higher)):
+            how = f"have a sample rate {side} {own:,} Hz"
+            example = f"{rates[0]:,} Hz" if rates else ""
+            yield Mismatch(how, len(rates) / len(values), usual, example, is_systematic=True)
+        if headers and self.seconds:
+            yield too_long([seconds for _, seconds in headers], self.seconds, "seconds", self.cut)
+
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         count, size = self.shape[0], 2 * self.bands
         # TensorFlow pads what it decodes only for some types, of which float16 is none.
@@ -119,7 +136,8 @@ class Audio(SequentialInput):
 
 def rate_for(recordings: Sequence[object]) -> int:
     """Return the default sample rate, or the highest of a few recordings if that is lower."""
-    from .spectrogram import sample_rate_of
+    from .spectrogram import header_of
 
-    rates = filter(None, map(sample_rate_of, recordings[:: len(recordings) // 32 + 1]))
+    headers = filter(None, map(header_of, recordings[:: len(recordings) // 32 + 1]))
+    rates = (rate for rate, _ in headers)
     return max(min(max(rates, default=_DEFAULT_RATE), _DEFAULT_RATE), 1000)

@@ -30,10 +30,12 @@ def spectrogram(value: object, rate: int, bands: int, seconds: float, frame_rate
     return np.asarray(np.log(mel / max(mel.max(), 1e-20) + _FLOOR))
 
 
-def sample_rate_of(value: object) -> int | None:
+def header_of(value: object) -> tuple[int, float] | None:
+    """Return a recording's sample rate and its length in seconds, if it can be read."""
     try:
         with _open(value) as file:
-            return int(soundfile.info(file).samplerate)
+            header = soundfile.info(file)
+            return int(header.samplerate), float(header.duration)
     except (OSError, soundfile.SoundFileError):
         return None
 

@@ -91,6 +91,11 @@ def store_photo(
         raise UnusableValue(f"it is damaged ({error})") from error
 
 
+def open_photo(value: bytes | Path) -> ImageFile.ImageFile:
+    """Return a photo whose header has been read, and whose pixels have not."""
+    return _open(_read_bytes(value))
+
+
 def as_png(pixels: Array) -> bytes:
     file = io.BytesIO()
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,7 +11,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from annotated_types import Interval, Len
 
-from tpuexp import ConfigError, Graph, InputFeature, register
+from tpuexp import ConfigError, Graph, InputFeature, Mismatch, register
 from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import layers, pa, tf
@@ -95,6 +96,11 @@ class Image(InputFeature):
         lows, highs, eight_bit = summary
         fitted = self.levels or depth.fit_levels((lows, highs), is_all_deep=not eight_bit)
         return replace(self, levels=fitted)
+
+    def mismatches(self, values: Sequence[object]) -> Iterable[Mismatch]:
+        from .mismatches import photo_mismatches
+
+        return photo_mismatches(values, self.size, self.channels, self.levels)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return tf.cast(self._decode(stored), tf.float32)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -14,6 +14,7 @@ from tpuexp import (
     ConfigError,
     Graph,
     InputFeature,
+    Mismatch,
     Names,
     OutputFeature,
     UnusableValue,
@@ -23,6 +24,7 @@ from tpuexp import (
 from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import layers, ops, pa, tf
+from ..mismatches import unseen_values
 from ..polarity import positive_of
 from ..vocabulary import (
     UNSEEN_LOSS,
@@ -118,6 +120,12 @@ class CategoryInput(_Categorical, InputFeature):
     def _min_count(self, counts: Counts) -> int:
         """Leaving the rarest out also trains the id that unseen values will get."""
         return self.min_count or (1 if len(counts) <= _FEW_VALUES else 3)
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        # `values` has the commonest first, so the place of the missing one bounds its share.
+        usual = 1 / (self.values.index("") + 1) if "" in self.values else 0.0
+        yield Mismatch(Mismatch.MISSING, list(map(as_text, values)).count("") / len(values), usual)
+        yield unseen_values(values, self.values)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return look_up(stored, positions_of(self.values, first=1), default=0)
@@ -259,6 +267,9 @@ class Category(_Categorical, OutputFeature):
     def decode(self, scores: Array) -> Sequence[object]:
         return [self.classes[position] for position in scores.argmax(axis=-1)]
 
+    def decode_typed(self, scores: Array) -> pa.Array:
+        return pa.DictionaryArray.from_arrays(scores.argmax(axis=-1), self.classes)
+
     def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
         columns = (odds / odds.sum(axis=-1, keepdims=True)).T.tolist()
@@ -304,6 +315,10 @@ class BinaryInput(_Categorical, InputFeature):
         others = _others(summary, ["", *binary_positions(*values[:2]), *values])
         unknown = group_counts({value: summary[value] for value in others}, str.casefold)
         return replace(self, values=values + most_common(unknown, 1, _FEW_VALUES - len(values)))
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        known = binary_positions(*self.values) if len(self.values) == 2 else self.values
+        yield unseen_values(values, known)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         positions = binary_positions(*self.values[:2]) if len(self.values) >= 2 else {}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from typing import Self
 
 import numpy as np
 
-from tpuexp import Graph, InputFeature, UnusableValue, register
+from tpuexp import Graph, InputFeature, Mismatch, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, pa, tf
@@ -46,11 +47,7 @@ class Date(InputFeature):
     def store(self, value: object) -> bytes:
         """It takes seconds since 1970, a date, or ISO 8601 text."""
         try:
-            value = value.decode() if isinstance(value, bytes) else value
-            if isinstance(value, str | date):
-                moment = datetime.fromisoformat(str(value))
-                value = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-            return bytes(_pack_dates(as_floats([value]))[0].as_py())
+            return bytes(_pack_dates(as_floats([_seconds(value)]))[0].as_py())
         except (TypeError, ValueError) as error:
             raise UnusableValue(f"{str(value)[:40]!r} is not a date") from error
 
@@ -72,6 +69,18 @@ class Date(InputFeature):
 
     def fit(self, summary: list[float]) -> Self:
         return replace(self, first=summary[0], last=summary[1]) if summary else self
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        """New dates are usually later than the old ones, so only far ones are out of range."""
+        try:
+            seconds = as_floats([_seconds(value) for value in values])
+        except (TypeError, ValueError):  # storing reports it
+            return
+        if self.trend:
+            margin = max(12 * _MONTH, self.last - self.first)
+            is_far = (seconds < self.first - margin) | (seconds > self.last + margin)
+            how = f"are far outside the training range of {self.describe()}"
+            yield Mismatch(how, float(is_far.mean()), 0.0)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return self._encode_parts(tf.io.decode_raw(stored, tf.float64))
@@ -111,6 +120,14 @@ class Date(InputFeature):
                 rates = (0, turns) if period == _MONTH else (turns / period, 0)
                 columns += [(*rates, 0), (*rates, math.pi / 2)]
         return np.array(columns or [(0, 0, 1)], float).T
+
+
+def _seconds(value: object) -> object:
+    value = value.decode() if isinstance(value, bytes) else value
+    if not isinstance(value, str | date):
+        return value
+    moment = datetime.fromisoformat(str(value))
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _pack_dates(seconds: Array) -> pa.Array:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Gt, Interval
 
-from tpuexp import Graph, InputFeature, OutputFeature, UnusableValue, register
+from tpuexp import Graph, InputFeature, Mismatch, OutputFeature, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import keras, layers, ops, pa, tf
@@ -30,6 +30,7 @@ _DEFAULT_BINS = 64
 _EXAMPLES_PER_BIN = 100
 _MAX_TOTAL_BINS = 2048
 _FREQUENCIES = 24
+_RANGE_MARGIN = 0.1
 
 
 @register("number")
@@ -85,6 +86,17 @@ class NumberInput(InputFeature):
         scale = high - low or float(np.median(np.abs(np.array(edges) - median))) or 1.0
         count = round(sum(sketch[1]))
         return replace(self, median=median, scale=scale, edges=edges, count=count, blanks=missing)
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        if (numbers := _as_column(values)) is None or not self.edges:
+            return
+        usual = self.blanks / (self.blanks + self.count)
+        yield Mismatch(Mismatch.MISSING, float(np.isnan(numbers).mean()), usual)
+        low, high = self.edges[0], self.edges[-1]
+        margin = _RANGE_MARGIN * (high - low)
+        far = numbers[(numbers < low - margin) | (numbers > high + margin)]
+        how = f"are outside the training range of {low:,.7g} to {high:,.7g}"
+        yield Mismatch(how, len(far) / len(numbers), 0.0, f"{far[0]:,.7g}" if len(far) else "")
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.io.decode_raw(stored, tf.float64) @ self._scaling, tf.float32)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
 
-from tpuexp import Graph, InputFeature, UnusableValue, register
+from tpuexp import Graph, InputFeature, Mismatch, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, tf
 from .. import floats
 from .. import statistics as stats
+from ..mismatches import FAR_DEVIATIONS, number_lists
 from ..statistics import Moments
 from .number import ColumnMoments, Regression, soft_clip
+
+_FAR_SHARE = 0.2  # of a vector's numbers
 
 
 @dataclass(kw_only=True)
@@ -59,6 +62,12 @@ class VectorInput(_Vector, InputFeature):
     def shape(self) -> tuple[int, ...]:
         return (self.size or 1,)
 
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        rows = [row for row in number_lists(values) if len(row) == len(self.means)]
+        distances = np.abs(np.reshape(rows, (-1, len(self.means))) - self.means) / self.deviations
+        is_far = np.mean(distances > FAR_DEVIATIONS, axis=1) > _FAR_SHARE
+        yield Mismatch("are far outside the training range", int(is_far.sum()) / len(values), 0.0)
+
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         rows = floats.parse_rows(stored, self.shape[0])
         return floats.standardize(rows, self.means, self.deviations)[..., 0]
@@ -84,5 +93,11 @@ class Vector(_Vector, Regression):
     """A fixed number of numbers, predicted with spaces between them."""
 
     def decode(self, scores: Array) -> Sequence[str]:
-        rows = floats.round_to_float32(self.in_data_units(scores), min(self.deviations)).tolist()
-        return [" ".join(map(str, row)) for row in rows]
+        return [" ".join(map(str, row)) for row in self._rounded(scores)]
+
+    def decode_typed(self, scores: Array) -> Sequence[list[float]]:
+        return self._rounded(scores)
+
+    def _rounded(self, scores: Array) -> list[list[float]]:
+        rows = floats.round_to_float32(self.in_data_units(scores), min(self.deviations))
+        return list(rows.tolist())

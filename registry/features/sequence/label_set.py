@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Annotated, ClassVar, Literal, Self
@@ -10,10 +10,11 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from annotated_types import Ge, Interval
 
-from tpuexp import Graph, InputFeature, OutputFeature, UserError, register
+from tpuexp import Graph, InputFeature, Mismatch, OutputFeature, UserError, register
 from tpuexp.typing import Array, Tensor
 
-from ...lazy import layers, tf
+from ...lazy import layers, pa, tf
+from ..mismatches import unknown_tokens
 from ..vocabulary import UNSEEN_LOSS, describe_values, natural_order, unknown_counts
 from .tokens import (
     FIRST,
@@ -63,6 +64,11 @@ class SetInput(_Set, InputFeature):
 
     encoder: Literal["multi_hot", "embedding"] = "multi_hot"
     width: Annotated[int, Ge(1)] = 32
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        rows = self.token_lists(values)
+        yield Mismatch(Mismatch.MISSING, rows.count([]) / len(rows))
+        yield unknown_tokens(rows, self.vocabulary)
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         return self.parse(split_items_in_graph(raw, self.separator))
@@ -120,6 +126,10 @@ class Set(_Set, OutputFeature):
     def decode(self, scores: Array) -> Sequence[str]:
         chosen = (compress(self.vocabulary, row) for row in scores > self.logit_threshold)
         return [join_items(list(labels), self.separator) for labels in chosen]
+
+    def decode_typed(self, scores: Array) -> pa.Array:
+        chosen = [list(compress(self.vocabulary, row)) for row in scores > self.logit_threshold]
+        return pa.array(chosen, pa.list_(pa.string()))
 
     def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
         columns = np.exp(-np.logaddexp(0, -scores.astype(np.float64))).T.tolist()

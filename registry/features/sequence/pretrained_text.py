@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Self
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Self
 import numpy as np
 from annotated_types import Ge
 
-from tpuexp import ConfigError, Graph, InputFeature, register
+from tpuexp import ConfigError, Graph, InputFeature, Mismatch, register
 from tpuexp.typing import Tensor
 
 from ...lazy import pa, pc, tf
 from ...models.hub_presets import import_extra
 from .. import statistics as stats
+from ..mismatches import too_long
 from ..statistics import Lengths
 from ..vocabulary import as_texts, merge_counts
 
@@ -95,6 +96,10 @@ class PretrainedText(InputFeature):
     def fit(self, summary: Lengths) -> Self:
         length = self.length or min(stats.length_quantile(summary, 0.99), self.longest)
         return replace(self, length=length, cut=stats.truncated_share(summary, length))
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        lengths = [len(ids) // 4 - _SPECIAL_TOKENS for ids in self._tokenize(values)]
+        yield too_long(lengths, self.length or self.longest, "tokens", self.cut)
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         """A truncated text keeps its end token."""

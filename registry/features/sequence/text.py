@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Annotated, Literal, Self
@@ -10,10 +10,11 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from annotated_types import Ge, Interval
 
-from tpuexp import GeneratedFeature, Graph, register
+from tpuexp import GeneratedFeature, Graph, Mismatch, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, tf
+from ..mismatches import too_long, unknown_tokens
 from ..vocabulary import UNSEEN_LOSS
 from .encoders import Encoder, SequentialInput
 from .tokens import (
@@ -42,6 +43,12 @@ class _TokensInput(TokenSequence, SequentialInput):
 
     encoder: Encoder = "cnn"
     min_count: Annotated[int, Ge(1)] = 2  # So the unknown token is trained too.
+
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        rows = self.token_lists(values)
+        yield Mismatch(Mismatch.MISSING, rows.count([]) / len(rows))
+        yield unknown_tokens(rows, self.vocabulary)
+        yield too_long(list(map(len, rows)), self.length or 0, "tokens", self.cut)
 
     def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
         # Without the scaling, the first layers' output would drown the embedding.
@@ -147,8 +154,11 @@ class TokensOutput(TokenSequence, GeneratedFeature):
         return decoder.teacher_forced(*decoder.input, targets, dropout)
 
     def decode(self, scores: Array) -> Sequence[str]:
+        return list(map(self.detokenize, self._tokens(scores)))
+
+    def _tokens(self, scores: Array) -> list[list[str]]:
         rows = (takewhile(lambda token: token >= FIRST, row) for row in scores.tolist())
-        return [self.detokenize([self.vocabulary[token - FIRST] for token in row]) for row in rows]
+        return [[self.vocabulary[token - FIRST] for token in row] for row in rows]
 
     def explain(self) -> str:
         return f"The tokens that were written. {self.id_explanation}"
@@ -161,6 +171,9 @@ class TokensOutput(TokenSequence, GeneratedFeature):
 @register("sequence")
 class SequenceOutput(Separated, TokensOutput):
     """Symbols in order, generated one by one by a Transformer decoder."""
+
+    def decode_typed(self, scores: Array) -> pa.Array:
+        return pa.array(self._tokens(scores), pa.list_(pa.string()))
 
     def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
         return self._join_in_graph(scores, self.separator)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
 
-from tpuexp import ConfigError, Graph, Names, register
+from tpuexp import ConfigError, Graph, Mismatch, Names, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, pc, tf
 from .. import floats
 from .. import statistics as stats
+from ..mismatches import FAR_DEVIATIONS, number_lists, too_long
 from ..scalar.number import Regression, soft_clip
 from ..statistics import Lengths, Moments
 from ..vocabulary import merge_counts
@@ -112,6 +113,17 @@ class TimeseriesInput(_Series, SequentialInput):
         fitted = replace(fitted, persistence=persistence)
         return replace(fitted._with_length(lengths), swing=min(within / overall, 1.0))
 
+    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
+        rows, length = list(number_lists(values)), self.shape[0]
+        yield too_long(list(map(len, rows)), length, "steps", self.cut)
+        short = sum(0 < 2 * len(row) < length for row in rows) / len(rows)
+        how = f"have under half of the {length} steps that are read"
+        yield Mismatch(how, short, 0.0 if self.is_even else None)
+        if not self.relative:  # otherwise the model follows any level
+            limit = FAR_DEVIATIONS * self.deviation
+            far = sum(2 * int(np.sum(np.abs(row - self.mean) > limit)) > len(row) for row in rows)
+            yield Mismatch("are far outside the training range", far / len(rows), 0.0)
+
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         rows = floats.parse_rows(stored, self.shape[0])
         return floats.standardize(rows, self.mean, self.deviation)
@@ -192,5 +204,12 @@ class Timeseries(_Series, Regression):
         return to_output_scale(level + (residuals[:, :1] * past.persistence + change) * past.swing)
 
     def decode(self, scores: Array) -> Sequence[object]:
-        rows = floats.round_to_float32(self.in_data_units(scores), self.deviations[0]).tolist()
+        rows = self._rounded(scores)
         return [row[0] if len(row) == 1 else " ".join(map(str, row)) for row in rows]
+
+    def decode_typed(self, scores: Array) -> Sequence[object]:
+        return [row[0] if len(row) == 1 else row for row in self._rounded(scores)]
+
+    def _rounded(self, scores: Array) -> list[list[float]]:
+        rows = floats.round_to_float32(self.in_data_units(scores), self.deviations[0])
+        return list(rows.tolist())

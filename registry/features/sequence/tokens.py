@@ -100,6 +100,9 @@ class Tokenized(ABC):
         new = most_common(unknown_counts(summary[0], set(known)), self.min_count, room)
         return replace(self, vocabulary=known + new)
 
+    def token_lists(self, values: Iterable[object]) -> list[list[str]]:
+        return [stored.split(MARK)[:-1] for stored in self.tokenize(values).to_pylist()]
+
     def token_ids(self, stored: tf.Tensor) -> tf.RaggedTensor:
         ids = {token: position for position, token in enumerate(self.vocabulary, FIRST)}
         tokens = tf.strings.split(stored, MARK)
