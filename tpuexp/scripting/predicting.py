@@ -1,6 +1,7 @@
 """Brings a path, a data frame or a list of rows to a trained run, and its predictions back."""
 
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tpuexp.core.events import Event, Notice, listening
 from tpuexp.data.inventory import in_use
 from tpuexp.deploy import inference
 from tpuexp.deploy.run_data import members_for
+from tpuexp.report.formatting import printable
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 
@@ -34,6 +36,7 @@ class Request:
     split: str
     average: int
     trainer: str | None
+    query: str | None
 
     @contextmanager
     def members(
@@ -42,17 +45,18 @@ class Request:
         """Open the models with the data. With `numbered`, each row's id is its position."""
         trainer = {"name": self.trainer} if self.trainer else {}
         options = partial(members_for, labelled=labelled, average=self.average, trainer=trainer)
-        with in_use(), listening(_warn):
+        reading = {} if self.query is None else {"query": self.query}
+        with in_use(), listening(self._report):
             if self.data is None or isinstance(self.data, str | os.PathLike):
                 path = None if self.data is None else os.fspath(self.data)
-                yield options(str(self.folder), path, self.split)
+                yield options(str(self.folder), path, self.split, reading=reading)
                 return
             from pyarrow import parquet
 
             rows = self._rows.append_column(_ROW, self._positions()) if numbered else self._rows
             # A frame's relative paths start in the working directory, not in the file's folder.
             has_no_root = self._run.experiment().problem.to_config().get("media_root", "") is None
-            reading = {"media_root": str(Path.cwd())} if has_no_root else {}
+            reading |= {"media_root": str(Path.cwd())} if has_no_root else {}
             with tempfile.TemporaryDirectory() as folder:
                 parquet.write_table(rows, file := str(Path(folder, "rows.parquet")))
                 ids = (_ROW,) if numbered else None
@@ -90,7 +94,10 @@ class Request:
 
         return pa.array(range(len(self._rows)), pa.int64())
 
-
-def _warn(event: Event) -> None:
-    if isinstance(event, Notice) and event.warning:
-        warnings.warn(event.text, stacklevel=2)
+    def _report(self, event: Event) -> None:
+        """Give warnings. Other notices are shown only for a URL or query, which may be billed."""
+        is_remote = self.query is not None or (isinstance(self.data, str) and "://" in self.data)
+        if isinstance(event, Notice) and event.warning:
+            warnings.warn(event.text, stacklevel=2)
+        elif isinstance(event, Notice) and is_remote:
+            print(printable(event.text), file=sys.stderr)

@@ -117,6 +117,7 @@ class _Result:
         probabilities: bool = ...,
         average: int = ...,
         trainer: str | None = ...,
+        query: str | None = ...,
         frame: Literal[False] = ...,
     ) -> list[JsonObject]: ...
 
@@ -129,6 +130,7 @@ class _Result:
         probabilities: bool = ...,
         average: int = ...,
         trainer: str | None = ...,
+        query: str | None = ...,
         frame: bool,
     ) -> "Frame": ...
 
@@ -140,20 +142,22 @@ class _Result:
         probabilities: bool = False,
         average: int = 1,
         trainer: str | None = None,
+        query: str | None = None,
         frame: bool = False,
     ) -> "list[JsonObject] | Frame":
         """Return a row of predictions for each example, as `tpuexp predict` writes them.
 
         Args:
-            data: A path, a data frame or a list of dicts. By default, the run's own data.
+            data: A path or URL, a data frame or a list of dicts. By default, the run's own data.
             split: Which split of the run's own data to use, if `data` is not given.
             probabilities: Whether to add a column with the probability of each class.
             average: For a sweep, how many of the best trials to average.
             trainer: The name of the trainer to predict on, such as `"cpu"`.
+            query: The SQL to run on the database at `data`, or else on the run's own.
             frame: Whether to return a data frame in the data's own types. It is of the same
                 library as `data`, and has its index. For other data it is a pandas frame.
         """
-        request = Request(self.folder, data, split, average, trainer)
+        request = Request(self.folder, data, split, average, trainer, query)
         if frame:
             return request.frame(probabilities=probabilities)
         with request.members(labelled=False) as members:
@@ -167,9 +171,12 @@ class _Result:
         split: str = "validation",
         average: int = 1,
         trainer: str | None = None,
+        query: str | None = None,
     ) -> dict[str, float]:
         """Return the metrics on labelled data. The arguments are those of `predict`."""
-        with Request(self.folder, data, split, average, trainer).members(labelled=True) as members:
+        with Request(self.folder, data, split, average, trainer, query).members(
+            labelled=True
+        ) as members:
             return inference.evaluate(members)
 
     def __repr__(self) -> str:

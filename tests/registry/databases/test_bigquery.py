@@ -6,6 +6,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+from tpuexp import load
+
 from commands import QUICK, prepared, rows_of, tpuexp
 from made_tables import stored_numbers, table
 
@@ -145,7 +147,7 @@ def test_a_stream_that_stays_broken_never_gives_a_short_table(
     assert not list(own_cache.glob("queries-*/*/*"))
 
 
-def test_init_and_predict_take_a_table_or_a_sorted_query(server):
+def test_init_and_predict_take_a_table_or_a_sorted_query(server, capsys):
     assert f"path: bq://{NAME}" in tpuexp("init", f"bq://{NAME}", "--target=sold").succeeded().out
     tpuexp(*TABLE, "problem.inputs=price", *QUICK, "out=run").succeeded()
     tpuexp("predict", "run", f"bq://{NAME}", "-o", "p.csv").succeeded()
@@ -153,5 +155,7 @@ def test_init_and_predict_take_a_table_or_a_sorted_query(server):
     assert sorted(row["order_id"] for row in rows_of("p.csv")) == ids
 
     server.queries[sql := f"{SQL} ORDER BY order_id"] = sales()
-    tpuexp("predict", "run", "bq://my-project", f"problem.query={sql}", "-o", "p.csv").succeeded()
-    assert [row["order_id"] for row in rows_of("p.csv")] == ids
+    predictions = load("run").predict("bq://my-project", query=sql, frame=True)
+    assert list(predictions["order_id"]) == ids
+    assert predictions["sold"].dtype == bool
+    assert "will process" in capsys.readouterr().err

@@ -142,5 +142,8 @@ def test_a_sweep_runs_its_query_once_and_saves_no_password(
     monkeypatch.setenv("PGPASSWORD", password)
     assert tpuexp(*predict).succeeded().out.count("Fetching the rows") == 1
     assert [row["id"] for row in rows_of("p.csv")] == [str(n) for n in range(100, 0, -1)]
+    monkeypatch.delenv("PGPASSWORD")
+    later = [*table(url, "y"), f"{ALL} WHERE id > 20", *QUICK, "hparams.initial_weights=sweep/best"]
+    assert sum(prepared(*later).examples.values()) == 80
     assert password not in ended.out + ended.err
     assert not files_with(password, ".")
