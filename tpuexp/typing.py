@@ -17,7 +17,7 @@ JsonObject: TypeAlias = dict[str, Any]
 """A mapping as JSON or YAML holds it, before its values have been validated."""
 
 Inputs: TypeAlias = dict[str, Tensor]
-"""A batch's values for each input feature, by name."""
+"""A batch's values for each input feature, by name. In a wide table, many may share one tensor."""
 
 
 class Batch(TypedDict):

@@ -66,7 +66,6 @@ class OpenTable:
         if problem.data_rules >= 2:
             overrides = with_media_ids(overrides, profile, problem, self._media)
         self.schema = infer_schema(profile, problem, overrides)
-        self._media_ids = overrides.media_ids
         self._check_media()
         self.features = self._declare_features()
         self._train = TableExamples(profile, self.features, problem, problem.media_root)
@@ -86,7 +85,7 @@ class OpenTable:
             return {"train": self._train.parts(splitter), **others}
 
         remarks = [notice for examples in tables for notice in examples.profile.notices]
-        remarks += [f"The column {n} names files in {self._media.root}." for n in self._media_ids]
+        remarks += self._train.media_remarks()
         if self.schema.ids:
             remarks.append(f"Id, carried to predictions: {', '.join(self.schema.ids)}")
         if unused := [f"{name} ({reason})" for name, reason in self.schema.unused.items()]:
@@ -236,7 +235,7 @@ def open_new_rows(problem: Table, location: str, features: Features, *, labelled
         fingerprint=examples.fingerprint(),
         features=replace(features, id_columns=examples.ids),
         parts=lambda: {"test": examples.parts()},
-        remarks=examples.profile.notices,
+        remarks=[*examples.profile.notices, *examples.media_remarks()],
         warnings=warnings,
     )
 

@@ -63,6 +63,11 @@ class TableExamples:
                     " zone, and are read as UTC. If they are local, add their offset."
                 )
 
+    def media_remarks(self) -> list[str]:
+        """Say where ids are looked up, since another folder may hold files of the same names."""
+        names = [name for name in self.ids if self._types.get(name) in MEDIA_TYPES]
+        return [f"The column {name} names files in {self._media.root}." for name in names]
+
     def fingerprint(self) -> str:
         """Fingerprint the table, and the media files that its sampled rows name."""
         media = hashlib.sha256()

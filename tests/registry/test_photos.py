@@ -107,7 +107,7 @@ def test_an_image_that_is_read_in_strips_has_the_same_pixels(mode, size, resize,
     noise = np.random.default_rng(0).integers(0, 256, (*size, 4), np.uint8)
     image = Image.fromarray(noise.view(np.uint16)[..., 0] if mode == "I;16" else noise)
     content = encoded(image.convert(mode), "PNG")
-    feature = ImageFeature(size=16, resize=resize, keeps_depth=True)
+    feature = ImageFeature(size=16, resize=resize, data_rules=2)
     whole = feature.store(content)
     monkeypatch.setattr(resizing, "_MIN_STRIP_WIDTH", 20)
     monkeypatch.setattr(resizing, "_STRIP_PIXELS", 400)

@@ -32,6 +32,7 @@ Settings = Mapping[str, JsonObject]
 _SHORTCUTS = {
     "store_all": ("store",),
     "parse_raw": ("store", "store_all", "parse"),
+    "parse_all": ("parse", "augment"),
     "encode_all": ("encode",),
     "step_transform": ("parse", "augment", "mix"),
     "scores_of": ("activate",),
@@ -224,6 +225,14 @@ class InputFeature(Feature):
         in new data. Give each way even if its share is 0. Missing values are counted anyway.
         """
         return ()
+
+    @classmethod
+    def parse_all(cls, features: Sequence[Self], stored: Tensor) -> Tensor | None:
+        """Do what `parse` does for many inputs of one shape, which are the second axis of `stored`.
+
+        A type that defines it is faster in a wide table, and is not augmented there.
+        """
+        return None
 
     def parse_raw(self, raw: Tensor) -> Tensor | None:
         """Do what `store` and `parse` do in TensorFlow's ops, for a SavedModel.

@@ -33,7 +33,8 @@ class Augmenter:
 
     def augment(self, inputs: Inputs) -> Inputs:
         seeds = zip(self.features, self._seeds(0), self._seeds(self.host_rows.start), strict=False)
-        return {name: self._augment_one(name, inputs, seed, own) for name, seed, own in seeds}
+        alone = ((name, seed, own) for name, seed, own in seeds if name in inputs)  # in no stack
+        return inputs | {n: self._augment_one(n, inputs, seed, own) for n, seed, own in alone}
 
     def mix(self, batch: Batch) -> Batch:
         """Apply mixup or cutmix, which blend each example with the one before it."""
@@ -81,9 +82,10 @@ def apply_view(
     view: View, inputs: Inputs, ids: tf.Tensor, features: Mapping[str, InputFeature]
 ) -> Inputs:
     """Return a fixed view of the inputs. Its randomness comes from each example's id."""
-    viewed = {}
+    viewed = dict(inputs)
     for position, (name, feature) in enumerate(features.items()):
-        values = inputs[name]
+        if (values := inputs.get(name)) is None:  # it is in a stack
+            continue
         keys = tf.strings.to_hash_bucket_fast(ids, 2**31) + (position << 31)
         if isinstance(values, dict):
             values = values | {"drawn": _draw_view(view, keys, feature)}

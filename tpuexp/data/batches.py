@@ -25,6 +25,7 @@ from tpuexp.data.shards import (
     rows_of,
     values_per_example,
 )
+from tpuexp.data.stacks import stacks_of
 from tpuexp.data.views import View
 from tpuexp.typing import Batch, Inputs
 
@@ -49,8 +50,16 @@ class _Parser:
     def inputs(self, records: tf.Tensor) -> tuple[tf.Tensor, Inputs]:
         """Return the ids and the inputs."""
         features, resized = self.split.features.inputs, self.features
-        stored, inputs = tf.io.parse_example(records, _schema(features)), Inputs()
+        stored, inputs = _stored_values(records, features), Inputs()
+        for key, names in stacks_of(features).items():
+            alike = [features[name] for name in names]
+            values = alike[0].parse_all(
+                alike, tf.stack([stored.pop(record_key(n)) for n in names], 1)
+            )
+            inputs[key] = tf.ensure_shape(values, [records.shape[0], len(names), *alike[0].shape])
         for name, feature in features.items():
+            if record_key(name) not in stored:  # it is in a stack
+                continue
             transform = feature.step_transform() if self.in_step else None
             values = (transform or feature).parse(stored[record_key(name)])
             values = tf.ensure_shape(values, [records.shape[0], *feature.shape])
@@ -65,8 +74,7 @@ class _Parser:
         """Return the records' ids, and a batch of the inputs with any labels the split has."""
         outputs = self.split.features.outputs if self.split.labelled else {}
         incomplete = self.split.missing_labels if self.split.labelled else {}
-        flags = {missing_key(name): tf.io.FixedLenFeature([], tf.int64, 0) for name in incomplete}
-        stored = tf.io.parse_example(records, flags | _schema(outputs))
+        stored = _stored_values(records, outputs, flags=list(map(missing_key, incomplete)))
         batch = Batch(inputs=inputs)
         for name, feature in outputs.items():
             target = feature.parse(stored[record_key(name)])
@@ -77,10 +85,28 @@ class _Parser:
         return stored[ID_KEY], batch
 
 
-def _schema(features: Mapping[str, Feature]) -> dict[str, tf.io.FixedLenFeature]:
-    dtypes = {ID_KEY: tf.string}
-    dtypes |= {record_key(name): tf.as_dtype(f.stored_as) for name, f in features.items()}
-    return {key: tf.io.FixedLenFeature([], dtype) for key, dtype in dtypes.items()}
+def _stored_values(
+    records: tf.Tensor, features: Mapping[str, Feature], flags: Sequence[str] = ()
+) -> dict[str, tf.Tensor]:
+    """Return the ids, the features' values and the flags, by their keys. An absent flag is 0.
+
+    `tf.io.parse_example` would add several ops for each key, which is slow in a wide table.
+    """
+    dtypes = {ID_KEY: "string"} | {record_key(name): f.stored_as for name, f in features.items()}
+    required = {dtype: tf.constant([], dtype) for dtype in sorted(set(dtypes.values()))}
+    defaults = {key: required[dtype] for key, dtype in dtypes.items()}
+    defaults |= dict.fromkeys(flags, tf.zeros((), tf.int64))
+    none = tf.constant([], tf.string)
+    parsed = tf.raw_ops.ParseExampleV2(
+        serialized=records,
+        dense_keys=list(defaults),
+        dense_defaults=list(defaults.values()),
+        dense_shapes=[()] * len(defaults),
+        **dict.fromkeys(("names", "sparse_keys", "ragged_keys"), none),
+        **dict.fromkeys(("sparse_types", "ragged_value_types", "ragged_split_types"), ()),
+        num_sparse=0,
+    )
+    return dict(zip(defaults, parsed.dense_values, strict=True))
 
 
 @dataclass(frozen=True)

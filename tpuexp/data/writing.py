@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, wait
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -88,7 +88,7 @@ class _PartWriter:
             name = f"{self.name}-{len(written.shards):05d}"
             written.add(_write_shard(self._entry, self._features, split, name, table), features)
         files = [file for shard in written.shards for file in (shard["file"], shard["inputs"])]
-        self._entry.write_receipt(self.name, files, asdict(written))
+        self._entry.write_receipt(self.name, files, vars(written))
 
     def receipt(self) -> _Written | None:
         content = self._entry.read_receipt(self.name)

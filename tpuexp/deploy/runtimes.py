@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpuexp.catalog.feature import Features, Stored
+from tpuexp.network.joins import in_model_order
 from tpuexp.network.saved import load_model, split_model
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.engines.tf_convolutions import constant_kernels, convolution_kernels
@@ -54,10 +55,10 @@ class RunRuntime(Runtime):
         model = run.experiment().model
         self.full_model = load_model(run.model_file, model, self.features, float32=True)
         parts = split_model(self.full_model, self.features)
-        self._model = parts.generation_model or parts.train_model
+        self._model, self._joins = parts.generation_model or parts.train_model, parts.joins
 
     def scoring(self, parsed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = [parsed[name] for name in self.features.inputs]
+        inputs = in_model_order(dict(parsed), self.features, self._joins)
         with constant_kernels(self._model):
             return dict(self._model(inputs, training=False))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,8 @@ class LayerCall:
     operation: keras.Operation
     inputs: list[Tensor]
     outputs: list[Tensor]
+    arguments: Sequence[object] = ()
+    """Its positional arguments, which include any constants."""
 
     @property
     def kind(self) -> str:
@@ -62,7 +64,7 @@ def replay(
             used = [tensors[id(tensor)] for tensor in node.input_tensors]
             operation = swap(node, used)
             result = operation(*args, **kwargs)
-            calls.append(LayerCall(operation, used, keras.tree.flatten(result)))
+            calls.append(LayerCall(operation, used, keras.tree.flatten(result), args))
         tensors.update(zip(map(id, node.outputs), keras.tree.flatten(result), strict=True))
     outputs = [tensors[id(tensor)] for tensor in graph.outputs]
     return outputs[0] if len(outputs) == 1 else outputs

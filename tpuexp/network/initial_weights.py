@@ -135,6 +135,11 @@ class _Growth:
         pairs = zip(old.inputs, new.inputs, strict=True)
         wider = [(before, after) for before, after in pairs if before.shape != after.shape]
         output = new.outputs[0]
+        if new.kind == "Take" and not wider and old.outputs[0].shape != output.shape:
+            # `one_hot_all` repeats each column's id, and a new value adds one more repeat.
+            before, after = (np.asarray(call.arguments[1]) for call in (old, new))
+            moved = after.searchsorted(before) - before.searchsorted(before)
+            self._columns[id(output)] = np.arange(len(before)) + moved
         if not wider:
             return
         if new.kind == "Concatenate" and new.operation.axis in (-1, len(output.shape) - 1):

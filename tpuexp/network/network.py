@@ -4,8 +4,8 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import keras
@@ -20,6 +20,7 @@ from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import notify
 from tpuexp.network.blocks import LayerCall, block_starts, make_model, replay
 from tpuexp.network.building import apply_dtype_policy, building_layers
+from tpuexp.network.joins import Join, find_joins
 from tpuexp.network.narrowing import with_widths
 from tpuexp.typing import Tensor
 
@@ -46,6 +47,8 @@ class NetworkParts:
     """From the inputs, followed by the targets for teacher forcing, to the scores for the loss."""
     generation_model: keras.Model | None = None
     """From the inputs alone to the scores for prediction, if any output is generated."""
+    joins: Mapping[Join, Sequence[int]] = field(default_factory=dict)
+    """The columns that both models take as one tensor, before the other inputs, with its shape."""
 
 
 class Network:
@@ -68,8 +71,8 @@ class Network:
         self.frozen = {
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
         }
-        starts = list({**graph.inputs, **graph.cuts}.values())
-        parts = make_parts(starts, scores, features, graph.dropout)
+        starts = {**graph.inputs, **graph.cuts}
+        parts = make_parts(self.full_model, starts, scores, features, graph.dropout)
         self.blocks = graph.blocks
         if spec.unfreeze != "all" and not graph.blocks:
             name = spec.model.name
@@ -78,7 +81,7 @@ class Network:
         self.train_model = keras.models.clone_model(
             parts.train_model, clone_function=lambda layer: self._dropouts.get(layer, layer)
         )
-        self.parts = NetworkParts(self.frozen, self.train_model, parts.generation_model)
+        self.parts = replace(parts, frozen=self.frozen, train_model=self.train_model)
 
     def inference_model(self, flips: Flips) -> keras.Model:
         """Return the full model, with its scores averaged over these flips of its images."""
@@ -181,19 +184,24 @@ def _with_activations(
 
 
 def make_parts(
-    inputs: list[Tensor],
+    full_model: keras.Model,
+    starts: dict[str, Tensor],
     scores: dict[str, Tensor],
     features: Features,
     dropout: Callable[[Tensor], Tensor],
 ) -> NetworkParts:
-    """Return the models from `inputs` to raw scores, with teacher forcing for generated outputs."""
+    """Return the models from `starts` to raw scores, with teacher forcing for generated outputs."""
+    joins = find_joins(full_model, starts, features)
+    joined = {name for names in joins for name in names}
+    inputs = [*joins.values(), *(tensor for name, tensor in starts.items() if name not in joined)]
     targets, loss_scores = [], dict(scores)
     for name, feature in features.outputs.items():
         if isinstance(feature, GeneratedFeature):
             targets.append(keras.Input(feature.shape, dtype=feature.dtype))
             loss_scores[name] = feature.taught(scores[name], targets[-1], dropout)
     generation_model = make_model(inputs, scores) if targets else None
-    return NetworkParts({}, make_model([*inputs, *targets], loss_scores), generation_model)
+    shapes = {names: tensor.shape[1:] for names, tensor in joins.items()}
+    return NetworkParts({}, make_model([*inputs, *targets], loss_scores), generation_model, shapes)
 
 
 def custom_layers(model: Model, features: Features) -> dict[str, type]:

@@ -48,9 +48,9 @@ def load_model(
 def split_model(full_model: keras.Model, features: Features) -> NetworkParts:
     """Recover the models that give raw scores from a loaded model."""
     layers = {layer.name: layer for layer in full_model.layers}
-    inputs = [layers[input_layer_name(i, name)].output for i, name in enumerate(features.inputs)]
+    inputs = {n: layers[input_layer_name(i, n)].output for i, n in enumerate(features.inputs)}
     scores = {name: layers[scores_layer_name(i)].input for i, name in enumerate(features.outputs)}
-    return make_parts(inputs, scores, features, dropout=lambda tensor: tensor)
+    return make_parts(full_model, inputs, scores, features, dropout=lambda tensor: tensor)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.core.events import Task, notify
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.shards import Prepared
+from tpuexp.data.stacks import unstacked
 from tpuexp.evaluation.scoring import compute_metrics, drop_padding
 from tpuexp.network.network import NetworkSpec, fitted_model
 from tpuexp.network.saved import load_model
@@ -132,8 +133,10 @@ class _TrainingData:
             rows = np.arange(len(batch.ids))  # without the padding
             for has_label in batch.tensors.get("known", {}).values():
                 rows = rows[np.asarray(has_label)[rows] > 0]
+            arrays = {key: np.asarray(v)[rows] for key, v in batch.tensors["inputs"].items()}
+            by_name = unstacked(arrays, self.features.inputs, lambda stack: stack.swapaxes(0, 1))
             for name, parts in columns.items():
-                parts.append(np.asarray(batch.tensors["inputs"][name])[rows])
+                parts.append(by_name[name])
             for name, parts in labels.items():
                 parts.append(np.asarray(batch.tensors["targets"][name])[rows])
         inputs = {name: np.concatenate(parts) for name, parts in columns.items()}

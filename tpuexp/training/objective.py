@@ -9,6 +9,7 @@ from keras import ops
 
 from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.network.joins import in_model_order
 from tpuexp.network.network import NetworkParts
 from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.typing import Array, Batch, Inputs, Tensor
@@ -44,11 +45,8 @@ class Objective:
 
     def apply_frozen(self, inputs: Inputs) -> list[Tensor]:
         """Pass the inputs through their frozen parts, to get the inputs of the part that trains."""
-        frozen = self.parts.frozen
-        return [
-            frozen[name](inputs[name], training=False) if name in frozen else inputs[name]
-            for name in self.features.inputs
-        ]
+        frozen = {n: part(inputs[n], training=False) for n, part in self.parts.frozen.items()}
+        return in_model_order(inputs | frozen, self.features, self.parts.joins)
 
     def training_loss(
         self, batch: Batch, inputs: list[Tensor], smoothing: Tensor, shares: int

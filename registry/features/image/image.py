@@ -37,7 +37,7 @@ class Image(InputFeature):
     stored_as = "string"
     is_picture = True
     raw_type = "file"
-    fitted_keys = ("keeps_depth",)
+    fitted_keys = ("data_rules",)
     augment = staticmethod(augmentation.augment)
     mix = staticmethod(augmentation.mix)
 
@@ -46,21 +46,25 @@ class Image(InputFeature):
     resize: Resize = "crop"
     levels: Annotated[list[float], Len(2, 2)] | None = None
     """The values of black and white in images of more than 8 bits. By default they are fitted."""
-    keeps_depth: bool = False
-    """Whether such images share one scale. If not, each is reduced to 8 bits by itself."""
+    data_rules: int = 1
+    """The problem's `data_rules`. Under 1, each such image is reduced to 8 bits by itself."""
 
     def __post_init__(self) -> None:
         if self.levels and not -math.inf < self.levels[0] < self.levels[1] < math.inf:
             raise ConfigError(f"An image's levels are black and a higher white, not {self.levels}.")
 
     def _under_data_rules(self, rules: int) -> Self:
-        return replace(self, keeps_depth=rules >= 2 or bool(self.levels))
+        return replace(self, data_rules=rules)
+
+    @property
+    def _keeps_depth(self) -> bool:
+        return self.data_rules >= 2 or bool(self.levels)
 
     def to_config(self) -> JsonObject:
         """Leave out what version 0.1 lacked, so that the digest of its runs stays the same."""
         config = super().to_config()
-        if not self.keeps_depth:
-            del config["levels"], config["keeps_depth"]
+        if not self._keeps_depth:
+            del config["levels"], config["data_rules"]
         return config
 
     @property
@@ -80,7 +84,7 @@ class Image(InputFeature):
         if value is None:
             return b"\x80" * math.prod(self.shape)
         return store_photo(
-            value, self.size, self.channels, self.resize, keeps_depth=self.keeps_depth
+            value, self.size, self.channels, self.resize, keeps_depth=self._keeps_depth
         )
 
     def summarize(self, stored: pa.Array) -> _Summary:
@@ -101,6 +105,11 @@ class Image(InputFeature):
         from .mismatches import photo_mismatches
 
         return photo_mismatches(values, self.size, self.channels, self.levels)
+
+    def extend(self, earlier: Self, summary: _Summary) -> Self:
+        """If the earlier run saw only 8-bit images, it has no levels to keep."""
+        kept = replace(self, levels=self.levels or earlier.levels)
+        return kept.fit(summary) if earlier._keeps_depth else kept
 
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return tf.cast(self._decode(stored), tf.float32)

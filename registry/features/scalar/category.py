@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -44,6 +45,7 @@ from ..vocabulary import (
     positions_of,
     unknown_counts,
 )
+from .wide import MANY_COLUMNS, look_up_all, one_hot_all
 
 if TYPE_CHECKING:
     from tpuexp.config.hparams import HParams
@@ -130,6 +132,10 @@ class CategoryInput(_Categorical, InputFeature):
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return look_up(stored, positions_of(self.values, first=1), default=0)
 
+    @classmethod
+    def parse_all(cls, features: Sequence[Self], stored: tf.Tensor) -> tf.Tensor:
+        return look_up_all(stored, [positions_of(f.values, first=1) for f in features])
+
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         return self.parse(raw)
 
@@ -139,12 +145,28 @@ class CategoryInput(_Categorical, InputFeature):
             'A missing value is looked up as "".'
         )
 
-    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+    @property
+    def _is_embedded(self) -> bool:
         has_many_values = self.first_id_count > 2 * _FEW_VALUES
-        if self.encoder == "embedding" or (self.encoder == "auto" and has_many_values):
+        return self.encoder == "embedding" or (self.encoder == "auto" and has_many_values)
+
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+        if self._is_embedded:
             return layers.Embedding(self.id_count, self.width)(value)
         # An unseen value is all zeros, which no untrained weight can turn into noise.
         return ops.one_hot(value - 1, max(len(self.values), 1), dtype="float32")
+
+    @classmethod
+    def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
+        """Many one-hot columns in a row share their ops, and give the same vector."""
+        vectors = []
+        for is_embedded, group in groupby(values, lambda pair: pair[0]._is_embedded):
+            features, ids = zip(*group, strict=True)
+            if is_embedded or len(ids) < MANY_COLUMNS:
+                vectors += [f.encode(own, graph) for f, own in zip(features, ids, strict=True)]
+            else:
+                vectors.append(one_hot_all(ids, [max(len(f.values), 1) for f in features]))
+        return vectors
 
 
 @register("category")
@@ -320,10 +342,20 @@ class BinaryInput(_Categorical, InputFeature):
         known = binary_positions(*self.values) if len(self.values) == 2 else self.values
         yield unseen_values(values, known)
 
-    def parse(self, stored: tf.Tensor) -> tf.Tensor:
+    @property
+    def _signs(self) -> dict[str, int]:
         positions = binary_positions(*self.values[:2]) if len(self.values) >= 2 else {}
-        signs = {value: 2 * position - 1 for value, position in positions.items()}
-        sign = tf.cast(look_up(stored, signs, default=0), tf.float32)[:, None]
+        return {value: 2 * position - 1 for value, position in positions.items()}
+
+    @classmethod
+    def parse_all(cls, features: Sequence[Self], stored: tf.Tensor) -> tf.Tensor:
+        if features[0].values[2:]:
+            columns = zip(features, tf.unstack(stored, axis=1), strict=True)
+            return tf.stack([feature.parse(column) for feature, column in columns], axis=1)
+        return tf.cast(look_up_all(stored, [f._signs for f in features]), tf.float32)[..., None]
+
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
+        sign = tf.cast(look_up(stored, self._signs, default=0), tf.float32)[:, None]
         if not (added := self.values[2:]):
             return sign
         return tf.concat(
@@ -339,6 +371,11 @@ class BinaryInput(_Categorical, InputFeature):
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
         return value
+
+    @classmethod
+    def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
+        signs = [value for _, value in values]
+        return signs if len(signs) < MANY_COLUMNS else [layers.Concatenate()(signs)]
 
 
 @register("binary")

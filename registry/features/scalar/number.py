@@ -101,6 +101,12 @@ class NumberInput(InputFeature):
     def parse(self, stored: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.io.decode_raw(stored, tf.float64) @ self._scaling, tf.float32)
 
+    @classmethod
+    def parse_all(cls, features: Sequence[Self], stored: tf.Tensor) -> tf.Tensor:
+        pairs = tf.io.decode_raw(stored, tf.float64)
+        scalings = np.array([feature._scaling for feature in features])
+        return tf.cast(tf.einsum("bci,cio->bco", pairs, scalings), tf.float32)
+
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         is_known = tf.math.is_finite(raw)
         pairs = tf.stack([tf.where(is_known, raw, 0), tf.cast(is_known, tf.float64)], axis=1)

@@ -37,7 +37,10 @@ class Conventions:
         """Detect them from the columns whose type is `number` or `date`."""
         numbers = (block.text(name) for name, kind in types.items() if kind == "number")
         dates = (block.text(name) for name, kind in types.items() if kind == "date")
-        return cls(_agreed(numbers, _decimals_in), _agreed(dates, _orders_in))
+        # In one array, since Arrow compiles a pattern anew for each, which takes a millisecond.
+        texts = [pc.unique(cells) for cells in numbers if cells.type == pa.string()]
+        all_numbers = pc.unique(pa.chunked_array(texts, pa.string()))
+        return cls(_only(_decimals_in(all_numbers)), _agreed(dates, _orders_in))
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,8 @@ class ColumnSample:
         return float(test(self._numeric_cells).true_count / max(len(self._numeric_cells), 1))
 
     def media_type(self) -> str | None:
+        if self._is_text and self._profile.stats[self.name].non_numbers == {}:
+            return None  # which spares a wide table of numbers the patterns
         for medium in MEDIA:
             if self._is_text:
                 suffixes = "|".join(suffix[1:] for suffix in medium.suffixes)
@@ -218,9 +220,10 @@ class ColumnSample:
 
     def _infer_numeric(self, is_output: bool) -> Inferred:
         cells = self._numeric_cells
+        if pc.match_substring_regex(cells, r"^-?\d+([.,]0+)?$").false_count:
+            return of_type("number")
         distinct = len({canonical(cell) for cell in pc.unique(cells).to_pylist()})
-        is_whole = pc.match_substring_regex(cells, r"^-?\d+([.,]0+)?$").false_count == 0
-        if is_whole and 2 * distinct <= len(cells):
+        if 2 * distinct <= len(cells):
             if self.has_id_name or self._share(r"^0\d+$") > 0.01:
                 return of_type("category")  # the number of a shop, or a postcode
             if is_output and self._values is not None and 1 < distinct <= _MAX_INTEGER_CLASSES:
