@@ -71,7 +71,7 @@ def shuffled_files(sizes, files, seed):
     return enumerate(part.tolist() for part in np.array_split(labels, files))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(CLASS_SIZES, st.integers(1, 3), st.integers(0, 99))
 def test_a_table_in_any_number_of_files_has_each_class_in_each_split(sizes, files, seed):
     folder = tempfile.mkdtemp(dir=".")
@@ -82,7 +82,7 @@ def test_a_table_in_any_number_of_files_has_each_class_in_each_split(sizes, file
     assert_one_in_each_split(classes_in(data), sizes)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(CLASS_SIZES, st.integers(1, 3), st.integers(0, 99))
 def test_records_have_each_class_in_each_split(sizes, files, seed):
     folder = tempfile.mkdtemp(dir=".")

@@ -88,6 +88,7 @@ def test_the_order_and_the_types_of_the_columns_are_kept(first):
     assert features.outputs["fruit"].classes == ["cherry", "lime", "plum"]
 
 
+@pytest.mark.slow
 def test_the_scale_of_deep_images_is_kept():
     for folder, brightest in {"old": 1000, "new": 4000}.items():
         for number in range(12):

@@ -1,7 +1,6 @@
 """Reads data with an earlier run's features, so that its weights keep their meaning."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 from tpuexp.catalog.feature import Feature, Features, InputFeature
 from tpuexp.catalog.problem import Problem, Source
@@ -33,13 +32,13 @@ def continued(source: Source, problem: Problem, earlier: Features) -> ContinuedS
     warnings = list(source.warnings)
     if extra := [name for name in declared.inputs if name not in earlier.inputs]:
         warnings.append(f"Left out, since the run in {KEY} has no such input: {some(extra)}")
-    changes = {
-        "features": replace(features, notes=declared.notes),
-        "fingerprint": f"{source.fingerprint} {digest_of(earlier.to_config(with_network=False))}",
-        "warnings": warnings,
-    }
-    values: dict[str, Any] = {field.name: getattr(source, field.name) for field in fields(Source)}
-    return ContinuedSource(**values | changes, earlier=earlier)
+    kept = replace(
+        source,
+        features=replace(features, notes=declared.notes),
+        fingerprint=f"{source.fingerprint} {digest_of(earlier.to_config(with_network=False))}",
+        warnings=warnings,
+    )
+    return ContinuedSource(**vars(kept), earlier=earlier)
 
 
 def report_additions(features: Features, earlier: Features) -> None:

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from tpuexp.catalog.feature import Features, features_from_config
@@ -10,6 +11,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.runs.folder import read_json
+from tpuexp.runs.identity import file_behind
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
@@ -28,7 +30,13 @@ class EarlierModel:
 
 
 def earlier_model(initial_weights: str) -> EarlierModel:
-    path = Path(initial_weights)
+    """Open it only once: each trial of a sweep asks, and opening checks the whole model file."""
+    file = file_behind(initial_weights)
+    return _open(Path(initial_weights), file.stat().st_ctime_ns if file else None)
+
+
+@lru_cache(maxsize=8)
+def _open(path: Path, changed_at: int | None) -> EarlierModel:
     if path.is_dir():
         try:
             run = open_run(path)

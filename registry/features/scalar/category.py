@@ -177,7 +177,7 @@ class Category(_Categorical, OutputFeature):
         ("accuracy", "top5_accuracy", "macro_f1", "precision", "recall"), "maximize"
     )
     default_loss = "cross_entropy"
-    fitted_keys = ("classes", "names", "counts", "is_closed")
+    fitted_keys: ClassVar[tuple[str, ...]] = ("classes", "names", "counts", "is_closed")
 
     classes: list[str] | list[int] = field(default_factory=list)
     """The classes as the data and the predictions write them. By default, the training split's."""
