@@ -144,7 +144,8 @@ def _interruptibly(fetch: Callable[[], None], spool: Spool) -> None:
 
     def run() -> None:
         try:
-            result.set_result(fetch())
+            fetch()
+            result.set_result(None)
         except BaseException as error:
             result.set_exception(error)
 
