@@ -155,7 +155,12 @@ def _encode_rows(table: pa.Table) -> bytes:
     for key, column in zip(table.column_names, table.columns, strict=True):
         if column.null_count < len(column):
             list_number, payload = _payload(column.combine_chunks())
-            starts = _map_lengths(payload, partial(_entry_start, key.encode(), list_number))
+            start, lengths = (
+                partial(_entry_start, key.encode(), list_number),
+                pc.binary_length(payload),
+            )
+            is_even = not lengths.null_count and np.ptp(lengths.to_numpy()) == 0  # as numbers are
+            starts = start(lengths[0].as_py()) if is_even else _map_distinct(lengths, start)
             fields += [starts, payload]
     entries = _concatenate(*fields)
     records = _concatenate(_map_lengths(entries, partial(_field_start, 1)), entries)
@@ -185,7 +190,7 @@ def _map_lengths(column: pa.Array, function: Callable[[int], bytes]) -> pa.Array
     return _map_distinct(pc.binary_length(column), function)
 
 
-def _concatenate(*columns: pa.Array) -> pa.Array:
+def _concatenate(*columns: pa.Array | bytes) -> pa.Array:
     return pc.binary_join_element_wise(*columns, b"", null_handling="replace")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from annotated_types import Ge, Gt, Interval
 
 from tpuexp import Graph, InputFeature, Mismatch, OutputFeature, UnusableValue, register
-from tpuexp.typing import Array, Tensor
+from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import keras, layers, ops, pa, tf
 from .. import statistics as stats
@@ -53,6 +53,10 @@ class NumberInput(InputFeature):
     count: int = 0
     blanks: int = 0
     """The number of missing training values. The name is part of the data digest."""
+
+    def to_config(self) -> JsonObject:
+        """`asdict` copies a list one number at a time, which takes seconds in a wide table."""
+        return InputFeature.to_config(replace(self, edges=[])) | {"edges": list(self.edges)}
 
     def describe(self) -> str:
         span = f"{self.edges[0]:,.7g} to {self.edges[-1]:,.7g}" if self.edges else "no values"
