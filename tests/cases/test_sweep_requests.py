@@ -42,6 +42,7 @@ def data():
 )
 def test_several_lists_of_columns_are_a_trial_each(data, argument, values):
     (plan,) = planned(*data, argument)
+    assert plan.space.keys == [argument.partition("=")[0].removeprefix("search.space.")]
     assert [list(point.values()) for point in plan.space.points()] == [[v] for v in values]
 
 
