@@ -64,6 +64,13 @@ def test_another_file_that_is_cut_short_is_called_damaged(run, name):
 
 
 @pytest.mark.slow
+def test_a_damaged_export_is_not_served(run):
+    tpuexp("export", "run", "--format", "savedmodel", "-o", "model").succeeded()
+    cut_short("model/saved_model.pb")
+    tpuexp("serve", "model", "--port", "0").refused("damaged", "export the run again")
+
+
+@pytest.mark.slow
 def test_a_sweep_copies_its_damaged_best_model_again_or_says_that_it_cannot(worker_thread):
     sweep = *QUICK, "hparams.learning_rate=0.001,0.01", "-m", "out=sweep"
     tpuexp(*sweep).succeeded()

@@ -99,9 +99,9 @@ def test_a_mistake_leaves_no_copy_of_the_frame():
 def test_a_pandas_frame_keeps_its_ids_when_they_are_its_index(csv_run):
     import pandas as pd
 
-    new = pd.DataFrame({"id": [7, 3, 5], "x": [0.1, 3, 5.9], "note": [1, "n/a", 2.5]})
+    new = pd.DataFrame({"id": [7, 8, 9], "x": [0.1, 3, 5.9], "note": [1, "n/a", 2.5]})
     assert [row.get("id") for row in csv_run.predict(new[["id", "x"]].set_index("id"))] == list(
-        "735"
+        "789"
     )
     new = new.assign(
         band=pd.cut(new["x"], 2), month=pd.period_range("2024-01", periods=3, freq="M")
@@ -109,7 +109,7 @@ def test_a_pandas_frame_keeps_its_ids_when_they_are_its_index(csv_run):
     for data in (new.set_index("id"), new.set_axis([9, 9, 2])):
         frame = csv_run.predict(data, frame=True, probabilities=True)
         pd.testing.assert_index_equal(frame.index, data.index)
-        assert list(frame.reset_index()["id"]) == [7, 3, 5]
+        assert list(frame.reset_index()["id"]) == [7, 8, 9]
         assert [frame[name].dtype.kind for name in ("stars", "paid", "price")] == list("ibf")
     assert isinstance(csv_run.predict(split="validation", frame=True), pd.DataFrame)
 

@@ -12,7 +12,7 @@ import numpy as np
 from tpuexp.catalog.feature import Features, InputFeature, Mismatch
 from tpuexp.catalog.problem import Example, Rows
 from tpuexp.core.events import notify
-from tpuexp.typing import JsonObject
+from tpuexp.typing import Array, JsonObject
 
 _MIN_ROWS, _MAX_ROWS, _MAX_VALUES = 100, 500, 100_000
 _ROWS_TO_TELL = 10
@@ -77,7 +77,7 @@ class InputSampler:
             ]
 
 
-def _take(column: Any, rows: Sequence[int]) -> list[object]:
+def _take(column: Any, rows: Array) -> list[object]:
     if hasattr(column, "to_pylist"):
         return list(column.take(rows).to_pylist())
     return [column[row] for row in rows]
