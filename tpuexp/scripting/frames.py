@@ -84,8 +84,7 @@ def _columns(data: Frame, ids: Sequence[str]) -> Iterator[tuple[object, Any]]:
         yield from _index_levels(data, ids)
     elif _is_from("polars", data):
         for series in data.lazy().collect().iter_columns():
-            is_object = series.dtype == sys.modules["polars"].Object
-            yield series.name, series.to_list() if is_object else series.to_arrow()
+            yield series.name, _polars_values(series)
     elif isinstance(data, list):  # pyarrow would take its columns from the first row alone
         for name in dict.fromkeys(name for row in data for name in row):
             yield name, [row.get(name) for row in data]
@@ -94,6 +93,13 @@ def _columns(data: Frame, ids: Sequence[str]) -> Iterator[tuple[object, Any]]:
     else:
         table = pa.table(data)
         yield from zip(table.column_names, table.columns, strict=True)
+
+
+def _polars_values(series: Any) -> pa.Array | list[object]:
+    if series.dtype != sys.modules["polars"].Object:
+        with suppress(pa.ArrowInvalid):  # Arrow lacks a few of its types, such as Int128
+            return series.to_arrow()
+    return list(series.to_list())
 
 
 def _index_levels(data: Frame, ids: Sequence[str]) -> Iterator[tuple[object, Any]]:
