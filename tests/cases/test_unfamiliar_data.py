@@ -124,3 +124,22 @@ def test_photos_of_another_size_or_depth_get_a_notice():
     assert "under 8 pixels" in warnings_of("run", "small")["image"]
     save("deep/0.png", Image.fromarray(np.full((20, 20), 900, np.uint16)), "PNG")
     assert "more than 8 bits" in warnings_of("run", "deep")["image"]
+
+
+@pytest.mark.slow
+def test_a_plugins_type_names_its_own_mismatches(scratch_registry):
+    from tpuexp import Mismatch, feature_type, register
+
+    @register("count")
+    class Count(feature_type("input", "number")):
+        def mismatches(self, values):
+            yield Mismatch("are fractions", np.mean([value % 1 > 0 for value in values]))
+
+    def counts(name, step):
+        return save_table(name, [{"visits": n % 9 * step, "y": n / 7} for n in range(40)])
+
+    data = *table(counts("rows.csv", 1), "y"), "problem.features.visits.type=count"
+    tpuexp(*data, *UNTRAINED, "out=run").succeeded()
+    assert (
+        "are fractions. In training, none" in warnings_of("run", counts("new.csv", 0.9))["visits"]
+    )
