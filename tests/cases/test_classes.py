@@ -164,6 +164,7 @@ def test_a_third_class_in_place_of_either_makes_no_binary_metric_better(seed, co
         assert found.result()[name] <= true.result()[name] + 1e-12, name
 
 
+@pytest.mark.slow
 def test_unseen_classes_count_against_a_run_in_validation_test_and_evaluate():
     known = list("abc") * 8
     arguments = labelled("t.csv", known * 2)

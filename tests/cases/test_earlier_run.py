@@ -1,6 +1,7 @@
 """Starting from an earlier run, with `hparams.initial_weights`."""
 
 import json
+import os
 import shlex
 import shutil
 import tarfile
@@ -105,6 +106,7 @@ def test_the_same_data_is_not_prepared_again(first):
     assert data.key == json.loads((first / "manifest.json").read_text())["data"]["key"]
 
 
+@pytest.mark.slow
 def test_a_mismatch_is_named(first):
     data, start = colours("t.csv", red=9, green=9, blue=9), f"hparams.initial_weights={first}"
     tpuexp(*data, start, "problem.ignore=[size]").refused("needs the input size")
@@ -186,10 +188,13 @@ def test_photos_of_a_new_class_go_through_stages_and_then_a_sweep(worker_thread)
 
 
 @pytest.mark.slow
+@pytest.mark.forks
 def test_jax_starts_from_a_run_of_tensorflow(first):
     data = colours("february.csv", amber=10, red=30, green=80, blue=50)
     arguments = *data, "model=linear", *STILL, f"hparams.initial_weights={first}", "trainer=jax"
-    in_a_process(*arguments, "out=run").succeeded()
+    from forks import ON_JAX
+
+    in_a_process(*arguments, "out=run", env=os.environ | ON_JAX).succeeded()
     assert_same_predictions(first, "run", first.parent / "january.csv", tolerance=0.04)
 
 
