@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from commands import losses_of, tpuexp
+from commands import result_of, tpuexp
 from made_tables import save_table, table
 
 
@@ -37,7 +37,7 @@ def test_a_capped_run_trains_as_one_with_that_size_and_keeps_its_command(small):
     scaled = *small, "hparams.reference_batch_size=20"
     tpuexp(*scaled, "hparams.batch_size=40", "out=exact").succeeded()
     tpuexp(*scaled, "hparams.batch_size=20000", "out=capped").succeeded()
-    assert losses_of("capped") == losses_of("exact")
+    assert result_of("capped")["metrics"] == result_of("exact")["metrics"]
     assert "capped at 40" in Path("capped/train.log").read_text()
     assert yaml.safe_load(Path("capped/config.yaml").read_text())["hparams"]["batch_size"] == 20000
     again = tpuexp(*scaled, "hparams.batch_size=20000", "out=capped").succeeded()

@@ -60,7 +60,7 @@ def select_low_bytes(image: ImageFile.ImageFile) -> None:
 
 
 def is_opaque(image: Image.Image) -> bool:
-    return image.mode != "RGBA" or image.getextrema()[3] == _OPAQUE
+    return image.mode != "RGBA" or image.getextrema()[-1] == _OPAQUE
 
 
 def own_white(image: Image.Image, highest: float) -> float:
@@ -82,7 +82,8 @@ def store_deep(
             if low_bytes is None:
                 return np.asarray(image.crop(box))
             low = low_bytes.crop(box).getchannel(low_bytes.info["low_bytes"][number])
-            return np.asarray(image.crop(box).getchannel(number), np.uint16) << 8 | np.asarray(low)
+            high = np.asarray(image.crop(box).getchannel(number), np.uint16)
+            return np.asarray(high << 8 | np.asarray(low))
 
         return _Channel(values)
 

@@ -93,8 +93,8 @@ class Image(InputFeature):
         return *depth.extremes_of(deep), len(stored) - len(deep)
 
     def merge(self, summary: _Summary, other: _Summary) -> _Summary:
-        lows, highs = (stats.merge_sketches(summary[at], other[at]) for at in (0, 1))
-        return lows, highs, summary[2] + other[2]
+        lows = stats.merge_sketches(summary[0], other[0])
+        return lows, stats.merge_sketches(summary[1], other[1]), summary[2] + other[2]
 
     def fit(self, summary: _Summary) -> Self:
         lows, highs, eight_bit = summary

@@ -27,4 +27,5 @@ def constant_kernels(model: keras.Model) -> keras.StatelessScope:
 def doubled(batch: Batch) -> Batch:
     """Return each example twice at half its weight, for training, where kernels must vary."""
     twice: Batch = keras.tree.map_structure(lambda values: tf.concat([values, values], 0), batch)
-    return twice | {"weights": {name: weights / 2 for name, weights in twice["weights"].items()}}
+    twice["weights"] = {name: weights / 2 for name, weights in twice["weights"].items()}
+    return twice
