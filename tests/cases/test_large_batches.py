@@ -17,19 +17,24 @@ def small():
     return *table(save_table("t.csv", rows), "y"), "model=linear", "hparams.epochs=2"
 
 
-def test_check_says_which_batches_are_capped(small):
+def test_each_stage_is_capped_at_a_size_that_divides(small):
     stages = "+hparams.stages={large:{batch_size:5000},small:{batch_size:6},same:{epochs:1}}"
     sizes = "hparams.batch_size=1e6", stages, "trainer.accumulate=3"
     printed = tpuexp("check", *small, *sizes).succeeded().out
-    assert [line.partition(":")[0] for line in printed.splitlines() if "capped" in line] == [
+    assert [line.partition(":")[0] for line in printed.splitlines() if "is capped at" in line] == [
         "hparams.stages.large.batch_size=5000 is capped at 42",
         "hparams.batch_size=1000000 is capped at 42",
     ]
 
 
+def test_check_says_that_a_batch_is_capped(small):
+    printed = tpuexp("check", *small, "hparams.batch_size=1e6").succeeded().out
+    assert "hparams.batch_size=1000000 is capped at 40" in printed
+
+
 def test_a_batch_that_holds_the_validation_rows_too_is_not_capped(small):
     whole = "problem.train_on_validation=true", "hparams.batch_size=50"
-    assert "capped" not in tpuexp("check", *small, *whole).succeeded().out
+    assert "is capped at" not in tpuexp("check", *small, *whole).succeeded().out
 
 
 @pytest.mark.slow
@@ -44,13 +49,14 @@ def test_a_capped_run_trains_as_one_with_that_size_and_keeps_its_command(small):
     assert "has ended already" in again.out
 
 
-@pytest.mark.parametrize(("examples", "is_advised"), [(255, False), (256, True)])
-def test_the_advice_names_no_batch_larger_than_the_data(quick_run, examples, is_advised):
-    result = json.loads((quick_run / "result.json").read_text())
+def test_the_advice_names_no_batch_larger_than_the_data(small):
+    tpuexp(*small, "hparams.batch_size=10", "out=run").succeeded()
+    result = result_of("run")
     result["time"] |= {"input": 9.0, "computing": 1.0}
-    result["examples"]["train"] = examples
-    (quick_run / "result.json").write_text(json.dumps(result))
-    tpuexp("report", quick_run).succeeded()
-    page = (quick_run / "report.html").read_text()
-    assert "Starved input" in page
-    assert ("hparams.batch_size=256" in page) == is_advised
+    for examples, is_advised in ((39, False), (40, True)):
+        result["examples"]["train"] = examples
+        Path("run/result.json").write_text(json.dumps(result))
+        tpuexp("report", "run").succeeded()
+        page = Path("run/report.html").read_text()
+        assert "Starved input" in page
+        assert ("hparams.batch_size=40" in page) == is_advised

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from commands import QUICK, tpuexp
 from servers import PREDICT, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.forks]
@@ -14,9 +15,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.forks]
 LIMIT = 200_000
 
 
-def test_stalled_and_trickling_bodies_time_out_while_others_are_answered(quick_run):
+def test_stalled_and_trickling_bodies_time_out_while_others_are_answered():
+    tpuexp(*QUICK, "out=run").succeeded()
     body = json.dumps({"instances": [[[0] * 8] * 8]}).encode()
-    with serving(quick_run, "--max-body-mb", LIMIT / 1e6) as server, ExitStack() as stack:
+    with serving("run", "--max-body-mb", LIMIT / 1e6) as server, ExitStack() as stack:
         uploads = [stack.enter_context(closing(server.connect())) for _ in range(64)]
         for upload in uploads:
             upload.request("POST", PREDICT, b" " * (LIMIT - 100), {"Content-Length": str(LIMIT)})
