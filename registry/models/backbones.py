@@ -124,7 +124,9 @@ class Backbone(Model):
     def _load_saved(self) -> keras.Model:
         if self.weights.endswith(".keras") and not zipfile.is_zipfile(self.weights):
             raise ConfigError(  # Keras would say that the file is not found
-                f"{self.weights} is damaged or cut short.", "Copy it again.", key="model.weights"
+                f"{self.weights} is not a backbone: it is damaged, cut short or no Keras model.",
+                "Copy it again, or save the backbone with Keras's `model.save`.",
+                key="model.weights",
             )
         try:
             network = keras.saving.load_model(self.weights, compile=False, safe_mode=True)

@@ -40,3 +40,4 @@ def test_a_comparison_marks_it_and_does_not_rank_it():
 def test_a_notebook_and_watch_mark_it(name):
     assert ("trained on" in library.load(name)._repr_html_()) == (name == "final")
     assert ("trained on" in tpuexp("watch", name, "--once").succeeded().out) == (name == "final")
+    assert ("trained on" in repr(library.load(name))) == (name == "final")

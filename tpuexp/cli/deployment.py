@@ -115,6 +115,8 @@ def compress(parser: Parser, arguments: list[str]) -> None:
         for key, (title, show) in _COSTS.items():
             rows.append(_cost_row(title, show, old[key], new[key]))
         _show_changes(terminal, "before", "after", rows)
+        if result.trained_on_validation:
+            terminal.line("Both scores are on a split that was trained on.", "yellow")
         show_saved(terminal, path)
 
 

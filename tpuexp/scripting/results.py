@@ -182,6 +182,8 @@ class _Result:
     def __repr__(self) -> str:
         value = self.value
         score = "" if value is None else f", {self.metric} {format_number(value)}"
+        if self._result.get("trained_on_validation"):
+            score += " on a split that was trained on"
         return f"<{type(self).__name__} {self.folder}: {self.status}{score}>"
 
     def _repr_html_(self) -> str:
