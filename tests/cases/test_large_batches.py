@@ -37,6 +37,12 @@ def test_a_batch_that_holds_the_validation_rows_too_is_not_capped(small):
     assert "is capped at" not in tpuexp("check", *small, *whole).succeeded().out
 
 
+def test_a_stored_run_is_capped_only_if_that_leaves_its_learning_rate_alone(small):
+    stored = "check", *small, "problem.data_rules=1"
+    assert "is capped at" in tpuexp(*stored).succeeded().out
+    assert "is capped at" not in tpuexp(*stored, "hparams.reference_batch_size=8").succeeded().out
+
+
 @pytest.mark.slow
 def test_a_capped_run_trains_as_one_with_that_size_and_keeps_its_command(small):
     scaled = *small, "hparams.reference_batch_size=20"

@@ -13,6 +13,8 @@ from tpuexp.preflight.tpu_types import TpuType
 from commands import COMMAND, ROOT, in_a_process, tpuexp, write
 from samples import images
 
+# The digits are too few for a large batch. Only a stored run that scales its rate is not capped.
+UNCAPPED = "problem.data_rules=1", "hparams.reference_batch_size=64"
 PLUGIN = """
 import tpuexp
 
@@ -168,7 +170,7 @@ def test_without_the_tpu_compiler_each_stage_is_lowered_on_jax(no_compiler, phot
 @pytest.mark.extras
 def test_the_tpu_compiler_accepts_a_small_model(compiler, offline_check):
     ended = offline_check(
-        "model=linear", "trainer=jax", "hparams.batch_size=4096", "--tpu", "v5e-8"
+        "model=linear", "trainer=jax", "hparams.batch_size=4096", *UNCAPPED, "--tpu", "v5e-8"
     )
     assert re.search(r"Memory, an estimate: 0\.\d+ of 15.75 GiB", ended.succeeded().out)
     # Of the forward pass and the kernel's gradient. Dropout's random bits add a few times as much.
@@ -186,7 +188,7 @@ def test_on_jax_too_the_layer_that_does_not_compile_is_named(compiler, offline_c
 def test_a_batch_that_is_too_large_is_refused_with_one_that_fits(compiler, offline_check):
     size = 2**27
     ended = offline_check(
-        "model=linear", "trainer=jax", f"hparams.batch_size={size}", "--tpu=v5e-1"
+        "model=linear", "trainer=jax", f"hparams.batch_size={size}", *UNCAPPED, "--tpu=v5e-1"
     )
     ended.refused("does not fit a v5e-1", "estimate")
     batch, gib = re.search(r"batch_size=(\d+) fits, with about ([\d.]+)", ended.err).groups()

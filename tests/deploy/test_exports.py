@@ -189,7 +189,7 @@ def test_a_recurrent_model_converts_quietly_but_not_to_int8():
 def test_only_an_earlier_export_is_replaced(table_run, exported_once):
     kept = write("folder/notes.txt", "mine"), write("file", "mine"), write("other.json", "{}")
     export(table_run.run, "savedmodel", to="folder").refused("not an export")
-    export(table_run.run, "savedmodel", to=table_run.run).refused("not an export")
+    export(table_run.run, "savedmodel", to=table_run.run).refused("the run's own files")
     export(table_run.run, "litert", to="file").refused("not an export")
     export(table_run.run, "litert", to="other").refused("other.json")
     export(table_run.run, "litert", to="folder").refused("a file")
