@@ -35,14 +35,14 @@ def grey(dtype, kind):
 PNG = grey("uint16", "PNG")
 
 
-def ramps(encode, low, high, each=5):
+def ramps(encode, low, high, each=5, folder="scans"):
     """Bright images span the range, and dim ones its lowest fifth."""
     for name, share in (("bright", 1), ("dim", 0.2)):
-        Path("scans", name).mkdir(parents=True)
+        Path(folder, name).mkdir(parents=True)
         for number in range(each):
             values = low + (high - low) * share * np.roll(RAMP, number)
-            Path("scans", name, f"{number}.png").write_bytes(encode(values))
-    return images("scans")
+            Path(folder, name, f"{number}.png").write_bytes(encode(values))
+    return images(folder)
 
 
 def pixels_by_id(data):
@@ -117,7 +117,7 @@ def test_a_faint_difference_is_learned_and_scaled_alike_in_predict_serve_and_an_
             Path(folder, name).mkdir(parents=True)
             for number in range(each):
                 values = level + random.integers(-10, 11, (8, 8))
-                values[0, 0] = 1023 if folder == "scans" else level
+                values[0, 0] = 1023 if folder == "scans" else level  # so the new files reach less
                 Path(folder, name, f"{number}.png").write_bytes(PNG(values))
     tpuexp(*images("scans", 8), "model=linear", "hparams.epochs=30", "out=run").succeeded()
     assert result_of("run")["value"] == 1
@@ -131,3 +131,6 @@ def test_a_faint_difference_is_learned_and_scaled_alike_in_predict_serve_and_an_
     exported = tf.saved_model.load("model").signatures["serving_default"](image=tf.constant(files))
     assert served == pytest.approx(wanted, abs=1e-3)
     assert exported["probabilities"].numpy()[:, 1] == pytest.approx(wanted, abs=1e-3)
+    ramps(PNG, 0, 4095, folder="later")
+    fine_tuning = prepared(*images("later", 8), "model=linear", "hparams.initial_weights=run")
+    assert fine_tuning.features.inputs["image"].levels == [0, 1023]
