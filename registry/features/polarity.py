@@ -28,8 +28,8 @@ _NEGATIVE_STEMS = _words(
 )
 # These count only against each other, since F may be female and NO may be Norway.
 _YES = _words(
-    "pos p true t yes y on present with ja j wahr oui o vrai si s sim v verdadero verdadeiro vero "
-    "tak ano igen evet kyllä ya да так ναι 是 有 真 正 はい あり 예 네 نعم כן हाँ "
+    "pos p true t yes y on present with has ja j wahr oui o vrai si s sim v verdadero verdadeiro "
+    "vero tak ano igen evet kyllä ya да так ναι 是 有 真 正 はい あり 예 네 نعم כן हाँ "
     "1 + > ≥ plus ✓ ✔ ✅ 👍"
 )
 _NO = _words(

@@ -24,6 +24,7 @@ from ..tables.parse.values import NUMERIC_TYPES, ColumnParser
 from ..tables.schema.inference import ColumnSample
 from ..tables.schema.profile import TableProfile, profile_table
 from ..tables.series import Series, TimeGrid, drop_repeated_times, read_series
+from ..tables.zones import zone_notes, zone_warnings
 from .row_splits import SPLIT_NAMES, fractions_of, split_boundaries, splits_by_key
 from .table_source import profile_of
 
@@ -72,6 +73,7 @@ def infer_features(problem: Forecast) -> Features:
         "groups": groups,
         "seen": seen,
         **profile.type_notes([*groups, *([time] if time else []), *targets]),
+        **zone_notes(profile, [name for name in inputs if name == time], problem),
     }
     outputs = {name: Timeseries(length=problem.horizon, continues=_past(name)) for name in targets}
     return Features(inputs, outputs, id_columns=(*groups, time or "step"), notes=notes)
@@ -124,7 +126,15 @@ def open_new_windows(
         description = f"what follows {location}"
         parts = [Part(partial(_future_rows, series, grid, features), len(series))]
     key = f"{profile.fingerprint} {labelled}"
-    return Source(description, key, features, lambda: {"test": parts}, remarks=profile.notices)
+    warnings = list(zone_warnings(profile, features, problem))
+    return Source(
+        description,
+        key,
+        features,
+        lambda: {"test": parts},
+        remarks=profile.notices,
+        warnings=warnings,
+    )
 
 
 def _past(name: str) -> str:

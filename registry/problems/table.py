@@ -44,6 +44,7 @@ class Table(ReadOptions, QueryProblem):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._earlier: Features | None = None  # those of the run that training starts from
         if not self.target:
             raise ConfigError("problem.target names no column.", key="problem.target")
         if self.split in ("group", "column") and self.split_column is None:
@@ -68,13 +69,13 @@ class Table(ReadOptions, QueryProblem):
         from .table_source import open_table
 
         with self._as_files() as (table, _):
-            return open_table(table).features
+            return open_table(table, self._earlier).features
 
     def open(self) -> Source:
         from .table_source import open_table
 
         with self._as_files() as (table, snapshots):
-            source = snapshots.describe(open_table(table).source)
+            source = snapshots.describe(open_table(table, self._earlier).source)
         return _with_order_warning(source) if snapshots.lacks_order("test_path") else source
 
     def continuing(self, earlier: Features) -> Self:
@@ -82,7 +83,9 @@ class Table(ReadOptions, QueryProblem):
 
         with self._as_files() as (table, _):
             typed = with_earlier_types(table, earlier)
-        return self._changed(features=typed.features, id=typed.id)
+        problem = self._changed(features=typed.features, id=typed.id)
+        problem._earlier = earlier
+        return problem
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .table_source import open_new_rows

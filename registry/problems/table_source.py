@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -25,6 +25,7 @@ from ..tables.schema.inference import ColumnSample
 from ..tables.schema.media_ids import with_media_ids
 from ..tables.schema.profile import TableProfile, profile_table
 from ..tables.schema.roles import SchemaOverrides, infer_schema, leak_warnings
+from ..tables.zones import zone_notes, zone_warnings
 from .row_splits import fractions_of, unused_fractions
 
 if TYPE_CHECKING:
@@ -39,12 +40,18 @@ def profile_of(problem: Table | Forecast) -> TableProfile:
     return profile_table(problem.path, problem, expected=targets)
 
 
-def open_table(problem: Table) -> OpenTable:
-    """Open it only once: a command asks several times, and a wide table takes seconds."""
+def open_table(problem: Table, earlier: Features | None = None) -> OpenTable:
+    """Open it only once: a command asks several times, and a wide table takes seconds.
+
+    With the features of an `earlier` run on a table, cells are read as they were in that run.
+    """
     profile = profile_of(problem)
-    slot = _cache_slot(profile.fingerprint, json.dumps(problem.to_config()))
+    if earlier and "conventions" not in earlier.notes:
+        earlier = None
+    config = [problem.to_config(), earlier and dict(earlier.notes)]
+    slot = _cache_slot(profile.fingerprint, json.dumps(config))
     if not slot:
-        slot.append(OpenTable(problem, profile))
+        slot.append(OpenTable(problem, profile, earlier))
     return slot[0]
 
 
@@ -56,8 +63,10 @@ def _cache_slot(fingerprint: str, config: str) -> list[OpenTable]:
 class OpenTable:
     """A table problem with its schema inferred."""
 
-    def __init__(self, problem: Table, profile: TableProfile) -> None:
-        self._problem, self._profile = problem, profile
+    def __init__(self, problem: Table, profile: TableProfile, earlier: Features | None) -> None:
+        if earlier:
+            profile = profile.with_literals(earlier.notes.get("literals", {}))
+        self._problem, self._profile, self._earlier = problem, profile, earlier
         self._split, self._split_column = self._choose_split()
         self._media, overrides = (
             media_folder(profile, problem, problem.media_root),
@@ -90,7 +99,7 @@ class OpenTable:
             remarks.append(f"Id, carried to predictions: {', '.join(self.schema.ids)}")
         if unused := [f"{name} ({reason})" for name, reason in self.schema.unused.items()]:
             remarks.append(f"Left out: {abridge(unused, 8)}")
-        zones = [warning for examples in held_out.values() for warning in examples.zone_warnings()]
+        zones = [w for each in tables for w in zone_warnings(each.profile, features, problem)]
         description = _describe(problem.path, self._profile)
         return Source(
             description=f"{description}, {how}" if how else description,
@@ -160,7 +169,11 @@ class OpenTable:
         conventions = Conventions.detect(profile.sample, types)
         notes: JsonObject = {"conventions": vars(conventions), "numeric_classes": numeric}
         notes |= profile.type_notes([*schema.ids, *schema.outputs])
-        notes |= profile.reading_notes(types)
+        notes |= profile.literal_notes(types)
+        dates = [name for name, kind in types.items() if kind == "date"]
+        notes |= zone_notes(profile, dates, self._problem)
+        if self._earlier:
+            notes = _with_earlier_notes(notes, self._earlier.notes, profile)
         return Features(
             inputs={name: declare_feature("input", name, s) for name, s in schema.inputs.items()},
             outputs={n: declare_feature("output", n, s) for n, s in schema.outputs.items()},
@@ -216,7 +229,7 @@ class OpenTable:
 
 def open_new_rows(problem: Table, location: str, features: Features, *, labelled: bool) -> Source:
     examples = _examples(problem, location, features)
-    warnings = list(examples.zone_warnings())
+    warnings = list(zone_warnings(examples.profile, features, problem))
     if not labelled:
         examples.drop_labels()
         if examples.ids != features.id_columns:
@@ -258,6 +271,20 @@ def infer_config(problem_class: type[Table], values: JsonObject) -> JsonObject:
         "ignore": [*ignored, *schema.unused],
         "features": schema.inputs | schema.outputs,
     }
+
+
+def _with_earlier_notes(
+    own: JsonObject, earlier: Mapping[str, Any], profile: TableProfile
+) -> JsonObject:
+    """Return the notes with which each cell means what it did in the earlier run."""
+    notes = {key: note for key, note in own.items() if key != "zones"}
+    notes |= {key: earlier[key] for key in ("numeric_classes", "zones") if key in earlier}
+    shown = {key: value for key, value in own["conventions"].items() if value}
+    notes["conventions"] = earlier["conventions"] | shown
+    kept = [name for name in earlier.get("literals", {}) if name in profile.stats]
+    if kept:
+        notes["literals"] = own.get("literals", {}) | {n: profile.stats[n].literals for n in kept}
+    return notes
 
 
 def _examples(problem: Table, location: str, features: Features) -> TableExamples:

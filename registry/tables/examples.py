@@ -24,8 +24,6 @@ from .schema.inference import ColumnSample
 from .schema.profile import TableProfile
 from .splitting import Splitter
 
-_WITH_OFFSET = r"(?i)(z|utc|gmt|:\d\d(\.\d+)? ?[+-]\d\d?(:?\d\d)?)$"
-
 
 class TableExamples:
     """A table's rows, read as the given features. Its column names may differ in case."""
@@ -42,7 +40,6 @@ class TableExamples:
                 f"{profile.files[0].name} lacks the column {abridge(missing)}.",
                 f"It has {abridge(profile.columns, 24)}.",
             )
-        self._zones = features.notes.get("zones", {})
         has_ids = all(name in self._sources for name in features.id_columns)
         self.ids = features.id_columns if has_ids else ()
         self.labels = [name for name in features.outputs if self._has_values(name)]
@@ -51,17 +48,6 @@ class TableExamples:
     def drop_labels(self) -> None:
         self._types = {name: kind for name, kind in self._types.items() if name not in self.labels}
         self.labels = []
-
-    def zone_warnings(self) -> Iterator[str]:
-        """Yield a warning for each column whose times lack the zone that they had in training."""
-        file = self.profile.files[0].name
-        for name, zone in self._zones.items():
-            cells = self.profile.sample.text(self._sources[name]).cast(pa.string()).drop_null()
-            if len(cells) and not pc.match_substring_regex(cells, _WITH_OFFSET).true_count:
-                yield (
-                    f"The times in {name} were in {zone} in training. In {file} they have no"
-                    " zone, and are read as UTC. If they are local, add their offset."
-                )
 
     def media_remarks(self) -> list[str]:
         """Say where ids are looked up, since another folder may hold files of the same names."""

@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from commands import QUICK, ROOT, in_a_process, prepared, result_of, rows_of, tpuexp, trials_of
+from commands import (
+    QUICK,
+    ROOT,
+    in_a_process,
+    model_of,
+    prepared,
+    result_of,
+    rows_of,
+    tpuexp,
+    trials_of,
+)
 from made_tables import mixed_rows, save_table, table
 from samples import class_folders, images, photo, save
 
@@ -119,8 +129,29 @@ def test_a_mismatch_is_named(first):
     assert not Path("run").exists()
 
 
+def test_a_copy_of_the_model_file_and_a_run_at_a_url_keep_their_features(first):
+    shutil.copy(first / "model.keras", "copy.keras")
+    data = colours("february.csv", red=70, green=80, blue=50)
+    for out, start in {"copy": "copy.keras", "url": first.as_uri()}.items():
+        start = f"hparams.initial_weights={start}"
+        tpuexp(*data, "model=linear", *STILL, start, f"out={out}").succeeded()
+        assert result_of(out)["value"] == 1
+    nowhere = f"hparams.initial_weights={first.as_uri()}_not"
+    tpuexp("prepare", *data, nowhere).refused(f"{first.as_uri()}_not")
+
+
+@pytest.mark.slow
+def test_a_finished_sweep_names_the_command_that_trains_its_best_run_on(worker_thread):
+    ended = tpuexp(*QUICK, "hparams.learning_rate=0.01,0.001", "-m", "out=sweep").succeeded()
+    lines = ended.out.splitlines()
+    command = lines[lines.index("To train it for more epochs, in a new folder:") + 1]
+    tpuexp(*shlex.split(command)[1:]).succeeded()
+    before, after = (result_of(f)["metrics"]["validation"] for f in ("sweep", "sweep_more"))
+    assert after["loss"] < before["loss"]
+
+
 def test_a_file_whose_features_are_unknown_is_warned_of(first):
-    shutil.copy(first / "model.keras", "bare.keras")
+    model_of(first).save("bare.keras")
     data = colours("february.csv", red=70, green=80, blue=50)
     ended = tpuexp("prepare", *data, "hparams.initial_weights=bare.keras").succeeded()
     assert "scrambled" in said(ended) and "the run's folder" in said(ended)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuexp import api
+from tpuexp.catalog.learner import Learner
 from tpuexp.cli import hydra_flags
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.main import COMMANDS, interrupted_exit_code
@@ -17,6 +18,7 @@ from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
 from tpuexp.report.summaries import display_path
 from tpuexp.report.terminal import Terminal, open_terminal, print_error
+from tpuexp.runs.earlier import how_to_train_on
 
 if TYPE_CHECKING:
     from tpuexp.runs.result import TrialRecord
@@ -102,6 +104,8 @@ class _Job:
             if ranked := rank_trials(studies):
                 sweep_summary.show_leaderboard(self.terminal, studies, ranked)
                 self._show_how_to_repeat(*ranked[0])
+                if not result.interruption:
+                    self._show_how_to_train_on(ranked[0][0], result.folder.path)
         folder = result.folder.path
         if result.studies:
             sweep_summary.show_totals(self.terminal, result)
@@ -135,6 +139,16 @@ class _Job:
         arguments |= {key: f"{key}={format_value(value)}" for key, value in values.items()}
         self.terminal.line("\nTo repeat the best trial:")
         self._show_command(*arguments.values())
+
+    def _show_how_to_train_on(self, study: "Leaderboard", sweep: Path) -> None:
+        plan, best = study.plan, study.folder.best
+        # `experiment=` takes no URL, and a learner has no epochs.
+        if "://" in (plan.composition.out or "") or isinstance(plan.experiment.model, Learner):
+            return
+        if best.model_file.is_file():
+            heading, command = how_to_train_on(best, beside=sweep)
+            self.terminal.line(heading)
+            self.terminal.line(command, "cyan")
 
     def _show_how_to_resume(self, folder: Path, *flags: str) -> None:
         arguments = {"out": f"out={folder}"} | self.overrides.typed

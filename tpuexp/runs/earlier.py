@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from tpuexp.catalog.feature import Features, features_from_config
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Problem
 from tpuexp.config.experiment import Experiment
-from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError
-from tpuexp.runs.folder import read_json
+from tpuexp.runs.folder import readable_folder
 from tpuexp.runs.identity import file_behind
-from tpuexp.runs.result import FORMAT
+from tpuexp.runs.model_features import recorded_features
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 
@@ -25,21 +24,22 @@ class EarlierModel:
 
     file: Path
     features: Features | None = None
-    """The features that it was trained with. Those of a bare file are unknown."""
+    """The features that it was trained with. A file of version 0.1 does not say."""
     run: RunFolder | None = None
 
 
 def earlier_model(initial_weights: str) -> EarlierModel:
     """Open it only once: each trial of a sweep asks, and opening checks the whole model file."""
     file = file_behind(initial_weights)
-    return _open(Path(initial_weights), file.stat().st_ctime_ns if file else None)
+    return _open(initial_weights, file.stat().st_ctime_ns if file else None)
 
 
 @lru_cache(maxsize=8)
-def _open(path: Path, changed_at: int | None) -> EarlierModel:
-    if path.is_dir():
+def _open(location: str, changed_at: int | None) -> EarlierModel:
+    path, is_url = Path(location), "://" in location
+    if is_url or path.is_dir():
         try:
-            run = open_run(path)
+            run = open_run(readable_folder(location.removesuffix("/model.keras")))
         except UserError as error:
             raise ConfigError(f"{KEY}: {error.args[0]}", *error.args[1:], key=KEY) from error
         return EarlierModel(run.model_file, run.features(), run)
@@ -53,9 +53,7 @@ def _open(path: Path, changed_at: int | None) -> EarlierModel:
     run = RunFolder(path.parent)
     if path == run.model_file and run.has_config and run.manifest["kind"] == run.kind:
         return EarlierModel(path, run.features(), run)
-    if _features_file(path).is_file():
-        return EarlierModel(path, features_from_config(read_json(_features_file(path))))
-    return EarlierModel(path)
+    return EarlierModel(path, recorded_features(path))
 
 
 def kept_features(problem: Problem, initial_weights: str | None) -> Features | None:
@@ -67,15 +65,6 @@ def kept_features(problem: Problem, initial_weights: str | None) -> Features | N
     if problem.data_rules == 1 and earlier.run and Path(initial_weights).is_file():
         return None
     return earlier.features
-
-
-def save_features(model_file: Path, features: Features) -> None:
-    """Record the features of a model that lies in no run's folder."""
-    atomic.write_json(_features_file(model_file), {"format": FORMAT, **features.to_config()})
-
-
-def _features_file(model_file: Path) -> Path:
-    return model_file.with_suffix(".features.json")
 
 
 def refuse_other_epochs(run: RunFolder, experiment: Experiment, data_digest: str) -> None:
@@ -96,14 +85,22 @@ def refuse_other_epochs(run: RunFolder, experiment: Experiment, data_digest: str
     )
 
 
-def how_to_train_on(run: RunFolder, epochs: int | None = None) -> list[str]:
-    """Return the lines that tell the user how to train a finished run for more epochs."""
+def how_to_train_on(
+    run: RunFolder, epochs: int | None = None, *, beside: Path | None = None
+) -> list[str]:
+    """Return the lines that tell the user how to train a finished run for more epochs.
+
+    The new folder lies next to the run's, or next to `beside`.
+    """
     experiment = run.experiment()
     arguments = [f"experiment={run.path}", f"{KEY}={run.path}"]
     if experiment.problem.data_rules == 1:  # newer rules might validate on examples it trained on
         arguments.append("problem.data_rules=1")
     if len(experiment.stages) > 1:
         arguments.append("hparams.stages=null")
-    arguments += [f"hparams.epochs={epochs or experiment.hparams.epochs}", f"out={run.path}_more"]
+    arguments += [
+        f"hparams.epochs={epochs or experiment.hparams.epochs}",
+        f"out={beside or run.path}_more",
+    ]
     command = shlex.join(["tpuexp", *arguments])
     return ["To train it for more epochs, in a new folder:", f"  {command}"]

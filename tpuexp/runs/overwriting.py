@@ -21,7 +21,6 @@ FRAMES = "frames"
 _WRITTEN_NAMES = (
     *OUR_NAMES,
     *("manifest.json", "compression.json", "initial.keras", ".lock", ".locks", ".stages"),
-    "initial.features.json",
 )
 _LOCAL_SCHEMES = ("file://", "local://", "sqlite:///")
 

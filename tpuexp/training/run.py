@@ -23,6 +23,7 @@ from tpuexp.evaluation.error_analysis import analyze_errors
 from tpuexp.evaluation.scoring import drop_padding
 from tpuexp.runs.channel import serving
 from tpuexp.runs.history import History, log
+from tpuexp.runs.model_features import record_features
 from tpuexp.runs.result import UNFINISHED, RunResult, Status
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.callbacks.configured import ConfiguredCallbacks
@@ -160,6 +161,7 @@ class _Recorder(Callback):
         if hosts.broadcast(request.is_worth_saving(metrics["validation"][request.metric]))[0]:
             if hosts.is_primary:
                 predictor.save(self._folder.model_file)
+                record_features(self._folder.model_file, request.prepared.features)
             self._write_error_analysis(predictor)
             if "test" in request.prepared.splits and request.prepared.splits["test"].labelled:
                 with timed("evaluating"):

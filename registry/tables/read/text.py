@@ -14,7 +14,13 @@ CHUNK_LENGTH = 4 << 20
 MAX_LINE_LENGTH = 256 << 20
 _UTF16 = ("utf-16-le", "utf-16-be", "utf-16")
 _ENCODINGS = ("utf-8", "utf-8-sig", *_UTF16, "utf-32", "cp1252")
-_OTHER_SCRIPTS = ("cp1251", "cp932", "gb18030")
+_OTHER_SCRIPTS = (
+    *("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874"),
+    *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
+)
+_OTHER_LATIN = ("cp1250", "cp1254", "cp1257")
+# What their letters look like in Windows-1252: a sign or a rare letter in the middle of a word.
+_ODD_IN_WORD = re.compile(r"[£¥¯ÐÝÞ][a-z]|[A-Za-z][³¹¾¿ìòðýþŸ][a-zà-ÿ]".encode("cp1252"))
 # Whole words of bytes beyond ASCII, or Japanese katakana. Western text has them only as accents.
 _OTHER_WORD = re.compile(
     rb"(?:[\x81-\x83][\x40-\xfc]){2,}|[\x80-\xff]{4,}|(?<![A-Za-z\x80-\xff])[\x80-\xff]{2,3}(?![A-Za-z])"
@@ -43,8 +49,11 @@ def detect_encoding(scan: FileScan) -> str:
     choices, default = (_ENCODINGS, "cp1252") if key == "auto" else (_UTF16, "utf-16-le")
     sample = _sample(scan)
     # A table has few letters. Offered Cyrillic for every file, chardet reads café as Russian.
-    if key == "auto" and scan.options.data_rules >= 2 and _is_other_script(sample):
-        choices += _OTHER_SCRIPTS
+    if key == "auto" and scan.options.data_rules >= 2:
+        if _is_other_script(sample):
+            choices += _OTHER_SCRIPTS
+        elif _ODD_IN_WORD.search(sample):
+            choices += (*_OTHER_LATIN, "big5hkscs")
     found = chardet.detect(
         sample,
         include_encodings=choices,

@@ -19,6 +19,8 @@ from .guesses import NEARLY_ALL, Inferred, of_type
 
 _MARK = re.compile("[,;|] ?")
 _MARK_NAMES = {",": "comma", ";": "semicolon", "|": "pipe"}
+# These are more often part of a value, so they separate items only on strong evidence.
+_RARE_MARKS = ("\n", "\t", "/", "+")
 _COMMON = 0.1
 _MAX_SYMBOLS = 100
 
@@ -76,7 +78,7 @@ class ListSample:
         if separator != "list" and not (is_list and max(map(len, rows)) > 1):
             return None
         inferred = self.as_items(separator)
-        if separator in ("list", "space") or self._marks:
+        if separator in ("list", "space", *_RARE_MARKS) or self._marks:
             return inferred
         return inferred.doubting(
             "type",
@@ -106,11 +108,16 @@ class ListSample:
         """Return what separates a cell's items. A known sequence may be one of characters."""
         if self._are_lists:
             return "list"
+        usual = self._usual_separator(is_sequence=is_sequence)
+        rare = self._rare_marks if self._rules >= 2 and not is_sequence else []
+        return min([usual, *rare], key=self._item_count) if rare else usual
+
+    def _usual_separator(self, *, is_sequence: bool) -> str:
         if self._marks:
             if self._rules == 1:
                 return self._marks[0]
             # The wrong mark glues items together, which gives more different ones.
-            return min(self._marks, key=lambda mark: len(set().union(*self._rows(mark))))
+            return min(self._marks, key=self._item_count)
         if self._rules >= 2 and self._joined:
             return self._joined[1]
         return "none" if is_sequence and not any(" " in cell for cell in self._written) else "space"
@@ -126,7 +133,7 @@ class ListSample:
                 " Check them. {key}=list accepts this, and another value splits all cells at it."
             )
         mark = separator.strip()
-        split_at = f"{{name}} is split at each {_MARK_NAMES.get(mark, mark)}"
+        split_at = f"{{name}} is split at each {_MARK_NAMES.get(mark, mark or 'line or tab')}"
         if others := [other.strip() for other in self._marks if other.strip() != mark]:
             return (
                 f"{split_at}, but its cells also hold '{others[0]}'."
@@ -197,6 +204,18 @@ class ListSample:
         return [mark for mark in ranked if counts[mark] >= _COMMON * len(self._written)]
 
     @cached_property
+    def _rare_marks(self) -> list[str]:
+        """Those that join a few items in any number, unlike the slash of 120/80 or of a path."""
+
+        def separates(mark: str) -> bool:
+            if sum(mark in cell for cell in self._written) < _COMMON * len(self._written):
+                return False
+            rows = self._rows(mark)
+            return len(set(map(len, rows))) > 1 and len(rows) > 2 * self._item_count(mark)
+
+        return list(filter(separates, _RARE_MARKS))
+
+    @cached_property
     def _joined(self) -> tuple[str, str] | None:
         """A cell and its mark, if the cells with a mark mostly join what other cells hold alone."""
         cells = set(self._written)
@@ -209,6 +228,9 @@ class ListSample:
         """Return the items of each different cell."""
         cells = self._listed if separator == "list" else self._written
         return [items_of(cell, separator) for cell in dict.fromkeys(cells)]
+
+    def _item_count(self, separator: str) -> int:
+        return len(set().union(*self._rows(separator)))
 
     def _of_integers(self, rows: list[Array]) -> Inferred:
         """Integers may be measures, or stand for labels or tokens."""

@@ -59,17 +59,23 @@ class TableProfile:
         types = {name: str(self.types[name]) for name in columns if name in self.types}
         return {"arrow_types": types} if types else {}
 
-    def reading_notes(self, feature_types: Mapping[str, str]) -> JsonObject:
-        """Return what text must be told about these typed columns, to be read as they were."""
-        literals, zones = {}, {}
-        for name, feature_type in feature_types.items():
-            is_strings = any(holds_strings(file.types.get(name)) for file in self.files)
-            if is_strings and feature_type not in ("number", "date"):
-                literals[name] = self.stats[name].literals
-            zone = getattr(self.types.get(name), "tz", None)
-            if feature_type == "date" and zone not in (None, "UTC", "+00:00"):
-                zones[name] = zone
-        return {key: note for key, note in {"literals": literals, "zones": zones}.items() if note}
+    def literal_notes(self, feature_types: Mapping[str, str]) -> JsonObject:
+        """Return what text must be told about the typed strings, to be read as they were."""
+        literals = {
+            name: self.stats[name].literals
+            for name, feature_type in feature_types.items()
+            if feature_type not in ("number", "date")
+            and any(holds_strings(file.types.get(name)) for file in self.files)
+        }
+        return {"literals": literals} if literals else {}
+
+    def with_literals(self, literals: Mapping[str, Sequence[str]]) -> "TableProfile":
+        """Return the profile in whose columns these cells, such as `NA`, are values too."""
+        stats = {
+            name: replace(own, literals=sorted({*own.literals, *literals.get(name, ())}))
+            for name, own in self.stats.items()
+        }
+        return replace(self, stats=stats)
 
 
 def profile_table(path: str, options: ReadOptions, expected: Sequence[str] = ()) -> TableProfile:

@@ -14,8 +14,8 @@ from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
 from tpuexp.deploy.compression.measures import measure_run
-from tpuexp.runs.earlier import save_features
 from tpuexp.runs.identity import describe_file, locations
+from tpuexp.runs.model_features import record_features
 from tpuexp.runs.result import FORMAT
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
@@ -138,6 +138,6 @@ class Compression:
 
         goal = Goal(*(self._request[key] for key in ("cost", "budget", "strength")))
         widths = reshape(Session(hardware), experiment, prepared, goal, start)
-        save_features(start, prepared.features)
+        record_features(start, prepared.features)
         notify("Training the narrower network.")
         return widths
