@@ -150,6 +150,14 @@ def test_a_finished_sweep_names_the_command_that_trains_its_best_run_on(worker_t
     assert after["loss"] < before["loss"]
 
 
+def test_numbers_that_the_kept_scale_does_not_suit_are_warned_of(first):
+    data = *colours("february.csv", amber=70, green=80), f"hparams.initial_weights={first}"
+    assert "does not look like" not in said(tpuexp("prepare", *data).succeeded())
+    rows = rows_of("february.csv")
+    save_table("february.csv", [row | {"size": float(row["size"]) * 1000} for row in rows])
+    assert "size: 100% are outside" in said(tpuexp("prepare", *data).succeeded())
+
+
 def test_a_file_whose_features_are_unknown_is_warned_of(first):
     model_of(first).save("bare.keras")
     data = colours("february.csv", red=70, green=80, blue=50)

@@ -8,7 +8,8 @@ SAID = """POSITIVE/Negative pos/neg positivo/negativo positif/négatif pozytywny
 evet/hayır はい/いいえ +/- +/− +1/-1 1.0/-1.0 1/-1 ✓/✗ 👍/👎 >50K/<=50K HER2+/HER2- HER2+ve/HER2-ve
 tested_positive/tested_negative __label__pos/__label__neg LABEL_1/LABEL_0 spam/not_spam
 Fraud/NonFraud churn/no-churn Detected/NotDetected present/absent positive/other
-suspicious/negative has_fever/no_fever with_mask/without_mask recurrence-events/no-recurrence-events"""
+suspicious/negative with_mask/without_mask recurrence-events/no-recurrence-events
+has_fever/no_fever"""
 UNSAID = "M/F NO/SE N/E cat/dog 1/2 good/bad type-a/type_b normal/abnormal post/comment -1/-2 e/p"
 
 

@@ -146,7 +146,8 @@ class _Job:
         if "://" in (plan.composition.out or "") or isinstance(plan.experiment.model, Learner):
             return
         if best.model_file.is_file():
-            heading, command = how_to_train_on(best, beside=sweep)
+            beside = Path(f"{sweep}_{plan.name}") if plan.name else sweep
+            heading, command = how_to_train_on(best, beside=beside)
             self.terminal.line(heading)
             self.terminal.line(command, "cyan")
 

@@ -7,6 +7,8 @@ from tpuexp.catalog.problem import Problem, Source
 from tpuexp.core.errors import ConfigError, some
 from tpuexp.core.events import notify
 from tpuexp.data.cache import digest_of
+from tpuexp.data.mismatches import warn_of_mismatches
+from tpuexp.data.shards import Prepared
 from tpuexp.runs.earlier import KEY, earlier_model
 
 _NOTICES_SHOWN = 8
@@ -52,6 +54,14 @@ def report_additions(features: Features, earlier: Features) -> None:
         lines[_NOTICES_SHOWN:] = [f"  and values of {len(lines) - _NOTICES_SHOWN} more inputs"]
     if lines:
         notify("\n".join(["These are new, and are added untrained:", *lines]), warning=True)
+
+
+def warn_of_other_scales(prepared: Prepared, initial_weights: str) -> None:
+    """Warn of inputs that the kept features do not suit, such as numbers in another unit."""
+    run = earlier_model(initial_weights).run
+    shares = run.manifest["data"].get("mismatches", {}) if run else {}
+    heading = "This data does not look like that of the earlier run, whose scales are kept:"
+    warn_of_mismatches(prepared.samples.get("train", {}), shares, heading)
 
 
 def warn_of_refitting(features: Features, initial_weights: str) -> None:

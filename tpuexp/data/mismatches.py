@@ -19,6 +19,7 @@ _ROWS_TO_TELL = 10
 _MIN_EXCESS = 0.3
 _STANDARD_ERRORS = 4
 _LINES_SHOWN = 8
+_HEADING = "This data does not look like the training data, so predictions may be poor:"
 
 _Row = tuple[float, list[object]]  # a random key, and the value of each input
 
@@ -102,7 +103,9 @@ def training_shares(measured: Mapping[str, JsonObject]) -> dict[str, dict[str, f
     return dict(shares)
 
 
-def warn_of_mismatches(sample: JsonObject, shares: Mapping[str, Mapping[str, float]]) -> None:
+def warn_of_mismatches(
+    sample: JsonObject, shares: Mapping[str, Mapping[str, float]], heading: str = _HEADING
+) -> None:
     """Warn of each mismatch that is clearly more common in a sample than it was in training."""
     lines = []
     for name, mismatches in sample.get("inputs", {}).items():
@@ -116,7 +119,6 @@ def warn_of_mismatches(sample: JsonObject, shares: Mapping[str, Mapping[str, flo
     if len(lines) > _LINES_SHOWN + 1:
         lines[_LINES_SHOWN:] = [f"  and {len(lines) - _LINES_SHOWN:,} more"]
     if lines:
-        heading = "This data does not look like the training data, so predictions may be poor:"
         notify("\n".join([heading, *lines]), warning=True)
 
 

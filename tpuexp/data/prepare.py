@@ -12,7 +12,13 @@ from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
 from tpuexp.data.cache import CacheEntry, build_lock, digest_of
-from tpuexp.data.continuing import ContinuedSource, continued, report_additions, warn_of_refitting
+from tpuexp.data.continuing import (
+    ContinuedSource,
+    continued,
+    report_additions,
+    warn_of_other_scales,
+    warn_of_refitting,
+)
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
 from tpuexp.data.sources import open_source, problem_to_open
 from tpuexp.runs.earlier import earlier_model, kept_features
@@ -88,6 +94,8 @@ def prepare(
         notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
         if isinstance(source, ContinuedSource):
             report_additions(prepared.features, source.earlier)
+            if experiment.hparams.initial_weights and not earlier:
+                warn_of_other_scales(prepared, experiment.hparams.initial_weights)
         elif experiment.hparams.initial_weights:
             warn_of_refitting(prepared.features, experiment.hparams.initial_weights)
         context.prepared[key] = prepared
