@@ -8,7 +8,7 @@ from importlib import import_module
 _MODULES = {
     "features.audio": "audio",
     "features.image": "image",
-    "features.scalar": "category date number vector",
+    "features.scalar": "binary category date number vector",
     "features.sequence": "label_set text timeseries",
     "models": "auto backbones cnn dense hub transformers",
     "problems": "class_folders digits flowers forecast table tfds tfrecord",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from tpuexp import Features, InputFeature, OutputFeature
 from tpuexp.typing import JsonObject
 
-from ..features.scalar.category import Binary
+from ..features.scalar.binary import Binary
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import ColumnParser
 from ..tables.schema.profile import TableProfile

@@ -51,7 +51,8 @@ def run(tmp_path_factory):
 def test_it_trains_the_same_weights_as_column_by_column(run, monkeypatch):
     assert len(model_of(run).inputs) == 100
     monkeypatch.setattr("tpuexp.data.stacks.MIN_STACKED", 1000)
-    monkeypatch.setattr("tpuexp.registry.features.scalar.category.MANY_COLUMNS", 1000)
+    for module in ("binary", "category"):
+        monkeypatch.setattr(f"tpuexp.registry.features.scalar.{module}.MANY_COLUMNS", 1000)
     tpuexp(*wide(), *RECIPE, "out=apart").succeeded()
     assert have_same_weights(run, "apart")
 

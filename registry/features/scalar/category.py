@@ -1,8 +1,8 @@
-"""The types `category` and `binary`, as inputs and as outputs."""
+"""The type `category`, as an input and as an output."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -12,11 +12,9 @@ import numpy as np
 from annotated_types import Ge
 
 from tpuexp import (
-    ConfigError,
     Graph,
     InputFeature,
     Mismatch,
-    Names,
     OutputFeature,
     UnusableValue,
     UserError,
@@ -26,14 +24,11 @@ from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import layers, ops, pa, tf
 from ..mismatches import unseen_values
-from ..polarity import positive_of
 from ..vocabulary import (
     UNSEEN_LOSS,
     Counts,
-    as_boolean,
     as_text,
     as_texts,
-    binary_positions,
     canonical,
     count_values,
     describe_values,
@@ -50,12 +45,12 @@ from .wide import MANY_COLUMNS, look_up_all, one_hot_all
 if TYPE_CHECKING:
     from tpuexp.config.hparams import HParams
 
-_FEW_VALUES = 32
+FEW_VALUES = 32
 _MAX_CLASSES = 50_000
 
 
 @dataclass(kw_only=True)
-class _Categorical:
+class Categorical:
     """Stores values as text, since the classes are known only once all training data is read."""
 
     stored_as: ClassVar[Literal["string", "int64", "float32"]] = "string"
@@ -77,7 +72,7 @@ class _Categorical:
 
 
 @register("category")
-class CategoryInput(_Categorical, InputFeature):
+class CategoryInput(Categorical, InputFeature):
     """One of a set of values. Rare and unseen ones share an id; a missing one has its own."""
 
     shape = ()
@@ -104,7 +99,7 @@ class CategoryInput(_Categorical, InputFeature):
         return self.id_count - self.added
 
     def to_config(self) -> JsonObject:
-        return _without_default(super().to_config(), "added", 0)
+        return without_default(super().to_config(), "added", 0)
 
     def describe(self) -> str:
         return describe_values(self.values, "value")
@@ -121,7 +116,7 @@ class CategoryInput(_Categorical, InputFeature):
 
     def _min_count(self, counts: Counts) -> int:
         """Leaving the rarest out also trains the id that unseen values will get."""
-        return self.min_count or (1 if len(counts) <= _FEW_VALUES else 3)
+        return self.min_count or (1 if len(counts) <= FEW_VALUES else 3)
 
     def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
         # `values` has the commonest first, so the place of the missing one bounds its share.
@@ -147,7 +142,7 @@ class CategoryInput(_Categorical, InputFeature):
 
     @property
     def _is_embedded(self) -> bool:
-        has_many_values = self.first_id_count > 2 * _FEW_VALUES
+        has_many_values = self.first_id_count > 2 * FEW_VALUES
         return self.encoder == "embedding" or (self.encoder == "auto" and has_many_values)
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
@@ -170,7 +165,7 @@ class CategoryInput(_Categorical, InputFeature):
 
 
 @register("category")
-class Category(_Categorical, OutputFeature):
+class Category(Categorical, OutputFeature):
     """One of a fixed set of classes."""
 
     metrics = dict.fromkeys(
@@ -310,155 +305,6 @@ class Category(_Categorical, OutputFeature):
         return "One number for each of `classes`. The prediction is the class with the largest."
 
 
-@register("binary")
-class BinaryInput(_Categorical, InputFeature):
-    """One of two values, given to the model as -1 or 1. A missing or other value is 0."""
-
-    raw_type = "text"
-    fitted_keys = ("values",)
-
-    values: list[str] = field(default_factory=list)
-    """The two values. Any more were added by `extend`, and each has a column of its own."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (1 + len(self.values[2:]),)
-
-    def describe(self) -> str:
-        return " or ".join(self.values)
-
-    def fit(self, summary: Counts) -> Self:
-        return replace(self, values=list(_two_values(summary)))
-
-    def extend(self, earlier: Self, summary: Counts) -> Self:
-        values = earlier.values
-        if len(values) < 2:  # the model was only ever given zeros for it
-            return replace(self, values=values)
-        others = _others(summary, ["", *binary_positions(*values[:2]), *values])
-        unknown = group_counts({value: summary[value] for value in others}, str.casefold)
-        return replace(self, values=values + most_common(unknown, 1, _FEW_VALUES - len(values)))
-
-    def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
-        known = binary_positions(*self.values) if len(self.values) == 2 else self.values
-        yield unseen_values(values, known)
-
-    @property
-    def _signs(self) -> dict[str, int]:
-        positions = binary_positions(*self.values[:2]) if len(self.values) >= 2 else {}
-        return {value: 2 * position - 1 for value, position in positions.items()}
-
-    @classmethod
-    def parse_all(cls, features: Sequence[Self], stored: tf.Tensor) -> tf.Tensor:
-        if features[0].values[2:]:
-            columns = zip(features, tf.unstack(stored, axis=1), strict=True)
-            return tf.stack([feature.parse(column) for feature, column in columns], axis=1)
-        return tf.cast(look_up_all(stored, [f._signs for f in features]), tf.float32)[..., None]
-
-    def parse(self, stored: tf.Tensor) -> tf.Tensor:
-        sign = tf.cast(look_up(stored, self._signs, default=0), tf.float32)[:, None]
-        if not (added := self.values[2:]):
-            return sign
-        return tf.concat(
-            [sign, tf.one_hot(look_up(stored, positions_of(added), -1), len(added))], 1
-        )
-
-    def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
-        return self.parse(raw)
-
-    def explain(self) -> str:
-        text = "[-1] for the first of `values`, [1] for the second, and [0] for anything else."
-        return f"{text} Then 1 or 0 for each further one." if self.values[2:] else text
-
-    def encode(self, value: Tensor, graph: Graph) -> Tensor:
-        return value
-
-    @classmethod
-    def encode_all(cls, values: Sequence[tuple[Self, Tensor]], graph: Graph) -> list[Tensor]:
-        signs = [value for _, value in values]
-        return signs if len(signs) < MANY_COLUMNS else [layers.Concatenate()(signs)]
-
-
-@register("binary")
-class Binary(Category):
-    """One of two classes, of which one is the positive."""
-
-    metrics = dict.fromkeys(
-        ("auc", "accuracy", "f1", "precision", "recall", "macro_f1"), "maximize"
-    )
-    fitted_keys = (*Category.fitted_keys, "data_rules")
-
-    positive: Annotated[str, Names()] | bool | None = None
-    """By default, the class whose name says so, or else the rarer one."""
-    data_rules: int = 1
-    """The problem's `data_rules`. Under 1, only words for true say which class is positive."""
-
-    def _under_data_rules(self, rules: int) -> Self:
-        return replace(self, data_rules=rules)
-
-    def to_config(self) -> JsonObject:
-        return _without_default(super().to_config(), "data_rules", 1)
-
-    @cached_property
-    def positions(self) -> dict[str, int]:
-        return binary_positions(*map(str, self.classes))
-
-    def describe(self) -> str:
-        return f"{self.classes[0]} or {self.classes[1]} (the positive class)"
-
-    def others(self, values: Iterable[str]) -> list[str]:
-        """Return the values that are neither of its classes."""
-        return _others(values, self.positions)
-
-    def extend(self, earlier: Self, summary: Counts) -> Self:
-        if new := _others(summary, earlier.positions) or earlier.classes[2:]:
-            raise UserError(
-                f"it is binary, but also has {describe_values(new, 'class', 'classes')}.",
-                "Give it the type category, which keeps the earlier classes too.",
-            )
-        extended = replace(self, classes=earlier.classes, is_closed=False)._counted(summary)
-        if self.positive is not None and extended.positions.get(str(self.positive)) != 1:
-            raise UserError(f"the earlier run's positive class is {extended.classes[1]}.")
-        return replace(extended, data_rules=getattr(earlier, "data_rules", 1))
-
-    def _find_classes(self, counts: Counts) -> list[str]:
-        counts = _two_values(counts)
-        classes = list(counts)
-        if len(classes) < 2:
-            raise UserError(f"every training example has the class {classes[0]}.")
-        if self.positive is not None:
-            position = binary_positions(*classes).get(str(self.positive))
-            if position is None:
-                raise ConfigError.unknown("positive class", str(self.positive), classes)
-            return classes if position else classes[::-1]
-        if {as_boolean(value) for value in classes} == {False, True}:
-            return classes
-        if self.data_rules > 1 and (named := positive_of(*classes)):
-            return sorted(classes, key=lambda value: value == named)
-        return sorted(classes, key=lambda value: -counts[value])
-
-
-def _others(values: Iterable[str], known: Iterable[str]) -> list[str]:
-    spellings = {canonical(value).casefold() for value in known}
-    return [value for value in values if canonical(value).casefold() not in spellings]
-
-
-def _without_default(config: JsonObject, key: str, default: object) -> JsonObject:
+def without_default(config: JsonObject, key: str, default: object) -> JsonObject:
     """Leave out a field that earlier releases lacked, so that their data digests stay the same."""
     return {name: value for name, value in config.items() if name != key or value != default}
-
-
-def _two_values(counts: Counts) -> Counts:
-    """Merge the spellings into at most two values with their counts, false before true."""
-    counts = {value: count for value, count in counts.items() if value}
-    if {as_boolean(value) for value in counts} == {False, True}:
-        groups = group_counts(counts, as_boolean)
-        return {value: groups[value] for value in sorted(groups, key=lambda v: bool(as_boolean(v)))}
-    groups = group_counts(counts, canonical)
-    if len(groups) > 2:
-        groups = group_counts(groups, str.casefold)
-    if len(groups) > 2:
-        raise UserError(
-            f"it is binary, but has {describe_values(list(groups), 'value')}.",
-            "Give it the type category.",
-        )
-    return {value: groups[value] for value in sorted(groups, key=natural_order)}
