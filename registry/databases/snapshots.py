@@ -62,7 +62,9 @@ def cached_snapshot(query: Query, name: str | None) -> QuerySnapshot:
 
 
 def fresh_snapshot(query: Query) -> QuerySnapshot:
-    file, facts = cached_query(_key(query), partial(_write_snapshot, query), fresh=True)
+    """Run a query for new data. It is never split, so its rows stay in the order that they came."""
+    write = partial(_write_snapshot, query, may_sort=False)
+    file, facts = cached_query(_key(query), write, fresh=True)
     what = query.url if query.sql is None else f"`{_shortened(query.sql)}`"
     remarks = [f"Fetched the current rows of {what}."]
     return QuerySnapshot(query, file, remarks, facts["warnings"], facts["is_ordered"], {})
@@ -91,7 +93,7 @@ def _file_version(query: Query) -> list[int]:
     return version
 
 
-def _write_snapshot(query: Query, file: Path) -> JsonObject:
+def _write_snapshot(query: Query, file: Path, *, may_sort: bool = True) -> JsonObject:
     began, file_version = datetime.now(UTC), _file_version(query)
     # Beside the snapshot and named like it, so that the cache removes what a killed process left.
     with tempfile.TemporaryDirectory(prefix=file.name, dir=file.parent) as scratch:
@@ -99,7 +101,7 @@ def _write_snapshot(query: Query, file: Path) -> JsonObject:
         if not spool.rows:
             raise UserError(f"There are no rows in {query.label}.")
         tables, is_ordered = spool.tables(), _keeps_order(query, spool.schema)
-        if not is_ordered:
+        if may_sort and not is_ordered:
             tables = in_canonical_order(tables, Path(scratch), spool.serial)
         with Task("Caching", spool.rows, "rows") as task:
             _write_parquet(file, (_with_categories(t, spool) for t in chunks(tables)), task)

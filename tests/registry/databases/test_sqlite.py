@@ -184,6 +184,9 @@ def test_a_run_keeps_its_rows_and_predict_reads_the_current_ones(own_cache):
         assert [row["order_id"] for row in rows_of("p.csv")] == ids
     assert len(list(own_cache.glob("queries-*/*/query.parquet"))) == 1
 
+    tpuexp("predict", "run", ALL, "-o", "p.csv").succeeded()
+    assert [row["order_id"] for row in rows_of("p.csv")] == [f"030{n}" for n in range(5)]
+
     without_ids = "problem.query=SELECT size, colour, day FROM t"
     ended = tpuexp("predict", "run", without_ids, "-o", "p.csv").succeeded()
     assert "no ORDER BY" in " ".join((ended.out + ended.err).split())
