@@ -7,6 +7,7 @@ may contain a password: it is never on a command line or in a file.
 import ctypes
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tpuexp.core.errors import ConfigError, UserError, disk_full, without_passwo
 
 # -P keeps the working directory off the import path, as it is for the `tpuexp` command.
 _COMMAND = [sys.executable, "-P", "-c", f"from {__name__} import _run_child; _run_child()"]
+_LOG_READ_BYTES = 100_000
 _LOG_TAIL_BYTES = 8000
 _PR_SET_PDEATHSIG = 1
 
@@ -114,8 +116,10 @@ class Child:
     def log_tail(self) -> str:
         """Return the end of the child's output, without any database passwords."""
         size = self._log.seek(0, os.SEEK_END)
-        self._log.seek(max(size - _LOG_TAIL_BYTES, 0))
-        return without_passwords(self._log.read().decode(errors="replace"))
+        self._log.seek(max(size - _LOG_READ_BYTES, 0))
+        # After a crash, faulthandler's long list of modules would push out the frame that crashed.
+        tail = re.sub(rb"\nExtension modules: .*", b"", self._log.read())[-_LOG_TAIL_BYTES:]
+        return without_passwords(tail.decode(errors="replace"))
 
     def close(self) -> None:
         """Kill the child if it is still running, and wait for it."""
