@@ -31,7 +31,9 @@ def nodes_in(folder):
 def shards_in(cache):
     (manifest,) = Path(cache).glob("shards-*/*/manifest.json")
     files = {path.name: path.read_bytes() for path in manifest.parent.iterdir() if path != manifest}
-    return files, json.loads(manifest.read_text())["content"]
+    content = json.loads(manifest.read_text())["content"]
+    del content["samples"]  # only inputs that are read in the command's own process are sampled
+    return files, content
 
 
 def test_preparing_is_spread_and_gives_the_same_shards(cluster, plugins, photos, own_cache):
