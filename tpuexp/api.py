@@ -197,7 +197,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
         is_same_data = folder.has_config and prepared.is_data_of(folder)
         digest = folder.manifest["data"]["digest"] if is_same_data else prepared.digest
         earlier = folder.read_result()
-        # A bucket's folder cannot be started from, and a learner has no epochs.
+        # The command's `experiment=` takes no URL, and a learner has no epochs.
         can_go_on = not ("://" in (composition.out or "") or isinstance(experiment.model, Learner))
         can_go_on &= earlier is not None and earlier.status == "complete"
         if can_go_on:

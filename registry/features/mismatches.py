@@ -9,7 +9,7 @@ from tpuexp import Mismatch, UnusableValue
 from tpuexp.typing import Array
 
 from .floats import as_float_list
-from .vocabulary import as_text, canonical
+from .vocabulary import as_text, other_values
 
 FAR_DEVIATIONS = 5
 _REPEATS = 3
@@ -18,9 +18,7 @@ _EXAMPLE_LENGTH = 24
 
 
 def unseen_values(values: Sequence[object], known: Iterable[str]) -> Mismatch:
-    folded = {canonical(value).casefold() for value in known}
-    texts = filter(None, map(as_text, values))
-    unseen = [text for text in texts if canonical(text).casefold() not in folded]
+    unseen = other_values(filter(None, map(as_text, values)), known)
     example = repr(unseen[0][:_EXAMPLE_LENGTH]) if unseen else ""
     share, usual = len(unseen) / len(values), 0.0 if _are_common(unseen) else None
     return Mismatch("are values that the model does not know", share, usual, example)

@@ -55,6 +55,12 @@ def unknown_counts(counts: Counts, known: Container[str]) -> Counts:
     return {value: count for value, count in counts.items() if value not in known}
 
 
+def other_values(values: Iterable[str], known: Iterable[str]) -> list[str]:
+    """Return the values that are none of the known ones, in any spelling or case."""
+    spellings = {canonical(value).casefold() for value in known}
+    return [value for value in values if canonical(value).casefold() not in spellings]
+
+
 def describe_values(values: Sequence[object], noun: str, plural: str = "") -> str:
     """Return text such as `7 classes (a, b, c, d, e, ...)`."""
     count = f"{len(values):,} {noun if len(values) == 1 else plural or noun + 's'}"

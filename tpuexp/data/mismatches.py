@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpuexp.catalog.feature import Features, InputFeature, Mismatch
-from tpuexp.catalog.problem import Example, Rows
+from tpuexp.catalog.problem import SPLITS, Example, Rows
 from tpuexp.core.events import notify
 from tpuexp.typing import Array, JsonObject
 
@@ -47,7 +47,7 @@ class InputSampler:
             else:
                 keys = random.random(len(item.ids))
                 splits = np.asarray(split if item.splits is None else item.splits)
-                for name in ("train", "validation", "test"):
+                for name in SPLITS:
                     rows = np.flatnonzero((keys < self._bar(name)) & (splits == name))
                     rows = rows[np.argsort(keys[rows])[: self._size]]
                     if len(rows):

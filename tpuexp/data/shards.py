@@ -121,8 +121,9 @@ class Prepared:
         if recorded == self.digest:
             return True
         digests = {name: split.digest for name, split in self.splits.items()}
-        has_same_shards = recorded == data_digest(run.features(), digests)
-        return has_same_shards and _rounded(run.features()) == _rounded(self.features)
+        features = run.features()
+        has_same_shards = recorded == data_digest(features, digests)
+        return has_same_shards and _rounded(features) == _rounded(self.features)
 
 
 def data_digest(features: Features, split_digests: Mapping[str, str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from tpuexp import (
     ConfigError,
@@ -31,13 +31,11 @@ from ..vocabulary import (
     look_up,
     most_common,
     natural_order,
+    other_values,
     positions_of,
 )
 from .category import FEW_VALUES, Categorical, Category, without_default
 from .wide import MANY_COLUMNS, look_up_all
-
-if TYPE_CHECKING:
-    pass
 
 
 @register("binary")
@@ -64,7 +62,7 @@ class BinaryInput(Categorical, InputFeature):
         values = earlier.values
         if len(values) < 2:  # the model was only ever given zeros for it
             return replace(self, values=values)
-        others = _others(summary, ["", *binary_positions(*values[:2]), *values])
+        others = other_values(summary, ["", *binary_positions(*values[:2]), *values])
         unknown = group_counts({value: summary[value] for value in others}, str.casefold)
         return replace(self, values=values + most_common(unknown, 1, FEW_VALUES - len(values)))
 
@@ -137,10 +135,10 @@ class Binary(Category):
 
     def others(self, values: Iterable[str]) -> list[str]:
         """Return the values that are neither of its classes."""
-        return _others(values, self.positions)
+        return other_values(values, self.positions)
 
     def extend(self, earlier: Self, summary: Counts) -> Self:
-        if new := _others(summary, earlier.positions) or earlier.classes[2:]:
+        if new := other_values(summary, earlier.positions) or earlier.classes[2:]:
             raise UserError(
                 f"it is binary, but also has {describe_values(new, 'class', 'classes')}.",
                 "Give it the type category, which keeps the earlier classes too.",
@@ -165,11 +163,6 @@ class Binary(Category):
         if self.data_rules > 1 and (named := positive_of(*classes)):
             return sorted(classes, key=lambda value: value == named)
         return sorted(classes, key=lambda value: -counts[value])
-
-
-def _others(values: Iterable[str], known: Iterable[str]) -> list[str]:
-    spellings = {canonical(value).casefold() for value in known}
-    return [value for value in values if canonical(value).casefold() not in spellings]
 
 
 def _two_values(counts: Counts) -> Counts:
