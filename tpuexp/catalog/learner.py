@@ -24,11 +24,19 @@ class TrainingData(Protocol):
         """A symbolic Keras tensor for each input, on which to build the fitted model."""
 
     def arrays(
-        self, split: Literal["train", "validation"]
+        self, split: Literal["train", "validation"], output: str | None = None
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Return a split's inputs and targets by feature name, encoded as a network gets them.
 
-        The whole split is held in memory. Examples that lack a label are left out.
+        The whole split is held in memory. Examples that lack a label are left out: any label, or
+        only that of `output`. With `problem.train_on_validation`, the training examples end with
+        the validation examples.
+        """
+
+    def weights(self, split: Literal["train", "validation"], output: str) -> Array:
+        """Return how much each example of `arrays(split, output)` counts in that output's loss.
+
+        This is its row's weight times its class's in `hparams.class_weights`.
         """
 
 

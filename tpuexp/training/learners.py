@@ -3,14 +3,14 @@
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
+import keras
 import numpy as np
 
 from tpuexp.catalog.callback import Callback, TrainingRun
-from tpuexp.catalog.feature import Features
 from tpuexp.catalog.learner import Learner
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.hparams import HParams
@@ -18,7 +18,7 @@ from tpuexp.core.context import timed
 from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.core.events import Task, notify
 from tpuexp.data.batches import EvaluationBatches
-from tpuexp.data.shards import Prepared
+from tpuexp.data.shards import Prepared, Split, values_per_example
 from tpuexp.data.stacks import unstacked
 from tpuexp.evaluation.scoring import compute_metrics, drop_padding
 from tpuexp.network.network import NetworkSpec, fitted_model
@@ -27,7 +27,11 @@ from tpuexp.runs.result import RunResult
 from tpuexp.training.loop import Stopped
 from tpuexp.training.predictors import KerasPredictor, Predictor, scoring_batch_size
 from tpuexp.training.session import Session
-from tpuexp.typing import Array, Tensor
+from tpuexp.typing import Array, Batch, Tensor
+
+SplitName = Literal["train", "validation"]
+
+_VALUES_READ_AT_ONCE = 250_000
 
 
 class RunLearner(Protocol):
@@ -67,13 +71,15 @@ class EntryLearner:
     def fit(self, data: Prepared, run: TrainingRun) -> Predictor:
         learner, hardware = self._experiment.model, self._session.hardware
         assert isinstance(learner, Learner)
-        self._check_settings()
+        self._check_trainer()
         for callback in self._callbacks:
             callback.on_start(run)
 
         def fit_scores(inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-            train_on_validation = self._experiment.problem.train_on_validation
-            return learner.fit(_TrainingData(data, inputs, train_on_validation), run)
+            training_data = _TrainingData(data, inputs, self._experiment)
+            scores = learner.fit(training_data, run)
+            self._warn_of_hparams(used=["class_weights"] if training_data.has_given_weights else [])
+            return scores
 
         with Task(f"Fitting {learner.name}"), timed("computing"):
             spec = NetworkSpec(learner, data.features, unfreeze="all", train_batch_norm=False)
@@ -100,44 +106,65 @@ class EntryLearner:
         metrics = {"validation": self._metrics}
         return replace(result, value=self._metrics[result.metric], metrics=metrics)
 
-    def _check_settings(self) -> None:
-        name, defaults = self._experiment.model.name, asdict(HParams())
+    def _check_trainer(self) -> None:
+        name = self._experiment.model.name
         if self._session.hosts.count > 1 or self._experiment.trainer.role() != "alone":
             raise ConfigError(f"Model {name} is fitted on one machine only.", key="trainer")
-        hparams = asdict(self._experiment.hparams)
+
+    def _warn_of_hparams(self, used: Sequence[str]) -> None:
+        name, defaults = self._experiment.model.name, asdict(HParams())
+        hparams = {k: v for k, v in asdict(self._experiment.hparams).items() if k not in used}
         if changed := [f"hparams.{key}" for key in hparams if hparams[key] != defaults[key]]:
             notify(f"Model {name} fits itself, so tpuexp ignores {some(changed)}.", warning=True)
 
 
-@dataclass(frozen=True)
 class _TrainingData:
-    """The implementation of `tpuexp.TrainingData`."""
+    """The implementation of `tpuexp.TrainingData`. It reads each split once."""
 
-    prepared: Prepared
-    inputs: Mapping[str, Tensor]
-    train_on_validation: bool
-
-    @property
-    def features(self) -> Features:
-        return self.prepared.features
+    def __init__(
+        self, data: Prepared, inputs: Mapping[str, Tensor], experiment: Experiment
+    ) -> None:
+        self.features, self.inputs = data.features, inputs
+        self._data, self._experiment = data, experiment
+        self._splits: dict[str, Batch] = {}
+        self.has_given_weights = False
 
     def arrays(
-        self, split: Literal["train", "validation"]
+        self, split: SplitName, output: str | None = None
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        examples = self.prepared.splits[split]
-        if split == "train" and self.train_on_validation:
-            examples = examples.joined(self.prepared.splits["validation"])
-        columns: dict[str, list[Array]] = {name: [] for name in self.features.inputs}
-        labels: dict[str, list[Array]] = {name: [] for name in self.features.outputs}
-        for batch in EvaluationBatches(examples, batch_size=256):
-            rows = np.arange(len(batch.ids))  # without the padding
-            for has_label in batch.tensors.get("known", {}).values():
-                rows = rows[np.asarray(has_label)[rows] > 0]
-            arrays = {key: np.asarray(v)[rows] for key, v in batch.tensors["inputs"].items()}
-            by_name = unstacked(arrays, self.features.inputs, lambda stack: stack.swapaxes(0, 1))
-            for name, parts in columns.items():
-                parts.append(by_name[name])
-            for name, parts in labels.items():
-                parts.append(np.asarray(batch.tensors["targets"][name])[rows])
-        inputs = {name: np.concatenate(parts) for name, parts in columns.items()}
-        return inputs, {name: np.concatenate(parts) for name, parts in labels.items()}
+        examples, rows = self._labelled(split, output)
+        inputs = {key: values[rows] for key, values in examples["inputs"].items()}
+        by_name = unstacked(inputs, self.features.inputs, lambda stack: stack.swapaxes(0, 1))
+        targets = {name: values[rows] for name, values in examples["targets"].items()}
+        return {name: by_name[name] for name in self.features.inputs}, targets
+
+    def weights(self, split: SplitName, output: str) -> Array:
+        self.has_given_weights = True
+        examples, rows = self._labelled(split, output)
+        weights = np.ones(len(rows), np.float32)
+        if by_class := self.features.outputs[output].class_weights(self._experiment.hparams):
+            weights *= examples["targets"][output][rows] @ np.array(by_class)
+        return weights
+
+    def _labelled(self, split: SplitName, output: str | None) -> tuple[Batch, Array]:
+        """Return all examples of the split, and the positions of those that have the label."""
+        if split not in self._splits:
+            stored = self._data.splits[split]
+            if split == "train" and self._experiment.problem.train_on_validation:
+                stored = stored.joined(self._data.splits["validation"])
+            self._splits[split] = _read_whole(stored)
+        examples = self._splits[split]
+        rows = np.arange(len(next(iter(examples["targets"].values()))))
+        for name, has_label in examples.get("known", {}).items():
+            if output in (None, name):
+                rows = rows[has_label[rows] > 0]
+        return examples, rows
+
+
+def _read_whole(split: Split) -> Batch:
+    size = min(max(_VALUES_READ_AT_ONCE // values_per_example(split.features), 1), split.examples)
+    batches = [batch.tensors for batch in EvaluationBatches(split, size)]
+    joined: Batch = keras.tree.map_structure(
+        lambda *parts: np.concatenate(parts)[: split.examples], *batches
+    )
+    return joined

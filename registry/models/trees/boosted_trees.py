@@ -1,0 +1,66 @@
+"""The model `boosted_trees`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+from annotated_types import Ge, Gt, Interval
+
+from tpuexp import Learner, TrainingData, TrainingRun, register
+from tpuexp.typing import JsonObject, Tensor
+
+from .columns import INPUT_TYPES
+from .labels import check_output
+
+Share = Annotated[float, Interval(gt=0, le=1)]
+NonNegative = Annotated[float, Ge(0)]
+
+
+@register("boosted_trees")
+class BoostedTrees(Learner):
+    """Gradient-boosted trees for tables, which LightGBM trains. The keys are LightGBM's own."""
+
+    accepts = INPUT_TYPES
+
+    learning_rate: Share = 0.05
+    num_iterations: Annotated[int, Ge(1)] = 3000
+    early_stopping_rounds: Annotated[int, Ge(0)] = 60
+    """With 0, all iterations are kept."""
+    num_leaves: Annotated[int, Interval(ge=2, le=16_384)] = 31
+    max_depth: Annotated[int, Ge(1)] | None = None
+    min_data_in_leaf: Annotated[int, Ge(1)] = 10
+    min_sum_hessian_in_leaf: NonNegative = 0.001
+    min_gain_to_split: NonNegative = 0.0
+    lambda_l1: NonNegative = 0.0
+    lambda_l2: NonNegative = 0.0
+    path_smooth: NonNegative = 0.0
+    feature_fraction: Share = 0.7
+    feature_fraction_bynode: Share = 1.0
+    bagging_fraction: Share = 0.8
+    extra_trees: bool = False
+    max_bin: Annotated[int, Interval(ge=4, le=65_535)] = 255
+    cat_smooth: NonNegative = 10.0
+    cat_l2: NonNegative = 10.0
+    min_data_per_group: Annotated[int, Gt(0)] = 100
+    max_cat_to_onehot: Annotated[int, Gt(0)] = 4
+    max_cat_threshold: Annotated[int, Gt(0)] = 32
+
+    def default_search(self) -> str:
+        return "boosted_trees"
+
+    def keras_layers(self) -> Sequence[type]:
+        from .layers import Trees
+
+        return [Trees]
+
+    def fit(self, data: TrainingData, run: TrainingRun) -> Mapping[str, Tensor]:
+        from .boosting import fit_output
+
+        for name, output in data.features.outputs.items():
+            check_output(name, output)
+        return {name: fit_output(self, data, name, run) for name in data.features.outputs}
+
+    def lightgbm_settings(self) -> JsonObject:
+        return asdict(self) | {"max_depth": self.max_depth or -1, "bagging_freq": 1}
