@@ -42,6 +42,7 @@ _SHORTCUTS = {
     "extend": ("summarize", "fit"),
     "unseen_labels": ("summarize", "parse"),
     "unseen_loss": ("parse", "head"),
+    "baseline_scores": ("parse", "head"),
 }
 
 

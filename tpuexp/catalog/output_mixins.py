@@ -114,6 +114,16 @@ class ReportingMixin(ABC):
         """
         return ()
 
+    def baseline_scores(self) -> Array | None:
+        """Return one example's raw scores for a constant prediction, which a model must beat.
+
+        By default they give the shares of `class_counts`. With None, there is no baseline.
+        """
+        import numpy as np
+
+        counts = np.array([count for _, count in self.class_counts()])
+        return np.log(np.maximum(counts / counts.sum(), 1e-9)) if counts.any() else None
+
     def numbers(self, targets: Array, scores: Array) -> tuple[Array, Array] | None:
         """If it is numeric, return the true and the predicted values in the data's own units.
 

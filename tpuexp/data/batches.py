@@ -158,6 +158,14 @@ class EvaluationBatches:
             yield EvaluationBatch([text.decode() for text in ids.numpy()], batch)
 
 
+def label_batches(split: Split, batch_size: int) -> Iterator[EvaluationBatch]:
+    """Yield the labels alone, without padding. Nothing is traced, which would take longer."""
+    parser = _Parser(split, in_step=False)
+    for records in without_autotuning(tf.data.TFRecordDataset(list(split.files)).batch(batch_size)):
+        ids, batch = parser.with_labels({}, records)
+        yield EvaluationBatch([text.decode() for text in ids.numpy()], batch)
+
+
 class FlippedBatches:
     """Yields the first view's batches, each with the other views' inputs under `flipped`."""
 

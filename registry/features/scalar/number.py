@@ -183,6 +183,9 @@ class Regression(OutputFeature):
         truth = np.where(targets[..., 1] > 0, self.in_data_units(targets[..., 0]), np.nan)
         return truth, self.in_data_units(scores)
 
+    def baseline_scores(self) -> Array:
+        return np.zeros(len(self.means))
+
     def in_data_units(self, scores: Array) -> Array:
         return scores.astype(np.float64) * self.deviations + self.means
 
