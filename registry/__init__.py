@@ -10,6 +10,7 @@ _MODULES = {
     "features.image": "image",
     "features.scalar": "binary category date number vector",
     "features.sequence": "label_set text timeseries",
+    "metrics": "classes numbers tokens",
     "models": "auto backbones cnn dense hub transformers",
     "models.trees": "boosted_trees",
     "problems": "class_folders digits flowers forecast table tfds tfrecord",
@@ -19,5 +20,5 @@ _MODULES = {
 for _package, _names in _MODULES.items():
     for _name in _names.split():
         import_module(f".{_package}.{_name}", __name__)
-for _name in ("losses", "metrics", "optimizers", "probes"):
+for _name in ("losses", "optimizers", "probes"):
     import_module(f".{_name}", __name__)

@@ -16,6 +16,11 @@ Lengths = dict[str, int]
 _SKETCH_SIZE = 1024
 
 
+def ratio(numerators: Array, denominators: Array) -> Array:
+    """Divide counts or sums of weights. Nothing out of nothing is 0."""
+    return np.asarray(numerators / np.where(denominators > 0, denominators, 1))
+
+
 def moments_of(values: Array) -> Moments:
     """Return the moments of each column of a matrix, in which NaN is a missing value."""
     counts = np.sum(~np.isnan(values), axis=0)
@@ -29,7 +34,7 @@ def merge_moments(first: Moments, second: Moments) -> Moments:
     width = max(len(first[0]), len(second[0]))
     ours, theirs = (np.pad(side, ((0, 0), (0, width - len(side[0])))) for side in (first, second))
     counts, gap = ours[0] + theirs[0], theirs[1] - ours[1]
-    share = theirs[0] / np.maximum(counts, 1)
+    share = ratio(theirs[0], counts)
     squares = ours[2] + theirs[2] + gap**2 * ours[0] * share
     return [counts.tolist(), (ours[1] + gap * share).tolist(), squares.tolist()]
 

@@ -10,6 +10,7 @@ from tpuexp.typing import JsonObject, Tensor
 
 from ..databases.problem import QueryProblem, Snapshots, Sql, as_names
 from ..databases.queries import SPLIT_NAMES, Selection
+from ..features.scalar.category import without_default
 from ..tables.names import ID_NAME
 from ..tables.options import READ_KEYS, ReadOptions
 
@@ -40,6 +41,7 @@ class Table(ReadOptions, QueryProblem):
     ignore: Columns = field(default_factory=list)
     split: Literal["auto", "random", "stratified", "time", "group", "column"] = "auto"
     split_column: Annotated[str, Names()] | None = None
+    sample_weight: Annotated[str, Names()] | None = None
     media_root: Annotated[str, Location()] | None = None  # by default, the table's folder
 
     def __post_init__(self) -> None:
@@ -56,6 +58,9 @@ class Table(ReadOptions, QueryProblem):
                 "problem.split_column needs problem.split=time, group, column or stratified.",
                 key="problem.split_column",
             )
+
+    def to_config(self) -> JsonObject:
+        return without_default(super().to_config(), "sample_weight", None)
 
     def settings_by_feature(self, names: Sequence[str]) -> dict[str, JsonObject]:
         """Accept settings for any column of the table, even one that is not used."""
@@ -90,7 +95,8 @@ class Table(ReadOptions, QueryProblem):
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
         from .table_source import open_new_rows
 
-        snapshots = self._fetch_new(location, [*features.id_columns, *features.all], "used")
+        columns = [*features.id_columns, *features.all, *as_names(features.sample_weight)]
+        snapshots = self._fetch_new(location, columns, "used")
         path = snapshots.path(otherwise=location)
         with snapshots.naming_errors():
             source = snapshots.describe(open_new_rows(self, path, features, labelled=labelled))
@@ -143,7 +149,7 @@ class Table(ReadOptions, QueryProblem):
         sought = {ID_NAME.pattern: self.id is None, SPLIT_NAMES: self.split == "auto"}
         return Selection(
             inputs=None if self.inputs is None else as_names(self.inputs),
-            required=as_names(self.target, self.id, self.split_column),
+            required=as_names(self.target, self.id, self.split_column, self.sample_weight),
             ignored=self._ignored(),
             patterns=tuple(pattern for pattern, is_sought in sought.items() if is_sought),
         )

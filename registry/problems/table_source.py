@@ -68,6 +68,7 @@ class OpenTable:
             profile = profile.with_literals(earlier.notes.get("literals", {}))
         self._problem, self._profile, self._earlier = problem, profile, earlier
         self._split, self._split_column = self._choose_split()
+        self._weight = self._weight_column()
         self._media, overrides = (
             media_folder(profile, problem, problem.media_root),
             self._overrides(),
@@ -97,9 +98,12 @@ class OpenTable:
         remarks += self._train.media_remarks()
         if self.schema.ids:
             remarks.append(f"Id, carried to predictions: {', '.join(self.schema.ids)}")
+        if self._weight:
+            remarks.append(f"Weights, for the loss and the metrics: {self._weight}")
         if unused := [f"{name} ({reason})" for name, reason in self.schema.unused.items()]:
             remarks.append(f"Left out: {abridge(unused, 8)}")
         zones = [w for each in tables for w in zone_warnings(each.profile, features, problem)]
+        unweighted = [w for examples in held_out.values() for w in examples.weight_warnings()]
         description = _describe(problem.path, self._profile)
         return Source(
             description=f"{description}, {how}" if how else description,
@@ -107,7 +111,7 @@ class OpenTable:
             features=features,
             parts=parts,
             remarks=remarks,
-            warnings=[*unused_fractions(problem, held_out), *self.warnings, *zones],
+            warnings=[*unused_fractions(problem, held_out), *self.warnings, *zones, *unweighted],
         )
 
     @cached_property
@@ -131,8 +135,24 @@ class OpenTable:
         # No group of the training split comes again in validation, so it is no input by default.
         if self._split in ("group", "column") and self._split_column not in (*settings, *outputs):
             ignored.append(self._split_column)
+        if self._weight:
+            ignored.append(self._weight)
         ids = None if problem.id is None else self._columns(problem.id, "id")
         return SchemaOverrides(outputs, ids=ids, inputs=inputs, ignored=ignored, settings=settings)
+
+    def _weight_column(self) -> str | None:
+        problem = self._problem
+        if problem.sample_weight is None:
+            return None
+        (column,) = self._columns([problem.sample_weight], "sample_weight")
+        for key, names in {"target": problem.target, "inputs": problem.inputs or ()}.items():
+            if column in self._columns(names, key):
+                raise ConfigError(
+                    f"The weight {column} is also in problem.{key}.",
+                    "To use it as both, copy the column under another name.",
+                    key="problem.sample_weight",
+                )
+        return column
 
     def _choose_split(self) -> tuple[str, str]:
         """Return the method and its column, if any. `auto` looks for a column that names splits."""
@@ -179,6 +199,7 @@ class OpenTable:
             outputs={n: declare_feature("output", n, s) for n, s in schema.outputs.items()},
             id_columns=tuple(schema.ids),
             notes=notes,
+            sample_weight=self._weight,
         )
 
     def _splitter(self, given_splits: Mapping[str, object]) -> tuple[splitting.Splitter, str]:
@@ -249,7 +270,7 @@ def open_new_rows(problem: Table, location: str, features: Features, *, labelled
         features=replace(features, id_columns=examples.ids),
         parts=lambda: {"test": examples.parts()},
         remarks=[*examples.profile.notices, *examples.media_remarks()],
-        warnings=warnings,
+        warnings=[*warnings, *examples.weight_warnings()],
     )
 
 
@@ -305,9 +326,11 @@ def _check_held_out(examples: TableExamples, split: str, features: Features) -> 
             f"{name} lacks the id column {' and '.join(features.id_columns)}.",
             'Add it, or do without ids: "problem.id=[]"',
         )
-    for output in features.outputs:
-        if split == "validation" and output not in examples.labels:
-            raise UserError(f"{name} has no {output}, and so cannot be problem.validation_path.")
+    lacking = [output for output in features.outputs if output not in examples.labels]
+    if features.sample_weight and not examples.weight:
+        lacking.append(features.sample_weight)
+    if split == "validation" and lacking:
+        raise UserError(f"{name} has no {lacking[0]}, and so cannot be problem.validation_path.")
 
 
 def _describe(location: str, profile: TableProfile) -> str:

@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 import tpuexp
 from tpuexp import Features, Part, Rows, UserError
 
-from .blocks import Block
+from .blocks import Block, as_mask
 from .media_files import MediaFolder
 from .names import abridge, match_columns
 from .options import ReadOptions
 from .parse.values import MEDIA_TYPES, ColumnParser
+from .parse.weights import parse_weights
 from .read.formats import TableFile
 from .schema.inference import ColumnSample
 from .schema.profile import TableProfile
@@ -35,6 +36,7 @@ class TableExamples:
         self._media = media_folder(profile, options, root)
         self.parser = ColumnParser.of(features, options, self._media)
         self._sources = match_columns([*features.id_columns, *features.all], profile.columns)
+        self._wanted_weight = features.sample_weight
         if missing := [name for name in features.inputs if name not in self._sources]:
             raise UserError(
                 f"{profile.files[0].name} lacks the column {abridge(missing)}.",
@@ -44,6 +46,21 @@ class TableExamples:
         self.ids = features.id_columns if has_ids else ()
         self.labels = [name for name in features.outputs if self._has_values(name)]
         self._types = {n: features.all[n].base_type for n in (*features.inputs, *self.labels)}
+        if self._wanted_weight:
+            taken = {self._sources.get(name) for name in features.all}
+            free = [column for column in profile.columns if column not in taken]
+            self._sources |= match_columns([self._wanted_weight], free)
+
+    @property
+    def weight(self) -> str | None:
+        """The name of the weights, if the table has them. Without labels, they are not read."""
+        return self._wanted_weight if self.labels and self._wanted_weight in self._sources else None
+
+    def weight_warnings(self) -> list[str]:
+        if self.weight or not (self.labels and self._wanted_weight):
+            return []
+        name = self.profile.files[0].name
+        return [f"{name} has no {self._wanted_weight}, so its metrics weigh all rows equally."]
 
     def drop_labels(self) -> None:
         self._types = {name: kind for name, kind in self._types.items() if name not in self.labels}
@@ -86,6 +103,9 @@ class TableExamples:
             block = replace(block, table=block.table.rename_columns(columns), types=types)
             start = file_start + block.start
             values = {n: self.parser.values(block, n, kind) for n, kind in self._types.items()}
+            if weight := self.weight:
+                is_labelled = np.any([as_mask(values[n].is_valid()) for n in self.labels], axis=0)
+                values[weight] = parse_weights(self.parser, block, weight, is_labelled)
             splits = splitter(block, start) if splitter else None
             yield Rows(self._ids(block, start), values, splits)
 

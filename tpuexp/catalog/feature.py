@@ -335,6 +335,8 @@ class Features:
     """The names of an example's id in a prediction file. With none, ids are left out."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What the problem must remember about its data, to read new data in the same way."""
+    sample_weight: str | None = None
+    """The name under which labelled examples have a weight, of 0 or more, among their values."""
 
     @property
     def all(self) -> dict[str, InputFeature | OutputFeature]:
@@ -390,6 +392,7 @@ class Features:
             "outputs": {name: config(feature) for name, feature in self.outputs.items()},
             "id_columns": list(self.id_columns),
             "notes": dict(self.notes),
+            **({"sample_weight": self.sample_weight} if self.sample_weight else {}),
         }
 
 
@@ -405,4 +408,5 @@ def features_from_config(config: JsonObject) -> Features:
         outputs={name: restore(OUTPUT, saved) for name, saved in config["outputs"].items()},
         id_columns=tuple(config["id_columns"]),
         notes=config["notes"],
+        sample_weight=config.get("sample_weight"),
     )

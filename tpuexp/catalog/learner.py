@@ -36,7 +36,8 @@ class TrainingData(Protocol):
     def weights(self, split: Literal["train", "validation"], output: str) -> Array:
         """Return how much each example of `arrays(split, output)` counts in that output's loss.
 
-        This is its row's weight times its class's in `hparams.class_weights`.
+        This is its row's weight in `problem.sample_weight`, scaled to a mean of 1, times its
+        class's in `hparams.class_weights`.
         """
 
 

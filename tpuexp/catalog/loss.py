@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
@@ -20,7 +21,10 @@ class Scorer(Protocol):
     """Accumulates metrics over the batches of one split."""
 
     def update(self, targets: Array, scores: Array) -> None:
-        """Add one batch of labelled examples, as NumPy arrays with a row for each."""
+        """Add one batch of labelled examples, as NumPy arrays with a row for each.
+
+        To work with `problem.sample_weight`, also take `sample_weight=None`.
+        """
 
     def result(self) -> dict[str, float]:
         """Return each metric by name, leaving out any that is undefined for these examples."""
@@ -32,9 +36,9 @@ class CombinedScorer:
     def __init__(self, scorers: Iterable[Scorer]) -> None:
         self._scorers = list(scorers)
 
-    def update(self, targets: Array, scores: Array) -> None:
+    def update(self, targets: Array, scores: Array, sample_weight: Array | None = None) -> None:
         for scorer in self._scorers:
-            scorer.update(targets, scores)
+            _call_with_weights(scorer.update, targets, scores, sample_weight)
 
     def result(self) -> dict[str, float]:
         return {name: value for scorer in self._scorers for name, value in scorer.result().items()}
@@ -77,7 +81,8 @@ class Metric(OutputEntry):
         """Return the metric of a whole split, or None if it is undefined for these examples.
 
         `targets` holds the output's parsed values and `scores` its head's raw scores. Both are
-        NumPy arrays with a row for each labelled example.
+        NumPy arrays with a row for each labelled example. To work with `problem.sample_weight`,
+        also take `sample_weight=None`, which then gets a weight for each row.
         """
 
     def scorer(self) -> Scorer:
@@ -94,15 +99,37 @@ class _BufferingScorer:
         self._metric = metric
         self._targets: list[Array] = []
         self._scores: list[Array] = []
+        self._weights: list[Array] = []
 
-    def update(self, targets: Array, scores: Array) -> None:
+    def update(self, targets: Array, scores: Array, sample_weight: Array | None = None) -> None:
         self._targets.append(targets)
         self._scores.append(scores)
+        if sample_weight is not None:
+            self._weights.append(sample_weight)
 
     def result(self) -> dict[str, float]:
         import numpy as np
 
-        value = self._metric.compute(np.concatenate(self._targets), np.concatenate(self._scores))
+        targets, scores = np.concatenate(self._targets), np.concatenate(self._scores)
+        weights = np.concatenate(self._weights) if self._weights else None
+        value = _call_with_weights(self._metric.compute, targets, scores, weights)
         if value is None or not np.isfinite(value):
             return {}
         return {self._metric.name: float(value)}
+
+
+def methods_without_weights(scorer: Scorer) -> list[str]:
+    """Return the names of the methods behind a scorer that take no `sample_weight`."""
+    if isinstance(scorer, CombinedScorer):
+        return [name for part in scorer._scorers for name in methods_without_weights(part)]
+    method = scorer._metric.compute if isinstance(scorer, _BufferingScorer) else scorer.update
+    return [] if "sample_weight" in inspect.signature(method).parameters else [method.__qualname__]
+
+
+def _call_with_weights(
+    method: Callable[..., float | None], targets: Array, scores: Array, weights: Array | None
+) -> float | None:
+    """A plugin's method need not have the parameter, unless the examples have weights."""
+    if weights is None:
+        return method(targets, scores)
+    return method(targets, scores, sample_weight=weights)

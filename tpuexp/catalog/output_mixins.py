@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from annotated_types import Ge
 
 from tpuexp.catalog.lookup import find
-from tpuexp.catalog.loss import CombinedScorer, Direction, Metric, Scorer
+from tpuexp.catalog.loss import CombinedScorer, Direction, Metric, Scorer, methods_without_weights
+from tpuexp.core.errors import ConfigError, some
 from tpuexp.typing import Array, JsonObject, Tensor
 
 if TYPE_CHECKING:
@@ -92,6 +93,17 @@ class ReportingMixin(ABC):
         """Return the metrics that the config adds to those of `metrics`."""
         return [_create("metric", config, self) for config in self.metric_configs]
 
+    def _full_scorer(self, *, weighted: bool) -> CombinedScorer:
+        """Return a scorer for its own and the added metrics, if all can take the examples."""
+        scorer = CombinedScorer([self.scorer(), *(m.scorer() for m in self.added_metrics())])
+        if weighted and (methods := methods_without_weights(scorer)):
+            raise ConfigError(
+                f"A metric would ignore problem.sample_weight: {some(methods)} takes no weights.",
+                "Give that method the parameter sample_weight=None, or leave the metric out.",
+                key="problem.sample_weight",
+            )
+        return scorer
+
     @abstractmethod
     def decode(self, scores: Array) -> Sequence[object]:
         """Return a prediction for each row of raw scores, written as the data writes its labels."""
@@ -123,6 +135,11 @@ class ReportingMixin(ABC):
 
         counts = np.array([count for _, count in self.class_counts()])
         return np.log(np.maximum(counts / counts.sum(), 1e-9)) if counts.any() else None
+
+    def predicted_classes(self, scores: Array) -> Array:
+        """If scores are logits, return the position of each row's predicted class."""
+        positions: Array = scores.argmax(axis=-1)
+        return positions
 
     def numbers(self, targets: Array, scores: Array) -> tuple[Array, Array] | None:
         """If it is numeric, return the true and the predicted values in the data's own units.

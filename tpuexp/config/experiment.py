@@ -94,7 +94,10 @@ class Experiment:
         return hints
 
     def check_against(self, features: Features) -> None:
-        """Check the hparams that depend on the prepared data."""
+        """Check the settings that depend on the prepared data."""
+        if features.sample_weight:
+            for output in features.outputs.values():
+                output._full_scorer(weighted=True)
         for stage in self.stages:
             with stage.annotating_errors():
                 check_stage(stage, features)

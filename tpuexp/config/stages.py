@@ -145,6 +145,8 @@ def _check_mixing(hparams: HParams, features: Features) -> None:
         raise ConfigError("mixup and cutmix need a problem with one input.", key="hparams.augment")
     if hparams.augment.mixes and any(f.dtype != "float32" for f in features.outputs.values()):
         raise ConfigError("mixup and cutmix cannot blend tokens.", key="hparams.augment")
+    if hparams.augment.mixes and features.sample_weight:
+        raise ConfigError("mixup and cutmix cannot blend weighted rows.", key="hparams.augment")
 
 
 def _check_class_weights(hparams: HParams, features: Features) -> None:

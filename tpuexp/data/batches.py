@@ -18,6 +18,7 @@ from tpuexp.data.record_index import RecordIndex, is_worth_indexing
 from tpuexp.data.shards import (
     ID_KEY,
     MAX_SHUFFLE_BUFFER,
+    WEIGHT_KEY,
     Share,
     Split,
     missing_key,
@@ -27,7 +28,7 @@ from tpuexp.data.shards import (
 )
 from tpuexp.data.stacks import stacks_of
 from tpuexp.data.views import View
-from tpuexp.typing import Batch, Inputs
+from tpuexp.typing import Array, Batch, Inputs
 
 # These are not autotuned, because the order of examples depends on them.
 _INTERLEAVED_FILES = 8
@@ -84,6 +85,15 @@ class _Parser:
             batch.setdefault("known", {})[name] = 1 - tf.cast(stored[missing_key(name)], tf.float32)
         return stored[ID_KEY], batch
 
+    def weights(self, records: tf.Tensor) -> tf.Tensor | None:
+        """Return the records' weights in float64, if the split has any."""
+        if not (self.split.labelled and self.split.total_weight):
+            return None
+        stored = tf.io.parse_example(records, {WEIGHT_KEY: tf.io.FixedLenFeature([], tf.string)})
+        return tf.ensure_shape(
+            tf.io.decode_raw(stored[WEIGHT_KEY], tf.float64)[:, 0], records.shape
+        )
+
 
 def _stored_values(
     records: tf.Tensor, features: Mapping[str, Feature], flags: Sequence[str] = ()
@@ -114,6 +124,8 @@ class EvaluationBatch:
     ids: list[str]
     """The ids of the real examples, which come first. The rest of the batch repeats them."""
     tensors: Batch
+    weights: Array | None = None
+    """The real examples' weights, as `problem.sample_weight` gives them."""
 
 
 class EvaluationBatches:
@@ -130,14 +142,14 @@ class EvaluationBatches:
         """With a `share`, only its rows of the inputs are parsed. Ids and labels stay whole."""
         parser = _Parser(split, in_step)
 
-        def decode(records: tf.Tensor) -> tuple[tf.Tensor, Batch]:
+        def decode(records: tf.Tensor) -> tuple[tf.Tensor, Batch, tf.Tensor | None]:
             real = tf.shape(records)[0]
             padded = tf.ensure_shape(tf.gather(records, tf.range(batch_size) % real), [batch_size])
             host_ids, inputs = parser.inputs(padded[rows_of(share, batch_size)])
             if view:
                 inputs = apply_view(view, inputs, host_ids, parser.features)
             ids, batch = parser.with_labels(inputs, padded)
-            return ids[:real], batch
+            return ids[:real], batch, parser.weights(records)
 
         records = tf.data.TFRecordDataset(list(split.files)).batch(batch_size)
         decoded = records.map(no_autograph(decode), tf.data.AUTOTUNE, deterministic=True)
@@ -154,16 +166,19 @@ class EvaluationBatches:
         return self._read() if self._in_memory is None else iter(self._in_memory)
 
     def _read(self) -> Iterator[EvaluationBatch]:
-        for ids, batch in self._dataset:
-            yield EvaluationBatch([text.decode() for text in ids.numpy()], batch)
+        return (_evaluation_batch(*element) for element in self._dataset)
 
 
 def label_batches(split: Split, batch_size: int) -> Iterator[EvaluationBatch]:
     """Yield the labels alone, without padding. Nothing is traced, which would take longer."""
     parser = _Parser(split, in_step=False)
     for records in without_autotuning(tf.data.TFRecordDataset(list(split.files)).batch(batch_size)):
-        ids, batch = parser.with_labels({}, records)
-        yield EvaluationBatch([text.decode() for text in ids.numpy()], batch)
+        yield _evaluation_batch(*parser.with_labels({}, records), parser.weights(records))
+
+
+def _evaluation_batch(ids: tf.Tensor, tensors: Batch, weights: tf.Tensor | None) -> EvaluationBatch:
+    names = [text.decode() for text in ids.numpy()]
+    return EvaluationBatch(names, tensors, None if weights is None else weights.numpy())
 
 
 class FlippedBatches:
@@ -177,7 +192,7 @@ class FlippedBatches:
             batch = first.tensors.copy()
             if others:
                 batch["flipped"] = [other.tensors["inputs"] for other in others]
-            yield EvaluationBatch(first.ids, batch)
+            yield EvaluationBatch(first.ids, batch, first.weights)
 
 
 class TrainingBatches:
@@ -274,6 +289,9 @@ class TrainingBatches:
         is_real = tf.cast(position < self.examples, tf.float32)
         # All steps have one divisor, so an example in a short last batch counts as any other does.
         share = is_real / min(self.batch_size, self.examples)
+        if (row_weights := self._parser.weights(records)) is not None:
+            # With a mean of 1, the scale of the weights changes neither step sizes nor clipping.
+            share *= tf.cast(row_weights / self._split.total_weight * self.examples, tf.float32)
         batch["weights"] = {
             name: share * output.weight * known.get(name, 1.0)
             for name, output in self._split.features.outputs.items()

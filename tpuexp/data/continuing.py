@@ -36,7 +36,7 @@ def continued(source: Source, problem: Problem, earlier: Features) -> ContinuedS
         warnings.append(f"Left out, since the run in {KEY} has no such input: {some(extra)}")
     kept = replace(
         source,
-        features=replace(features, notes=declared.notes),
+        features=replace(features, notes=declared.notes, sample_weight=declared.sample_weight),
         fingerprint=f"{source.fingerprint} {digest_of(earlier.to_config(with_network=False))}",
         warnings=warnings,
     )

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from tpuexp.catalog.feature import Features, Settings, features_from_config
 from tpuexp.catalog.problem import SPLITS
@@ -14,6 +14,7 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.typing import JsonObject
 
 ID_KEY = "id"
+WEIGHT_KEY = "weight"  # the bytes of a float64, so that no scale of weights loses digits
 SHUFFLE_VALUES = 256_000_000
 MAX_SHUFFLE_BUFFER = 50_000
 
@@ -47,6 +48,7 @@ class Shard(TypedDict):
     labelled: bool
     blank_labels: dict[str, int]
     unlabelled: int
+    total_weight: NotRequired[float]
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,13 @@ class Split:
     """Larger images are reduced to this size as they are read."""
     unseen_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The labels that training never saw, for each output that has some here."""
+    total_weight: float | None = None
+    """The sum of the examples' weights, if they have any."""
 
     def joined(self, other: "Split") -> "Split":
         return replace(
             self,
+            total_weight=self.total_weight and self.total_weight + (other.total_weight or 0),
             files=self.files + other.files,
             examples=self.examples + other.examples,
             digest=self.digest + other.digest,
@@ -162,6 +167,7 @@ def load_prepared(key: str) -> Prepared | None:
             missing_labels=split["blank_labels"],
             unlabelled=split["unlabelled"],
             unseen_labels=split.get("unseen_labels", {}),
+            total_weight=split.get("total_weight"),
         )
         for name, split in content["splits"].items()
     }

@@ -16,7 +16,7 @@ from tpuexp.catalog.feature import Feature, Features, Stored, UnusableValue
 from tpuexp.catalog.problem import Example, Rows
 from tpuexp.core.errors import UserError
 from tpuexp.data.records import CRC_MASK, Record, record_header
-from tpuexp.data.shards import ID_KEY, missing_key, record_key, values_per_example
+from tpuexp.data.shards import ID_KEY, WEIGHT_KEY, missing_key, record_key, values_per_example
 
 Column: TypeAlias = "pa.Array | Sequence[object]"
 
@@ -55,8 +55,14 @@ def stored_table(records: list[Record], features: Features) -> pa.Table:
     types = {ID_KEY: pa.binary()}
     types |= {record_key(name): _ARROW_TYPES[f.stored_as] for name, f in features.all.items()}
     types |= {missing_key(name): pa.int64() for name in features.outputs}
+    if WEIGHT_KEY in records[0]:
+        types[WEIGHT_KEY] = pa.binary()
     values = {key: [record.get(key, [None])[0] for record in records] for key in types}
     return pa.table(values, pa.schema(types))
+
+
+def total_weight(table: pa.Table) -> float:
+    return float(np.frombuffer(b"".join(table[WEIGHT_KEY].to_pylist()), "<f8").sum())
 
 
 def _as_rows(examples: list[Example]) -> Rows:
@@ -78,6 +84,9 @@ def _store(rows: Rows, default_split: str, features: Features) -> Chunk:
         if name in features.inputs or name in outputs:
             where = f"{name}: " if len(features.inputs) > 1 else ""
             columns[record_key(name)] = stored_column(feature, rows.columns[name], reasons, where)
+    if outputs and features.sample_weight and features.sample_weight in rows.columns:
+        weights = np.asarray(rows.columns[features.sample_weight], "<f8")
+        columns[WEIGHT_KEY] = pa.array(weights.view("V8"), pa.binary(8)).cast(pa.binary())
 
     count = len(rows.ids)
     splits = np.full(count, default_split) if rows.splits is None else np.asarray(rows.splits)

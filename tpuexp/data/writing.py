@@ -24,8 +24,8 @@ from tpuexp.data.continuing import ContinuedSource
 from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
 from tpuexp.data.mismatches import InputSampler
 from tpuexp.data.prepare import DataContext, RemoteWriter, shards_key
-from tpuexp.data.shards import Shard, data_digest, missing_key, record_key, shards_entry
-from tpuexp.data.storing import encode_table, stored_chunks, stored_table
+from tpuexp.data.shards import WEIGHT_KEY, Shard, data_digest, missing_key, record_key, shards_entry
+from tpuexp.data.storing import encode_table, stored_chunks, stored_table, total_weight
 from tpuexp.typing import JsonObject
 
 _MAX_SKIPPED_LISTED = 1000
@@ -137,6 +137,8 @@ def _write_shard(
         "blank_labels": {name: int(rows.sum()) for name, rows in is_missing.items()},
         "unlabelled": int(np.all(list(is_missing.values()), axis=0).sum()),
     }
+    if WEIGHT_KEY in keys:
+        shard["total_weight"] = total_weight(table)
     summaries = {}
     for name, feature in (features.all if split == "train" else _with_labels(features)).items():
         if record_key(name) in keys:
@@ -268,7 +270,20 @@ def _describe_split(shards: list[Shard]) -> JsonObject:
         "digest": digest_of([shard["digest"] for shard in shards]),
         "blank_labels": dict(sum((Counter(s["blank_labels"]) for s in shards), Counter[str]())),
         "unlabelled": unlabelled,
+        "total_weight": _total_weight(shards) if unlabelled < examples else None,
     }
+
+
+def _total_weight(shards: list[Shard]) -> float | None:
+    if not all("total_weight" in shard for shard in shards):
+        return None
+    total = sum(shard["total_weight"] for shard in shards)
+    if not 0 < total < np.inf:
+        raise UserError(
+            f"The weights of the {shards[0]['split']} split's rows add up to {total:g}.",
+            "Check problem.sample_weight: each split needs rows that weigh more than 0.",
+        )
+    return total
 
 
 def _write_in_parallel(writers: list[_PartWriter]) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tpuexp.catalog.feature import OutputFeature
-from tpuexp.catalog.loss import CombinedScorer, Scorer
+from tpuexp.catalog.loss import CombinedScorer
 from tpuexp.typing import Array
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class BatchPredictions:
     losses: dict[str, Array]
     known: dict[str, Array]
     """For the outputs with missing labels, which examples have a label."""
+    weights: Array | None = None
+    """Each example's weight as the data gives it, if `problem.sample_weight` is set."""
 
     def has_label(self, output: str) -> Array:
         return self.known.get(output, np.ones(len(self.ids), bool))
@@ -51,35 +53,36 @@ def drop_padding(batch: EvaluationBatch, scored: BatchScores) -> BatchPrediction
         targets=real_rows(batch.tensors.get("targets")),
         losses=real_rows(scored.losses),
         known={name: flags > 0 for name, flags in real_rows(batch.tensors.get("known")).items()},
+        weights=batch.weights,
     )
 
 
 def compute_metrics(batches: Iterable[BatchPredictions], split: Split) -> dict[str, float]:
     """Return every output's metrics over its labelled examples, and the mean loss."""
-    features, scorers = split.features, dict[str, Scorer]()
-    loss, examples = 0.0, 0
+    features, scorers = split.features, dict[str, CombinedScorer]()
+    loss = total_weight = 0.0
     for batch in batches:
-        loss += float(np.sum(list(batch.losses.values()), dtype=np.float64))
+        weights = np.ones(len(batch.ids)) if batch.weights is None else batch.weights
+        loss += sum(float(np.sum(losses * weights)) for losses in batch.losses.values())
         labelled = {name: batch.has_label(name) for name in features.outputs}
-        examples += int(np.any(list(labelled.values()), axis=0).sum())
+        total_weight += float(weights[np.any(list(labelled.values()), axis=0)].sum())
         for name, rows in labelled.items():
             if rows.any():
                 if name not in scorers:
-                    scorers[name] = _scorer(
-                        features.outputs[name], split.unseen_labels.get(name, ())
-                    )
-                scorers[name].update(batch.targets[name][rows], batch.scores[name][rows])
+                    output = _for_split(features.outputs[name], split.unseen_labels.get(name, ()))
+                    scorers[name] = output._full_scorer(weighted=batch.weights is not None)
+                own = None if batch.weights is None else weights[rows]
+                scorers[name].update(batch.targets[name][rows], batch.scores[name][rows], own)
     metrics = {
         features.metric_name(name, metric): value
         for name in features.outputs
         if name in scorers
         for metric, value in scorers[name].result().items()
     }
-    return {**metrics, "loss": loss / examples}
+    return {**metrics, "loss": loss / total_weight}
 
 
-def _scorer(output: OutputFeature, unseen_labels: Sequence[str]) -> Scorer:
+def _for_split(output: OutputFeature, unseen_labels: Sequence[str]) -> OutputFeature:
     output = copy.copy(output)
     vars(output)["unseen_count"] = max(len(unseen_labels), 1)
-    added = [metric.scorer() for metric in output.added_metrics()]
-    return CombinedScorer([output.scorer(), *added])
+    return output

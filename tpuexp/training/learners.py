@@ -79,6 +79,9 @@ class EntryLearner:
             training_data = _TrainingData(data, inputs, self._experiment)
             scores = learner.fit(training_data, run)
             self._warn_of_hparams(used=["class_weights"] if training_data.has_given_weights else [])
+            if data.features.sample_weight and not training_data.has_given_weights:
+                text = f"Model {learner.name} ignores problem.sample_weight, which weighs"
+                notify(f"{text} only its metrics.", warning=True)
             return scores
 
         with Task(f"Fitting {learner.name}"), timed("computing"):
@@ -127,6 +130,7 @@ class _TrainingData:
         self.features, self.inputs = data.features, inputs
         self._data, self._experiment = data, experiment
         self._splits: dict[str, Batch] = {}
+        self._row_weights: dict[str, Array | None] = {}
         self.has_given_weights = False
 
     def arrays(
@@ -142,6 +146,8 @@ class _TrainingData:
         self.has_given_weights = True
         examples, rows = self._labelled(split, output)
         weights = np.ones(len(rows), np.float32)
+        if (given := self._row_weights.get(split)) is not None:
+            weights *= given[rows] / given.mean()
         if by_class := self.features.outputs[output].class_weights(self._experiment.hparams):
             weights *= examples["targets"][output][rows] @ np.array(by_class)
         return weights
@@ -152,7 +158,7 @@ class _TrainingData:
             stored = self._data.splits[split]
             if split == "train" and self._experiment.problem.train_on_validation:
                 stored = stored.joined(self._data.splits["validation"])
-            self._splits[split] = _read_whole(stored)
+            self._splits[split], self._row_weights[split] = _read_whole(stored)
         examples = self._splits[split]
         rows = np.arange(len(next(iter(examples["targets"].values()))))
         for name, has_label in examples.get("known", {}).items():
@@ -161,10 +167,13 @@ class _TrainingData:
         return examples, rows
 
 
-def _read_whole(split: Split) -> Batch:
+def _read_whole(split: Split) -> tuple[Batch, Array | None]:
+    """Return all examples, and their weights if they have any."""
     size = min(max(_VALUES_READ_AT_ONCE // values_per_example(split.features), 1), split.examples)
-    batches = [batch.tensors for batch in EvaluationBatches(split, size)]
+    batches = list(EvaluationBatches(split, size))
     joined: Batch = keras.tree.map_structure(
-        lambda *parts: np.concatenate(parts)[: split.examples], *batches
+        lambda *parts: np.concatenate(parts)[: split.examples],
+        *(batch.tensors for batch in batches),
     )
-    return joined
+    weights = [batch.weights for batch in batches if batch.weights is not None]
+    return joined, np.concatenate(weights) if weights else None

@@ -282,10 +282,10 @@ class Category(Categorical, OutputFeature):
         return list(zip(map(str, self.names or self.classes), self.counts, strict=True))
 
     def decode(self, scores: Array) -> Sequence[object]:
-        return [self.classes[position] for position in scores.argmax(axis=-1)]
+        return [self.classes[position] for position in self.predicted_classes(scores)]
 
     def decode_typed(self, scores: Array) -> pa.Array:
-        return pa.DictionaryArray.from_arrays(scores.argmax(axis=-1), self.classes)
+        return pa.DictionaryArray.from_arrays(self.predicted_classes(scores), self.classes)
 
     def probabilities(self, scores: Array) -> Mapping[str, Sequence[float]]:
         odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)

@@ -25,6 +25,10 @@ _LIKE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _NOT_LIKE_THOUSANDS = r"\.(\d{0,2}|\d{4,})$|^[+-]?(0?|\d{4,})\."
 
 
+class NotParsed(UserError):
+    """A cell is no number or date. Its first line says which, and the others what to do."""
+
+
 @dataclass(frozen=True)
 class Conventions:
     """How a table writes numbers and dates. None means that no cell shows it, or they disagree."""
@@ -174,7 +178,7 @@ class Column:
     def _refuse_invalid(self, invalid: Mask, kind: str) -> None:
         if invalid.any():
             cell, where = self._first_cell(invalid)
-            raise UserError(
+            raise NotParsed(
                 f"{where} is not a {kind}.",
                 f'Fix it. If it marks a missing value, set "problem.blanks=[{quote(cell)}]".',
                 f"If the column does not hold {kind}s,"

@@ -1,0 +1,81 @@
+"""Metrics of numeric outputs. They cover all known values, in the data's own units."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from tpuexp import register
+from tpuexp.typing import Array
+
+from ..features.scalar.number import Regression
+from ..features.statistics import merge_moments, ratio
+from .streaming import Streaming, mean_of
+
+
+class _RegressionMetric(Streaming):
+    accepts = ("number", "vector", "timeseries")
+    direction: ClassVar[Literal["minimize", "maximize"]] = "minimize"
+    output: Regression
+
+    def values(self, targets: Array, scores: Array, weights: Array) -> tuple[Array, Array, Array]:
+        """Return the truth, the predictions and a weight for each. Unknown values weigh 0."""
+        truth, predicted = self.output.numbers(targets, scores)
+        is_known = ~np.isnan(truth)
+        truth, predicted = np.where(is_known, [truth, predicted], 0.0)
+        return truth, predicted, is_known * weights[:, None]
+
+
+class _MeanError(_RegressionMetric):
+    @abstractmethod
+    def errors(self, truth: Array, predicted: Array) -> Array: ...
+
+    def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
+        truth, predicted, weights = self.values(targets, scores, weights)
+        return mean_of(self.errors(truth, predicted), weights)
+
+
+@register("mae")
+class MeanAbsoluteError(_MeanError):
+    """The mean absolute error."""
+
+    def errors(self, truth: Array, predicted: Array) -> Array:
+        return np.asarray(np.abs(predicted - truth))
+
+
+@register("rmse")
+class RootMeanSquaredError(_MeanError):
+    """The root of the mean squared error."""
+
+    def errors(self, truth: Array, predicted: Array) -> Array:
+        return np.asarray(np.square(predicted - truth))
+
+    def value(self, totals: Array) -> float | None:
+        return math.sqrt(totals[0] / totals[1]) if totals[1] else None
+
+
+@register("r2")
+class R2(_RegressionMetric):
+    """The share of the variance that is explained. A vector's columns count by their variance."""
+
+    direction = "maximize"
+
+    def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
+        """The rows are the three moments of the truth, and the sum of the squared errors."""
+        truth, predicted, weights = self.values(targets, scores, weights)
+        # Around the training mean, a constant column has no variance from rounding.
+        centred = truth - self.output.in_data_units(np.zeros(1))
+        total = weights.sum(axis=0)
+        mean = ratio((centred * weights).sum(axis=0), total)
+        squares = (np.square(errors) * weights for errors in (centred - mean, predicted - truth))
+        return np.array([total, mean, *(values.sum(axis=0) for values in squares)])
+
+    def merge(self, totals: Array, statistics: Array) -> Array:
+        moments = merge_moments(totals[:3].tolist(), statistics[:3].tolist())
+        return np.array([*moments, totals[3] + statistics[3]])
+
+    def value(self, totals: Array) -> float | None:
+        count, _, variation, squared_error = totals.sum(axis=1)
+        is_constant = variation <= 1e-20 * count * max(self.output.deviations) ** 2
+        return None if is_constant else float(1 - squared_error / variation)
