@@ -132,6 +132,8 @@ def int8(setting: Setting) -> Iterator[str]:
     for options in ((), ("--quantize", "int8")):
         command = "export", setting.flowers, "--format", "litert", *options, "-o", "flowers.tflite"
         yield setting.tpuexp(*command).split("\n\n")[1]
+    command = "export", setting.adult, "--format", "litert", "--quantize", "int8"
+    yield setting.tpuexp(*command, "-o", "adult.tflite").split("\n\n")[1]
 
 
 def latency(setting: Setting) -> Iterator[str]:

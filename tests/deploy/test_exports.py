@@ -123,6 +123,56 @@ def test_quantized_files_are_smaller_and_hold_built_in_ops_of_their_type():
     assert types.count(np.float32) == 2  # of int8: its input and its output
 
 
+def heavy_tailed_rows(count):
+    """The targets follow from the usual values, which are tiny beside the outliers."""
+    random = np.random.default_rng(0)
+    for amount, ratio, shop in zip(
+        random.lognormal(3, 3, count),
+        random.standard_cauchy(count),
+        random.integers(100, size=count),
+        strict=True,
+    ):
+        signal = np.sin(np.log(amount)) + np.tanh(ratio) + shop % 2 + random.normal(0, 0.2)
+        inputs = {"amount": amount if shop % 9 else "", "ratio": ratio, "shop": f"s{shop}"}
+        yield inputs | {"fraud": "yes" if signal > 1.5 else "no", "cost": np.exp(signal)}
+
+
+@extras
+def test_int8_keeps_the_scores_of_a_table_with_heavy_tails():
+    from ai_edge_litert.interpreter import Interpreter
+
+    data = table(save_table("t.csv", list(heavy_tailed_rows(1500))), "[fraud,cost]")
+    tpuexp(*data, "model=mlp", "hparams.epochs=8", "out=run").succeeded()
+    printed = export("run", "litert", "--quantize", "int8").succeeded().out
+    before, after = json.loads(Path("exported.json").read_text())["validation"].values()
+    assert before["fraud/auc"] > 0.9
+    assert after["fraud/auc"] == pytest.approx(before["fraud/auc"], abs=0.005)
+    assert after["cost/rmse"] == pytest.approx(before["cost/rmse"], rel=0.02)
+    assert "much worse" not in printed
+    assert Path("exported").stat().st_size < 0.3 * Path("run/model.keras").stat().st_size
+    interpreter = Interpreter("exported")
+    types = {tensor["index"]: tensor["dtype"] for tensor in interpreter.get_tensor_details()}
+    weighted = {"FULLY_CONNECTED", "BATCH_MATMUL", "GATHER"}
+    ops = [op for op in interpreter._get_ops_details() if op["op_name"] in weighted]
+    assert {op["op_name"] for op in ops} == weighted
+    assert {types[at] for op in ops for at in (*op["inputs"], *op["outputs"])} == {
+        np.int8,
+        np.int32,
+    }
+
+
+@extras
+def test_an_export_that_scores_much_worse_is_written_with_a_warning(quick_run, monkeypatch):
+    from tpuexp.deploy.exports import verification
+
+    def blank_images(runtime, split):
+        yield {n: np.zeros((1, *f.shape), f.dtype) for n, f in split.features.inputs.items()}
+
+    monkeypatch.setattr(verification, "calibration_batches", blank_images)
+    printed = export("run", "litert", "--quantize", "int8").succeeded().out
+    assert "accuracy is much worse. Try --quantize dynamic" in printed
+
+
 @pytest.mark.slow
 def test_a_savedmodel_reads_lists_and_formats_numbers_sets_and_tokens_as_predict_does():
     rows = [row | {"echo": row["tags"].replace("|", " ") + " end"} for row in mixed_rows(200)]

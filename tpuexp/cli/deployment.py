@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpuexp import api
+from tpuexp.catalog.loss import Direction
 from tpuexp.cli.arguments import Parser, bounded, matching, split_trainer_arguments
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.interrupts import Interrupted
@@ -25,7 +26,12 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_run
 from tpuexp.typing import JsonObject
 
-_USUAL_AGREEMENT = 0.95  # between a quantized model's predictions and the run's
+_USUAL_LOSS = 0.02  # the share of a score that quantizing may cost without a warning
+_MILDER = {
+    "int8": "--quantize dynamic",
+    "dynamic": "--quantize float16",
+    "float16": "no --quantize",
+}
 _METHOD_DEFAULTS: dict[str, JsonObject] = {
     "prune": {"sparsity": 0.8, "pattern": "magnitude"},
     "morphnet": {"budget": 0.5, "cost": "flops", "strength": None},
@@ -61,21 +67,29 @@ def export(parser: Parser, arguments: list[str]) -> None:
         features, metrics = run.features(), [run.read("result.json")["metric"]]
         for name, output in features.outputs.items():
             metrics.append(features.metric_name(name, next(iter(output.metrics))))
-        rows = [
-            _score_row(name, old.metrics[name], new.metrics[name])
-            for name in dict.fromkeys(metrics)
+        scores = {
+            name: (old.metrics[name], new.metrics[name])
+            for name in metrics
             if name in old.metrics and name in new.metrics
-        ]
+        }
+        rows = [_score_row(name, *pair) for name, pair in scores.items()]
         rows.append(_cost_row("size", format_size, _size(run.model_file), _size(path)))
         rows.append(_cost_row("latency", format_ms, old.latency_ms, new.latency_ms))
         title = f"{TITLES[options.format]} {options.quantize or ''}".strip()
         _show_changes(terminal, "run", title, rows)
         terminal.line(f"The predictions agree for {agreement:.1%} of the examples.")
-        if options.quantize in ("int8", "dynamic") and agreement < _USUAL_AGREEMENT:
-            milder = "dynamic" if options.quantize == "int8" else "float16"
-            terminal.line(f"That is low. Try --quantize {milder}, which changes less.", "yellow")
+        directions = features.directions()
+        worse = [name for name, pair in scores.items() if _is_worse(*pair, directions[name])]
+        if options.quantize and worse:
+            advice = f"Try {_MILDER[options.quantize]}, which changes less."
+            terminal.line(f"The export's {worse[0]} is much worse. {advice}", "yellow")
         terminal.line(f"Saved in {display_path(path)}", "bold")
         terminal.line(f"Inputs and outputs are described in {display_path(metadata_file(path))}")
+
+
+def _is_worse(before: float, after: float, direction: Direction) -> bool:
+    lost = before - after if direction == "maximize" else after - before
+    return lost > _USUAL_LOSS * abs(before)
 
 
 def _size(path: Path) -> int:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError, some
+from tpuexp.deploy.exports import int8
 from tpuexp.deploy.exports.graph import (
     ExportRuntime,
     import_extra,
@@ -37,7 +38,11 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: _Sa
         with tempfile.TemporaryDirectory() as folder:
             function = network_function(source, metadata, batch)
             tf.saved_model.save(weights_module(source), folder, function)
-            return bytes(_converter(folder, metadata.quantize, one_by_one).convert())
+            converter = _converter(folder, metadata.quantize, one_by_one)
+            if metadata.quantize != "int8":
+                return bytes(converter.convert())
+            pictures = (name for name, f in source.features.inputs.items() if f.is_picture)
+            return int8.quantize(converter, {metadata.inputs[name]["tensor"] for name in pictures})
 
     # In a batch of one, Keras adds a mask as if it were a bias, which the converter rejects.
     # But a recurrent layer's loop converts only if its batch is known.

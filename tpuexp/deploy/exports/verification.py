@@ -1,5 +1,6 @@
 """Scores an export, and checks that it predicts the same as the run that it was made from."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,9 @@ from tpuexp.training.objective import with_losses
 from tpuexp.typing import Batch
 
 _BATCH_SIZE = 32
-_CALIBRATION_EXAMPLES = 256
+# A range clips whatever the calibration missed, so small examples are taken by the thousand.
+_CALIBRATION_NUMBERS = 500_000
+_CALIBRATION_EXAMPLES = 256, 8192
 _TOLERANCE = 0.02  # rounding moves a logit or a standardised value by far less
 
 
@@ -77,8 +80,10 @@ def agree_on_missing_values(first: Runtime, second: Runtime) -> bool:
 
 def calibration_batches(runtime: Runtime, split: Split) -> Iterator[Arrays]:
     """Yield inputs from all over the split, since it may be sorted by class."""
+    size = sum(math.prod(feature.shape) for feature in split.features.inputs.values())
+    count = int(np.clip(_CALIBRATION_NUMBERS // size, *_CALIBRATION_EXAMPLES))
     records = tf.data.TFRecordDataset(list(split.files))
-    spread = records.shard(max(split.examples // _CALIBRATION_EXAMPLES, 1), 0)
+    spread = records.shard(max(split.examples // count, 1), 0)
     return map(runtime.inputs, _read_columns(spread, split.features))
 
 
