@@ -1,5 +1,6 @@
 """Turns LightGBM's trees into the flat arrays of nodes that the layer `Trees` walks."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ LARGEST = 1e30
 """Numbers are clipped to this size, so that `MISSING` lies beyond every threshold."""
 MISSING = 1e37
 
-_TREES_AT_ONCE = 256
+_SMALL_GROUP, _LARGE_GROUP = 128, 512  # trees
 _MARGIN = 4e-6  # about 30 steps of a float32
 _ALMOST_ZERO = 1e-30
 # The bits of a split's `decision_type`.
@@ -165,8 +166,10 @@ def _trees_by_score(boosters: Sequence[FittedTrees]) -> list[Array]:
 def _groups(by_score: Sequence[Array], depths: Array) -> Array:
     """Group trees of like depth, since a group takes as many steps as its deepest tree."""
     most = max(map(len, by_score))
-    count = -(-most // max(_TREES_AT_ONCE // len(by_score), 1))
-    trees = np.full((len(by_score), count * -(-most // count)), len(depths) - 1)
+    size = _LARGE_GROUP if len(depths) > 4 * _LARGE_GROUP else _SMALL_GROUP
+    width = max(size // len(by_score), 1)
+    count = math.ceil(most / width)
+    trees = np.full((len(by_score), count * width), len(depths) - 1)
     for row, own in zip(trees, by_score, strict=True):
         row[: len(own)] = own[np.argsort(-depths[own], kind="stable")]
     return trees.reshape(len(by_score), count, -1).swapaxes(0, 1)
