@@ -11,7 +11,7 @@ _MODULES = {
     "features.scalar": "binary category date number vector",
     "features.sequence": "label_set text timeseries",
     "metrics": "classes numbers tokens",
-    "models": "auto backbones cnn dense hub transformers",
+    "models": "auto backbones cnn dense hub realmlp tabm transformers",
     "models.trees": "boosted_trees",
     "problems": "class_folders digits flowers forecast table tfds tfrecord",
     "trainers": "cluster local on_jax tpu",

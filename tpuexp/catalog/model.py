@@ -57,7 +57,11 @@ class Model(Entry):
 
     @abstractmethod
     def build(self, graph: Graph) -> Tensor:
-        """Return one vector for each example. Import Keras in here, so that it loads late."""
+        """Return one vector for each example. Import Keras in here, so that it loads late.
+
+        An ensemble may return the shape (batch, members, width). It then trains on the mean of its
+        members' losses, and predicts their mean.
+        """
 
     def default_hparams(self, features: Features) -> str:
         """Return the name of the hparams set that it uses unless another is chosen."""

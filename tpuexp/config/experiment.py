@@ -19,12 +19,13 @@ from tpuexp.config.keys import field_hints, leaf_hints, merged
 from tpuexp.config.stages import Stage, check_stage, stage_hints, stages_of
 from tpuexp.config.validation import check_value, split_name, unknown_key, validate
 from tpuexp.core.errors import ConfigError, some
-from tpuexp.core.events import notify
+from tpuexp.core.events import Notice, emit, notify
 from tpuexp.typing import JsonObject
 
 ENTRY_KINDS = ("problem", "model", "trainer")
 GROUPS = ("problem", "model", "hparams", "trainer", "search")
 OUT = Annotated[str, Location()] | None
+_SIZED_KEYS = {"batch_size", "epochs"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,20 @@ class Experiment:
             hints |= stage_hints(stage.name)
         return hints
 
+    def training_examples(self, examples: Mapping[str, int]) -> int:
+        """Return how many examples it trains on, given those of each split."""
+        extra = examples["validation"] if self.problem.train_on_validation else 0
+        return examples["train"] + extra
+
+    def sized(self, examples: Mapping[str, int]) -> "Experiment":
+        """Return it with a number for each stage's `batch_size` and `epochs` that is `auto`."""
+        count, own = self.training_examples(examples), {}
+        for stage in self.stages[:-1]:
+            values = asdict(stage.hparams.sized(count))
+            own[stage.name] = {key: values[key] for key in stage.own_keys & _SIZED_KEYS}
+        stages = self.hparams.stages and merged(self.hparams.stages, own)
+        return replace(self, hparams=replace(self.hparams.sized(count), stages=stages))
+
     def check_against(self, features: Features) -> None:
         """Check the settings that depend on the prepared data."""
         if features.sample_weight:
@@ -130,17 +145,21 @@ def _with_model_shape(model: object, hparams: HParams) -> object:
 def with_capped_batches(
     experiment: Experiment, examples: Mapping[str, int], replicas: int
 ) -> Experiment:
-    """Return it with no batch larger than the training data needs, given each split's `examples`.
+    """Return it `sized` for each split's `examples`, with no batch larger than training needs.
 
-    The rest of a larger batch would be padding. The config that a run saves keeps the given size.
+    The rest of a larger batch would be padding. The config that a run saves keeps what was given.
     """
+    count, given = experiment.training_examples(examples), experiment.hparams
+    experiment = experiment.sized(examples)
+    if automatic := [key for key in sorted(_SIZED_KEYS) if getattr(given, key) == "auto"]:
+        chosen = " ".join(f"hparams.{key}={getattr(experiment.hparams, key)}" for key in automatic)
+        emit(Notice(f"Chosen for {count:,} training examples: {chosen}", is_for_all_trials=False))
     problem, stages = experiment.problem, experiment.stages
     if problem.data_rules == 1 and any(stage.hparams.reference_batch_size for stage in stages):
         return experiment  # a stored run resumes at the learning rate that it began with
-    count = examples["train"] + (examples["validation"] if problem.train_on_validation else 0)
     parts = replicas * experiment.trainer.accumulate
     limit = math.ceil(count / parts) * parts
-    too_large = [stage for stage in stages if stage.hparams.batch_size > limit]
+    too_large = [stage for stage in stages if stage.hparams.examples_per_step > limit]
     if not too_large:
         return experiment
     for key, size in {s.key("batch_size"): s.hparams.batch_size for s in too_large}.items():
@@ -149,7 +168,7 @@ def with_capped_batches(
     own = {s.name: {"batch_size": limit} for s in too_large if "batch_size" in s.own_keys}
     capped = replace(
         hparams,
-        batch_size=min(hparams.batch_size, limit),
+        batch_size=min(hparams.examples_per_step, limit),
         stages=merged(hparams.stages or {}, own),
     )
     return replace(experiment, hparams=capped)
@@ -159,7 +178,7 @@ def check_batch_divides(experiment: Experiment, replicas: int) -> None:
     micro_batches = experiment.trainer.accumulate
     for stage in reversed(experiment.stages):
         size, key = stage.hparams.batch_size, stage.key("batch_size")
-        if size % (parts := replicas * micro_batches):
+        if size != "auto" and size % (parts := replicas * micro_batches):
             among = [f"{replicas} replicas"] if replicas > 1 else []
             if micro_batches > 1:
                 among.append(f"the {micro_batches} micro-batches of trainer.accumulate")

@@ -1,5 +1,6 @@
 """The schema of an hparams set: the training recipe."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
@@ -26,6 +27,8 @@ Unfreeze = Annotated[int, Ge(0)] | Literal["top", "all"]
 
 TOP_BLOCKS = 4  # what `top` stands for, in a backbone that has so many
 _USUAL_VIEWS = 4
+_AUTO_BATCH_SIZES = 64, 512
+_AUTO_STEPS_PER_EPOCH = 10, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +92,13 @@ class HParams:
     weight_decay: NonNegative = 0.0001
     clip_norm: Annotated[float, Gt(0)] | None = None
 
-    schedule: Literal["constant", "cosine", "ramp_decay"] = "cosine"
+    schedule: Literal["constant", "cosine", "cycles", "ramp_decay"] = "cosine"
     warmup: Fraction = 0.05  # of all steps
     decay: Annotated[float, Interval(gt=0, le=1)] = 0.8  # ramp_decay's factor per epoch
 
-    batch_size: Count = 64
-    epochs: Count = 20
+    batch_size: Count | Literal["auto"] = 64
+    epochs: Count | Literal["auto"] = 20
+    auto_steps: Count = 2000  # about how many steps epochs=auto takes
     patience: Count | None = None
     goal: float | dict[str, float] | None = None  # validation scores that end the stage
 
@@ -126,6 +130,33 @@ class HParams:
             error.args += (f"The optimizer is {self.optimizer}.",)
             raise
 
+    def sized(self, examples: int) -> "HParams":
+        """Return it with numbers for a `batch_size` and `epochs` that are `auto`.
+
+        The batch grows with the root of the examples, and the steps stay the same. Past the limits
+        on an epoch's steps the epochs stay the same instead, so cost is linear in the examples.
+        """
+        batch_size, epochs = self.batch_size, self.epochs
+        if batch_size == "auto":
+            power_of_two = 2 ** round(math.log2(2.5 * math.sqrt(max(examples, 1))))
+            batch_size = _clamped(power_of_two, *_AUTO_BATCH_SIZES)
+        if epochs == "auto":
+            steps = _clamped(math.ceil(examples / batch_size), *_AUTO_STEPS_PER_EPOCH)
+            epochs = math.ceil(self.auto_steps / steps)
+        return replace(self, batch_size=batch_size, epochs=epochs)
+
+    @property
+    def examples_per_step(self) -> int:
+        """`batch_size`, once it is `sized`."""
+        assert self.batch_size != "auto"
+        return self.batch_size
+
+    @property
+    def total_epochs(self) -> int:
+        """`epochs`, once it is `sized`."""
+        assert self.epochs != "auto"
+        return self.epochs
+
     @property
     def fixed_views(self) -> int | None:
         """How many views of each image the epochs take in turn. None is a fresh one each time."""
@@ -135,3 +166,7 @@ class HParams:
         if augment.views == "auto":  # fixed views only pay off where they can be cached
             return None if self.unfreeze == "all" or augment.mixes else _USUAL_VIEWS
         return augment.views
+
+
+def _clamped(value: int, low: int, high: int) -> int:
+    return min(max(value, low), high)

@@ -26,7 +26,7 @@ def count_views(hparams: HParams) -> int | None:
     """Return how many distinct fixed views training reaches, or None if each view is fresh."""
     if hparams.fixed_views is None:
         return None
-    count = min(hparams.fixed_views, hparams.epochs)
+    count = min(hparams.fixed_views, hparams.total_epochs)
     augment = hparams.augment.of_one_example
     only_flips = not replace(augment, flip="none").is_on
     return min(count, len(FLIPS[augment.flip])) if only_flips else count

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tpuexp.core.events import notify
 from tpuexp.network.blocks import LayerCall, block_starts, make_model, replay
 from tpuexp.network.building import apply_dtype_policy, building_layers
 from tpuexp.network.joins import Join, find_joins
+from tpuexp.network.members import as_rows, for_each_member, mean_of_members
 from tpuexp.network.narrowing import with_widths
 from tpuexp.typing import Tensor
 
@@ -49,6 +51,8 @@ class NetworkParts:
     """From the inputs alone to the scores for prediction, if any output is generated."""
     joins: Mapping[Join, Sequence[int]] = field(default_factory=dict)
     """The columns that both models take as one tensor, before the other inputs, with its shape."""
+    members: int = 1
+    """With several, the `train_model` gives a row of scores for each member of each example."""
 
 
 class Network:
@@ -63,7 +67,12 @@ class Network:
         spec, features = self.spec, self.features
         graph = _Graph(spec)
         representation = graph.dropout(_build_body(spec, graph))
-        scores = {name: f.head(representation, graph) for name, f in features.outputs.items()}
+        members = representation.shape[1] if len(representation.shape) == 3 else 1
+        scores = trained_scores = _heads(representation, graph)
+        if members > 1:
+            scores = {
+                n: mean_of_members(f, scores[n], members) for n, f in features.outputs.items()
+            }
         self.full_model = _with_activations(spec, graph.inputs, scores)
         self._inputs, self._scores = graph.inputs, scores
         self._inference_models: dict[Flips, keras.Model] = {"none": self.full_model}
@@ -72,7 +81,7 @@ class Network:
             name: keras.Model(graph.inputs[name], tensor) for name, tensor in graph.cuts.items()
         }
         starts = {**graph.inputs, **graph.cuts}
-        parts = make_parts(self.full_model, starts, scores, features, graph.dropout)
+        parts = make_parts(self.full_model, starts, trained_scores, features, graph.dropout)
         self.blocks = graph.blocks
         if spec.unfreeze != "all" and not graph.blocks:
             name = spec.model.name
@@ -81,7 +90,9 @@ class Network:
         self.train_model = keras.models.clone_model(
             parts.train_model, clone_function=lambda layer: self._dropouts.get(layer, layer)
         )
-        self.parts = replace(parts, frozen=self.frozen, train_model=self.train_model)
+        self.parts = replace(
+            parts, frozen=self.frozen, train_model=self.train_model, members=members
+        )
 
     def inference_model(self, flips: Flips) -> keras.Model:
         """Return the full model, with its scores averaged over these flips of its images."""
@@ -308,7 +319,7 @@ def _build_body(spec: NetworkSpec, graph: _Graph) -> Tensor:
         warnings.filterwarnings("ignore", module=r"keras\.src\.applications")
         warnings.filterwarnings("ignore", message="Skipping nested container")  # It has no weights.
         representation = spec.model.build(graph)
-    if not keras.backend.is_keras_tensor(representation) or len(representation.shape) != 2:
+    if not keras.backend.is_keras_tensor(representation) or len(representation.shape) not in (2, 3):
         raise UserError(
             f"The build() of model {spec.model.name} must return a Keras tensor with one vector "
             f"for each example, not {getattr(representation, 'shape', representation)}."
@@ -319,6 +330,20 @@ def _build_body(spec: NetworkSpec, graph: _Graph) -> Tensor:
         why = "frozen blocks; set hparams.unfreeze=all" if graph.cuts else "a decoder"
         raise ConfigError(f"hparams.conv_widths does not go with {why}.", key="hparams.conv_widths")
     return with_widths(list(graph.inputs.values()), representation, spec.conv_widths)
+
+
+def _heads(representation: Tensor, graph: _Graph) -> dict[str, Tensor]:
+    """Return each output's raw scores, with a row for each member if the model has members."""
+    outputs = graph.features.outputs
+    if len(representation.shape) == 3:
+        if any(isinstance(output, GeneratedFeature) for output in outputs.values()):
+            raise ConfigError(
+                "A model that averages members cannot generate text or sequences.", key="model"
+            )
+        graph, members = copy(graph), representation.shape[1]
+        graph.inputs = {name: for_each_member(x, members) for name, x in graph.inputs.items()}
+        representation = as_rows(representation)
+    return {name: feature.head(representation, graph) for name, feature in outputs.items()}
 
 
 def _input_tensors(features: Features) -> dict[str, Tensor]:

@@ -41,13 +41,14 @@ class Preflight:
         """Check each step that the run would compile. Its data must be in the cache by now."""
         notify(f"TPU: {self._tpu.describe()}")
         self._experiment = with_capped_batches(self._experiment, examples, self._replicas)
+        check_batch_divides(self._experiment, self._replicas)  # a size that was `auto` is known now
         installed = Installed()
         has_compiler = installed.has_jax_for_tpu()
         uses_jax = has_compiler or (not self._on_tensorflow and bool(installed.version("jax")))
         config = self._experiment.to_config()
         request = CheckRequest(config, self._tpu, self._replicas, self._precision, has_compiler)
         for stage in self._experiment.stages:
-            size = stage.hparams.batch_size
+            size = stage.hparams.examples_per_step
             _notify_stage(stage, f"Batch: {size}, {size // self._replicas} on each replica")
         if self._on_tensorflow or not uses_jax:
             self._rehearse(request)
@@ -99,7 +100,7 @@ class Preflight:
             _notify_stage(stage, f"Work, an estimate: {gflops} GFLOPs per train step")
 
     def _too_large(self, stage: Stage, result: Estimate) -> ConfigError:
-        size, key, name = stage.hparams.batch_size, stage.key("batch_size"), self._tpu.name
+        size, key, name = stage.hparams.examples_per_step, stage.key("batch_size"), self._tpu.name
         lines = [f"The {result.too_large} does not fit a {name} with {key}={size}."]
         if result.gib:
             lines.append(f"The TPU compiler's estimate: {self._memory(result.gib)}.")

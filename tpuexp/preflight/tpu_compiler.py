@@ -124,7 +124,7 @@ class _Compiler:
     def estimate(self) -> Estimate:
         """Measure the configured batch. If it does not fit, search for a smaller one that does."""
         replicas, micro_batches = self._request.replicas, self._experiment.trainer.accumulate
-        rows = self._stage.hparams.batch_size // replicas
+        rows = self._stage.hparams.examples_per_step // replicas
         try:
             return self._measure(rows)
         except _TooLarge as error:

@@ -94,7 +94,7 @@ def _underfitting(run: RunView) -> Advice | None:
 
 def _still_improving(run: RunView) -> Advice | None:
     rows, hparams = run.last_stage, run.hparams
-    if len(rows) < max(hparams.epochs, 2) or run.result.best_epoch != rows[-1]["epoch"]:
+    if len(rows) < max(hparams.total_epochs, 2) or run.result.best_epoch != rows[-1]["epoch"]:
         return None
     span = max(len(rows) // 5, 1)
     before = min(row["validation"]["loss"] for row in rows[:-span])
@@ -105,7 +105,7 @@ def _still_improving(run: RunView) -> Advice | None:
         "Still improving",
         f"The last epoch was the best, and the validation loss was still falling, from "
         f"{format_number(before)} to {format_number(after)}. Train for longer:",
-        (f"hparams.epochs={2 * hparams.epochs}",),
+        (f"hparams.epochs={2 * hparams.total_epochs}",),
     )
 
 
@@ -124,7 +124,7 @@ def _starved_input(run: RunView) -> Advice | None:
         remedy, overrides = "cache a fixed number of views", ["hparams.augment.views=4"]
     elif costly:
         remedy, overrides = "augment less", [f"hparams.augment.{key}=0" for key in costly]
-    elif (larger := 4 * hparams.batch_size) <= run.result.examples["train"]:
+    elif (larger := 4 * hparams.examples_per_step) <= run.result.examples["train"]:
         remedy, overrides = "read larger batches", [f"hparams.batch_size={larger}"]
     remedies = f", keep the cache on a local disk, or {remedy}:"
     return Advice(

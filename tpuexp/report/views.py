@@ -30,7 +30,9 @@ class RunView:
 
     @cached_property
     def hparams(self) -> HParams:
-        return validate(HParams, self.config["hparams"], "hparams")
+        hparams = validate(HParams, self.config["hparams"], "hparams")
+        splits = ["train", "validation"] if self.trained_on_validation else ["train"]
+        return hparams.sized(sum(self.result.examples.get(split, 0) for split in splits))
 
     @property
     def trained_on_validation(self) -> bool:

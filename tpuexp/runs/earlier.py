@@ -77,11 +77,15 @@ def refuse_other_epochs(run: RunFolder, experiment: Experiment, data_digest: str
         run.check_same(as_done, data_digest)
     except UserError:
         return  # the usual check lists all the differences
+    result, more = run.read_result(), None
+    if result and wanted != "auto":
+        trained = as_done.sized(result.examples).hparams.total_epochs
+        more = wanted - trained if wanted > trained else wanted
     raise UserError(
         f"{run.path} holds a different experiment, which has ended:",
         f"  hparams.epochs: {done} there, {wanted} now",
         "To start again, choose another out=.",
-        *how_to_train_on(run, wanted - done if wanted > done else wanted),
+        *how_to_train_on(run, more),
     )
 
 

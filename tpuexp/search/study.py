@@ -41,7 +41,10 @@ class Claim:
 class Study:
     """Hands out trials and records their results, on top of an `optuna.Study`."""
 
-    def __init__(self, storage: Storage, name: str, plan: StudyPlan, goals: Goals) -> None:
+    def __init__(
+        self, storage: Storage, name: str, plan: StudyPlan, goals: Goals, examples: int = 0
+    ) -> None:
+        """`examples` is how many a trial trains on, which decides an `auto` number of epochs."""
         self.storage, self._plan, self._goals = storage, plan, goals
         self._claimed: set[int] = set()
         self._budget = plan.trials
@@ -57,7 +60,9 @@ class Study:
             storage=storage.optuna,
             study_name=name,
             directions=list(goals.directions.values()),
-            pruner=algorithms.make_pruner(pruner, plan.experiment.hparams.epochs),
+            pruner=algorithms.make_pruner(
+                pruner, plan.experiment.hparams.sized(examples).total_epochs
+            ),
             load_if_exists=True,
         )
         if "format" not in self._study.user_attrs:

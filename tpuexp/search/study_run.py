@@ -79,7 +79,8 @@ class StudyRun:
             with storage.holding("study"):
                 self._check_folder_matches_storage(storage, name)
                 self._start_folder(name)
-                study = Study(storage, name, plan, self._goals)
+                examples = plan.experiment.training_examples(self._prepared.examples)
+                study = Study(storage, name, plan, self._goals, examples)
             yield Leaderboard(plan, self._goals, study, folder)
 
     def search(self, leaderboard: Leaderboard, leader: Leader | None = None) -> None:

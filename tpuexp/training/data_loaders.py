@@ -50,10 +50,12 @@ class DataLoaders:
     ) -> None:
         self._in_step, self._hosts = transforms_in_step(hardware), Hosts.of(hardware)
         # A TensorFlow replica mixes its own examples, and one alone would have no partner.
-        has_one_each = stage.hparams.batch_size == hardware.replicas and not hardware.jax_devices
+        has_one_each = (
+            stage.hparams.examples_per_step == hardware.replicas and not hardware.jax_devices
+        )
         self._trains_in_step = self._in_step and not (has_one_each and stage.hparams.augment.mixes)
         # Scores do not depend on the batch size, and a CPU may convolve one example very slowly.
-        self._scoring_batch_size = max(stage.hparams.batch_size, 2 * hardware.replicas)
+        self._scoring_batch_size = max(stage.hparams.examples_per_step, 2 * hardware.replicas)
         self._hparams, self._frozen, self._pipelines = stage.hparams, frozen, pipelines
         self._splits = {
             name: replace(split, image_size=stage.image_size)
@@ -81,7 +83,7 @@ class DataLoaders:
             for view in (self._training_views() if self._frozen else [View()])
         ]
         weights = {n: f.class_weights(hparams) for n, f in copies[0].features.outputs.items()}
-        settings = hparams.batch_size, hparams.augment, weights, self._views
+        settings = hparams.examples_per_step, hparams.augment, weights, self._views
         files = [copy.files for copy in copies]
         return self._pipelines.get(
             TrainingBatches, copies[0], *settings, files, self._trains_in_step

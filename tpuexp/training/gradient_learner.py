@@ -117,7 +117,7 @@ class GradientLearner:
         if start.weights:
             engine.restore(start.weights, start.optimizer_state, start.loss_scale)
         self._progress = stage, state, model.network.parameters
-        steps = hparams.epochs * batches.steps_per_epoch
+        steps = hparams.total_epochs * batches.steps_per_epoch
         snapshot = partial(self._snapshot, model, batches, stage, state)
 
         pruning, first_pruned_epoch = [], 1
@@ -130,7 +130,7 @@ class GradientLearner:
         best = BestEpoch(engine, state, directions[run.metric], start.best_weights)
         best.first_eligible = first_pruned_epoch
         if experiment.problem.train_on_validation:  # scores on trained data say nothing
-            best.first_eligible = hparams.epochs
+            best.first_eligible = hparams.total_epochs
         checkpointing = Checkpointing(
             folder=RunFolder(run.folder).checkpoints,
             every_seconds=experiment.trainer.checkpoint_seconds,
@@ -174,7 +174,7 @@ class GradientLearner:
                             stop.args = (f"{stop}; the first that was not finite: {place}",)
                 raise
             engine.set_weights(best.weights)
-        if state.epochs < hparams.epochs:
+        if state.epochs < hparams.total_epochs:
             _tell(f"Stopped early: {run.stop_reason}.")
         return model, checkpointing
 

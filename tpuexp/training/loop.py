@@ -50,7 +50,7 @@ class Loop:
                 callback.on_start(run)
         with timed("tracing"):
             stream = self.engine.stream(self.batches, run.config["seed"], state.step)
-        while state.epochs < self.stage.hparams.epochs:
+        while state.epochs < self.stage.hparams.total_epochs:
             started = time.monotonic()
             with timed("computing"):
                 while state.step < (state.epochs + 1) * self.batches.steps_per_epoch:
@@ -112,7 +112,9 @@ class Loop:
             "seconds": seconds,
             "learning_rate": float(rate),
             # Each step's loss is a sum over its real examples, divided by the full batch's size.
-            "train": {"loss": state.epoch_loss * min(hparams.batch_size, examples) / examples},
+            "train": {
+                "loss": state.epoch_loss * min(hparams.examples_per_step, examples) / examples
+            },
             "validation": validation,
         }
 

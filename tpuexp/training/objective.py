@@ -10,6 +10,7 @@ from keras import ops
 from tpuexp.catalog.feature import Features, GeneratedFeature
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.joins import in_model_order
+from tpuexp.network.members import by_member, for_each_member, mean_of_members
 from tpuexp.network.network import NetworkParts
 from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.typing import Array, Batch, Inputs, Tensor
@@ -53,7 +54,12 @@ class Objective:
     ) -> Tensor:
         """Return one of the `shares` that add up to a step's loss. Each has part of any penalty."""
         scores = self.loss_scores(batch, inputs, training=True)
-        losses = _losses(self.features, batch, scores, smoothing)
+        if (members := self.parts.members) > 1:
+            targets = {name: for_each_member(t, members) for name, t in batch["targets"].items()}
+            losses = _losses(self.features, batch | {"targets": targets}, scores, smoothing)
+            losses = {n: ops.mean(by_member(own, members), axis=1) for n, own in losses.items()}
+        else:
+            losses = _losses(self.features, batch, scores, smoothing)
         loss = sum(ops.sum(losses[name] * batch["weights"][name]) for name in losses)
         penalties = [ops.cast(penalty, "float32") for penalty in self.parts.train_model.losses]
         return loss + sum(penalties, self.penalty() if self.penalty else 0) / shares
@@ -62,7 +68,7 @@ class Objective:
         """Return the `scores` for prediction, and the `losses` if the batch has labels."""
         inputs = self.apply_frozen(transform_inputs(batch["inputs"], self.features))
         generator = self.parts.generation_model
-        scores = _as_float32((generator or self.parts.train_model)(inputs, training=False))
+        scores = self._for_prediction((generator or self.parts.train_model)(inputs, training=False))
         if "flipped" in batch:
             others = [self.score({"inputs": view})["scores"] for view in batch["flipped"]]
             scores = mean_scores([scores, *others])
@@ -72,15 +78,21 @@ class Objective:
         return {"scores": scores, "losses": example_losses(self.features, batch, loss_scores)}
 
     def loss_scores(self, batch: Batch, inputs: list[Tensor], *, training: bool) -> Scores:
-        """Return the scores that the loss is computed from."""
-        inputs = self.with_teacher_forcing(batch, inputs)
-        return _as_float32(self.parts.train_model(inputs, training=training))
+        """Return the scores for the loss. In training, each member has its own."""
+        scores = self.parts.train_model(self.with_teacher_forcing(batch, inputs), training=training)
+        return _as_float32(scores) if training else self._for_prediction(scores)
 
     def with_teacher_forcing(self, batch: Batch, inputs: list[Tensor]) -> list[Tensor]:
         """Append the targets of the generated outputs, which a decoder reads in training."""
         outputs = self.features.outputs.items()
         generated = [name for name, feature in outputs if isinstance(feature, GeneratedFeature)]
         return [*inputs, *(batch["targets"][name] for name in generated)]
+
+    def _for_prediction(self, scores: Scores) -> dict[str, Tensor]:
+        scores, members, outputs = _as_float32(scores), self.parts.members, self.features.outputs
+        if members == 1:
+            return scores
+        return {name: mean_of_members(outputs[name], own, members) for name, own in scores.items()}
 
 
 def mean_scores(members: Sequence[Scores]) -> dict[str, Tensor]:

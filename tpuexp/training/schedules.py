@@ -26,16 +26,19 @@ def step_hparams(
 def learning_rates(
     hparams: HParams, steps_per_epoch: int, first_step: int, steps: int
 ) -> NDArray[np.float64]:
-    total = hparams.epochs * steps_per_epoch
+    total = hparams.total_epochs * steps_per_epoch
     warmup = round(hparams.warmup * total)
     step = np.arange(first_step, first_step + steps)
     since_warmup = np.maximum(step - warmup, 0)
     if hparams.schedule == "cosine":
         factor = (1 + np.cos(np.pi * since_warmup / max(total - warmup, 1))) / 2
+    elif hparams.schedule == "cycles":  # four, each twice as long as the one before
+        progress = (since_warmup + 0.5) / max(total - warmup, 1)
+        factor = (1 - np.cos(2 * np.pi * np.log2(1 + 15 * progress))) / 2
     elif hparams.schedule == "ramp_decay":
         factor = hparams.decay ** (since_warmup / steps_per_epoch)
     else:
         factor = np.ones(steps)
-    ratio = hparams.batch_size / (hparams.reference_batch_size or hparams.batch_size)
+    ratio = hparams.examples_per_step / (hparams.reference_batch_size or hparams.examples_per_step)
     peak = hparams.learning_rate * ratio ** (1 if hparams.batch_scaling == "linear" else 0.5)
     return float(peak) * np.where(step < warmup, (step + 1) / (warmup + 1), factor)

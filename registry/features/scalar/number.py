@@ -139,7 +139,7 @@ class NumberInput(InputFeature):
         for feature, value in values:
             groups[repr(feature.network_settings())].append((feature, value))
         columns = sum(isinstance(f, NumberInput) for f in graph.features.inputs.values())
-        return [vector for group in groups.values() for vector in _encode_group(group, columns)]
+        return [vector for group in groups.values() for vector in encode_group(group, columns)]
 
 
 class ColumnMoments:
@@ -245,7 +245,7 @@ def soft_clip(values: Tensor) -> Tensor:
     return values * ops.rsqrt(1 + ops.square(values / 3))
 
 
-def _encode_group(group: list[tuple[NumberInput, Tensor]], columns: int) -> list[Tensor]:
+def encode_group(group: list[tuple[NumberInput, Tensor]], columns: int) -> list[Tensor]:
     """Return the vectors of these inputs. `columns` counts the whole problem's number inputs."""
     features = [feature for feature, _ in group]
     pairs = ops.stack([value for _, value in group], axis=1)

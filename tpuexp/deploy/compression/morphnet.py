@@ -67,7 +67,7 @@ def reshape(
         engine = create_engine(objective, session.hardware, experiment.trainer.accumulate)
         batches = model.loaders.training()
         with Task(
-            "Shrinking", experiment.hparams.epochs * batches.steps_per_epoch, "steps"
+            "Shrinking", experiment.hparams.total_epochs * batches.steps_per_epoch, "steps"
         ) as task:
             _train(engine, batches, experiment, _Shrinking(channels, penalty, goal, task))
     alive = penalty.alive()

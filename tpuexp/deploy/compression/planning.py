@@ -86,7 +86,7 @@ class Compression:
         assert result and result.best_epoch
         earlier = sum(int(stage["epochs"]) for stage in result.stages[:-1])
         needed = max(result.best_epoch - earlier, _MIN_EPOCHS)
-        return min(needed, self._source.experiment().hparams.epochs)
+        return min(needed, self._source.experiment().sized(result.examples).hparams.total_epochs)
 
     def _fine_tuning_overrides(self) -> list[str]:
         """Lower a learning rate that suits a head but would ruin the frozen blocks."""
@@ -137,7 +137,9 @@ class Compression:
         from tpuexp.training.session import Session
 
         goal = Goal(*(self._request[key] for key in ("cost", "budget", "strength")))
-        widths = reshape(Session(hardware), experiment, prepared, goal, start)
+        widths = reshape(
+            Session(hardware), experiment.sized(prepared.examples), prepared, goal, start
+        )
         record_features(start, prepared.features)
         notify("Training the narrower network.")
         return widths

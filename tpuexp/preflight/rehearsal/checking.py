@@ -76,7 +76,7 @@ def _shortened(whole: Experiment, replicas: int, cores: int) -> Experiment:
     trainer, micro_batches = whole.trainer, whole.trainer.accumulate
     shortened: dict[str, JsonObject] = {}
     for stage in whole.stages:
-        rows = min(stage.hparams.batch_size // replicas, _MAX_ROWS * micro_batches)
+        rows = min(stage.hparams.examples_per_step // replicas, _MAX_ROWS * micro_batches)
         shortened[stage.name] = {"epochs": 1, "batch_size": rows * cores}
     *earlier, last = whole.stages
     given = whole.hparams.stages or {}

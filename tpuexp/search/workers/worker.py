@@ -65,12 +65,13 @@ class JobRunner:
                 job.value_to_save is None or sign * value >= sign * job.value_to_save
             )
 
+        last_stage = experiment.sized(prepared.examples).stages[-1]
         request = RunRequest(
             experiment,
             prepared.with_settings(job.feature_settings),
             job.goal[0],
             RunFolder(job.folder),
-            callbacks=[TrialPruning(should_prune, experiment.stages[-1], self._session.hosts)],
+            callbacks=[TrialPruning(should_prune, last_stage, self._session.hosts)],
             is_worth_saving=is_worth_saving,
             measures_latency=job.measures_latency,
             shared_stages=job.shared_stages,

@@ -72,7 +72,7 @@ class TrialPruning(Callback):
 
     def on_epoch(self, run: TrainingRun, metrics: Mapping[str, float]) -> None:
         epoch = sum(1 for row in run.history if row.get("stage", "") == run.stage)
-        if run.stage != self.last_stage.name or epoch == self.last_stage.hparams.epochs:
+        if run.stage != self.last_stage.name or epoch == self.last_stage.hparams.total_epochs:
             return
         value = metrics[f"validation/{run.metric}"]
         # A trial that stops early is complete, so there is nothing to prune.

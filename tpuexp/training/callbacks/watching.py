@@ -26,14 +26,16 @@ class ShowProgress(Callback):
 
     def on_steps(self, run: TrainingRun, losses: Sequence[float]) -> None:
         prefix = "" if self.stage.is_last else f"{self.stage.name}, "
-        self.task.detail = f"{prefix}epoch {self.loop_state.epochs + 1}/{self.stage.hparams.epochs}"
+        self.task.detail = (
+            f"{prefix}epoch {self.loop_state.epochs + 1}/{self.stage.hparams.total_epochs}"
+        )
         self.task.advance(len(losses))
 
     def on_epoch(self, run: TrainingRun, metrics: Mapping[str, float]) -> None:
         state = self.loop_state
         event = EpochEnded(
             epoch=state.epochs,
-            epochs=self.stage.hparams.epochs,
+            epochs=self.stage.hparams.total_epochs,
             step=run.step,
             learning_rate=metrics["learning_rate"],
             train_loss=metrics["train/loss"],
@@ -64,10 +66,10 @@ class AnswerWatchers(Callback):
         status = {
             "stage": run.stage,
             "epoch": self.loop_state.epochs + 1,
-            "epochs": self.stage.hparams.epochs,
+            "epochs": self.stage.hparams.total_epochs,
             "step": self.loop_state.step,
             "steps": self.total_steps,
-            "examples_a_second": len(losses) * self.stage.hparams.batch_size / seconds,
+            "examples_a_second": len(losses) * self.stage.hparams.examples_per_step / seconds,
             "probes": list(entries("probe")),
         }
         answer_questions(run.folder, lambda probe: status | self._run_probe(probe))
