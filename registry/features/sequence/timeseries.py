@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from annotated_types import Ge
 
-from tpuexp import ConfigError, Graph, Mismatch, Names, register
+from tpuexp import ConfigError, Features, Graph, Mismatch, Names, register
 from tpuexp.typing import Array, Tensor
 
 from ...lazy import layers, ops, pa, pc, tf
@@ -188,20 +188,31 @@ class Timeseries(_Series, Regression):
     def head(self, representation: Tensor, graph: Graph) -> Tensor:
         if self.continues is None:
             return super().head(representation, graph)
-        past = graph.features.inputs.get(self.continues)
+
+        def change(residuals: Tensor) -> Tensor:
+            # The residuals reach the head directly, so that it can always learn a linear forecast.
+            both = layers.Concatenate()([representation, residuals])
+            return layers.Dense(len(self.means), kernel_initializer="zeros", dtype="float32")(both)
+
+        return self.continued(graph.features, graph.inputs, change)
+
+    def continued(
+        self, features: Features, inputs: Mapping[str, Tensor], change: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return the scores of a plain forecast, plus a `change` in the units of the residuals."""
+        name = str(self.continues)
+        past = features.inputs.get(name)
         if not isinstance(past, TimeseriesInput):
-            series = (n for n, f in graph.features.inputs.items() if f.base_type == "timeseries")
-            raise ConfigError.unknown("timeseries input", self.continues, series)
-        level, residuals = past.level_and_residuals(graph.inputs[self.continues])
-        # The residuals reach the head directly, so that it can always learn a linear forecast.
-        both = layers.Concatenate()([representation, residuals])
-        change = layers.Dense(len(self.means), kernel_initializer="zeros", dtype="float32")(both)
+            series = (n for n, f in features.inputs.items() if f.base_type == "timeseries")
+            raise ConfigError.unknown("timeseries input", name, series)
+        level, residuals = past.level_and_residuals(inputs[name])
+        added = change(residuals)
         scale, offset = past.deviation, past.mean - self.means[0]
         to_output_scale = layers.Rescaling(
             scale / self.deviations[0], offset / self.deviations[0], dtype="float32"
         )
         # Even untrained, this is a fair forecast: for a random walk, it is the last value.
-        return to_output_scale(level + (residuals[:, :1] * past.persistence + change) * past.swing)
+        return to_output_scale(level + (residuals[:, :1] * past.persistence + added) * past.swing)
 
     def decode(self, scores: Array) -> Sequence[object]:
         rows = self._rounded(scores)

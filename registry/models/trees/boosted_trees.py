@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Annotated
 
 from annotated_types import Ge, Gt, Interval
 
 from tpuexp import Learner, TrainingData, TrainingRun, register
-from tpuexp.typing import JsonObject, Tensor
+from tpuexp.typing import Tensor
 
 from .columns import INPUT_TYPES
-from .labels import check_output
 
 Share = Annotated[float, Interval(gt=0, le=1)]
 NonNegative = Annotated[float, Ge(0)]
@@ -20,7 +18,7 @@ NonNegative = Annotated[float, Ge(0)]
 
 @register("boosted_trees")
 class BoostedTrees(Learner):
-    """Gradient-boosted trees for tables, which LightGBM trains. The keys are LightGBM's own."""
+    """Gradient-boosted trees for tables, which LightGBM trains."""
 
     accepts = INPUT_TYPES
 
@@ -46,21 +44,22 @@ class BoostedTrees(Learner):
     min_data_per_group: Annotated[int, Gt(0)] = 100
     max_cat_to_onehot: Annotated[int, Gt(0)] = 4
     max_cat_threshold: Annotated[int, Gt(0)] = 32
+    target_statistics: bool = True
+    """Whether columns of many codes also give each value's count and mean label."""
+    target_pairs: Annotated[int, Ge(0)] = 45
+    """The most pairs of such columns that give them too."""
 
     def default_search(self) -> str:
         return "boosted_trees"
 
     def keras_layers(self) -> Sequence[type]:
-        from .layers import Trees
+        from .layers import Lookup, Trees
 
-        return [Trees]
+        return [Lookup, Trees]
 
     def fit(self, data: TrainingData, run: TrainingRun) -> Mapping[str, Tensor]:
-        from .boosting import fit_output
+        from .boosting import Boosting
 
-        for name, output in data.features.outputs.items():
-            check_output(name, output)
-        return {name: fit_output(self, data, name, run) for name in data.features.outputs}
-
-    def lightgbm_settings(self) -> JsonObject:
-        return asdict(self) | {"max_depth": self.max_depth or -1, "bagging_freq": 1}
+        # Every output is checked before the first is fitted.
+        outputs = {name: Boosting(self, data, name, run) for name in data.features.outputs}
+        return {name: boosting.scores() for name, boosting in outputs.items()}

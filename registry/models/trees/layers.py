@@ -14,8 +14,8 @@ from keras import layers, ops
 
 from tpuexp.typing import Array, JsonObject, Tensor
 
-from .nodes import Nodes
-from .walking import sum_of_leaves
+from .nodes import MISSING, Nodes, distinct_rows
+from .walking import sum_of_leaves, take
 
 Shape = tuple[int | None, ...]
 
@@ -76,3 +76,48 @@ class Trees(_Tables):
 
     def call(self, rows: Tensor) -> Tensor:
         return sum_of_leaves(rows, self._read())
+
+
+@keras.saving.register_keras_serializable("tpuexp")
+class Lookup(_Tables):
+    """Looks each column up in a table of its own. A key that is not there gives zeros."""
+
+    @classmethod
+    def of(cls, tables: Sequence[tuple[Array, Array]], tolerance: float) -> Self:
+        """A table is keys with a row of values for each. `tolerance` is a share of 1 + |key|."""
+        keys, values = [], []
+        for own_keys, own_values in tables:
+            # A first key below all others gives every search somewhere to end.
+            order = np.argsort(own_keys)
+            keys.append(np.append(-MISSING, own_keys[order]))
+            values.append(np.pad(own_values[order], ((1, 0), (0, 0))).astype(np.float32))
+        ends = np.cumsum(list(map(len, keys)))
+        distinct, rows = distinct_rows(np.concatenate(values))
+        return cls.holding(
+            {
+                "keys": np.concatenate(keys),
+                "rows": rows,
+                "values": distinct,
+                "firsts": np.append(0, ends[:-1]),
+                "lasts": ends - 1,
+                "strides": 2 ** np.arange(max(map(len, keys)).bit_length())[::-1],
+                "tolerance": np.array([tolerance], float),
+            }
+        )
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape, self._shape("values")[1])
+
+    def call(self, wanted: Tensor) -> Tensor:
+        tables = self._read()
+        slack = tables["tolerance"] * (1 + ops.abs(wanted))
+        highest = wanted + slack
+
+        def search(step: Tensor, found: Tensor) -> Tensor:
+            further = ops.minimum(found + take(tables["strides"], step), tables["lasts"])
+            return ops.where(take(tables["keys"], further) <= highest, further, found)
+
+        firsts = tables["firsts"] + ops.zeros_like(wanted, "int32")
+        found = ops.fori_loop(0, self._shape("strides")[0], search, firsts)
+        found = ops.where(take(tables["keys"], found) >= wanted - slack, found, firsts)
+        return take(tables["values"], take(tables["rows"], found))

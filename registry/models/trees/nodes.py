@@ -49,6 +49,10 @@ class FittedTrees:
     scores: int = 1
     """How many scores it gives. Its trees take turns among them."""
 
+    @property
+    def rounds(self) -> int:
+        return self.text.count("\nTree=") // self.scores
+
 
 def nodes_of(boosters: Sequence[FittedTrees], training: Array) -> Nodes:
     """Return the nodes of boosters that were fitted to this matrix, with NaN for missing values."""
@@ -139,10 +143,15 @@ def _sets(text: str) -> tuple[Array, Array]:
     # The last word stays 0, and stands for all further categories.
     padded = np.zeros((len(lengths), lengths.max() + 1), "<u4")
     padded[np.arange(padded.shape[1]) < lengths[:, None]] = words
-    whole_rows = padded.view(np.dtype((np.void, padded[0].nbytes))).ravel()
-    _, firsts, rows = np.unique(whole_rows, return_index=True, return_inverse=True)
-    sets = padded[firsts].view(np.uint8)
+    sets, rows = distinct_rows(padded.view(np.uint8))
     return sets[:, : np.flatnonzero(sets.any(axis=0)).max() + 2], rows
+
+
+def distinct_rows(matrix: Array) -> tuple[Array, Array]:
+    """Return the distinct rows and each row's position among them, faster than `axis=0` does."""
+    whole_rows = matrix.view(np.dtype((np.void, matrix[0].nbytes))).ravel()
+    _, firsts, positions = np.unique(whole_rows, return_index=True, return_inverse=True)
+    return matrix[firsts], positions
 
 
 def _depths(roots: Array, jumps: Array) -> Array:
@@ -155,7 +164,7 @@ def _depths(roots: Array, jumps: Array) -> Array:
 
 
 def _trees_by_score(boosters: Sequence[FittedTrees]) -> list[Array]:
-    ends = np.cumsum([0, *(booster.text.count("\nTree=") for booster in boosters)])
+    ends = np.cumsum([0, *(booster.rounds * booster.scores for booster in boosters)])
     return [
         np.arange(start + score, end, booster.scores)
         for booster, (start, end) in zip(boosters, pairwise(ends), strict=True)

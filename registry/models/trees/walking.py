@@ -45,7 +45,9 @@ def sum_of_leaves(rows: Tensor, tables: Tables) -> Tensor:
         nodes, walk = {key: _padded(table) for key, table in nodes.items()}, _compiled_walk()
 
     def add_group(group: Tensor, total: Tensor) -> Tensor:
-        return total + walk(cells, nodes, take(tables["roots"], group), take(tables["depths"], group))
+        return total + walk(
+            cells, nodes, take(tables["roots"], group), take(tables["depths"], group)
+        )
 
     zeros = ops.zeros_like(rows[:, :1]) + ops.zeros((1, scores), "float32")
     return ops.fori_loop(0, groups, add_group, zeros)
