@@ -162,6 +162,15 @@ def test_int8_keeps_the_scores_of_a_table_with_heavy_tails():
 
 
 @extras
+def test_trees_are_not_quantized():
+    data = table(save_table("t.csv", list(heavy_tailed_rows(100))), "cost")
+    tpuexp(*data, "model=boosted_trees", "model.num_iterations=5", "out=run").succeeded()
+    for how in ("float16", "dynamic", "int8"):
+        export("run", "litert", "--quantize", how).refused("trees", "without --quantize")
+    assert not Path("exported").exists()
+
+
+@extras
 def test_an_export_that_scores_much_worse_is_written_with_a_warning(quick_run, monkeypatch):
     from tpuexp.deploy.exports import verification
 

@@ -29,6 +29,8 @@ _Samples = Callable[[], Iterator[Arrays]]
 def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: _Samples) -> None:
     """`samples` yields batches of parsed training examples, to calibrate int8 quantization."""
     import_extra(RUNTIME)
+    if metadata.quantize:
+        _check_quantizable(source, metadata)
 
     def one_by_one() -> Iterator[Arrays]:
         for batch in samples():
@@ -47,10 +49,6 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: _Sa
     # In a batch of one, Keras adds a mask as if it were a bias, which the converter rejects.
     # But a recurrent layer's loop converts only if its batch is known.
     is_recurrent = any(isinstance(x, keras.layers.RNN) for x in source.full_model._flatten_layers())
-    if is_recurrent and metadata.quantize == "int8":  # calibrating its loop ends in a segfault
-        raise UserError(
-            "LiteRT cannot calibrate a recurrent layer for int8.", "Use --quantize dynamic."
-        )
     try:
         content = convert(1 if is_recurrent else None)
     except Exception as error:  # the converter's own class is private
@@ -59,6 +57,26 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: _Sa
             raise UserError(f"LiteRT has no built-in op for {ops}.") from error
         raise ValueError(re.sub(r"(?s)^.*?error: (loc\(.*?\): )?", "", str(error))) from error
     path.write_bytes(content)
+
+
+def _check_quantizable(source: RunRuntime, metadata: ExportMetadata) -> None:
+    # Whole numbers among the weights link the nodes of trees, whose thresholds must stay exact.
+    if not all(keras.backend.is_float_dtype(weight.dtype) for weight in source.full_model.weights):
+        raise UserError(
+            "This model holds trees, and rounding their thresholds would change its predictions.",
+            "Export it without --quantize, or quantize a run that has only networks.",
+        )
+    if metadata.quantize == "int8" and _has_loop(source, metadata):  # it would end in a segfault
+        raise UserError(
+            "LiteRT cannot calibrate a loop, such as a recurrent layer, for int8.",
+            "Use --quantize dynamic.",
+        )
+
+
+def _has_loop(source: RunRuntime, metadata: ExportMetadata) -> bool:
+    graph = network_function(source, metadata, None).get_concrete_function().graph.as_graph_def()
+    nodes = (node for function in graph.library.function for node in function.node_def)
+    return any(node.op in ("While", "StatelessWhile") for node in nodes)
 
 
 def _converter(folder: str, quantize: str | None, samples: _Samples) -> tf.lite.TFLiteConverter:
