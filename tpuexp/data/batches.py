@@ -169,11 +169,12 @@ class EvaluationBatches:
         return (_evaluation_batch(*element) for element in self._dataset)
 
 
-def label_batches(split: Split, batch_size: int) -> Iterator[EvaluationBatch]:
-    """Yield the labels alone, without padding. Nothing is traced, which would take longer."""
+def untraced_batches(split: Split, size: int, *, with_inputs: bool) -> Iterator[EvaluationBatch]:
+    """Yield batches without padding. For a few large ones, tracing would take longer."""
     parser = _Parser(split, in_step=False)
-    for records in without_autotuning(tf.data.TFRecordDataset(list(split.files)).batch(batch_size)):
-        yield _evaluation_batch(*parser.with_labels({}, records), parser.weights(records))
+    for records in without_autotuning(tf.data.TFRecordDataset(list(split.files)).batch(size)):
+        inputs = parser.inputs(records)[1] if with_inputs else {}
+        yield _evaluation_batch(*parser.with_labels(inputs, records), parser.weights(records))
 
 
 def _evaluation_batch(ids: tf.Tensor, tensors: Batch, weights: tf.Tensor | None) -> EvaluationBatch:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tpuexp.data.batches import label_batches
+from tpuexp.data.batches import untraced_batches
 from tpuexp.data.shards import Split, values_per_example
 from tpuexp.evaluation.scoring import BatchPredictions, compute_metrics, drop_padding
 from tpuexp.training.objective import with_losses
@@ -24,7 +24,7 @@ def baseline_metrics(split: Split) -> dict[str, float]:
     size = max(_MAX_BATCH_VALUES // values_per_example(features), 256)
 
     def batches() -> Iterator[BatchPredictions]:
-        for batch in label_batches(split, size):
+        for batch in untraced_batches(split, size, with_inputs=False):
             rows = {name: np.tile(row, (len(batch.ids), 1)) for name, row in scores.items()}
             yield drop_padding(batch, with_losses(labels, batch.tensors, rows))
 

@@ -5,33 +5,30 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import keras
-import numpy as np
 
 from tpuexp.catalog.callback import Callback, TrainingRun
 from tpuexp.catalog.learner import Learner
+from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.hparams import HParams
 from tpuexp.core.context import timed
 from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.core.events import Task, notify
-from tpuexp.data.batches import EvaluationBatches
-from tpuexp.data.shards import Prepared, Split, values_per_example
-from tpuexp.data.stacks import unstacked
-from tpuexp.evaluation.scoring import compute_metrics, drop_padding
+from tpuexp.data.shards import Prepared, Split
+from tpuexp.evaluation.scoring import BatchScores, compute_metrics, drop_padding
 from tpuexp.network.network import NetworkSpec, fitted_model
 from tpuexp.network.saved import load_model
 from tpuexp.runs.result import RunResult
 from tpuexp.training.loop import Stopped
-from tpuexp.training.predictors import KerasPredictor, Predictor, scoring_batch_size
+from tpuexp.training.predictors import KerasPredictor, Predictor, ScoredBatches
 from tpuexp.training.session import Session
-from tpuexp.typing import Array, Batch, Tensor
+from tpuexp.training.training_data import TrainingArrays
+from tpuexp.typing import Tensor
 
-SplitName = Literal["train", "validation"]
-
-_VALUES_READ_AT_ONCE = 250_000
+_BATCH_SIZE = 256  # the same for every fold and trial, which can then share what is compiled
 
 
 class RunLearner(Protocol):
@@ -75,27 +72,22 @@ class EntryLearner:
         for callback in self._callbacks:
             callback.on_start(run)
 
+        arrays = TrainingArrays(data, self._experiment)
+
         def fit_scores(inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-            training_data = _TrainingData(data, inputs, self._experiment)
-            scores = learner.fit(training_data, run)
-            self._warn_of_hparams(used=["class_weights"] if training_data.has_given_weights else [])
-            if data.features.sample_weight and not training_data.has_given_weights:
-                text = f"Model {learner.name} ignores problem.sample_weight, which weighs"
-                notify(f"{text} only its metrics.", warning=True)
-            return scores
+            arrays.inputs = inputs
+            return learner.fit(arrays, run)
 
         with Task(f"Fitting {learner.name}"), timed("computing"):
             spec = NetworkSpec(learner, data.features, unfreeze="all", train_batch_norm=False)
             model = fitted_model(spec, self._experiment.seed, fit_scores)
-        # Loading puts the weights on the devices, and makes the scores those of the saved file.
-        with tempfile.TemporaryDirectory() as folder:
-            model.save(Path(folder, "model.keras"))
-            with hardware.scope():
-                model = load_model(Path(folder, "model.keras"), learner, data.features)
+        self._warn_of_ignored(arrays)
+        is_built_in = type(learner).__module__.startswith("tpuexp.")
+        if not (is_built_in and hardware.kind == "cpu" and hardware.replicas == 1):
+            model = self._saved_and_loaded(model, data)
         self._parameters = int(model.count_params())
-        batch_size = scoring_batch_size(data.splits["validation"], hardware)
-        predictor = KerasPredictor(model, data.features, hardware, batch_size)
         with timed("evaluating"):
+            predictor = _FittedPredictor(model, data, arrays, hardware)
             metrics = validate(predictor, data, run.metric)
         if not math.isfinite(metrics["loss"]):
             raise Stopped("diverged", f"the validation loss is {metrics['loss']}")
@@ -114,66 +106,37 @@ class EntryLearner:
         if self._session.hosts.count > 1 or self._experiment.trainer.role() != "alone":
             raise ConfigError(f"Model {name} is fitted on one machine only.", key="trainer")
 
-    def _warn_of_hparams(self, used: Sequence[str]) -> None:
+    def _saved_and_loaded(self, model: keras.Model, data: Prepared) -> keras.Model:
+        """This puts the weights on the devices, and makes a plugin's scores those of its file."""
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(path := Path(folder, "model.keras"))
+            with self._session.hardware.scope():
+                return load_model(path, self._experiment.model, data.features)
+
+    def _warn_of_ignored(self, arrays: TrainingArrays) -> None:
         name, defaults = self._experiment.model.name, asdict(HParams())
-        hparams = {k: v for k, v in asdict(self._experiment.hparams).items() if k not in used}
+        hparams = asdict(self._experiment.hparams)
+        if arrays.has_given_weights:
+            del hparams["class_weights"]
+        elif arrays.features.sample_weight:
+            text = f"Model {name} ignores problem.sample_weight, which weighs only its metrics."
+            notify(text, warning=True)
         if changed := [f"hparams.{key}" for key in hparams if hparams[key] != defaults[key]]:
             notify(f"Model {name} fits itself, so tpuexp ignores {some(changed)}.", warning=True)
 
 
-class _TrainingData:
-    """The implementation of `tpuexp.TrainingData`. It reads each split once."""
+class _FittedPredictor(KerasPredictor):
+    """Scores the validation split once, from memory, however often it is asked for."""
 
     def __init__(
-        self, data: Prepared, inputs: Mapping[str, Tensor], experiment: Experiment
+        self, model: keras.Model, data: Prepared, arrays: TrainingArrays, hardware: Hardware
     ) -> None:
-        self.features, self.inputs = data.features, inputs
-        self._data, self._experiment = data, experiment
-        self._splits: dict[str, Batch] = {}
-        self._row_weights: dict[str, Array | None] = {}
-        self.has_given_weights = False
+        super().__init__(model, data.features, hardware, _BATCH_SIZE * hardware.replicas)
+        self._validation = data.splits["validation"]
+        self._scored = [
+            (batch, BatchScores(**self._score(batch.tensors)))
+            for batch in arrays.validation_batches(self._batch_size)
+        ]
 
-    def arrays(
-        self, split: SplitName, output: str | None = None
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        examples, rows = self._labelled(split, output)
-        inputs = {key: values[rows] for key, values in examples["inputs"].items()}
-        by_name = unstacked(inputs, self.features.inputs, lambda stack: stack.swapaxes(0, 1))
-        targets = {name: values[rows] for name, values in examples["targets"].items()}
-        return {name: by_name[name] for name in self.features.inputs}, targets
-
-    def weights(self, split: SplitName, output: str) -> Array:
-        self.has_given_weights = True
-        examples, rows = self._labelled(split, output)
-        weights = np.ones(len(rows), np.float32)
-        if (given := self._row_weights.get(split)) is not None:
-            weights *= given[rows] / given.mean()
-        if by_class := self.features.outputs[output].class_weights(self._experiment.hparams):
-            weights *= examples["targets"][output][rows] @ np.array(by_class)
-        return weights
-
-    def _labelled(self, split: SplitName, output: str | None) -> tuple[Batch, Array]:
-        """Return all examples of the split, and the positions of those that have the label."""
-        if split not in self._splits:
-            stored = self._data.splits[split]
-            if split == "train" and self._experiment.problem.train_on_validation:
-                stored = stored.joined(self._data.splits["validation"])
-            self._splits[split], self._row_weights[split] = _read_whole(stored)
-        examples = self._splits[split]
-        rows = np.arange(len(next(iter(examples["targets"].values()))))
-        for name, has_label in examples.get("known", {}).items():
-            if output in (None, name):
-                rows = rows[has_label[rows] > 0]
-        return examples, rows
-
-
-def _read_whole(split: Split) -> tuple[Batch, Array | None]:
-    """Return all examples, and their weights if they have any."""
-    size = min(max(_VALUES_READ_AT_ONCE // values_per_example(split.features), 1), split.examples)
-    batches = list(EvaluationBatches(split, size))
-    joined: Batch = keras.tree.map_structure(
-        lambda *parts: np.concatenate(parts)[: split.examples],
-        *(batch.tensors for batch in batches),
-    )
-    weights = [batch.weights for batch in batches if batch.weights is not None]
-    return joined, np.concatenate(weights) if weights else None
+    def score(self, split: Split) -> ScoredBatches:
+        return iter(self._scored) if split is self._validation else super().score(split)
