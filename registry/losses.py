@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from typing import Annotated
 
-from annotated_types import Gt
+from annotated_types import Gt, Interval
 
 from tpuexp import Loss, register
 from tpuexp.typing import Tensor
 
+from .features.scalar.number import MIN_RATE, ColumnRegression
 from .features.sequence.text import TokensOutput
 from .features.sequence.tokens import PADDING
 from .lazy import ops
@@ -58,11 +59,15 @@ class _RegressionLoss(Loss):
 
     @abstractmethod
     def penalty(self, errors: Tensor) -> Tensor:
-        """Return the penalty of each absolute error."""
+        """Return the penalty of each error, which is positive if the prediction is too high."""
 
     def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
-        penalties, known = self.penalty(ops.abs(scores - targets[..., 0])), targets[..., 1]
-        return ops.sum(penalties * known, axis=-1) / ops.maximum(ops.sum(known, axis=-1), 1)
+        return _mean_of_known(self.penalty(scores - targets[..., 0]), targets)
+
+
+def _mean_of_known(penalties: Tensor, targets: Tensor) -> Tensor:
+    known = targets[..., 1]
+    return ops.sum(penalties * known, axis=-1) / ops.maximum(ops.sum(known, axis=-1), 1)
 
 
 @register("mse")
@@ -78,7 +83,7 @@ class MeanAbsoluteError(_RegressionLoss):
     """The mean absolute error, which outliers sway less."""
 
     def penalty(self, errors: Tensor) -> Tensor:
-        return errors
+        return ops.abs(errors)
 
 
 @register("huber")
@@ -88,5 +93,35 @@ class Huber(_RegressionLoss):
     delta: Annotated[float, Gt(0)] = 1.0
 
     def penalty(self, errors: Tensor) -> Tensor:
+        errors = ops.abs(errors)
         linear = self.delta * (errors - self.delta / 2)
         return ops.where(errors < self.delta, ops.square(errors) / 2, linear)
+
+
+@register("quantile")
+class Quantile(_RegressionLoss):
+    """The pinball loss, whose predictions have a share `level` of the true values below them."""
+
+    level: Annotated[float, Interval(gt=0, lt=1)] = 0.5
+
+    def penalty(self, errors: Tensor) -> Tensor:
+        return ops.maximum((1 - self.level) * errors, -self.level * errors)
+
+
+@register("poisson")
+class Poisson(Loss):
+    """The Poisson deviance, for counts and other amounts. Predictions are never negative."""
+
+    accepts = ("number", "vector")
+
+    def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        output = self.output
+        assert isinstance(output, ColumnRegression)
+        rates = ops.maximum(output.rates(scores), MIN_RATE / 2)
+        truth = ops.maximum(output.rates(targets[..., 0]), 1e-20)
+        # The deviance is 2 (t log(t / r) - t + r). This form keeps its digits when t is near r.
+        excess = (truth - rates) / rates
+        deviances = 2 * (truth * ops.log1p(ops.maximum(excess, -1 + 1e-7)) - (truth - rates))
+        # At this scale it is the standardized squared error near the mean, as the other losses are.
+        scale = ((output.rate_units / output.deviations) ** 2).astype("float32")
+        return _mean_of_known(deviances * scale, targets)

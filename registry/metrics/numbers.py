@@ -2,20 +2,23 @@
 
 import math
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from annotated_types import Interval
 
 from tpuexp import register
 from tpuexp.typing import Array
 
-from ..features.scalar.number import Regression
+from ..features.scalar.number import ColumnRegression, Regression
 from ..features.statistics import merge_moments, ratio
 from .streaming import Streaming, mean_of
 
+_TINY = 1e-12  # It stands for 0 under a logarithm.
+
 
 class _RegressionMetric(Streaming):
-    accepts = ("number", "vector", "timeseries")
+    accepts: ClassVar[tuple[str, ...]] = ("number", "vector", "timeseries")
     direction: ClassVar[Literal["minimize", "maximize"]] = "minimize"
     output: Regression
 
@@ -53,6 +56,43 @@ class RootMeanSquaredError(_MeanError):
 
     def value(self, totals: Array) -> float | None:
         return math.sqrt(totals[0] / totals[1]) if totals[1] else None
+
+
+@register("rmsle")
+class RootMeanSquaredLogError(RootMeanSquaredError):
+    """The root of the mean squared error of log(1 + value), which measures relative errors."""
+
+    accepts = ("number", "vector")
+
+    def errors(self, truth: Array, predicted: Array) -> Array:
+        assert isinstance(self.output, ColumnRegression)
+        lowest = -1 + _TINY if self.output.is_logged else 0
+        return super().errors(*np.log1p(np.maximum([truth, predicted], lowest)))
+
+
+@register("poisson_deviance")
+class PoissonDeviance(_MeanError):
+    """The mean Poisson deviance, which the loss poisson minimizes."""
+
+    accepts = ("number", "vector")
+
+    def errors(self, truth: Array, predicted: Array) -> Array:
+        truth, predicted = np.maximum([truth, predicted], _TINY)
+        return np.asarray(2 * (truth * np.log(truth / predicted) - truth + predicted))
+
+
+@register("pinball")
+class Pinball(_MeanError):
+    """The mean pinball loss, which the loss quantile minimizes."""
+
+    level: Annotated[float, Interval(gt=0, lt=1)] | None = None
+    """By default the level of the output's loss, or else 0.5."""
+
+    def errors(self, truth: Array, predicted: Array) -> Array:
+        level = self.level or (self.output.loss_config or {}).get("level", 0.5)
+        return np.asarray(
+            np.maximum(level * (truth - predicted), (level - 1) * (truth - predicted))
+        )
 
 
 @register("r2")

@@ -9,6 +9,7 @@ from tpuexp import Features, InputFeature, OutputFeature
 from tpuexp.typing import JsonObject
 
 from ..features.scalar.binary import Binary
+from ..features.scalar.number import Regression
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import ColumnParser
 from ..tables.schema.profile import TableProfile
@@ -28,6 +29,8 @@ def with_earlier_types(problem: _Table, earlier: Features) -> _Table:
             inherited = _settings_of(feature)
             if isinstance(feature, Binary) and _has_third_class(problem, profile, earlier, name):
                 inherited["type"] = "category"
+            if isinstance(feature, Regression):
+                inherited |= _scale_and_loss(feature, settings.get(name, {}))
             settings[name] = inherited | settings.get(name, {})
     ids = problem.id
     if ids is None and earlier.id_columns and set(earlier.id_columns) <= set(profile.columns):
@@ -43,6 +46,14 @@ def _settings_of(feature: InputFeature | OutputFeature) -> JsonObject:
     if isinstance(feature, InputFeature) and feature.is_picture:
         left_out = ("name", *feature.fitted_keys)
         settings |= {key: value for key, value in config.items() if key not in left_out}
+    return settings
+
+
+def _scale_and_loss(output: Regression, given: JsonObject) -> JsonObject:
+    """The default metric follows these, and is chosen before the run passes its settings on."""
+    settings = {key: value for key, value in output.to_config().items() if key == "transform"}
+    if output.loss_config and not given.keys() & {"loss", "objective"}:
+        settings["loss"] = output.loss_config
     return settings
 
 

@@ -22,6 +22,7 @@ def prices():
         ({}, [0.25, 9]),
         ({"objective": "absolute"}, [0.5, 3]),
         ({"loss": "mae"}, [0.5, 3]),
+        ({"loss": "quantile", "loss_level": 0.9}, [0.05, 2.7]),
         ({"objective": "huber"}, [0.125, 2.5]),
         ({"objective": "huber", "loss_delta": 2}, [0.125, 4]),
         ({"loss": {"name": "huber", "delta": 2}}, [0.125, 4]),
@@ -31,7 +32,7 @@ def prices():
 def test_an_output_trains_with_the_chosen_loss_and_its_settings(settings, expected):
     output = declare_feature("output", "x", {"type": "number", **settings})
     targets, scores = np.float32([[[0, 1]], [[0, 1]]]), np.float32([[0.5], [-3]])
-    np.testing.assert_allclose(output.loss(targets, scores, 0.0), expected)
+    np.testing.assert_allclose(output.loss(targets, scores, 0.0), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,9 @@ def test_a_mistake_is_refused_by_name(argument, words):
     tpuexp(LABEL + argument).refused(*words)
 
 
-def test_a_goal_that_no_output_reports_says_how_to_add_it():
-    tpuexp("problem.metric=micro_f1").refused("problem.features.NAME.metrics=micro_f1")
+def test_a_goal_that_the_output_cannot_take_is_refused_with_those_that_it_can():
+    tpuexp("problem.metric=rmsle").refused("rmsle does not take label", "balanced_accuracy")
+    tpuexp("problem.metric=mirco_f1").refused("Did you mean micro_f1?")
 
 
 def test_losses_and_metrics_are_listed():
@@ -80,8 +82,8 @@ def test_the_loss_and_its_settings_can_be_swept_but_not_the_metrics(prices):
 
 
 @pytest.mark.reports
-def test_an_added_metric_picks_the_best_epoch_and_is_reported(tmp_path):
-    arguments = f"{LABEL}.metrics=micro_f1", "problem.metric=micro_f1", "out=run"
+def test_the_goal_is_added_to_the_metrics_picks_the_best_epoch_and_is_reported(tmp_path):
+    arguments = "problem.metric=micro_f1", "out=run"
     tpuexp(*QUICK, *arguments).succeeded()
     result = result_of("run")
     assert result["metric"] == "micro_f1"

@@ -85,15 +85,22 @@ def test_a_set(weights):
     check(output, np.pad(truth, ((0, 0), (0, 1))), scores, weights, expected)
 
 
-def test_a_number(weights):
+@pytest.mark.parametrize("transform", ["none", "log1p"])
+def test_a_number_in_its_own_units(weights, transform):
     random = np.random.default_rng(0)
-    standardized = random.normal(size=(ROWS, 1))
-    scores = standardized + random.normal(scale=0.5, size=(ROWS, 1))
-    pair = 50 + 4 * standardized, 50 + 4 * scores
+    truth = random.poisson(random.exponential(3, ROWS)).astype(float)
+    pair = truth, truth * random.uniform(0.5, 2, ROWS) + 0.3
     expected = {
         "rmse": partial(reference.root_mean_squared_error, *pair),
         "mae": partial(reference.mean_absolute_error, *pair),
         "r2": partial(reference.r2_score, *pair),
+        "rmsle": partial(reference.root_mean_squared_log_error, *pair),
+        "poisson_deviance": partial(reference.mean_poisson_deviance, *pair),
+        "pinball": partial(reference.mean_pinball_loss, *pair, alpha=0.8),
     }
-    output = output_of({"type": "number"}, means=[50.0], deviations=[4.0])
-    check(output, np.stack([standardized, 1 + 0 * scores], -1), scores, weights, expected)
+    settings = {"transform": transform, "metrics": ["rmsle", "poisson_deviance"]}
+    settings |= {"type": "number", "loss": "quantile", "loss_level": 0.8}
+    output = output_of(settings, means=[2.0], deviations=[4.0])
+    scaled = np.log1p(pair) if transform == "log1p" else np.array(pair)
+    values, scores = np.float32((scaled[..., None] - 2) / 4)
+    check(output, np.stack([values, 1 + 0 * values], -1), scores, weights, expected)

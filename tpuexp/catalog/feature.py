@@ -372,12 +372,14 @@ class Features:
         return metric if len(self.outputs) == 1 else f"{output}/{metric}"
 
     def directions(self) -> dict[str, Direction]:
-        """Return every metric that a run reports, with the direction in which it improves."""
+        """Return every metric that a run reports, with its direction. Default goals come first."""
         directions: dict[str, Direction] = {}
         for name, output in self.outputs.items():
             added = {metric.name: metric.direction for metric in output.added_metrics()}
-            for metric, direction in {**output.metrics, **added}.items():
-                directions[self.metric_name(name, metric)] = direction
+            own = {**output.metrics, **added}
+            first = [output.default_metric] if output.metrics else []
+            for metric in (*first, *own):
+                directions[self.metric_name(name, metric)] = own[metric]
         return {**directions, "loss": "minimize"}
 
     def to_config(self, *, with_network: bool = True) -> JsonObject:

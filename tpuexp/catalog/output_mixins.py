@@ -58,6 +58,14 @@ class TrainingMixin(ABC):
     def _loss_config(self) -> JsonObject:
         return self.loss_config or {"name": self.default_loss}
 
+    def _domain(self) -> str:
+        """Say which targets its settings need, if not all will do. It is in the shards' key."""
+        return ""
+
+    def _first_outside_domain(self, stored: pa.Array) -> tuple[int, float] | None:
+        """Return the row and the value of the first stored target that `_domain` rules out."""
+        return None
+
     def class_names(self) -> Collection[str]:
         """Return the names that `hparams.class_weights` may use."""
         return ()
@@ -72,7 +80,7 @@ class ReportingMixin(ABC):
     """How an output's scores become metrics, predictions and error analysis."""
 
     metrics: ClassVar[Mapping[str, Direction]]
-    """The metrics that it always reports, and how each improves. The first is the default goal."""
+    """The metrics that it always reports, and how each improves."""
     is_series: ClassVar[bool] = False
     """Whether the columns of its `numbers` are steps in time."""
     unseen_count: ClassVar[int] = 1
@@ -80,6 +88,11 @@ class ReportingMixin(ABC):
 
     metric_configs: list[JsonObject] = field(default_factory=list)
     """The name and settings of each metric that its `metrics` key added."""
+
+    @property
+    def default_metric(self) -> str:
+        """The goal, unless the config names one. It is the first of `metrics`, or is added."""
+        return next(iter(self.metrics))
 
     def scorer(self) -> Scorer:
         """Return a new scorer for `metrics`. By default, those are names of registered metrics."""
@@ -90,8 +103,11 @@ class ReportingMixin(ABC):
         return ()
 
     def added_metrics(self) -> list[Metric]:
-        """Return the metrics that the config adds to those of `metrics`."""
-        return [_create("metric", config, self) for config in self.metric_configs]
+        """Return the metrics that the config and `default_metric` add to those of `metrics`."""
+        configs = {config["name"]: config for config in self.metric_configs}
+        if self.metrics and self.default_metric not in self.metrics:
+            configs.setdefault(self.default_metric, {"name": self.default_metric})
+        return [_create("metric", config, self) for config in configs.values()]
 
     def _full_scorer(self, *, weighted: bool) -> CombinedScorer:
         """Return a scorer for its own and the added metrics, if all can take the examples."""

@@ -14,6 +14,7 @@ from tpuexp.catalog.model import Model
 from tpuexp.catalog.optimizer import Optimizer
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.catalog.trainer import Trainer
+from tpuexp.config.features import unknown_goal
 from tpuexp.config.hparams import HParams
 from tpuexp.config.keys import field_hints, leaf_hints, merged
 from tpuexp.config.stages import Stage, check_stage, stage_hints, stages_of
@@ -128,10 +129,7 @@ class Experiment:
         default = next(iter(directions)) if len(source.features.outputs) == 1 else "loss"
         metric = self.problem.metric or source.metric or default
         if metric not in directions:
-            error = ConfigError.unknown("metric", metric, directions, key="problem.metric")
-            if (name := metric.rpartition("/")[2]) in entries("metric"):
-                error.args += (f"Add it to an output first: problem.features.NAME.metrics={name}",)
-            raise error
+            raise unknown_goal(metric, source.features, directions, "problem.metric")
         return metric, directions[metric]
 
 

@@ -5,7 +5,7 @@ An output also takes `loss`, which is a name, or a mapping with `name` and that 
 mappings.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, Literal, cast
 
@@ -75,7 +75,38 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
         feature = replace(feature, **checked)._under_data_rules(problem.data_rules)
         return _with_loss_and_metrics(feature, chosen, section)
 
-    return features.mapped(configure)
+    return with_metrics(features.mapped(configure), [problem.metric] if problem.metric else [])
+
+
+def with_metrics(features: Features, goals: Collection[str]) -> Features:
+    """Return the features with each of these goals added to its output, if that can take it."""
+    outputs = dict(features.outputs)
+    for name, output in outputs.items():
+        listed = {*output.metrics, *(config["name"] for config in output.metric_configs)}
+        added = [
+            validate(entry, {}, f"{PREFIX}{name}.metrics").to_config()
+            for metric, entry in _fitting("metric", output).items()
+            if metric not in listed and features.metric_name(name, metric) in goals
+        ]
+        if added:
+            outputs[name] = replace(output, metric_configs=[*output.metric_configs, *added])
+    return replace(features, outputs=outputs)
+
+
+def unknown_goal(goal: str, features: Features, known: Collection[str], key: str) -> ConfigError:
+    """Return the error for a goal that is neither among the `known` nor one that can be added."""
+    outputs = features.outputs.items()
+    fitting = [
+        features.metric_name(n, metric) for n, f in outputs for metric in _fitting("metric", f)
+    ]
+    error = ConfigError.unknown("metric", goal, list(dict.fromkeys([*known, *fitting])), key)
+    if goal in entries("metric") and len(outputs) == 1:
+        ((name, output),) = outputs
+        error.args = (
+            f"The metric {goal} does not take {name}, whose type is {output.name}.",
+            f"These do: {some(sorted(fitting), 24) or 'none'}.",
+        )
+    return error
 
 
 def _settable(feature_type: type[Feature]) -> dict[str, object]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 
 from tpuexp.catalog.feature import Feature, Features, InputFeature
 from tpuexp.catalog.problem import Problem, Source
+from tpuexp.config.features import with_metrics
 from tpuexp.core.errors import ConfigError, some
 from tpuexp.core.events import notify
 from tpuexp.data.cache import digest_of
@@ -31,6 +32,7 @@ def continued(source: Source, problem: Problem, earlier: Features) -> ContinuedS
         return _inherited(name, declared.all[name], before, set(given.get(name, ())))
 
     features = replace(earlier.mapped(inherit), id_columns=declared.id_columns)
+    features = with_metrics(features, [problem.metric] if problem.metric else [])
     warnings = list(source.warnings)
     if extra := [name for name in declared.inputs if name not in earlier.inputs]:
         warnings.append(f"Left out, since the run in {KEY} has no such input: {some(extra)}")

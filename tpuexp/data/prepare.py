@@ -46,7 +46,8 @@ class DataContext:
 
         `earlier` stands in for the features of the run in `hparams.initial_weights`.
         """
-        name = f"{experiment.data_name} {experiment.hparams.initial_weights}"
+        problem, hparams = experiment.problem, experiment.hparams
+        name = f"{experiment.data_name} {problem.metric} {hparams.initial_weights}"
         if name not in self._sources:
             self._sources[name] = _open(experiment, earlier)
         return self._sources[name]
@@ -124,7 +125,9 @@ def shards_key(problem: Problem, source: Source) -> str:
         del settings["data_rules"]
     versions = [entry.version for entry in (problem, *source.features.all.values())]
     features = source.features.to_config(with_network=False)
-    return digest_of(source.fingerprint, settings, features, versions)
+    # Targets are checked as they are written, so shards that were not checked will not do.
+    domains = [(name, f._domain()) for name, f in source.features.outputs.items() if f._domain()]
+    return digest_of(source.fingerprint, settings, features, versions, *domains)
 
 
 def cached_shards(problem: Problem, source: Source, remote: RemoteWriter | None = None) -> Prepared:

@@ -84,6 +84,8 @@ def _store(rows: Rows, default_split: str, features: Features) -> Chunk:
         if name in features.inputs or name in outputs:
             where = f"{name}: " if len(features.inputs) > 1 else ""
             columns[record_key(name)] = stored_column(feature, rows.columns[name], reasons, where)
+    for name in outputs:
+        _check_domain(name, features, columns)
     if outputs and features.sample_weight and features.sample_weight in rows.columns:
         weights = np.asarray(rows.columns[features.sample_weight], "<f8")
         columns[WEIGHT_KEY] = pa.array(weights.view("V8"), pa.binary(8)).cast(pa.binary())
@@ -112,6 +114,18 @@ def _store(rows: Rows, default_split: str, features: Features) -> Chunk:
         {split: table.filter(is_in) for split, is_in in members.items() if is_in.any()},
         [(_display_id(columns[ID_KEY][row].as_py()), reasons[row]) for row in sorted(reasons)],
     )
+
+
+def _check_domain(name: str, features: Features, columns: dict[str, pa.Array]) -> None:
+    output = features.outputs[name]
+    if output._domain() and (outside := output._first_outside_domain(columns[record_key(name)])):
+        row, value = outside
+        example = _display_id(columns[ID_KEY][row].as_py())
+        where = f"for the id {example}" if features.id_columns else f"in {example}"
+        raise UserError(
+            f"{name} is {value:g} {where}, but {output._domain()}.",
+            "Correct such values, leave them empty, or do without that setting.",
+        )
 
 
 def stored_column(

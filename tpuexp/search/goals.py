@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tpuexp.catalog.feature import Direction
+from tpuexp.catalog.names import escaped
 from tpuexp.catalog.problem import Source
+from tpuexp.config.composition import Composition
 from tpuexp.config.experiment import Experiment
+from tpuexp.config.features import PREFIX, unknown_goal, with_metrics
 from tpuexp.config.search import Bounds, Search
 from tpuexp.core.errors import ConfigError
+from tpuexp.data.sources import declared_features, problem_to_open
 from tpuexp.runs.result import RunResult, TrialRecord
 
 COSTS: Mapping[str, Direction] = dict.fromkeys(("parameters", "latency_ms"), "minimize")
@@ -37,7 +41,7 @@ class Goals:
         named = named or [default[0]]
         for metric in (*named, *search.constraints):
             if metric not in known:
-                raise ConfigError.unknown("metric", metric, known, "search.metric")
+                raise unknown_goal(metric, source.features, known, "search.metric")
         directions = {metric: known[metric] for metric in named}
         epoch_goal = next((goal for goal in directions.items() if goal[0] not in COSTS), default)
         goals = cls(directions, epoch_goal, search.constraints, search.target)
@@ -103,6 +107,21 @@ class Goals:
     def _costs(self, trial: TrialRecord) -> tuple[float, ...]:
         """Return the trial's value for each goal, with signs such that lower is better."""
         return tuple(_sign(d) * trial.measures[metric] for metric, d in self.directions.items())
+
+
+def reporting_goals(composition: Composition) -> Composition:
+    """Add the goals to their outputs' `metrics`, so that each trial has them under any loss."""
+    experiment, search = composition.experiment, composition.search
+    problem = problem_to_open(experiment.problem, experiment.hparams.initial_weights)
+    features = declared_features(problem)
+    named = [search.metric] if isinstance(search.metric, str) else search.metric or []
+    default = [] if problem.metric or len(features.outputs) > 1 else list(features.directions())[:1]
+    reporting = with_metrics(features, [*named, *default, *search.constraints])
+    for name, output in reporting.outputs.items():
+        if output.metric_configs != features.outputs[name].metric_configs:
+            key = f"{PREFIX}{escaped(name)}.metrics"
+            composition = composition.with_value(key, output.metric_configs)
+    return composition
 
 
 def measures_of(result: RunResult) -> dict[str, float]:

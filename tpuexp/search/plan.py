@@ -23,6 +23,7 @@ from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some, split_password
 from tpuexp.data.sources import declared_features, problem_to_open, resolve_auto
 from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.search.goals import reporting_goals
 from tpuexp.search.space import Choices, Space, parse_space, some_values, space_entries
 from tpuexp.typing import JsonObject
 
@@ -209,6 +210,7 @@ def _plan(
     name: str, listed: Mapping[str, int], composition: Composition, *, is_accelerated: bool
 ) -> StudyPlan:
     composition, entries = _choose_space(composition, is_accelerated)
+    composition = reporting_goals(composition)
     experiment, search = composition.experiment, composition.search
     hints, values = experiment_keys(experiment)
     with composition.annotating_errors("search.space."):

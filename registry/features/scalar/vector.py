@@ -12,18 +12,18 @@ from annotated_types import Ge
 from tpuexp import Graph, InputFeature, Mismatch, UnusableValue, register
 from tpuexp.typing import Array, Tensor
 
-from ...lazy import layers, tf
+from ...lazy import layers, pa, tf
 from .. import floats
 from .. import statistics as stats
 from ..mismatches import FAR_DEVIATIONS, number_lists
 from ..statistics import Moments
-from .number import ColumnMoments, Regression, soft_clip
+from .number import ColumnRegression, soft_clip
 
 _FAR_SHARE = 0.2  # of a vector's numbers
 
 
 @dataclass(kw_only=True)
-class _Vector(ColumnMoments):
+class _Vector:
     size: Annotated[int, Ge(1)] | None = None
     """By default, the size of the longest list in the training split."""
     means: list[float] = field(default_factory=lambda: [0.0])
@@ -41,10 +41,6 @@ class _Vector(ColumnMoments):
     def shown(self, stored: bytes) -> str:
         return floats.format_numbers(np.frombuffer(stored, "<f8"))
 
-    def fit(self, summary: Moments) -> Self:
-        means, deviations = summary[1], stats.standard_deviations(summary)
-        return replace(self, size=len(means), means=means, deviations=deviations)
-
 
 @register("vector")
 class VectorInput(_Vector, InputFeature):
@@ -61,6 +57,16 @@ class VectorInput(_Vector, InputFeature):
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.size or 1,)
+
+    def summarize(self, stored: pa.Array) -> Moments:
+        return stats.moments_of(floats.unpack_rows(stored))
+
+    def merge(self, summary: Moments, other: Moments) -> Moments:
+        return stats.merge_moments(summary, other)
+
+    def fit(self, summary: Moments) -> Self:
+        means, deviations = summary[1], stats.standard_deviations(summary)
+        return replace(self, size=len(means), means=means, deviations=deviations)
 
     def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
         rows = [row for row in number_lists(values) if len(row) == len(self.means)]
@@ -89,8 +95,11 @@ class VectorInput(_Vector, InputFeature):
 
 
 @register("vector")
-class Vector(_Vector, Regression):
+class Vector(_Vector, ColumnRegression):
     """A fixed number of numbers, predicted with spaces between them."""
+
+    def fit(self, summary: Moments) -> Self:
+        return replace(super().fit(summary), size=len(summary[1]))
 
     def decode(self, scores: Array) -> Sequence[str]:
         return [" ".join(map(str, row)) for row in self._rounded(scores)]
@@ -99,5 +108,5 @@ class Vector(_Vector, Regression):
         return self._rounded(scores)
 
     def _rounded(self, scores: Array) -> list[list[float]]:
-        rows = floats.round_to_float32(self.in_data_units(scores), min(self.deviations))
+        rows = floats.round_to_float32(self.predictions(scores), min(self.deviations))
         return list(rows.tolist())

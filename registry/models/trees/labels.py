@@ -7,13 +7,15 @@ import numpy as np
 from tpuexp import ConfigError, Features, OutputFeature
 from tpuexp.typing import Array, JsonObject, Tensor
 
+from ...features.scalar.number import ColumnRegression
 from ...features.sequence.timeseries import Timeseries
 from ...lazy import ops
 
 _LOSSES = {
     **dict.fromkeys(("category", "binary"), ("cross_entropy",)),
     "set": ("binary_cross_entropy",),
-    **dict.fromkeys(("number", "vector", "timeseries"), ("mse", "mae", "huber")),
+    **dict.fromkeys(("number", "vector"), ("mse", "mae", "huber", "quantile", "poisson")),
+    "timeseries": ("mse", "mae", "huber", "quantile"),
 }
 _MAX_AVERAGED = 4  # columns of labels
 
@@ -35,6 +37,8 @@ class Labelling:
             return {"objective": "binary"}
         if self._loss["name"] == "huber":
             return {"objective": "huber", "alpha": self._loss.get("delta", 1.0)}
+        if self._loss["name"] == "quantile":
+            return {"objective": "quantile", "alpha": self._loss["level"]}
         return {"objective": self._loss["name"]}
 
     def labels(self, targets: Array, inputs: Mapping[str, Array]) -> Array:
@@ -44,6 +48,8 @@ class Labelling:
         if self._output.base_type == "set":
             return targets[:, :-1]
         numbers = np.where(targets[..., 1] > 0, targets[..., 0], np.nan)
+        if isinstance(self._output, ColumnRegression) and self._output.is_poisson:
+            return np.asarray(np.maximum(self._output.rates(numbers), 0))
         start = self._plain_forecast(inputs)
         return numbers if start is None else numbers - ops.convert_to_numpy(start)
 
@@ -51,6 +57,8 @@ class Labelling:
         """Return what the output's head would give, from its boosters' raw scores."""
         if self._has_classes and boosted.shape[1] == 1:
             return ops.concatenate([boosted * -0.5, boosted * 0.5], axis=1)
+        if isinstance(self._output, ColumnRegression) and self._output.is_poisson:
+            return self._output.scores_of_log_rates(boosted)
         start = self._plain_forecast(inputs)
         return boosted if start is None else boosted + start
 
