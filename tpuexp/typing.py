@@ -1,6 +1,6 @@
 """Type aliases for annotations, in tpuexp and in plugins. Importing them loads no library."""
 
-from typing import TYPE_CHECKING, Any, NotRequired, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict
 
 Tensor: TypeAlias = Any
 """A tensor of the Keras backend in use. TensorFlow's and JAX's share no base class."""
@@ -15,6 +15,9 @@ else:
 
 JsonObject: TypeAlias = dict[str, Any]
 """A mapping as JSON or YAML holds it, before its values have been validated."""
+
+Folding: TypeAlias = Literal["stratified", "random", "group", "time"]
+"""The ways in which `problem.folds` can divide the examples."""
 
 Inputs: TypeAlias = dict[str, Tensor]
 """A batch's values for each input feature, by name. In a wide table, many may share one tensor."""

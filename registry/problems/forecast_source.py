@@ -89,7 +89,8 @@ def open_windows(problem: Forecast) -> Source:
     times = np.concatenate([one.times[_rows_with_target(one, features)] for one in series])
     if len(times) < 5:
         raise UserError(f"{problem.path} has only {len(times)} values to learn from.")
-    bounds = split_boundaries(times, np.ones(len(times)), fractions_of(problem, {}))
+    fractions = fractions_of(problem, {"validation": problem.folds})
+    bounds = split_boundaries(times, np.ones(len(times)), fractions)
     starts = [
         f"{name} from {grid.format(bound)}"
         for name, bound, end in zip(SPLIT_NAMES[1:], bounds, [bounds[1], np.inf], strict=True)
@@ -103,12 +104,13 @@ def open_windows(problem: Forecast) -> Source:
             " Columns that problem.inputs= names are read as numbers."
         )
     return Source(
-        description=f"{problem.path}, {profile.rows:,} rows{several}, {', '.join(starts)}",
+        description=", ".join([problem.path, f"{profile.rows:,} rows{several}", *starts]),
         fingerprint=profile.fingerprint,
         features=features,
         parts=lambda: {"train": _parts(series, features, bounds)},
         remarks=[*profile.notices, _describe_steps(series, grid, features)],
         warnings=warnings,
+        folding="time",
     )
 
 
@@ -218,7 +220,9 @@ def _examples(series: Series, features: Features, bounds: list[float]) -> Iterat
             # A horizon is cut where it reaches into a later split, which would otherwise leak.
             reached = splits[np.minimum(steps.searchsorted(ahead), len(steps) - 1)]
             columns[name] = _as_lists(np.where(reached == splits[rows, None], values, np.nan))
-        yield Rows(_ids(series, series.time_labels.take(rows)), columns, splits[rows])
+        last_rows = steps.searchsorted(ahead[:, -1], "right") - 1
+        spans = np.column_stack([series.times[rows], series.times[last_rows]])
+        yield Rows(_ids(series, series.time_labels.take(rows)), columns, splits[rows], spans)
 
 
 def _future_rows(all_series: list[Series], grid: TimeGrid, features: Features) -> Iterator[Rows]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from tpuexp import ConfigError, Features, Part, Source, UserError, declare_feature, notify
-from tpuexp.typing import JsonObject
+from tpuexp.typing import Folding, JsonObject
 
 from ..features.audio.audio import rate_for
 from ..tables import splitting
@@ -89,10 +89,14 @@ class OpenTable:
         for name, examples in held_out.items():
             _check_held_out(examples, name, features)
         splitter, how = self._splitter(paths)
+        folding, fold_keys = self._folding(held_out.get("validation"))
 
         def parts() -> dict[str, list[Part]]:
-            others = {name: examples.parts() for name, examples in held_out.items()}
-            return {"train": self._train.parts(splitter), **others}
+            others = {
+                name: examples.parts(fold_keys=fold_keys if name == "validation" else None)
+                for name, examples in held_out.items()
+            }
+            return {"train": self._train.parts(splitter, fold_keys), **others}
 
         remarks = [notice for examples in tables for notice in examples.profile.notices]
         remarks += self._train.media_remarks()
@@ -112,6 +116,7 @@ class OpenTable:
             parts=parts,
             remarks=remarks,
             warnings=[*unused_fractions(problem, held_out), *self.warnings, *zones, *unweighted],
+            folding=folding,
         )
 
     @cached_property
@@ -233,6 +238,25 @@ class OpenTable:
         if split == "column":
             return splitting.by_column(column, splitter), f"split as the column {column} says"
         return splitter, how if any(fractions.values()) else ""
+
+    def _folding(self, validation: TableExamples | None) -> tuple[Folding, splitting.FoldKeys | None]:
+        """Return how `problem.folds` divides the rows, which is as the split does."""
+        split, column, parser = self._split, self._split_column, self._train.parser
+        if not self._problem.folds or split in ("auto", "column"):
+            return "stratified", None
+        if split == "random":
+            return "random", None
+        column = column or (self._only_date() if split == "time" else next(iter(self.schema.outputs)))
+        if validation and not match_columns([column], validation.profile.columns):
+            raise UserError(f"{validation.profile.files[0].name} lacks {column}, for the folds.")
+        if split == "group":
+            return "group", splitting.hashed_keys(column, seed=0)
+        kind = self.schema.types.get(column) or self._type_of(column)
+        if split == "time":
+            return "time", splitting.number_keys(column, kind, parser)
+        if kind == "number":
+            return "stratified", splitting.number_keys(column, kind, parser)
+        return "stratified", splitting.hashed_keys(column, seed=0)
 
     def _only_date(self) -> str:
         dates = [name for name in self.features.inputs if self.schema.types[name] == "date"]

@@ -23,7 +23,7 @@ from .parse.weights import parse_weights
 from .read.formats import TableFile
 from .schema.inference import ColumnSample
 from .schema.profile import TableProfile
-from .splitting import Splitter
+from .splitting import FoldKeys, Splitter
 
 
 class TableExamples:
@@ -82,10 +82,10 @@ class TableExamples:
                 media.update(ascii([_file_stamp(path) for path in paths]).encode())
         return f"{self.profile.fingerprint} {self.labels} {media.hexdigest()}"
 
-    def parts(self, splitter: Splitter | None = None) -> list[Part]:
+    def parts(self, splitter: Splitter | None = None, fold_keys: FoldKeys | None = None) -> list[Part]:
         parts, start = [], 0
         for file in self.profile.files:
-            parts.append(Part(partial(self._read, file, start, splitter), file.rows))
+            parts.append(Part(partial(self._read, file, start, splitter, fold_keys), file.rows))
             start += file.rows
         return parts
 
@@ -95,7 +95,7 @@ class TableExamples:
         literals = self.parser.literals.get(name, ())
         return not ColumnSample(self.profile, source, self.parser.options, literals).is_empty
 
-    def _read(self, file: TableFile, file_start: int, splitter: Splitter | None) -> Iterator[Rows]:
+    def _read(self, file: TableFile, file_start: int, splitter: Splitter | None, fold_keys: FoldKeys | None) -> Iterator[Rows]:
         names = {source: name for name, source in self._sources.items()}
         for block in file.blocks():
             columns = [names.get(column, column) for column in block.table.column_names]
@@ -107,7 +107,8 @@ class TableExamples:
                 is_labelled = np.any([as_mask(values[n].is_valid()) for n in self.labels], axis=0)
                 values[weight] = parse_weights(self.parser, block, weight, is_labelled)
             splits = splitter(block, start) if splitter else None
-            yield Rows(self._ids(block, start), values, splits)
+            keys = fold_keys(block) if fold_keys else None
+            yield Rows(self._ids(block, start), values, splits, keys)
 
     def _ids(self, block: Block, start: int) -> pa.Array:
         if not self.ids:  # the number serves only to name a row that is skipped

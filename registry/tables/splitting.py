@@ -18,6 +18,8 @@ from .schema.profile import TableProfile
 
 Splitter = Callable[[Block, int], Array]
 """Takes a block and the number of rows before it, and returns the split of each row."""
+FoldKeys = Callable[[Block], Floats]
+"""Takes a block, and returns its `Rows.fold_keys`."""
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "0"), "train"),
@@ -71,14 +73,22 @@ def with_rare_classes(
 def by_time(
     profile: TableProfile, column: str, type_name: str, parser: ColumnParser, fractions: Fractions
 ) -> Splitter:
-    return _by_key(profile, column, lambda rows: parser.floats(rows, column, type_name), fractions)
+    return _by_key(profile, column, number_keys(column, type_name, parser), fractions)
 
 
 def by_group(profile: TableProfile, column: str, fractions: Fractions, seed: int) -> Splitter:
-    def hash_group(cell: str) -> float:
+    return _by_key(profile, column, hashed_keys(column, seed), fractions)
+
+
+def number_keys(column: str, type_name: str, parser: ColumnParser) -> FoldKeys:
+    return lambda block: parser.floats(block, column, type_name)
+
+
+def hashed_keys(column: str, seed: int) -> FoldKeys:
+    def hash_cell(cell: str) -> float:
         return hash_name(canonical(cell), seed) if cell else np.nan
 
-    return _by_key(profile, column, lambda block: _map_cells(block, column, hash_group), fractions)
+    return lambda block: _map_cells(block, column, hash_cell)
 
 
 def by_column(column: str, fallback: Splitter) -> Splitter:
@@ -104,7 +114,7 @@ def parse_split(cell: str) -> str:
 
 
 def _by_key(
-    profile: TableProfile, column: str, keys_of: Callable[[Block], Floats], fractions: Fractions
+    profile: TableProfile, column: str, keys_of: FoldKeys, fractions: Fractions
 ) -> Splitter:
     keys = keys_of(profile.sample)
     known = ~np.isnan(keys)

@@ -42,6 +42,10 @@ _SHORTCUTS = {
     "extend": ("summarize", "fit"),
     "unseen_labels": ("summarize", "parse"),
     "unseen_loss": ("parse", "head"),
+    "union": ("store", "store_all", "parse"),
+    "convert_scores": ("parse", "decode"),
+    "before_averaging": ("activate",),
+    "after_averaging": ("activate",),
     "baseline_scores": ("parse", "head"),
 }
 
@@ -247,6 +251,18 @@ class InputFeature(Feature):
         """Return a value for `parse_raw` that would be stored like this, to check an export."""
         return stored
 
+    def union(self, other: Self) -> Self | None:
+        """Return a feature from whose parsed values `convert_all` gets both its own and the other's.
+
+        Members of an ensemble then share one input. With None, each gets an input of its own.
+        """
+        return None
+
+    @classmethod
+    def convert_all(cls, values: Sequence[tuple[Self, Self, Tensor]]) -> list[Tensor]:
+        """For each feature, its `union` and that one's parsed values, return its own values."""
+        raise NotImplementedError(f"The type {cls.name} defines union(), and needs convert_all().")
+
     def resized(self, side: int) -> Self:
         """Return a copy for images of this side, for a stage with a smaller `image_size`."""
         raise NotImplementedError(f"The type {self.name} is a picture, and must define resized().")
@@ -337,6 +353,17 @@ class Features:
     """What the problem must remember about its data, to read new data in the same way."""
     sample_weight: str | None = None
     """The name under which labelled examples have a weight, of 0 or more, among their values."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """Extra inputs for an ensemble's members, each with the input whose values it reads too."""
+
+    def column_of(self, name: str) -> str:
+        """Return the name under which the data has a feature's values."""
+        return self.columns.get(name, name)
+
+    def by_column(self) -> Features:
+        """Return the features without the extra inputs, as a problem knows them."""
+        inputs = {name: f for name, f in self.inputs.items() if name not in self.columns}
+        return replace(self, inputs=inputs, columns={})
 
     @property
     def all(self) -> dict[str, InputFeature | OutputFeature]:
@@ -395,6 +422,7 @@ class Features:
             "id_columns": list(self.id_columns),
             "notes": dict(self.notes),
             **({"sample_weight": self.sample_weight} if self.sample_weight else {}),
+            **({"columns": dict(self.columns)} if self.columns else {}),
         }
 
 
@@ -411,4 +439,5 @@ def features_from_config(config: JsonObject) -> Features:
         id_columns=tuple(config["id_columns"]),
         notes=config["notes"],
         sample_weight=config.get("sample_weight"),
+        columns=config.get("columns", {}),
     )

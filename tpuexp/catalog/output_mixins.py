@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from annotated_types import Ge
 
@@ -54,6 +54,21 @@ class TrainingMixin(ABC):
         It must have no gradient.
         """
         return None
+
+    def convert_scores(self, scores: Tensor, other: Self) -> Tensor:
+        """Return its raw scores as `other` would give them, which has other statistics.
+
+        Only a type that defines this is fitted anew in each fold. Compute with `keras.ops`.
+        """
+        return scores
+
+    def before_averaging(self, scores: Tensor) -> Tensor:
+        """Convert raw scores to what an ensemble averages, such as probabilities."""
+        return scores
+
+    def after_averaging(self, mean: Tensor) -> Tensor:
+        """Invert `before_averaging`. Both compute with `keras.ops`."""
+        return mean
 
     def _loss_config(self) -> JsonObject:
         return self.loss_config or {"name": self.default_loss}

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from annotated_types import Interval
 
@@ -15,12 +15,12 @@ from tpuexp.catalog.feature import Features
 from tpuexp.catalog.fields import Fraction, Seed
 from tpuexp.catalog.names import same_name, unescaped
 from tpuexp.core.errors import ConfigError, UserError
-from tpuexp.typing import JsonObject, Tensor
+from tpuexp.typing import Folding, JsonObject, Tensor
 
 SPLITS = ("train", "validation", "test")
 SPLIT_KEYS = (
     *("split_seed", "validation_fraction", "test_fraction"),
-    *("train_on_validation", "drop_duplicates", "data_rules"),
+    *("train_on_validation", "drop_duplicates", "data_rules", "folds"),
 )
 _SMALL_SPLIT = 20  # A split may grow to this many examples, so that it has every class.
 
@@ -41,6 +41,9 @@ class Rows:
     columns: Mapping[str, Any]
     splits: Any = None
     """The split of each row, if the rows do not all belong to the split of their part."""
+    fold_keys: Any = None
+    """For `problem.folds`, a number for each row: its stratum, group or time, as `Source.folding`
+    says. A label that covers a span of time has two, its first and its last."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Source:
     remarks: Sequence[str] = ()
     warnings: Sequence[str] = ()
     """Remarks and warnings are shown once. `open` may run often, so it should print nothing."""
+    folding: Folding = "stratified"
+    """How `problem.folds` divides the examples. The default strata are the first output's classes."""
 
 
 @dataclass(kw_only=True)
@@ -90,6 +95,8 @@ class Problem(Entry):
     split_seed: Seed = 0
     validation_fraction: Fraction = 0.2
     test_fraction: Fraction = 0.0
+    folds: Annotated[int, Interval(ge=2, le=20)] | None = None
+    """Cross-validate over this many folds of the training and validation examples together."""
     train_on_validation: bool = False
     drop_duplicates: bool = False
     """Whether to drop the training examples whose inputs are also in another split."""
@@ -101,6 +108,12 @@ class Problem(Entry):
         given, self.features = self.features, {}
         for name, settings in given.items():
             self.features.setdefault(unescaped(name), {}).update(settings)
+        if self.folds and self.train_on_validation:
+            raise ConfigError(
+                "problem.folds trains on every example, so it takes no train_on_validation.",
+                "For one model on all of them, set problem.folds=null.",
+                key="problem.train_on_validation",
+            )
         if self.validation_fraction + self.test_fraction >= 1:
             raise ConfigError(
                 "problem.validation_fraction and problem.test_fraction leave nothing to train on.",

@@ -127,6 +127,11 @@ class CacheEntry:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         self._files[name] = {"sha256": digest, "stamp": _stamp(self.folder / name)}
 
+    def remove(self, name: str) -> None:
+        """Delete a file that was needed only while the entry was built."""
+        del self._files[name]
+        (self.folder / name).unlink(missing_ok=True)
+
     def write_receipt(self, name: str, files: Iterable[str], content: JsonObject) -> None:
         """Record that some files are done, so that a build that is cut off need not redo them."""
         receipt = {"files": {file: self._files[file] for file in files}, "content": content}

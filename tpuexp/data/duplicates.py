@@ -34,12 +34,12 @@ def count_duplicates(entry: CacheEntry, shards: Sequence[Shard]) -> dict[str, di
     """Count each scored split's examples: those compared, the distinct ones, and those in train."""
     counts = {}
     for name in dict.fromkeys(shard["split"] for shard in shards if _is_scored(shard)):
-        own = _read_digests(entry, [s for s in shards if s["split"] == name], _MAX_COMPARED)
+        own = read_digests(entry, [s for s in shards if s["split"] == name], _MAX_COMPARED)
         distinct, repeats = np.unique(own, return_counts=True)
         is_in_train = np.zeros(len(distinct), bool)
         for shard in shards:
             if shard["split"] == "train" and len(own):
-                positions, is_found = _search(distinct, _read_digests(entry, [shard]))
+                positions, is_found = _search(distinct, read_digests(entry, [shard]))
                 is_in_train[positions[is_found]] = True
         in_train = int(repeats[is_in_train].sum())
         counts[name] = {"compared": len(own), "distinct": len(distinct), "in_train": in_train}
@@ -48,10 +48,10 @@ def count_duplicates(entry: CacheEntry, shards: Sequence[Shard]) -> dict[str, di
 
 def records_only_in_train(entry: CacheEntry, shards: Sequence[Shard]) -> Iterator[list[Record]]:
     """Yield, for each training shard, the records whose inputs no scored split has."""
-    scored = np.unique(_read_digests(entry, filter(_is_scored, shards)))
+    scored = np.unique(read_digests(entry, filter(_is_scored, shards)))
     for shard in shards:
         if shard["split"] == "train":
-            _, is_found = _search(scored, _read_digests(entry, [shard]))
+            _, is_found = _search(scored, read_digests(entry, [shard]))
             yield list(compress(read_tfrecord(entry.folder / shard["file"]), ~is_found))
 
 
@@ -60,7 +60,7 @@ def _is_scored(shard: Shard) -> bool:
     return shard["split"] != "train" and has_labels
 
 
-def _read_digests(entry: CacheEntry, shards: Iterable[Shard], limit: float = np.inf) -> Digests:
+def read_digests(entry: CacheEntry, shards: Iterable[Shard], limit: float = np.inf) -> Digests:
     content = bytearray()
     for shard in shards:
         if "inputs" in shard and len(content) < 8 * limit:

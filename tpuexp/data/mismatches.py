@@ -28,7 +28,7 @@ class InputSampler:
     """Keeps a uniform sample of each split. It is the same in whatever order parts are read."""
 
     def __init__(self, features: Features) -> None:
-        self._names = list(features.inputs)
+        self._names = list(features.by_column().inputs)
         has_files = any(feature.raw_type == "file" for feature in features.inputs.values())
         affordable = 0 if has_files else _MAX_VALUES // max(len(self._names), 1)
         self._size = min(max(affordable, _MIN_ROWS), _MAX_ROWS)

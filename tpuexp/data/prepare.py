@@ -91,7 +91,7 @@ def prepare(
         with timed("preparing"):
             prepared = cached_shards(experiment.problem, source, remote)
         _check_has_labels(prepared, source)
-        counts = ", ".join(f"{n:,} {name}" for name, n in prepared.examples.items() if n)
+        counts = _describe_examples(prepared, source)
         notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
         if isinstance(source, ContinuedSource):
             report_additions(prepared.features, source.earlier)
@@ -103,7 +103,28 @@ def prepare(
     return context.prepared[key].with_settings(source.features.network_settings())
 
 
+def with_extra_inputs(experiment: Experiment, prepared: Prepared, features: Features) -> Prepared:
+    """Return the experiment's examples for a model of several members, with its `features`."""
+    if features.columns:  # each extra input needs its own stored values
+        source = replace(open_source(experiment.problem), features=features)
+        with timed("preparing"):
+            prepared = cached_shards(experiment.problem, source)
+    return prepared.with_features(features)
+
+
+def _describe_examples(prepared: Prepared, source: Source) -> str:
+    counts = {name: f"{n:,} {name}" for name, n in prepared.examples.items() if n}
+    if prepared.folds:
+        how = {"group": " of whole groups", "time": ", each validated on a later period"}
+        folds = f"{len(prepared.folds)} folds{how.get(source.folding, '')}"
+        counts["train"] = f"{prepared.examples['train']:,} in {folds}"
+        del counts["validation"]
+    return ", ".join(counts.values())
+
+
 def _check_has_labels(prepared: Prepared, source: Source) -> None:
+    for fold in prepared.folds:
+        _check_has_labels(fold, source)
     for name, verb in (("train", "train"), ("validation", "validate")):
         split = prepared.splits.get(name)
         empty = [o for o, n in split.missing_labels.items() if n == split.examples] if split else []
@@ -112,7 +133,7 @@ def _check_has_labels(prepared: Prepared, source: Source) -> None:
         wanted = f"examples with {some(empty)}" if empty else "labelled examples"
         lines = [f"There are no {wanted} to {verb} on in {source.description}."]
         if name == "validation":
-            lines.append("Raise problem.validation_fraction, or add data.")
+            lines.append(f"{prepared.how_to_validate_more}, or add data.")
         raise UserError(*lines)
 
 
@@ -123,6 +144,8 @@ def shards_key(problem: Problem, source: Source) -> str:
     del settings["features"]  # the source's features hold the ones that matter
     if problem.data_rules == 1:  # the shards of releases that lacked this key are still valid
         del settings["data_rules"]
+    if problem.folds is None:
+        del settings["folds"]
     versions = [entry.version for entry in (problem, *source.features.all.values())]
     features = source.features.to_config(with_network=False)
     # Targets are checked as they are written, so shards that were not checked will not do.
@@ -144,7 +167,7 @@ def cached_shards(problem: Problem, source: Source, remote: RemoteWriter | None 
         entry = shards_entry(key)
         with build_lock(entry.folder):
             if load_prepared(key) is None:
-                write_shards(entry, source, remote, drop_duplicates=problem.drop_duplicates)
+                write_shards(entry, source, problem, remote)
         prepared = load_prepared(key)
         assert prepared is not None
     _report_skipped(prepared)

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from tpuexp.catalog.feature import Features, Settings, features_from_config
 from tpuexp.catalog.problem import SPLITS
@@ -15,6 +15,8 @@ from tpuexp.typing import JsonObject
 
 ID_KEY = "id"
 WEIGHT_KEY = "weight"  # the bytes of a float64, so that no scale of weights loses digits
+POSITIONS_FILE = "positions"
+"""With folds, the file with each validation example's position in the data, as 64-bit integers."""
 SHUFFLE_VALUES = 256_000_000
 MAX_SHUFFLE_BUFFER = 50_000
 
@@ -51,6 +53,15 @@ class Shard(TypedDict):
     total_weight: NotRequired[float]
 
 
+class FoldSize(NamedTuple):
+    """The part of a split that belongs to one fold."""
+
+    files: int
+    examples: int
+    digest: str
+    total_weight: float | None
+
+
 @dataclass(frozen=True)
 class Split:
     """The shards of one split: train, validation or test."""
@@ -72,6 +83,16 @@ class Split:
     """The labels that training never saw, for each output that has some here."""
     total_weight: float | None = None
     """The sum of the examples' weights, if they have any."""
+    fold_sizes: Sequence[FoldSize] = ()
+
+    @property
+    def folds(self) -> list["Split"]:
+        """Its examples fold by fold, if it is made of folds."""
+        folds, start = [], 0
+        for size in self.fold_sizes:
+            files, start = self.files[start : start + size.files], start + size.files
+            folds.append(replace(self, **size._asdict() | {"files": files, "fold_sizes": ()}))
+        return folds
 
     def joined(self, other: "Split") -> "Split":
         return replace(
@@ -104,6 +125,14 @@ class Prepared:
     """For each other split, counts of the examples that have a training example's inputs."""
     samples: Mapping[str, JsonObject] = field(default_factory=dict)
     """For each split, how a sample of its inputs differs from what the features were fitted to."""
+    folds: Sequence["Prepared"] = ()
+    """With `problem.folds`, each fold's own data. The splits above then cover all examples."""
+    fold: int | None = None
+    """If it is one fold's data, the position of that fold."""
+
+    @property
+    def how_to_validate_more(self) -> str:
+        return "Raise problem.validation_fraction" if self.fold is None else "Lower problem.folds"
 
     @property
     def examples(self) -> dict[str, int]:
@@ -112,7 +141,11 @@ class Prepared:
 
     def with_settings(self, settings: Settings) -> "Prepared":
         """Return it with an experiment's network settings. The shards do not depend on those."""
-        features = self.features.with_settings(settings)
+        folds = [fold.with_settings(settings) for fold in self.folds]
+        return replace(self.with_features(self.features.with_settings(settings)), folds=folds)
+
+    def with_features(self, features: Features) -> "Prepared":
+        """Return the same examples, to be parsed with other statistics."""
         splits = {name: replace(split, features=features) for name, split in self.splits.items()}
         return replace(self, features=features, splits=splits)
 
@@ -126,7 +159,7 @@ class Prepared:
         if recorded == self.digest:
             return True
         digests = {name: split.digest for name, split in self.splits.items()}
-        features = run.features()
+        features = features_from_config(run.manifest["data"]["features"])
         has_same_shards = recorded == data_digest(features, digests)
         return has_same_shards and _rounded(features) == _rounded(self.features)
 
@@ -154,6 +187,14 @@ def load_prepared(key: str) -> Prepared | None:
     content = entry.read()
     if content is None:
         return None
+    folds = [
+        replace(_prepared(entry, content | own), fold=position)
+        for position, own in enumerate(content.get("folds", []))
+    ]
+    return replace(_prepared(entry, content), folds=folds)
+
+
+def _prepared(entry: CacheEntry, content: JsonObject) -> Prepared:
     features = features_from_config(content["features"])
     values = values_per_example(features)
     splits = {
@@ -168,11 +209,12 @@ def load_prepared(key: str) -> Prepared | None:
             unlabelled=split["unlabelled"],
             unseen_labels=split.get("unseen_labels", {}),
             total_weight=split.get("total_weight"),
+            fold_sizes=[FoldSize(*size) for size in split.get("fold_sizes", [])],
         )
         for name, split in content["splits"].items()
     }
     return Prepared(
-        key=key,
+        key=entry.key,
         features=features,
         splits=splits,
         digest=content["digest"],

@@ -20,6 +20,9 @@ from tpuexp.data.shards import ID_KEY, WEIGHT_KEY, missing_key, record_key, valu
 
 Column: TypeAlias = "pa.Array | Sequence[object]"
 
+FOLD_KEYS = ("fold_key", "last_fold_key")
+"""The columns that hold `Rows.fold_keys` in a stored table. No shard has them."""
+
 _ARROW_TYPES = {"string": pa.binary(), "int64": pa.int64(), "float32": pa.float32()}
 _BYTES_ENCODED_AT_ONCE = 4_000_000
 _VALUES_PER_CHUNK = 2_000_000
@@ -73,7 +76,8 @@ def _as_rows(examples: list[Example]) -> Rows:
 
 def _slice(rows: Rows, span: slice) -> Rows:
     columns = {name: column[span] for name, column in rows.columns.items()}
-    return Rows(rows.ids[span], columns, None if rows.splits is None else rows.splits[span])
+    splits, keys = (None if own is None else own[span] for own in (rows.splits, rows.fold_keys))
+    return Rows(rows.ids[span], columns, splits, keys)
 
 
 def _store(rows: Rows, default_split: str, features: Features) -> Chunk:
@@ -83,7 +87,11 @@ def _store(rows: Rows, default_split: str, features: Features) -> Chunk:
     for name, feature in features.all.items():
         if name in features.inputs or name in outputs:
             where = f"{name}: " if len(features.inputs) > 1 else ""
-            columns[record_key(name)] = stored_column(feature, rows.columns[name], reasons, where)
+            values = rows.columns[features.column_of(name)]
+            columns[record_key(name)] = stored_column(feature, values, reasons, where)
+    if rows.fold_keys is not None:
+        keys = np.asarray(rows.fold_keys, float).reshape(len(rows.ids), -1)
+        columns |= dict(zip(FOLD_KEYS, map(pa.array, (keys[:, 0], keys[:, -1])), strict=True))
     for name in outputs:
         _check_domain(name, features, columns)
     if outputs and features.sample_weight and features.sample_weight in rows.columns:

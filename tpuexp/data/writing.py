@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from tpuexp.catalog.feature import Feature, Features, OutputFeature
-from tpuexp.catalog.problem import Part, Source
+from tpuexp.catalog.problem import Part, Problem, Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.context import thread_pool
@@ -22,44 +22,16 @@ from tpuexp.core.events import Task, notify
 from tpuexp.data.cache import CacheEntry, digest_of, is_url
 from tpuexp.data.continuing import ContinuedSource
 from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
+from tpuexp.data.fold_shards import FoldShards, pooled, without_fold_keys, write_pool
+from tpuexp.data.shard_files import Written, describe_split, fit_feature, write_shard
 from tpuexp.data.mismatches import InputSampler
 from tpuexp.data.prepare import DataContext, RemoteWriter, shards_key
 from tpuexp.data.shards import WEIGHT_KEY, Shard, data_digest, missing_key, record_key, shards_entry
 from tpuexp.data.storing import encode_table, stored_chunks, stored_table, total_weight
 from tpuexp.typing import JsonObject
 
-_MAX_SKIPPED_LISTED = 1000
 _ROWS_PER_SHARD = 32_768
 _BYTES_PER_SHARD = 48_000_000
-
-
-@dataclass
-class _Written:
-    """What writing some parts produced. A part's receipt stores it, under these names."""
-
-    shards: list[Shard] = field(default_factory=list)
-    skipped: int = 0
-    skipped_examples: list[tuple[str, str]] = field(default_factory=list)
-    summaries: JsonObject = field(default_factory=dict)
-    """The training split's summary of each feature."""
-    scored: dict[str, JsonObject] = field(default_factory=dict)
-    """For each other split, its summaries of the outputs that may have unseen labels."""
-
-    def add(self, other: "_Written", features: Mapping[str, Feature]) -> None:
-        self.shards += other.shards
-        self.skipped += other.skipped
-        room = _MAX_SKIPPED_LISTED - len(self.skipped_examples)
-        self.skipped_examples += other.skipped_examples[:room]
-        _merge(self.summaries, other.summaries, features)
-        for split, summaries in other.scored.items():
-            _merge(self.scored.setdefault(split, {}), summaries, features)
-
-
-def _merge(summaries: JsonObject, others: JsonObject, features: Mapping[str, Feature]) -> None:
-    for name, summary in others.items():
-        if (known := summaries.get(name)) is not None:
-            summary = features[name].merge(known, summary)
-        summaries[name] = summary
 
 
 class _PartWriter:
@@ -71,7 +43,9 @@ class _PartWriter:
         part: Part,
         features: Features,
         sampler: InputSampler,
+        has_folds: bool,
     ):
+        self._has_folds = has_folds
         self._watch = partial(sampler.watch, split=split, part=number)
         self._entry, self._split, self._features = entry, split, features
         self.name, self.part = f"{number:05d}", part
@@ -83,28 +57,37 @@ class _PartWriter:
             self.rows = earlier.skipped + sum(shard["examples"] for shard in earlier.shards)
             self.was_done = True
             return
-        written, features = _Written(), self._features.all
+        written, features = Written(), self._features.all
         for split, table in self._shard_tables(written, cancelled):
             name = f"{self.name}-{len(written.shards):05d}"
-            written.add(_write_shard(self._entry, self._features, split, name, table), features)
+            write = write_pool if self._is_pooled(split) else write_shard
+            written.add(write(self._entry, self._features, split, name, table), features)
         files = [file for shard in written.shards for file in (shard["file"], shard["inputs"])]
         self._entry.write_receipt(self.name, files, vars(written))
 
-    def receipt(self) -> _Written | None:
+    def receipt(self) -> Written | None:
         content = self._entry.read_receipt(self.name)
-        return None if content is None else _Written(**content)
+        return None if content is None else Written(**content)
+
+    def _is_pooled(self, split: str) -> bool:
+        return self._has_folds and split == "train"
 
     def _shard_tables(
-        self, written: _Written, cancelled: threading.Event
+        self, written: Written, cancelled: threading.Event
     ) -> Iterator[tuple[str, pa.Table]]:
         """Yield a split and a table for each shard, and note skipped examples in `written`."""
         pending: dict[str, list[pa.Table]] = defaultdict(list)
-        for chunk in stored_chunks(self._watch(self.part.read()), self._split, self._features):
+        items, part_split = self._watch(self.part.read()), self._split
+        if self._has_folds:
+            items, part_split = pooled(items, part_split)
+        for chunk in stored_chunks(items, part_split, self._features):
             if cancelled.is_set():
                 raise CancelledError
             self.rows += chunk.rows
-            written.add(_Written(skipped=len(chunk.skipped), skipped_examples=chunk.skipped), {})
+            written.add(Written(skipped=len(chunk.skipped), skipped_examples=chunk.skipped), {})
             for split, table in chunk.splits.items():
+                if not self._is_pooled(split):
+                    table = without_fold_keys(table)
                 tables = pending[split]
                 if tables and tables[0].schema != table.schema:  # with labels, and without
                     yield split, pa.concat_tables(pending.pop(split))
@@ -116,47 +99,7 @@ class _PartWriter:
         yield from ((split, pa.concat_tables(tables)) for split, tables in pending.items())
 
 
-def _write_shard(
-    entry: CacheEntry, features: Features, split: str, stem: str, table: pa.Table
-) -> _Written:
-    file, keys = f"{split}-{stem}.tfrecord", set(table.column_names)
-    is_missing = {
-        name: table[missing_key(name)].is_valid().to_numpy()
-        for name in features.outputs
-        if missing_key(name) in keys
-    }
-    inputs = file.replace(".tfrecord", ".inputs")
-    entry.write(inputs, [input_digests(table, features.inputs)])
-    shard: Shard = {
-        "file": file,
-        "inputs": inputs,
-        "split": split,
-        "digest": entry.write(file, encode_table(table)),
-        "examples": len(table),
-        "labelled": len(is_missing) == len(features.outputs),
-        "blank_labels": {name: int(rows.sum()) for name, rows in is_missing.items()},
-        "unlabelled": int(np.all(list(is_missing.values()), axis=0).sum()),
-    }
-    if WEIGHT_KEY in keys:
-        shard["total_weight"] = total_weight(table)
-    summaries = {}
-    for name, feature in (features.all if split == "train" else _with_labels(features)).items():
-        if record_key(name) in keys:
-            stored = table[record_key(name)]
-            stored = stored.filter(~is_missing[name]) if name in is_missing else stored
-            if len(stored) and type(feature).summarize is not Feature.summarize:
-                summaries[name] = feature.summarize(stored.combine_chunks())
-    if split != "train":
-        return _Written([shard], scored={split: summaries})
-    return _Written([shard], summaries=summaries)
-
-
-def _with_labels(features: Features) -> dict[str, OutputFeature]:
-    outputs = features.outputs.items()
-    return {n: f for n, f in outputs if type(f).unseen_labels is not OutputFeature.unseen_labels}
-
-
-def _without_duplicates(entry: CacheEntry, features: Features, written: _Written) -> _Written:
+def _without_duplicates(entry: CacheEntry, features: Features, written: Written) -> Written:
     """Rewrite the training split without the inputs that scored splits have. Those stay whole."""
     if not any(split["in_train"] for split in count_duplicates(entry, written.shards).values()):
         return written
@@ -165,7 +108,7 @@ def _without_duplicates(entry: CacheEntry, features: Features, written: _Written
     for number, records in enumerate(records_only_in_train(entry, written.shards)):
         if records:
             table = stored_table(records, features)
-            shard = _write_shard(entry, features, "train", f"kept-{number:05d}", table)
+            shard = write_shard(entry, features, "train", f"kept-{number:05d}", table)
             kept.add(shard, features.all)
     dropped = sum(s["examples"] for s in written.shards) - sum(s["examples"] for s in kept.shards)
     notify(f"Dropped {dropped:,} training examples whose inputs are in another split too.")
@@ -181,17 +124,17 @@ def write_parts(config: JsonObject, key: str, numbers: Sequence[int]) -> None:
             f"{source.description} is not the same on {socket.gethostname()} as where you started.",
             "Keep the data in a folder that every machine shares, and leave it unchanged.",
         )
-    writers = _writers(shards_entry(key), source, InputSampler(source.features))
+    writers = _writers(shards_entry(key), source, InputSampler(source.features), experiment.problem)
     _write_in_parallel([writers[number] for number in numbers])
 
 
 def write_shards(
-    entry: CacheEntry, source: Source, remote: RemoteWriter | None, *, drop_duplicates: bool
+    entry: CacheEntry, source: Source, problem: Problem, remote: RemoteWriter | None
 ) -> None:
     """Write every part, fit the features to the training split, and commit the entry."""
     entry.start()
     sampler = InputSampler(source.features)
-    writers = _writers(entry, source, sampler)
+    writers = _writers(entry, source, sampler, problem)
     if remote:
         _write_remotely(entry, writers, remote)
     else:
@@ -199,21 +142,27 @@ def write_shards(
     if done := sum(writer.was_done for writer in writers):
         notify(f"Resumed: {done:,} of {len(writers):,} parts had been prepared already.")
 
-    written, by_name = _Written(), source.features.all
+    written, by_name = Written(), source.features.all
     for writer in writers:  # from disk for flat memory, and in order for a repeatable result
         receipt = writer.receipt()
         assert receipt is not None
         written.add(receipt, by_name)
-    if drop_duplicates:
+    folds = None
+    if problem.folds and any(shard["split"] == "train" for shard in written.shards):
+        folds = FoldShards(entry, source, problem, written)
+        written = folds.written
+    elif problem.drop_duplicates:
         written = _without_duplicates(entry, source.features, written)
-    fitted = source.features.mapped(partial(_fit, source, written.summaries))
+    fitted = source.features.mapped(partial(fit_feature, source, written.summaries))
     names = dict.fromkeys(shard["split"] for shard in written.shards)
     splits = {
-        name: _describe_split([s for s in written.shards if s["split"] == name]) for name in names
+        name: describe_split([s for s in written.shards if s["split"] == name]) for name in names
     }
     for name, summaries in written.scored.items():
         unseen = {o: list(fitted.outputs[o].unseen_labels(s)) for o, s in summaries.items()}
         splits[name]["unseen_labels"] = {output: own for output, own in unseen.items() if own}
+    if folds:
+        splits["validation"] = folds.validation_split()
     digests = {name: split["digest"] for name, split in splits.items()}
     content = {
         "features": fitted.to_config(),
@@ -224,13 +173,15 @@ def write_shards(
         "skipped": written.skipped,
         "skipped_examples": written.skipped_examples,
     }
+    if folds:
+        content |= folds.describe(fitted, splits)
     entry.commit(content, source.description)
 
 
-def _writers(entry: CacheEntry, source: Source, sampler: InputSampler) -> list[_PartWriter]:
+def _writers(entry: CacheEntry, source: Source, sampler: InputSampler, problem: Problem) -> list[_PartWriter]:
     parts = [(split, part) for split, members in source.parts().items() for part in members]
     return [
-        _PartWriter(entry, n, split, part, source.features, sampler)
+        _PartWriter(entry, n, split, part, source.features, sampler, bool(problem.folds))
         for n, (split, part) in enumerate(parts)
     ]
 
@@ -247,43 +198,6 @@ def _write_remotely(entry: CacheEntry, writers: list[_PartWriter], remote: Remot
         )
     if not is_url(entry.folder):
         atomic.remove_partial(entry.folder)  # left by a job that was lost
-
-
-def _fit(source: Source, summaries: JsonObject, name: str, feature: Feature) -> Feature:
-    try:
-        if isinstance(source, ContinuedSource):
-            extend = type(feature).extend if name in summaries else Feature.extend
-            return extend(feature, source.earlier.all[name], summaries.get(name))
-        return feature.fit(summaries[name]) if name in summaries else feature
-    except UserError as error:
-        error.args = (f"Cannot use {name}: {error.args[0]}", *error.args[1:])
-        raise
-
-
-def _describe_split(shards: list[Shard]) -> JsonObject:
-    examples = sum(shard["examples"] for shard in shards)
-    unlabelled = sum(shard["unlabelled"] for shard in shards)
-    return {
-        "files": [shard["file"] for shard in shards],
-        "examples": examples,
-        "labelled": all(shard["labelled"] for shard in shards) and unlabelled < examples,
-        "digest": digest_of([shard["digest"] for shard in shards]),
-        "blank_labels": dict(sum((Counter(s["blank_labels"]) for s in shards), Counter[str]())),
-        "unlabelled": unlabelled,
-        "total_weight": _total_weight(shards) if unlabelled < examples else None,
-    }
-
-
-def _total_weight(shards: list[Shard]) -> float | None:
-    if not all("total_weight" in shard for shard in shards):
-        return None
-    total = sum(shard["total_weight"] for shard in shards)
-    if not 0 < total < np.inf:
-        raise UserError(
-            f"The weights of the {shards[0]['split']} split's rows add up to {total:g}.",
-            "Check problem.sample_weight: each split needs rows that weigh more than 0.",
-        )
-    return total
 
 
 def _write_in_parallel(writers: list[_PartWriter]) -> None:

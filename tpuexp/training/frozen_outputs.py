@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import keras
@@ -92,6 +92,7 @@ class FrozenOutputs:
         values, train = sum(math.prod(f.shape) for f in self._inputs.values()), wanted[0][0]
         if values * min(train.examples, train.shuffle_buffer) > SHUFFLE_VALUES:
             return "their output is too large to shuffle"
+        wanted = [(part, view) for split, view in wanted for part in split.folds or [split]]
         sizes = {self._entry(*pair).key: 4 * values * pair[0].examples for pair in wanted}
         missing = {e.key for e in (self._entry(*pair) for pair in wanted) if e.read() is None}
         needed = sum(sizes[key] for key in missing)
@@ -112,6 +113,8 @@ class FrozenOutputs:
 
     def cached_split(self, split: Split, view: View, label: str) -> Split:
         """Return the same examples in the same order, each with its frozen output as input."""
+        if split.folds:  # each is cached by itself, since the other folds train on it too
+            return reduce(Split.joined, (self.cached_split(f, view, label) for f in split.folds))
         entry = self._entry(split, view)
         if self._hosts.any(entry.read() is None):
             with timed("preparing"):

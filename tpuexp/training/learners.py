@@ -45,7 +45,7 @@ def validate(predictor: Predictor, data: Prepared, metric: str) -> dict[str, flo
     if metric not in metrics and math.isfinite(metrics["loss"]):
         raise UserError(
             f"{metric} is undefined on the validation split, whose labels are all alike.",
-            "Raise problem.validation_fraction, or choose another problem.metric.",
+            f"{data.how_to_validate_more}, or choose another problem.metric.",
         )
     return metrics
 

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 
 FEW_VALUES = 32
 _MAX_CLASSES = 50_000
+_TINY = 1e-30  # keeps the logarithm of a probability finite
 
 
 @dataclass(kw_only=True)
@@ -133,6 +134,30 @@ class CategoryInput(Categorical, InputFeature):
 
     def parse_raw(self, raw: tf.Tensor) -> tf.Tensor:
         return self.parse(raw)
+
+    def union(self, other: Self) -> Self | None:
+        known = set(self.values)
+        joined = replace(self, values=self.values + [v for v in other.values if v not in known])
+        # Each spelling must still lead to the id that it had, in both.
+        for own in (self, other):
+            ids, wanted = own._ids_of(joined), positions_of(own.values, first=1)
+            spellings = positions_of(joined.values, first=1).items()
+            if any(ids[position] != wanted.get(text, 0) for text, position in spellings):
+                return None
+        return joined
+
+    def _ids_of(self, other: Self) -> list[int]:
+        """Return its own id for each id of the other."""
+        positions = positions_of(self.values, first=1)
+        return [0, *(positions.get(value, 0) for value in other.values)]
+
+    @classmethod
+    def convert_all(cls, values: Sequence[tuple[Self, Self, Tensor]]) -> list[Tensor]:
+        tables = [own._ids_of(union) for own, union, _ in values]
+        starts = np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
+        places = ops.stack([value for *_, value in values], axis=1) + starts
+        converted = ops.take(np.concatenate(tables, dtype=np.int32), places, axis=0)
+        return list(ops.unstack(converted, len(values), axis=1))
 
     def explain(self) -> str:
         return (
@@ -294,6 +319,12 @@ class Category(Categorical, OutputFeature):
 
     def activate(self, scores: Tensor) -> Tensor:
         return layers.Softmax(dtype="float32")(scores)
+
+    def before_averaging(self, scores: Tensor) -> Tensor:
+        return ops.softmax(scores)
+
+    def after_averaging(self, mean: Tensor) -> Tensor:
+        return ops.log(mean + _TINY)
 
     def scores_of(self, activated: Array) -> Array:
         return np.asarray(np.log(np.maximum(activated, np.finfo(np.float32).tiny)))

@@ -136,6 +136,18 @@ class NumberInput(InputFeature):
         """The matrix that centres and scales a pair of (number, known) in one op."""
         return np.array([[1 / self.scale, 0], [-self.median / self.scale, 1]])
 
+    def union(self, other: Self) -> Self:
+        return self
+
+    @classmethod
+    def convert_all(cls, values: Sequence[tuple[Self, Self, Tensor]]) -> list[Tensor]:
+        # Not a matrix product, which a TPU would round to bfloat16.
+        scales = [[union.scale / own.scale, 1] for own, union, _ in values]
+        shifts = [[(union.median - own.median) / own.scale, 0] for own, union, _ in values]
+        pairs = ops.stack([value for *_, value in values], axis=1)
+        converted = pairs * np.float32(scales) + pairs[:, :, 1:] * np.float32(shifts)
+        return list(ops.unstack(converted, len(values), axis=1))
+
     def raw_of(self, stored: bytes) -> float:
         number, is_known = np.frombuffer(stored, "<f8")
         return float(number if is_known else np.nan)
@@ -191,6 +203,11 @@ class Regression(OutputFeature):
     @property
     def default_metric(self) -> str:
         return "pinball" if self._loss_name == "quantile" else super().default_metric
+
+    def convert_scores(self, scores: Tensor, other: Self) -> Tensor:
+        scales = np.divide(self.deviations, other.deviations).astype(np.float32)
+        shifts = (np.subtract(self.means, other.means) / other.deviations).astype(np.float32)
+        return ops.add(ops.multiply(scores, scales), shifts)
 
     def numbers(self, targets: Array, scores: Array) -> tuple[Array, Array]:
         truth = np.where(targets[..., 1] > 0, self.in_data_units(targets[..., 0]), np.nan)
@@ -331,6 +348,16 @@ class ColumnRegression(Regression):
     def in_data_units(self, scores: Array) -> Array:
         values = super().in_data_units(scores)
         return np.expm1(np.minimum(values, _MAX_LOG)) if self.is_logged else values
+
+    def convert_scores(self, scores: Tensor, other: Self) -> Tensor:
+        if self.transform == other.transform:
+            return super().convert_scores(scores, other)
+        values = scores * np.float32(self.deviations) + np.float32(self.means)
+        if self.is_logged:
+            values = ops.exp(values) - 1
+        else:
+            values = ops.log(1 + ops.maximum(values, -0.999 if other.has_negatives else 0.0))
+        return (values - np.float32(other.means)) / np.float32(other.deviations)
 
     def predictions(self, scores: Array) -> Array:
         values = self.in_data_units(scores)

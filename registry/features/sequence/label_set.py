@@ -13,7 +13,7 @@ from annotated_types import Ge, Interval
 from tpuexp import Graph, InputFeature, Mismatch, OutputFeature, UserError, register
 from tpuexp.typing import Array, Tensor
 
-from ...lazy import layers, pa, tf
+from ...lazy import layers, ops, pa, tf
 from ..mismatches import unknown_tokens
 from ..vocabulary import UNSEEN_LOSS, describe_values, natural_order, unknown_counts
 from .tokens import (
@@ -110,6 +110,12 @@ class Set(_Set, OutputFeature):
 
     def activate(self, scores: Tensor) -> Tensor:
         return layers.Activation("sigmoid", dtype="float32")(scores)
+
+    def before_averaging(self, scores: Tensor) -> Tensor:
+        return ops.sigmoid(scores)
+
+    def after_averaging(self, mean: Tensor) -> Tensor:
+        return ops.log(mean + 1e-30) - ops.log(ops.maximum(1 - mean, 1e-7))
 
     def scores_of(self, activated: Array) -> Array:
         probabilities = np.clip(activated.astype(np.float64), 1e-38, 1 - 1e-8)
