@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuexp.catalog.feature import Direction
-from tpuexp.catalog.learner import Learner
 from tpuexp.catalog.lookup import find
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.config.composition import Composition, compose, compose_one, compose_run
@@ -26,10 +25,12 @@ from tpuexp.data.inventory import in_use
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
+from tpuexp.deploy.placement import trainer_for
+from tpuexp.ensembles.inputs import check_replaceable, goal_of, open_candidates
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.runs.channel import serving
 from tpuexp.runs.damage import has_lost_model
-from tpuexp.runs.earlier import how_to_train_on, refuse_other_epochs
+from tpuexp.runs.earlier import can_train_on, how_to_train_on, refuse_other_epochs
 from tpuexp.runs.folder import output_folder
 from tpuexp.runs.overwriting import check_out
 from tpuexp.runs.result import RunResult
@@ -137,6 +138,21 @@ def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> Prep
     return prepare(composition.experiment)
 
 
+def ensemble(locations: Sequence[str], output: str, metric: str | None) -> tuple[Path, RunResult]:
+    """Join trained runs into a new one. An earlier ensemble in `output` is replaced."""
+    runs = open_candidates(locations)
+    goal = goal_of(list(runs.values()), metric)
+    with in_use(), output_folder(output, "") as out:
+        check_replaceable(out, runs)
+        hardware = runtime.connect(trainer_for(next(iter(runs.values()))))
+        from tpuexp.ensembles.building import build_ensemble
+        from tpuexp.training.session import Session
+
+        result = build_ensemble(Session(hardware), runs, goal, out, strict=True)
+        _write_reports(FolderClosing(out))
+        return out, result
+
+
 def _write_reports(event: Event) -> None:
     if isinstance(event, FolderClosing):
         from tpuexp.report.page.render import write_reports
@@ -197,8 +213,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
         is_same_data = folder.has_config and prepared.is_data_of(folder)
         digest = folder.manifest["data"]["digest"] if is_same_data else prepared.digest
         earlier = folder.read_result()
-        # The command's `experiment=` takes no URL, and a learner has no epochs.
-        can_go_on = not ("://" in (composition.out or "") or isinstance(experiment.model, Learner))
+        can_go_on = can_train_on(experiment, composition.out)
         can_go_on &= earlier is not None and earlier.status == "complete"
         if can_go_on:
             refuse_other_epochs(folder, experiment, digest)

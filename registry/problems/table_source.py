@@ -239,14 +239,18 @@ class OpenTable:
             return splitting.by_column(column, splitter), f"split as the column {column} says"
         return splitter, how if any(fractions.values()) else ""
 
-    def _folding(self, validation: TableExamples | None) -> tuple[Folding, splitting.FoldKeys | None]:
+    def _folding(
+        self, validation: TableExamples | None
+    ) -> tuple[Folding, splitting.FoldKeys | None]:
         """Return how `problem.folds` divides the rows, which is as the split does."""
         split, column, parser = self._split, self._split_column, self._train.parser
         if not self._problem.folds or split in ("auto", "column"):
             return "stratified", None
         if split == "random":
             return "random", None
-        column = column or (self._only_date() if split == "time" else next(iter(self.schema.outputs)))
+        column = column or (
+            self._only_date() if split == "time" else next(iter(self.schema.outputs))
+        )
         if validation and not match_columns([column], validation.profile.columns):
             raise UserError(f"{validation.profile.files[0].name} lacks {column}, for the folds.")
         if split == "group":

@@ -82,7 +82,9 @@ class TableExamples:
                 media.update(ascii([_file_stamp(path) for path in paths]).encode())
         return f"{self.profile.fingerprint} {self.labels} {media.hexdigest()}"
 
-    def parts(self, splitter: Splitter | None = None, fold_keys: FoldKeys | None = None) -> list[Part]:
+    def parts(
+        self, splitter: Splitter | None = None, fold_keys: FoldKeys | None = None
+    ) -> list[Part]:
         parts, start = [], 0
         for file in self.profile.files:
             parts.append(Part(partial(self._read, file, start, splitter, fold_keys), file.rows))
@@ -95,7 +97,13 @@ class TableExamples:
         literals = self.parser.literals.get(name, ())
         return not ColumnSample(self.profile, source, self.parser.options, literals).is_empty
 
-    def _read(self, file: TableFile, file_start: int, splitter: Splitter | None, fold_keys: FoldKeys | None) -> Iterator[Rows]:
+    def _read(
+        self,
+        file: TableFile,
+        file_start: int,
+        splitter: Splitter | None,
+        fold_keys: FoldKeys | None,
+    ) -> Iterator[Rows]:
         names = {source: name for name, source in self._sources.items()}
         for block in file.blocks():
             columns = [names.get(column, column) for column in block.table.column_names]

@@ -170,6 +170,10 @@ class Feature(Entry):
         """Return the fields that the shards do not depend on."""
         return {key: getattr(self, key) for key in self.network_keys}
 
+    def _parses_like(self, other: Feature) -> bool:
+        """Return whether the two differ at most in how a network uses them."""
+        return type(self) is type(other) and replace(other, **self.network_settings()) == self
+
     def _under_data_rules(self, rules: int) -> Self:
         """Return it as it reads values under this version of `problem.data_rules`."""
         return self
@@ -263,6 +267,12 @@ class InputFeature(Feature):
         """For each feature, its `union` and that one's parsed values, return its own values."""
         raise NotImplementedError(f"The type {cls.name} defines union(), and needs convert_all().")
 
+    def _shared_with(self, other: InputFeature) -> InputFeature | None:
+        """Return the one input that serves both, if there is one. It is stored as they are."""
+        if self._parses_like(other):
+            return self
+        return self.union(other) if type(other) is type(self) else None
+
     def resized(self, side: int) -> Self:
         """Return a copy for images of this side, for a stage with a smaller `image_size`."""
         raise NotImplementedError(f"The type {self.name} is a picture, and must define resized().")
@@ -355,6 +365,11 @@ class Features:
     """The name under which labelled examples have a weight, of 0 or more, among their values."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """Extra inputs for an ensemble's members, each with the input whose values it reads too."""
+
+    @property
+    def generates(self) -> bool:
+        """Whether an output is generated step by step."""
+        return any(isinstance(output, GeneratedFeature) for output in self.outputs.values())
 
     def column_of(self, name: str) -> str:
         """Return the name under which the data has a feature's values."""

@@ -75,6 +75,8 @@ class Metric(OutputEntry):
     kind = "metric"
     direction: ClassVar[Direction] = "maximize"
     """Whether a larger or a smaller value is better."""
+    counts_decisions: ClassVar[bool] = False
+    """Whether it looks only at which classes are predicted, as accuracy does, and not how surely."""
 
     @abstractmethod
     def compute(self, targets: Array, scores: Array) -> float | None:

@@ -24,6 +24,7 @@ COMMANDS = {
     "predict": ("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
     "report": ("reports:report", "RUN [RUN ...]", "write report.html, or compare runs"),
     "watch": ("reports:watch", "RUN", "follow a running job"),
+    "ensemble": ("ensemble:ensemble", "RUN... -o DIR", "join runs into one model"),
     "compress": ("deployment:compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"),
     "export": ("deployment:export", "RUN --format F -o PATH", "save as SavedModel, LiteRT or ONNX"),
     "serve": ("deployment:serve", "RUN_OR_EXPORT", "serve predictions over HTTP"),

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuexp import api
-from tpuexp.catalog.learner import Learner
 from tpuexp.cli import hydra_flags
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.main import COMMANDS, interrupted_exit_code
@@ -18,7 +17,7 @@ from tpuexp.core.interrupts import Interrupted
 from tpuexp.report import summaries
 from tpuexp.report.summaries import display_path
 from tpuexp.report.terminal import Terminal, open_terminal, print_error
-from tpuexp.runs.earlier import how_to_train_on
+from tpuexp.runs.earlier import can_train_on, how_to_train_on
 
 if TYPE_CHECKING:
     from tpuexp.runs.result import TrialRecord
@@ -142,10 +141,7 @@ class _Job:
 
     def _show_how_to_train_on(self, study: "Leaderboard", sweep: Path) -> None:
         plan, best = study.plan, study.folder.best
-        # `experiment=` takes no URL, and a learner has no epochs.
-        if "://" in (plan.composition.out or "") or isinstance(plan.experiment.model, Learner):
-            return
-        if best.model_file.is_file():
+        if can_train_on(plan.experiment, plan.composition.out) and best.model_file.is_file():
             beside = Path(f"{sweep}_{plan.name}") if plan.name else sweep
             heading, command = how_to_train_on(best, beside=beside)
             self.terminal.line(heading)

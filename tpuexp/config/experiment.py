@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from tpuexp.catalog.callback import Callback
+from tpuexp.catalog.ensemble import Ensemble, EnsembleMember
 from tpuexp.catalog.feature import Direction, Features
 from tpuexp.catalog.fields import Location, Seed
 from tpuexp.catalog.lookup import entries, find
@@ -202,6 +203,14 @@ def entry_from_config(kind: str, section: object) -> Any:
             f"The {kind} config does not say which {kind} it configures.",
             f"Add `name:` with one of {', '.join(sorted(entries(kind)))}.",
             key=kind,
+        )
+    if kind == "model" and section["name"] == Ensemble.name and "prepared_for" in section:
+        members = [
+            EnsembleMember(own["run"], own["weight"], entry_from_config(kind, own["model"]))
+            for own in section["members"]
+        ]
+        return Ensemble(
+            members=members, prepared_for=entry_from_config(kind, section["prepared_for"])
         )
     fields = {key: value for key, value in section.items() if key != "name"}
     entry = find(kind, str(section["name"]))

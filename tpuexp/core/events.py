@@ -44,6 +44,15 @@ class EpochEnded:
 
 
 @dataclass(frozen=True)
+class FoldEnded:
+    fold: int  # counted from 1
+    folds: int
+    metric: str
+    value: float
+    seconds: float
+
+
+@dataclass(frozen=True)
 class TrialEnded:
     number: int
     state: str
@@ -61,7 +70,7 @@ class FolderClosing:
     path: Path
 
 
-Event = Notice | Progress | EpochEnded | TrialEnded | FolderClosing
+Event = Notice | Progress | EpochEnded | FoldEnded | TrialEnded | FolderClosing
 Listener = Callable[[Event], None]
 
 

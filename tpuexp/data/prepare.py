@@ -21,7 +21,7 @@ from tpuexp.data.continuing import (
 )
 from tpuexp.data.shards import Prepared, load_prepared, shards_entry
 from tpuexp.data.sources import open_source, problem_to_open
-from tpuexp.runs.earlier import earlier_model, kept_features
+from tpuexp.runs.earlier import earlier_model, has_members, kept_features
 
 RemoteWriter = Callable[[CacheEntry, Sequence[int]], None]
 """Has other machines write the parts with these numbers."""
@@ -104,8 +104,14 @@ def prepare(
 
 
 def with_extra_inputs(experiment: Experiment, prepared: Prepared, features: Features) -> Prepared:
-    """Return the experiment's examples for a model of several members, with its `features`."""
-    if features.columns:  # each extra input needs its own stored values
+    """Return the experiment's examples for a saved model with these `features`.
+
+    One of several members may have inputs that the shards lack, and then gets shards of its own.
+    """
+    stored = prepared.features.inputs
+    if has_members(experiment) and not all(
+        name in stored and stored[name]._shared_with(own) for name, own in features.inputs.items()
+    ):
         source = replace(open_source(experiment.problem), features=features)
         with timed("preparing"):
             prepared = cached_shards(experiment.problem, source)

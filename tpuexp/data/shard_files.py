@@ -127,5 +127,3 @@ def _total_weight(shards: list[Shard]) -> float | None:
             "Check problem.sample_weight: each split needs rows that weigh more than 0.",
         )
     return total
-
-

@@ -3,31 +3,29 @@
 import os
 import socket
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
-from tpuexp.catalog.feature import Feature, Features, OutputFeature
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.problem import Part, Problem, Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic
 from tpuexp.core.context import thread_pool
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
-from tpuexp.data.cache import CacheEntry, digest_of, is_url
-from tpuexp.data.continuing import ContinuedSource
-from tpuexp.data.duplicates import count_duplicates, input_digests, records_only_in_train
+from tpuexp.data.cache import CacheEntry, is_url
+from tpuexp.data.duplicates import count_duplicates, records_only_in_train
 from tpuexp.data.fold_shards import FoldShards, pooled, without_fold_keys, write_pool
-from tpuexp.data.shard_files import Written, describe_split, fit_feature, write_shard
 from tpuexp.data.mismatches import InputSampler
 from tpuexp.data.prepare import DataContext, RemoteWriter, shards_key
-from tpuexp.data.shards import WEIGHT_KEY, Shard, data_digest, missing_key, record_key, shards_entry
-from tpuexp.data.storing import encode_table, stored_chunks, stored_table, total_weight
+from tpuexp.data.shard_files import Written, describe_split, fit_feature, write_shard
+from tpuexp.data.shards import data_digest, shards_entry
+from tpuexp.data.storing import stored_chunks, stored_table
 from tpuexp.typing import JsonObject
 
 _ROWS_PER_SHARD = 32_768
@@ -178,7 +176,9 @@ def write_shards(
     entry.commit(content, source.description)
 
 
-def _writers(entry: CacheEntry, source: Source, sampler: InputSampler, problem: Problem) -> list[_PartWriter]:
+def _writers(
+    entry: CacheEntry, source: Source, sampler: InputSampler, problem: Problem
+) -> list[_PartWriter]:
     parts = [(split, part) for split, members in source.parts().items() for part in members]
     return [
         _PartWriter(entry, n, split, part, source.features, sampler, bool(problem.folds))

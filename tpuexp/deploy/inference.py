@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tpuexp.catalog.feature import Features
 from tpuexp.catalog.trainer import Hardware, Trainer
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Split
 from tpuexp.deploy.placement import needs_float32, trainer_for
+from tpuexp.evaluation.prediction_columns import as_rows, prediction_columns
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime
@@ -50,12 +50,7 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
 
 def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[object]]:
     """Yield the names of the columns, and then a row for each example."""
-    outputs = members[0].split.features.outputs
-    batches = _columns(members, lambda name, scores: outputs[name].decode(scores), probabilities)
-    for number, columns in enumerate(batches):
-        if number == 0:
-            yield list(columns)
-        yield from zip(*columns.values(), strict=True)
+    return as_rows(_columns(members, None, probabilities))
 
 
 def typed_predictions(
@@ -77,18 +72,16 @@ def typed_predictions(
 
 
 def _columns(
-    members: Sequence[Member], decode: Callable[[str, Array], Sequence[object]], probabilities: bool
+    members: Sequence[Member],
+    decode: Callable[[str, Array], Sequence[object]] | None,
+    probabilities: bool,
 ) -> Iterator[dict[str, Sequence[object]]]:
     features = members[0].split.features
     unlabelled = [m._replace(split=replace(m.split, labelled=False)) for m in members]
     for batch in _predict_batches(unlabelled, "Predicting"):
-        columns = _id_columns(features.id_columns, batch.ids)
-        columns |= {name: decode(name, batch.scores[name]) for name in features.outputs}
-        if probabilities:
-            for name, output in features.outputs.items():
-                extra = output.probabilities(batch.scores[name])
-                columns |= {features.metric_name(name, c): p for c, p in extra.items()}
-        yield columns
+        yield prediction_columns(
+            features, batch.ids, batch.scores, probabilities=probabilities, decode=decode
+        )
 
 
 def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
@@ -105,11 +98,6 @@ def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verba
             "--verbatim leaves them as they are.",
             warning=True,
         )
-
-
-def _id_columns(names: tuple[str, ...], ids: list[str]) -> dict[str, Sequence[object]]:
-    cells = [example.split(Features.id_separator, len(names) - 1) for example in ids]
-    return {name: [row[position] for row in cells] for position, name in enumerate(names)}
 
 
 def _trainer(members: Sequence[Member]) -> Trainer:

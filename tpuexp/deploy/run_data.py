@@ -3,18 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tpuexp.config.experiment import Experiment, entry_from_config
+from tpuexp.config.experiment import entry_from_config
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.mismatches import warn_of_mismatches
-from tpuexp.data.prepare import cached_shards, prepare
+from tpuexp.data.prepare import cached_shards
 from tpuexp.data.query_results import sharing_fresh_results
-from tpuexp.data.shards import Prepared, Split, load_prepared
+from tpuexp.data.run_shards import prepared_for_model
+from tpuexp.data.shards import Prepared, Split
 from tpuexp.deploy.inference import Member
 from tpuexp.deploy.placement import trainer_for
 from tpuexp.runs.folder import readable_folder
-from tpuexp.runs.identity import locations
-from tpuexp.runs.overwriting import FRAMES, Input, check_destination, inputs_in
+from tpuexp.runs.overwriting import Input, check_destination, inputs_in
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import open_best_runs, open_run
 from tpuexp.typing import JsonObject
@@ -57,8 +57,13 @@ def members_for(
     if len(runs) > 1:
         notify(f"Averaging {', '.join(str(run.path.relative_to(folder)) for run in runs)}")
     if data is None:
-        prepared = [prepared_data(run, accepts_data=True) for run in runs]
+        prepared = [prepared_for_model(run, accepts_data=True) for run in runs]
         splits = [_split_of(run, own, split) for run, own in zip(runs, prepared, strict=True)]
+        if splits[0].folds and splits[0].features.generates:
+            raise UserError(
+                f"{runs[0].path} keeps one fold's model, which trained on most of these examples.",
+                "Its result.json and out_of_fold.csv have the out-of-fold results.",
+            )
     else:
         prepared = [_new_data(run, data, reading, ids, labelled=labelled) for run in runs]
         splits, split = [new.splits["test"] for new in prepared], "test"
@@ -84,37 +89,8 @@ def _check_output(file: Path, folder: Path, run: RunFolder, data: str | None) ->
             )
 
 
-def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
-    """Return the run's own data. `accepts_data` says whether the command could use other data."""
-    hint = "Restore the data, or train again."
-    if accepts_data:
-        hint = "To use other data, give its path after the run."
-    experiment = _with_moved_frames(run)
-    # A run that started from another has its features, and must not need that one any longer.
-    earlier = run.features() if experiment.hparams.initial_weights else None
-    try:
-        prepared = load_prepared(run.manifest["data"]["key"]) or prepare(experiment, None, earlier)
-    except UserError as error:
-        raise UserError(error.args[0], f"That is the run's own data. {hint}") from error
-    if not prepared.is_data_of(run):
-        raise UserError(f"The data has changed since {run.path} was trained.", hint)
-    return prepared
-
-
-def _with_moved_frames(run: RunFolder) -> Experiment:
-    """Return the run's experiment. The data frames that were saved in its folder move with it."""
-    experiment, moved = run.experiment(), {}
-    for key, location in locations(experiment).items():
-        if (saved := Path(location)).parent.name == FRAMES and key.startswith("problem."):
-            copies = (folder / FRAMES / saved.name for folder in (run.path, *run.path.parents))
-            if not saved.exists() and (copy := next(filter(Path.is_file, copies), None)):
-                moved[key.removeprefix("problem.")] = str(copy)
-    problem = entry_from_config("problem", experiment.problem.to_config() | moved)
-    return replace(experiment, problem=problem)
-
-
 def own_split(run: RunFolder, name: str, *, accepts_data: bool = True) -> Split:
-    return _split_of(run, prepared_data(run, accepts_data=accepts_data), name)
+    return _split_of(run, prepared_for_model(run, accepts_data=accepts_data), name)
 
 
 def _split_of(run: RunFolder, prepared: Prepared, name: str) -> Split:
@@ -128,7 +104,7 @@ def _split_of(run: RunFolder, prepared: Prepared, name: str) -> Split:
     notify(f"Data: the run's {name} split, {prepared.splits[name].examples:,} examples")
     if name == "train" or (name == "validation" and problem.train_on_validation):
         notify("The model was trained on these examples.", warning=True)
-    return replace(prepared.splits[name], features=run.features())
+    return prepared.splits[name]
 
 
 def _new_data(
@@ -150,7 +126,10 @@ def _new_data(
         config["path"] = location
     problem = entry_from_config("problem", {**config, **reading})
     features = run.features() if ids is None else replace(run.features(), id_columns=ids)
-    source = problem.open_new(location, features, labelled=labelled)
+    source = problem.open_new(location, features.by_column(), labelled=labelled)
+    if features.columns:
+        extended = replace(source.features, inputs=features.inputs, columns=features.columns)
+        source = replace(source, features=extended)
     prepared = cached_shards(problem, source)
     if "test" not in prepared.splits:
         raise UserError(f"There are no usable examples in {location}.")

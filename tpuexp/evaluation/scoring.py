@@ -82,6 +82,11 @@ def compute_metrics(batches: Iterable[BatchPredictions], split: Split) -> dict[s
     return {**metrics, "loss": loss / total_weight}
 
 
+def mean_loss(batch: BatchPredictions) -> float:
+    """Return one batch's `loss`, without the time that its other metrics take."""
+    return float(np.average(sum(batch.losses.values()), weights=batch.weights))
+
+
 def _for_split(output: OutputFeature, unseen_labels: Sequence[str]) -> OutputFeature:
     output = copy.copy(output)
     vars(output)["unseen_count"] = max(len(unseen_labels), 1)

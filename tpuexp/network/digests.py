@@ -17,7 +17,7 @@ def network_digest(model: keras.Model) -> str:
     digest = hashlib.sha256()
 
     def add(*parts: object) -> None:
-        digest.update(json.dumps(parts, sort_keys=True, default=_describe).encode())
+        digest.update(json.dumps(parts, sort_keys=True, default=describe_value).encode())
 
     labels = {id(tensor): f"input {number}" for number, tensor in enumerate(model.inputs)}
     add([(tensor.shape, tensor.dtype) for tensor in model.inputs])
@@ -32,7 +32,14 @@ def network_digest(model: keras.Model) -> str:
     return digest.hexdigest()
 
 
-def _describe(value: object) -> object:
+def operation_digest(operation: keras.Operation) -> str:
+    """Hash one operation's kind, settings and weights."""
+    weights = [weight.numpy() for weight in getattr(operation, "weights", [])]
+    parts = type(operation).__module__, _stable_config(operation.get_config()), weights
+    return hashlib.sha256(json.dumps(parts, default=describe_value).encode()).hexdigest()
+
+
+def describe_value(value: object) -> object:
     """Stand in for what JSON cannot hold. As text, an array would be rounded and abridged."""
     if not hasattr(value, "__array__"):
         return str(value)

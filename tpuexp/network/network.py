@@ -73,7 +73,7 @@ class Network:
             scores = {
                 n: mean_of_members(f, scores[n], members) for n, f in features.outputs.items()
             }
-        self.full_model = _with_activations(spec, graph.inputs, scores)
+        self.full_model = with_activations(spec.features, spec.model.name, graph.inputs, scores)
         self._inputs, self._scores = graph.inputs, scores
         self._inference_models: dict[Flips, keras.Model] = {"none": self.full_model}
         _check_loadable(self.full_model, spec)
@@ -98,13 +98,15 @@ class Network:
         """Return the full model, with its scores averaged over these flips of its images."""
         if flips not in self._inference_models:
             one_view = make_model(list(self._inputs.values()), self._scores, "one_view")
-            inputs = _input_tensors(self.features)
+            inputs = input_tensors(self.features)
             views = [one_view(_flip_images(inputs, self.features, axes)) for axes in FLIPS[flips]]
             scores = {
                 name: keras.layers.Average(dtype="float32")([view[name] for view in views])
                 for name in self._scores
             }
-            self._inference_models[flips] = _with_activations(self.spec, inputs, scores)
+            self._inference_models[flips] = with_activations(
+                self.spec.features, self.spec.model.name, inputs, scores
+            )
         return self._inference_models[flips]
 
     @property
@@ -177,21 +179,21 @@ def fitted_model(
                 f"The fit() of model {name} must return a Keras tensor for each output, with the "
                 f"shapes {wanted}. It returned {shapes or type(scores).__name__}."
             )
-        model = _with_activations(spec, graph.inputs, scores)
+        model = with_activations(spec.features, spec.model.name, graph.inputs, scores)
     _check_loadable(model, spec)
     return model
 
 
-def _with_activations(
-    spec: NetworkSpec, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]
+def with_activations(
+    features: Features, model_name: str, inputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]
 ) -> keras.Model:
     outputs = {}
-    for position, (name, feature) in enumerate(spec.features.outputs.items()):
+    for position, (name, feature) in enumerate(features.outputs.items()):
         # The name of this layer is how `split_model` finds the raw scores in a saved model.
         marker = keras.layers.Identity(name=scores_layer_name(position), dtype="float32")
         outputs[name] = feature.activate(marker(scores[name]))
     named = {tensor.name: tensor for tensor in inputs.values()}
-    return make_model(_unwrap_single(named), _unwrap_single(outputs), spec.model.name)
+    return make_model(_unwrap_single(named), _unwrap_single(outputs), model_name)
 
 
 def make_parts(
@@ -250,7 +252,7 @@ class _Graph:
     def __init__(self, spec: NetworkSpec) -> None:
         self._spec = spec
         self.features = spec.features
-        self.inputs: Mapping[str, Tensor] = _input_tensors(self.features)
+        self.inputs: Mapping[str, Tensor] = input_tensors(self.features)
         self.memory: Memory | None = None
         self.cuts: dict[str, Tensor] = {}  # The output of each input's frozen part.
         self.dropouts: list[keras.layers.Dropout] = []
@@ -346,7 +348,7 @@ def _heads(representation: Tensor, graph: _Graph) -> dict[str, Tensor]:
     return {name: feature.head(representation, graph) for name, feature in outputs.items()}
 
 
-def _input_tensors(features: Features) -> dict[str, Tensor]:
+def input_tensors(features: Features) -> dict[str, Tensor]:
     return {
         name: keras.Input(feature.shape, dtype=feature.dtype, name=input_layer_name(position, name))
         for position, (name, feature) in enumerate(features.inputs.items())

@@ -21,7 +21,7 @@ from tpuexp.network.network import (
     scores_layer_name,
 )
 from tpuexp.runs.damage import check_model
-from tpuexp.typing import JsonObject
+from tpuexp.typing import JsonObject, Tensor
 
 _CONFIG = "config.json"
 _MIXED_POLICIES = ("mixed_bfloat16", "mixed_float16")
@@ -47,10 +47,18 @@ def load_model(
 
 def split_model(full_model: keras.Model, features: Features) -> NetworkParts:
     """Recover the models that give raw scores from a loaded model."""
+    inputs, scores = inputs_and_scores(full_model, features)
+    return make_parts(full_model, inputs, scores, features, dropout=lambda tensor: tensor)
+
+
+def inputs_and_scores(
+    full_model: keras.Model, features: Features
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return a loaded model's symbolic inputs and raw scores, by the names of its features."""
     layers = {layer.name: layer for layer in full_model.layers}
     inputs = {n: layers[input_layer_name(i, n)].output for i, n in enumerate(features.inputs)}
     scores = {name: layers[scores_layer_name(i)].input for i, name in enumerate(features.outputs)}
-    return make_parts(full_model, inputs, scores, features, dropout=lambda tensor: tensor)
+    return inputs, scores
 
 
 @contextmanager

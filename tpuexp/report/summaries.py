@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tpuexp.report.views import RunView
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
+
+CHOSEN_ON = "the weights were chosen on these examples, so it is a little too good"
 
 
 def display_path(path: Path) -> str:
@@ -35,15 +38,36 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     show_time(terminal, "Time", [result])
     if result.trained_on_validation:
         terminal.line("The validation split was trained on, so its scores are too high.", "yellow")
-    epoch = f"epoch {result.best_epoch} of {result.epochs}"
+    show_members(terminal, result)
+    assert result.value is not None
+    outcome = f"Validation {result.metric} {format_number(result.value)}"
+    if remark := _how_chosen(result):
+        outcome += f" ({remark})"
+    terminal.line(f"{outcome}, in {format_duration(result.seconds)}", "bold")
+    show_saved(terminal, folder)
+
+
+def _how_chosen(result: RunResult) -> str:
+    if result.members:
+        return CHOSEN_ON
+    if result.folds:
+        spread = format_number(statistics.stdev(fold["value"] for fold in result.folds))
+        return f"out of fold; ± {spread} over {len(result.folds)} folds"
     if result.stages:
         last = result.stages[-1]
         number = last["best_epoch"] - result.epochs + last["epochs"]
-        epoch = f"epoch {number} of the last stage's {last['epochs']}"
-    assert result.value is not None
-    outcome = f"Validation {result.metric} {format_number(result.value)}"
-    terminal.line(f"{outcome} ({epoch}), in {format_duration(result.seconds)}", "bold")
-    show_saved(terminal, folder)
+        return f"epoch {number} of the last stage's {last['epochs']}"
+    return f"epoch {result.best_epoch} of {result.epochs}" if result.epochs else ""
+
+
+def show_members(terminal: Terminal, result: RunResult) -> None:
+    """Print an ensemble's members, and nothing for any other run."""
+    rows = [
+        [own["run"], own["model"], f"{own['weight']:.2f}", format_number(own["value"])]
+        for own in result.members
+    ]
+    if rows:
+        terminal.table(["member", "model", "weight", result.metric], rows, text=2)
 
 
 def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> None:
@@ -69,6 +93,7 @@ def show_saved(terminal: Terminal, folder: Path) -> None:
 def show_best_so_far(terminal: Terminal, folder: Path) -> None:
     result = RunFolder(folder).read_result()
     if result and result.value is not None:
-        best = f"{result.metric} {format_number(result.value)} (epoch {result.best_epoch})"
+        when = f"{len(result.folds)} folds" if result.folds else f"epoch {result.best_epoch}"
+        best = f"{result.metric} {format_number(result.value)} ({when})"
         remark = ", on a split that was trained on" if result.trained_on_validation else ""
         terminal.line(f"Best so far: validation {best}{remark}")

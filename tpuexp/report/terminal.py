@@ -11,7 +11,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from tpuexp.core.events import EpochEnded, Event, Notice, Progress, TrialEnded, listening
+from tpuexp.core.events import EpochEnded, Event, FoldEnded, Notice, Progress, TrialEnded, listening
 from tpuexp.report.formatting import format_duration, format_number, format_params, printable
 from tpuexp.report.progress import ProgressBars, ProgressLines
 
@@ -50,6 +50,9 @@ class Terminal:
                 self.line(event.text)
         elif isinstance(event, EpochEnded):
             self._epoch(event)
+        elif isinstance(event, FoldEnded):
+            score, time = format_number(event.value), format_duration(event.seconds)
+            self.line(f"Fold {event.fold}/{event.folds}  {event.metric} {score}  {time}", "bold")
         elif isinstance(event, TrialEnded):
             self._trial(event)
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from tpuexp.catalog.ensemble import Ensemble
 from tpuexp.catalog.feature import Features
+from tpuexp.catalog.learner import Learner
 from tpuexp.catalog.problem import Problem
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import ConfigError, UserError
@@ -42,7 +44,7 @@ def _open(location: str, changed_at: int | None) -> EarlierModel:
             run = open_run(readable_folder(location.removesuffix("/model.keras")))
         except UserError as error:
             raise ConfigError(f"{KEY}: {error.args[0]}", *error.args[1:], key=KEY) from error
-        return EarlierModel(run.model_file, run.features(), run)
+        return _of_run(run)
     if not (path.is_file() and path.suffix == ".keras"):
         raise ConfigError(
             f"{KEY}: {path} is not a .keras file here, nor a folder.",
@@ -52,8 +54,28 @@ def _open(location: str, changed_at: int | None) -> EarlierModel:
     path = path.resolve()  # a link to a run's model stands for that run
     run = RunFolder(path.parent)
     if path == run.model_file and run.has_config and run.manifest["kind"] == run.kind:
-        return EarlierModel(path, run.features(), run)
+        return _of_run(run)
     return EarlierModel(path, recorded_features(path))
+
+
+def _of_run(run: RunFolder) -> EarlierModel:
+    if has_members(run.experiment()):
+        raise ConfigError(
+            f"{run.path} holds several models, and training can start from only one.",
+            "Give a run that has no problem.folds and is no ensemble.",
+            key=KEY,
+        )
+    return EarlierModel(run.model_file, run.features(), run)
+
+
+def has_members(experiment: Experiment) -> bool:
+    return bool(experiment.problem.folds) or isinstance(experiment.model, Ensemble)
+
+
+def can_train_on(experiment: Experiment, out: str | None) -> bool:
+    """Whether `how_to_train_on` applies. `experiment=` takes no URL, and a learner has no epochs."""
+    is_one_network = not (has_members(experiment) or isinstance(experiment.model, Learner))
+    return is_one_network and "://" not in (out or "")
 
 
 def kept_features(problem: Problem, initial_weights: str | None) -> Features | None:

@@ -26,6 +26,7 @@ OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
     *("checkpoints", "trials.csv", "study.db", "best", "trials", "studies", "workers"),
     *("report.html", "findings.json", "standings.json"),
+    *("ensemble", "scores.npz", "out_of_fold.csv"),
 )
 
 

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from tpuexp.catalog.ensemble import Ensemble
 from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 from tpuexp.catalog.plugins import BUILT_IN, origin_of
-from tpuexp.config.experiment import ENTRY_KINDS, Experiment
+from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import flatten, location_of
 from tpuexp.core.errors import UserError
 from tpuexp.typing import JsonObject
@@ -54,7 +55,11 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> JsonObject:
 
 def plugins_of(experiment: Experiment, features: Features) -> list[dict[str, str]]:
     """Return the entries that the experiment uses and that are not built in."""
-    used = [(kind, type(getattr(experiment, kind))) for kind in ENTRY_KINDS]
+    model = experiment.model
+    models = model.models() if isinstance(model, Ensemble) else [model]
+    used = [
+        (entry.kind, type(entry)) for entry in (experiment.problem, *models, experiment.trainer)
+    ]
     used += [(optimizer.kind, type(optimizer)) for optimizer in experiment.optimizers()]
     used += [(INPUT, type(feature)) for feature in features.inputs.values()]
     for output in features.outputs.values():

@@ -27,6 +27,12 @@ class RunResult:
     """How many epochs ran to their end."""
     stages: list[JsonObject] = field(default_factory=list)
     """The name, steps, epochs, best epoch and value of each stage, if there are several."""
+    folds: list[JsonObject] = field(default_factory=list)
+    """With `problem.folds`, the value, metrics, examples and epochs of each finished fold."""
+    members: list[JsonObject] = field(default_factory=list)
+    """Of an ensemble, the run, model, weight and own value of each member."""
+    chosen_on_validation: bool = False
+    """Whether it is an ensemble, whose weights were chosen on the split that scores it."""
     time: dict[str, float] = field(default_factory=dict)
     """Seconds by phase, since the run was last started."""
     parameters: int | None = None

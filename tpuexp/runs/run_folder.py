@@ -24,6 +24,8 @@ class RunFolder(Folder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.model_file = path / "model.keras"
+        self.scores_file = path / "scores.npz"
+        self.out_of_fold_file = path / "out_of_fold.csv"
         self.log_file = path / "train.log"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
@@ -50,8 +52,16 @@ class RunFolder(Folder):
         return Experiment.from_config(config)
 
     def features(self) -> Features:
-        check_plugins(self.manifest["plugins"], self.path)
-        return features_from_config(self.manifest["data"]["features"])
+        """Return the features that the saved model takes and gives."""
+        manifest = self.manifest
+        check_plugins(manifest["plugins"], self.path)
+        return features_from_config(manifest.get("model_features") or manifest["data"]["features"])
+
+    def record_model_features(self, features: Features) -> None:
+        """Record the saved model's features, where they are not those of the run's data."""
+        manifest, config = self.manifest, features.to_config()
+        if config != manifest["data"]["features"]:
+            atomic.write_json(self.path / "manifest.json", manifest | {"model_features": config})
 
     def check_same(self, experiment: Experiment, data_digest: str) -> None:
         """Refuse to resume if the folder holds another experiment, or other data."""
@@ -83,6 +93,8 @@ class RunFolder(Folder):
 
     def drop_weights(self) -> None:
         atomic.remove(self.model_file)
+        atomic.remove(self.scores_file)
+        atomic.remove(self.out_of_fold_file)
         atomic.remove(self.checkpoints)
         atomic.remove(self.path / "findings.json")
 

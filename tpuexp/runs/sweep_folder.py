@@ -27,6 +27,7 @@ class SweepFolder(Folder):
         self.worker_logs = path / "workers"
         self.shared_stages = path / ".stages"
         self.best = RunFolder(path / "best")
+        self.ensemble = RunFolder(path / "ensemble")
 
     @property
     def has_trials(self) -> bool:
@@ -132,16 +133,21 @@ def open_best_runs(path: Path, count: int) -> list[RunFolder]:
     open_run(path)  # refuses a folder that has no trained model
     if kind_of(path) != "sweep":
         raise UserError(f"{path} is one run. To average several models, give a sweep folder.")
-    names = read_json(path / "result.json").get("best_runs")
-    if names is None:
+    if "best_runs" not in read_json(path / "result.json"):
         raise UserError(f"{path} does not list its best runs.", RERUN_TO_UPDATE)
-    runs = [run for name in names if (run := RunFolder(path / name)).model_file.is_file()]
+    runs = list(kept_runs(path).values())
     if len(runs) < count:
         raise UserError(
             f"{path} has the models of its best {len(runs)} trials, not of {count}.",
             "A sweep keeps as many as search.keep says.",
         )
     return runs[:count]
+
+
+def kept_runs(sweep: Path) -> dict[str, RunFolder]:
+    """Return the trials that have kept their model, best first, by their paths in the sweep."""
+    names = SweepFolder(sweep).read("result.json").get("best_runs", [])
+    return {name: run for name in names if (run := RunFolder(sweep / name)).model_file.is_file()}
 
 
 def best_run(folder: SweepFolder) -> RunFolder:

@@ -42,12 +42,13 @@ class GradientLearner:
         experiment: Experiment,
         callbacks: Sequence[Callback],
         configured: Callback,
+        checkpoints: Path,
         shared_stages: Path | None,
     ) -> None:
         """`configured` is the one of the `callbacks` whose state goes into checkpoints."""
         self._session, self._experiment = session, experiment
         self._callbacks, self._configured = callbacks, configured
-        self._shared_folder = shared_stages
+        self._checkpoints, self._shared_folder = checkpoints, shared_stages
         self._earlier_seconds = 0.0
         self._progress: tuple[Stage, LoopState, int] | None = None
 
@@ -57,7 +58,7 @@ class GradientLearner:
         experiment = with_capped_batches(self._experiment, data.examples, replicas)
         self._experiment = experiment
         shared = SharedStages(self._shared_folder, experiment, data, session.hardware)
-        start = self._find_start(RunFolder(run.folder), shared)
+        start = self._find_start(shared)
         session.build(experiment, data, start.stage)
         for stage in experiment.stages[start.stage : -1]:
             with shared.lock(stage):
@@ -93,9 +94,9 @@ class GradientLearner:
             )
         return result
 
-    def _find_start(self, folder: RunFolder, shared: SharedStages) -> Checkpoint:
+    def _find_start(self, shared: SharedStages) -> Checkpoint:
         hosts = self._session.hosts
-        if start := broadcast_checkpoint(hosts, load_checkpoint(folder.checkpoints)):
+        if start := broadcast_checkpoint(hosts, load_checkpoint(self._checkpoints)):
             self._earlier_seconds = start.loop_state.seconds
             _tell(f"Resuming from step {start.loop_state.total_steps}.")
             self._configured.restore(start.callbacks)
@@ -132,7 +133,7 @@ class GradientLearner:
         if experiment.problem.train_on_validation:  # scores on trained data say nothing
             best.first_eligible = hparams.total_epochs
         checkpointing = Checkpointing(
-            folder=RunFolder(run.folder).checkpoints,
+            folder=self._checkpoints,
             every_seconds=experiment.trainer.checkpoint_seconds,
             start=start,
             engine=engine,

@@ -1,13 +1,14 @@
 """Predictors: fitted features with a Keras model to raw scores, ready to run on the hardware."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import keras
+import numpy as np
 
-from tpuexp.catalog.feature import Features, GeneratedFeature
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.hparams import Flips
 from tpuexp.core import atomic
@@ -15,12 +16,14 @@ from tpuexp.core.errors import UserError
 from tpuexp.data.batches import EvaluationBatch, EvaluationBatches
 from tpuexp.data.shards import Prepared, Split, values_per_example
 from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.network.merging import converted_scores, one_fold
 from tpuexp.network.saved import split_model
 from tpuexp.training.compiled_model import CompiledModel
 from tpuexp.training.costs import latency_ms
-from tpuexp.training.engines.base import transforms_in_step
+from tpuexp.training.engines.base import Runner, transforms_in_step
 from tpuexp.training.engines.factory import create_runner
 from tpuexp.training.objective import Objective, mean_scores, with_losses
+from tpuexp.typing import Array
 
 ScoredBatches = Iterator[tuple[EvaluationBatch, BatchScores]]
 
@@ -31,6 +34,10 @@ _MAX_BATCH_VALUES = 65_536
 
 class Predictor(Protocol):
     """What a learner returns, and all that evaluating and saving a run need."""
+
+    @property
+    def features(self) -> Features:
+        """The features of the model that it saves."""
 
     def score(self, split: Split) -> ScoredBatches: ...
 
@@ -46,13 +53,24 @@ class KerasPredictor:
         self, model: keras.Model, features: Features, hardware: Hardware, batch_size: int
     ) -> None:
         self._model, self._hardware, self._batch_size = model, hardware, batch_size
-        objective = Objective(split_model(model, features), features)
-        self._score = create_runner(objective.score, hardware, objective.variables)
+        self.features = features
+        self._runners: dict[int | None, Runner] = {}
 
     def score(self, split: Split) -> ScoredBatches:
+        """A split that is made of folds is scored out of fold, by each fold's own models."""
         in_step = transforms_in_step(self._hardware)
-        for batch in EvaluationBatches(split, self._batch_size, in_step=in_step):
-            yield batch, BatchScores(**self._score(batch.tensors))
+        for fold, part in enumerate(split.folds) if split.folds else [(None, split)]:
+            for batch in EvaluationBatches(part, self._batch_size, in_step=in_step):
+                yield batch, BatchScores(**self._runner(fold)(batch.tensors))
+
+    def _runner(self, fold: int | None) -> Runner:
+        if fold not in self._runners:
+            model = self._model if fold is None else one_fold(self._model, self.features, fold)
+            objective = Objective(split_model(model, self.features), self.features)
+            self._runners[fold] = create_runner(
+                objective.score, self._hardware, objective.variables
+            )
+        return self._runners[fold]
 
     def save(self, path: Path) -> None:
         with atomic.replacing(path) as scratch:
@@ -70,6 +88,10 @@ class TrainedNetwork:
     data: Prepared
     flips: Flips
 
+    @property
+    def features(self) -> Features:
+        return self.data.features
+
     def score(self, split: Split) -> ScoredBatches:
         name = next(name for name, own in self.data.splits.items() if own is split)
         for batch in self.model.loaders.evaluation(name):
@@ -85,7 +107,7 @@ class TrainedNetwork:
 def average_scores(members: Sequence[tuple[Predictor, Split]]) -> ScoredBatches:
     """Score an ensemble. Each member has its own statistics, and so its own copy of the split."""
     features = members[0][1].features
-    if len(members) > 1 and any(isinstance(f, GeneratedFeature) for f in features.all.values()):
+    if len(members) > 1 and features.generates:
         raise UserError("Generated text and sequences cannot be averaged. Leave out --average.")
     for results in zip(*(predictor.score(split) for predictor, split in members), strict=True):
         batch, scored = results[0]
@@ -95,6 +117,27 @@ def average_scores(members: Sequence[tuple[Predictor, Split]]) -> ScoredBatches:
             mean = mean_scores([own.scores for _, own in results])
             scored = with_losses(features, batch.tensors, mean)
         yield batch, scored
+
+
+def as_output(scores: Mapping[str, Array], own: Features, wanted: Features) -> dict[str, Array]:
+    """Convert raw scores from the statistics of their own outputs to those of the wanted ones."""
+    return {
+        name: np.asarray(converted_scores(scores[name], own.outputs[name], output))
+        for name, output in wanted.outputs.items()
+    }
+
+
+def weighted_mean(
+    features: Features, members: Sequence[Mapping[str, Array]], weights: Sequence[float]
+) -> dict[str, Array]:
+    """Return the raw scores that `merged_model` gives, from those of its members."""
+    means = {}
+    for name, output in features.outputs.items():
+        terms = (
+            w * output.before_averaging(own[name]) for own, w in zip(members, weights, strict=True)
+        )
+        means[name] = np.asarray(output.after_averaging(sum(terms)))
+    return means
 
 
 def scoring_batch_size(split: Split, hardware: Hardware) -> int:

@@ -71,7 +71,7 @@ def work_for_chief(experiment: Experiment, prepare: Callable[[], Prepared]) -> N
 
 
 def _follow_commands(
-    experiment: Experiment, hardware: Hardware, prepare: Callable[[], Prepared]
+    given: Experiment, hardware: Hardware, prepare: Callable[[], Prepared]
 ) -> None:
     """Repeat each call that the chief's `Session` and `ChiefEngine` announce."""
     from tpuexp.training.engines.multi_worker import CommandChannel
@@ -81,12 +81,13 @@ def _follow_commands(
     while True:
         match channel.receive():
             case "join", []:
-                prepared = prepare()
-                _check_same_job(hardware, experiment, prepared)
-                experiment = with_capped_batches(experiment, prepared.examples, hardware.replicas)
+                whole = prepare()
+                _check_same_job(hardware, given, whole)
                 session = Session(hardware)
                 notify("Training with the chief, which reports the results.")
-            case "build", [first_stage]:
+            case "build", [first_stage, fold]:
+                prepared = whole if fold is None else whole.folds[fold]
+                experiment = with_capped_batches(given, prepared.examples, hardware.replicas)
                 session.build(experiment, prepared, first_stage)
             case "start_stage", [number, weights]:
                 model = session.start_stage(

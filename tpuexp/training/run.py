@@ -15,24 +15,26 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import flatten
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.context import current_context, timed
-from tpuexp.core.errors import UserError, disk_full, first_line
+from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
 from tpuexp.core.events import Event, Notice, emit, listening, notify
 from tpuexp.data.mismatches import training_shares
 from tpuexp.data.shards import Prepared
 from tpuexp.evaluation.error_analysis import analyze_errors
-from tpuexp.evaluation.scoring import drop_padding
+from tpuexp.evaluation.out_of_fold import write_out_of_fold
 from tpuexp.runs.channel import serving
 from tpuexp.runs.history import History, log
 from tpuexp.runs.model_features import record_features
 from tpuexp.runs.result import UNFINISHED, RunResult, Status
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.callbacks.configured import ConfiguredCallbacks
+from tpuexp.training.cross_validation import CrossValidation
 from tpuexp.training.engines.tf_engine import spans_processes
 from tpuexp.training.gradient_learner import GradientLearner
-from tpuexp.training.learners import EntryLearner, RunLearner, evaluate
+from tpuexp.training.learners import EntryLearner, RunLearner
 from tpuexp.training.loop import Stopped
 from tpuexp.training.predictors import Predictor
 from tpuexp.training.session import Session
+from tpuexp.training.stored_scores import HeldOut, write_scores
 from tpuexp.typing import JsonObject
 
 _LOST_PEER = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
@@ -55,7 +57,12 @@ class RunRequest:
     folder: RunFolder
     callbacks: Sequence[Callback] = ()
     """The caller's own, besides those that the config names."""
+    create_learner: Callable[[Sequence[Callback]], RunLearner] | None = None
+    """Takes the run's callbacks, and returns a learner in place of the experiment's own."""
+    should_prune_folds: Callable[[int, float], bool] = lambda finished, mean: False
     is_worth_saving: Callable[[float], bool] = lambda value: True
+    keeps_scores: bool = False
+    """Whether to store the raw scores of the held-out splits, for an ensemble to be chosen on."""
     measures_latency: bool = False
     earlier_notices: Sequence[str] = ()
     """Messages from before the run began, for its log."""
@@ -149,35 +156,63 @@ class _Recorder(Callback):
     def _create_learner(self) -> RunLearner:
         request, session = self._request, self._session
         callbacks = [self, self._configured, *request.callbacks]
-        if isinstance(request.experiment.model, Learner):
-            return EntryLearner(session, request.experiment, callbacks)
+        if request.create_learner:
+            return request.create_learner(callbacks)
+        if not request.prepared.folds:
+            return self._learner_of_one_model(callbacks, self._folder.checkpoints)
+        if request.measures_latency and session.hosts.count > 1:
+            raise ConfigError("On several hosts, the latency of problem.folds cannot be measured.")
+        return CrossValidation(
+            session,
+            request.experiment,
+            self._learner_of_one_model,
+            callbacks,
+            self._configured,
+            request.should_prune_folds,
+        )
+
+    def _learner_of_one_model(self, callbacks: Sequence[Callback], checkpoints: Path) -> RunLearner:
+        experiment, shared = self._request.experiment, self._request.shared_stages
+        if isinstance(experiment.model, Learner):
+            return EntryLearner(self._session, experiment, callbacks)
         return GradientLearner(
-            session, request.experiment, callbacks, self._configured, request.shared_stages
+            self._session, experiment, callbacks, self._configured, checkpoints, shared
         )
 
     def _complete(self, predictor: Predictor) -> tuple[str, RunResult]:
+        """End any run: a single model's, one with folds, or an ensemble's."""
         request, hosts = self._request, self._session.hosts
         metrics, latency_ms = dict(self._result("complete").metrics), None
         if hosts.broadcast(request.is_worth_saving(metrics["validation"][request.metric]))[0]:
+            held_out = HeldOut(predictor, request.prepared, keeps_scores=request.keeps_scores)
             if hosts.is_primary:
-                predictor.save(self._folder.model_file)
-                record_features(self._folder.model_file, request.prepared.features)
-            self._write_error_analysis(predictor)
-            if "test" in request.prepared.splits and request.prepared.splits["test"].labelled:
+                self._save(predictor, held_out)
+            self._write_error_analysis(held_out)
+            if "test" in held_out.splits:
                 with timed("evaluating"):
-                    metrics["test"] = evaluate(predictor, request.prepared, "test")
+                    metrics["test"] = held_out.metrics("test")
         if request.measures_latency:
             with timed("evaluating"):
                 latency_ms = predictor.latency_ms()
         result = replace(self._result("complete"), metrics=metrics, latency_ms=latency_ms)
         return self._end("complete", result)
 
-    def _write_error_analysis(self, predictor: Predictor) -> None:
+    def _save(self, predictor: Predictor, held_out: HeldOut) -> None:
+        folder, data = self._folder, self._request.prepared
+        predictor.save(folder.model_file)
+        record_features(folder.model_file, predictor.features)
+        folder.record_model_features(predictor.features)
+        if held_out.scores:
+            write_scores(folder.scores_file, held_out.scores)
+        if data.folds:
+            predictions = held_out.predictions("validation")
+            write_out_of_fold(folder.out_of_fold_file, data, predictor.features, predictions)
+
+    def _write_error_analysis(self, held_out: HeldOut) -> None:
         split = self._request.prepared.splits["validation"]
         try:
             with timed("evaluating"):
-                batches = (drop_padding(*scored) for scored in predictor.score(split))
-                analysis = analyze_errors(batches, split)
+                analysis = analyze_errors(held_out.predictions("validation"), split)
             self._folder.write_error_analysis(analysis)
         except Exception as error:  # a trained model is not given up for the sake of its report
             log(self._folder, traceback.format_exc())

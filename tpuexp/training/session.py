@@ -51,7 +51,7 @@ class Session:
         if isinstance(experiment.model, Learner):  # which has no network until it is fitted
             return
         if self._channel:
-            self._channel.send("build", first_stage)
+            self._channel.send("build", first_stage, prepared.fold)
         check_batch_divides(experiment, self.hardware.replicas)
         experiment.check_against(prepared.features)
         if experiment.hparams.conv_widths and not experiment.hparams.initial_weights:

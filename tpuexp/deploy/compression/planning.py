@@ -14,6 +14,7 @@ from tpuexp.data.prepare import prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
 from tpuexp.deploy.compression.measures import measure_run
+from tpuexp.runs.earlier import has_members
 from tpuexp.runs.identity import describe_file, locations
 from tpuexp.runs.model_features import record_features
 from tpuexp.runs.result import FORMAT
@@ -33,6 +34,8 @@ class Compression:
         self, source: RunFolder, out: RunFolder, request: JsonObject, changes: Sequence[str]
     ) -> None:
         """`request` has the method and its options; `changes` are the user's overrides."""
+        if has_members(source.experiment()):
+            raise UserError(f"{source.path} holds several models. Compress a run of one network.")
         self._source, self._out, self._request = source, out, dict(request)
         self._changes = list(changes)
         self._identity = {**request, "the run": describe_file(source.model_file)}

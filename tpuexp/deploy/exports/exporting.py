@@ -15,9 +15,10 @@ from tpuexp.catalog.feature import Features
 from tpuexp.catalog.lookup import find
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
-from tpuexp.core.events import Task
+from tpuexp.core.events import Task, notify
+from tpuexp.data.run_shards import prepared_for_model
 from tpuexp.deploy.exports.metadata import ExportMetadata, Format, metadata_file
-from tpuexp.deploy.run_data import own_split, prepared_data
+from tpuexp.deploy.run_data import own_split
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training import runtime
 
@@ -37,6 +38,8 @@ def export(
     _check_destination(path, kind)
     metadata = ExportMetadata.from_run(run, kind, quantize)
     validation = own_split(run, "validation", accepts_data=False)
+    if validation.folds:
+        notify("Most folds trained on each example, so these scores only compare run and export.")
     runtime.connect(find("trainer", "cpu")())  # on a GPU, a trace may use GPU-only ops
     from tpuexp.deploy.exports import verification
     from tpuexp.deploy.runtimes import RunRuntime
@@ -44,7 +47,7 @@ def export(
     source, title = RunRuntime(run), TITLES[kind]
 
     def samples() -> Iterator["Arrays"]:
-        return verification.calibration_batches(source, prepared_data(run).splits["train"])
+        return verification.calibration_batches(source, prepared_for_model(run).splits["train"])
 
     with _scratch_path(path) as draft:
         with _as_user_error(f"Cannot convert to {title}", _HINT), Task("Converting"), _silenced():

@@ -51,6 +51,7 @@ class ExportMetadata:
                     "dtype": feature.dtype,
                     "shape": [1 if export == "litert" else None, *feature.shape],
                     "preprocessing": feature.explain(),
+                    **({"column": features.columns[name]} if name in features.columns else {}),
                 }
                 for name, feature in features.inputs.items()
             },

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tpuexp.catalog.feature import Features, InputFeature
 from tpuexp.core.events import notify
 from tpuexp.deploy.exports.graph import ExportRuntime, input_specs, output_tensors, weights_module
-from tpuexp.deploy.exports.metadata import ExportMetadata, tensor_names
+from tpuexp.deploy.exports.metadata import ExportMetadata
 from tpuexp.deploy.runtimes import Arrays, Columns, RunRuntime
 from tpuexp.typing import Array, Tensor
 
@@ -26,7 +26,10 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: obj
     """Write the model, and update `metadata` with its raw inputs and its tensor names."""
     problem, features = metadata.problem_and_features()
     for name, feature in features.inputs.items():
-        if _takes_raw(feature):
+        column = features.column_of(name)
+        if column != name and _takes_raw(feature) and _takes_raw(features.inputs[column]):
+            del metadata.inputs[name]  # the column's one raw value is parsed for each
+        elif _takes_raw(feature):
             dtype, shape = _RAW_SHAPES[feature.raw_type]
             metadata.inputs[name] |= {"dtype": dtype, "shape": shape, "preprocessing": None}
         else:
@@ -37,11 +40,14 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: obj
         while is_decoded and entry["tensor"] in features.outputs:
             entry["tensor"] += "_"
 
-    def serve(*given: Tensor) -> dict[str, Tensor]:
-        parsed = dict(zip(features.inputs, given, strict=True))
+    def serve(*tensors: Tensor) -> dict[str, Tensor]:
+        given, parsed = dict(zip(metadata.inputs, tensors, strict=True)), {}
         for name, feature in features.inputs.items():
-            if metadata.inputs[name]["preprocessing"] is None:
-                values = feature.parse_raw(problem.cleaned_in_graph(features, name, parsed[name]))
+            column = features.column_of(name)
+            tensor = name if name in given else column
+            parsed[name] = given[tensor]
+            if metadata.inputs[tensor]["preprocessing"] is None:
+                values = feature.parse_raw(problem.cleaned_in_graph(features, column, parsed[name]))
                 parsed[name] = tf.ensure_shape(values, [None, *feature.shape])
         scores = source.scoring(parsed)
         labels = {name: f.decode_in_graph(scores[name]) for name, f in features.outputs.items()}
@@ -50,7 +56,7 @@ def write(source: RunRuntime, metadata: ExportMetadata, path: Path, samples: obj
 
     signatures = {_SIGNATURE: tf.function(serve, input_specs(metadata), autograph=False)}
     tf.saved_model.save(weights_module(source), str(path), signatures)
-    _name_inputs_as_columns(path, features)
+    _name_inputs_as_columns(path, metadata)
     for name, entry in metadata.inputs.items():
         entry["tensor"] = name
 
@@ -68,12 +74,14 @@ class LoadedModel(ExportRuntime):
         self._fetches = {key: tensor.name for key, tensor in signature.outputs.items()}
 
     def inputs(self, stored: Columns) -> Arrays:
+        entries, features = self.metadata.inputs, self.features.inputs
         raw = {
-            name: _as_batch([feature.raw_of(value) for value in stored[name]], feature)
-            for name, feature in self.features.inputs.items()
-            if self.metadata.inputs[name]["preprocessing"] is None
+            name: _as_batch([features[name].raw_of(v) for v in stored[name]], features[name])
+            for name, entry in entries.items()
+            if entry["preprocessing"] is None
         }
-        return raw if len(raw) == len(stored) else super().inputs(stored) | raw
+        values = raw if len(raw) == len(entries) else super().inputs(stored) | raw
+        return {name: values[name] for name in entries}
 
     def run(self, inputs: Arrays) -> Arrays:
         feeds = {self._feeds[key]: values for key, values in self.by_tensor_name(inputs).items()}
@@ -91,13 +99,14 @@ def _as_batch(values: list[Any], feature: InputFeature) -> Array:
     return np.array([np.pad(v, (longest - len(v), 0), constant_values=np.nan) for v in values])
 
 
-def _name_inputs_as_columns(path: Path, features: Features) -> None:
+def _name_inputs_as_columns(path: Path, metadata: ExportMetadata) -> None:
     """Rename the signature's inputs from Python identifiers to the data's column names."""
     file, saved = path / "saved_model.pb", SavedModel()
     saved.ParseFromString(file.read_bytes())
     inputs = saved.meta_graphs[0].signature_def[_SIGNATURE].inputs
-    plain = tensor_names(features.all)
-    copies = {name: inputs[plain[name]].SerializeToString() for name in features.inputs}
+    copies = {
+        n: inputs[entry["tensor"]].SerializeToString() for n, entry in metadata.inputs.items()
+    }
     inputs.clear()
     for name, content in copies.items():
         inputs[name].ParseFromString(content)

@@ -37,7 +37,9 @@ class InferenceService:
 
     def __init__(self, problem: Problem, model: "Runtime", max_batch_size: int) -> None:
         self._problem, self._model, self.max_batch_size = problem, model, max_batch_size
-        self.features = model.features
+        self.features = model.features.by_column()
+        """The features as requests know them."""
+        self._inputs = model.features.inputs
         self.file_inputs = [n for n, f in self.features.inputs.items() if f.raw_type == "file"]
         self.labels: dict[str, list[str]] = {}
         """For each output with probabilities, their labels in order. Set by the warm-up."""
@@ -48,12 +50,12 @@ class InferenceService:
         parsed = []
         for example, location in zip(examples, locations, strict=True):
             fields = example_fields(example, names, location)
-            values = {name: self._parse_field(name, fields[name], location) for name in names}
+            values = {name: self._parse_field(name, fields, location) for name in self._inputs}
             parsed.append(ParsedExample(location, values))
         return parsed
 
     def predict(self, examples: Sequence[ParsedExample]) -> list[JsonObject]:
-        stored = {name: self._stored_column(name, examples) for name in self.features.inputs}
+        stored = {name: self._stored_column(name, examples) for name in self._inputs}
         predictions = []
         for rows in self._batch_slices(len(examples)):
             predictions += self._predict_batch({name: stored[name][rows] for name in stored})
@@ -61,8 +63,9 @@ class InferenceService:
 
     def warm_up(self) -> None:
         """Run each batch size once, because kernels are chosen or compiled for each."""
-        inputs = self.features.inputs
-        empty = {n: f.store(None) if n in self.file_inputs else None for n, f in inputs.items()}
+        empty = {
+            n: f.store(None) if f.raw_type == "file" else None for n, f in self._inputs.items()
+        }
         try:
             for power in range(self.max_batch_size.bit_length()):
                 self.predict([ParsedExample("an empty example", empty)] * 2**power)
@@ -71,23 +74,24 @@ class InferenceService:
                 f"Cannot warm up on {error}", "A feature type must accept missing values."
             ) from error
 
-    def _parse_field(self, name: str, given: object, location: str) -> object:
-        feature = self.features.inputs[name]
+    def _parse_field(self, key: str, fields: Mapping[str, object], location: str) -> object:
+        feature, name = self._inputs[key], self._model.features.column_of(key)
         try:
-            if given is None and self.file_inputs == list(self.features.inputs) == [name]:
+            if fields[name] is None and self.file_inputs == list(self.features.inputs) == [name]:
                 raise UnusableValue("it is null, and the model has no other input")
-            value = self._problem.cleaned(self.features, name, raw_value(feature, given))
-            return feature.store(value) if name in self.file_inputs else value
+            value = self._problem.cleaned(self.features, name, raw_value(feature, fields[name]))
+            return feature.store(value) if feature.raw_type == "file" else value
         except UnusableValue as reason:
             raise RequestError(f"{location}, field {name}: {reason}.") from None
 
     def _stored_column(self, name: str, examples: Sequence[ParsedExample]) -> list[Stored]:
         values, reasons = [example.values[name] for example in examples], dict[int, str]()
-        if name in self.file_inputs:
+        if self._inputs[name].raw_type == "file":
             return values
-        stored = stored_column(self.features.inputs[name], values, reasons)
+        stored = stored_column(self._inputs[name], values, reasons)
         for row, reason in reasons.items():
-            raise RequestError(f"{examples[row].location}, field {name}: {reason}.")
+            field = self._model.features.column_of(name)
+            raise RequestError(f"{examples[row].location}, field {field}: {reason}.")
         return list(stored.to_pylist())
 
     def _predict_batch(self, stored: Mapping[str, list[Stored]]) -> list[JsonObject]:
