@@ -36,7 +36,7 @@ class Ensemble(Learner):
         return [layer for member in self.members for layer in member.model.keras_layers()]
 
     def models(self) -> list[Model]:
-        """Return the registered models that it needs, also those of a member that is an ensemble."""
+        """Return the registered models that it needs. A member may be an ensemble itself."""
         own = [self.prepared_for, *(member.model for member in self.members)]
         return [
             m for model in own for m in (model.models() if isinstance(model, Ensemble) else [model])

@@ -256,7 +256,7 @@ class InputFeature(Feature):
         return stored
 
     def union(self, other: Self) -> Self | None:
-        """Return a feature from whose parsed values `convert_all` gets both its own and the other's.
+        """Return a feature from whose parsed values `convert_all` can get those of both.
 
         Members of an ensemble then share one input. With None, each gets an input of its own.
         """

@@ -76,7 +76,7 @@ class Metric(OutputEntry):
     direction: ClassVar[Direction] = "maximize"
     """Whether a larger or a smaller value is better."""
     counts_decisions: ClassVar[bool] = False
-    """Whether it looks only at which classes are predicted, as accuracy does, and not how surely."""
+    """Whether it looks only at which classes are predicted, as accuracy does."""
 
     @abstractmethod
     def compute(self, targets: Array, scores: Array) -> float | None:

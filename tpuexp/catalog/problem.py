@@ -72,7 +72,7 @@ class Source:
     warnings: Sequence[str] = ()
     """Remarks and warnings are shown once. `open` may run often, so it should print nothing."""
     folding: Folding = "stratified"
-    """How `problem.folds` divides the examples. The default strata are the first output's classes."""
+    """How `problem.folds` divides the examples. The default strata are the classes."""
 
 
 @dataclass(kw_only=True)

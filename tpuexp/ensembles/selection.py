@@ -1,4 +1,4 @@
-"""Greedy ensemble selection, after Caruana and others, "Ensemble Selection from Libraries of Models"."""
+"""Greedy ensemble selection, after Caruana, Niculescu-Mizil, Crew and Ksikes (2004)."""
 
 from collections.abc import Callable, Mapping, Sequence
 

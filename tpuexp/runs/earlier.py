@@ -73,7 +73,7 @@ def has_members(experiment: Experiment) -> bool:
 
 
 def can_train_on(experiment: Experiment, out: str | None) -> bool:
-    """Whether `how_to_train_on` applies. `experiment=` takes no URL, and a learner has no epochs."""
+    """Return whether `how_to_train_on` applies. Its `experiment=` takes no URL."""
     is_one_network = not (has_members(experiment) or isinstance(experiment.model, Learner))
     return is_one_network and "://" not in (out or "")
 

@@ -205,7 +205,7 @@ def _summary(fold: RunResult) -> JsonObject:
 
 
 class _WholeRun(Callback):
-    """Shows the run's callbacks one history and one count of steps, which go on from fold to fold."""
+    """Shows the run's callbacks one history and one count of steps, over all folds."""
 
     def __init__(
         self, run: TrainingRun, callbacks: Sequence[Callback], earlier: Sequence[_Fold]
