@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval
 
@@ -22,20 +22,21 @@ class BoostedTrees(Learner):
 
     accepts = INPUT_TYPES
 
-    learning_rate: Share = 0.05
+    learning_rate: Share | None = None
+    """By default 0.05, and up to 0.2 for many classes."""
     num_iterations: Annotated[int, Ge(1)] = 3000
-    early_stopping_rounds: Annotated[int, Ge(0)] = 60
+    early_stopping_rounds: Annotated[int, Ge(0)] = 50
     """With 0, all iterations are kept."""
     num_leaves: Annotated[int, Interval(ge=2, le=16_384)] = 31
     max_depth: Annotated[int, Ge(1)] | None = None
-    min_data_in_leaf: Annotated[int, Ge(1)] = 10
+    min_data_in_leaf: Annotated[int, Ge(1)] = 5
     min_sum_hessian_in_leaf: NonNegative = 0.001
     min_gain_to_split: NonNegative = 0.0
     lambda_l1: NonNegative = 0.0
-    lambda_l2: NonNegative = 0.0
+    lambda_l2: NonNegative = 1.0
     path_smooth: NonNegative = 0.0
-    feature_fraction: Share = 0.7
-    feature_fraction_bynode: Share = 1.0
+    feature_fraction: Share = 1.0
+    feature_fraction_bynode: Share = 0.4
     bagging_fraction: Share = 0.8
     extra_trees: bool = False
     max_bin: Annotated[int, Interval(ge=4, le=65_535)] = 255
@@ -44,8 +45,11 @@ class BoostedTrees(Learner):
     min_data_per_group: Annotated[int, Gt(0)] = 100
     max_cat_to_onehot: Annotated[int, Gt(0)] = 4
     max_cat_threshold: Annotated[int, Gt(0)] = 32
-    target_statistics: bool = True
-    """Whether columns of many codes also give each value's count and mean label."""
+    target_statistics: bool | Literal["auto"] = "auto"
+    """Whether columns of many codes also give each value's count and mean label.
+
+    With auto, the trees are fitted both ways, and the lower validation loss decides.
+    """
     target_pairs: Annotated[int, Ge(0)] = 45
     """The most pairs of such columns that give them too."""
 

@@ -17,6 +17,7 @@ _LOSSES = {
     **dict.fromkeys(("number", "vector"), ("mse", "mae", "huber", "quantile", "poisson")),
     "timeseries": ("mse", "mae", "huber", "quantile"),
 }
+_MIN_RATE = 1e-12  # since LightGBM refuses counts that are all 0
 _MAX_AVERAGED = 4  # columns of labels
 
 
@@ -49,7 +50,7 @@ class Labelling:
             return targets[:, :-1]
         numbers = np.where(targets[..., 1] > 0, targets[..., 0], np.nan)
         if isinstance(self._output, ColumnRegression) and self._output.is_poisson:
-            return np.asarray(np.maximum(self._output.rates(numbers), 0))
+            return np.asarray(np.maximum(self._output.rates(numbers), _MIN_RATE))
         start = self._plain_forecast(inputs)
         return numbers if start is None else numbers - ops.convert_to_numpy(start)
 
