@@ -1,4 +1,4 @@
-# For columns of numbers and categories.
+# For columns of numbers and categories, with the same batches and epochs for any table.
 learning_rate: 0.002
 weight_decay: 0.5
 batch_size: 128

@@ -25,7 +25,7 @@ class Linear(Model):
 
     def default_hparams(self, features: Features) -> str:
         name = hparams_for(features)
-        return "linear" if name in ("default", "tabular") else name
+        return "linear" if name in ("default", "tabular_auto") else name
 
 
 @register("mlp")

@@ -36,4 +36,4 @@ def hparams_for(features: Features) -> str:
     if any(getattr(output, "continues", None) for output in features.outputs.values()):
         return "forecast"
     is_mostly_text = 2 * sum(kind in ("text", "sequence") for kind in types) >= len(types)
-    return "text" if is_mostly_text else "tabular"
+    return "text" if is_mostly_text else "tabular_auto"

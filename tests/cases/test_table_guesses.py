@@ -4,6 +4,7 @@ import json
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pytest
 from table_files import as_csv, as_json_lines, read, refusal
 
@@ -109,6 +110,24 @@ def test_a_doubtful_guess_is_said_with_the_key_that_settles_it(case):
     path, key = saved(**columns), f"problem.{override.partition('=')[0]}="
     assert key in said(path)
     assert key not in said(path, f"problem.{override}")
+
+
+def test_issued_codes_are_told_from_quantities_that_repeat():
+    random = np.random.default_rng(0)
+    issued = np.concatenate([start + random.integers(900, size=40) for start in (4000, 118_000)])
+    columns = {
+        "department": random.choice(issued, 1500),
+        "population": random.choice(random.lognormal(10, 1.5, 80).astype(int), 1500),
+        "cents": random.choice(issued // 10 * 10 + 9, 1500),
+        "week": random.choice(issued + 20_000_000, 1500),
+        "visits": random.poisson(900, 1500),
+        "y": random.normal(size=1500),
+    }
+    rows = [{name: values[row] for name, values in columns.items()} for row in range(1500)]
+    data = table(save_table("t.csv", rows), "y")
+    for rules, categories in [(2, ["department"]), (1, [])]:
+        inputs = prepared(*data, f"problem.data_rules={rules}").features.inputs
+        assert [name for name, f in inputs.items() if f.name == "category"] == categories
 
 
 def test_sure_guesses_make_no_noise():

@@ -61,6 +61,12 @@ def test_a_gradient_that_is_not_finite_leaves_the_weights_for_good():
         np.testing.assert_array_equal(weight, start)
 
 
+def test_cycles_fall_to_zero_four_times_and_each_is_twice_as_long():
+    rates = learning_rates(HParams(schedule="cycles", epochs=15, warmup=0), 100, 0, 1500) / 0.003
+    assert rates[[99, 299, 699, 1499]].max() < 1e-3
+    assert min(cycle.max() for cycle in np.split(rates, [100, 300, 700])) > 0.999
+
+
 @pytest.mark.parametrize(
     ("schedule", "at_60", "at_99"),
     [("constant", 2, 2), ("cosine", 1, 0.00077), ("ramp_decay", 2 * 0.5**4, 2 * 0.5**7.9)],

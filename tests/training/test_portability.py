@@ -22,6 +22,8 @@ ON_A_TABLE = {
     "wide_deep": "problem.target=history problem.inputs=[colour,member] "
     "problem.features.member.type=category",
     "ft_transformer": "problem.inputs=[size,colour] model.depth=1",
+    "tabm": "problem.target=[price,liked,labels] problem.inputs=[size,colour] model.depth=1",
+    "realmlp": "problem.inputs=[size,colour] model.depth=1",
     "transformer": "problem.target=review problem.inputs=[history,day] model.depth=1",
 }
 EACH_ON_JAX = """

@@ -15,6 +15,9 @@ from tpuexp.data.cache import path_or_url
 from tpuexp.runs.earlier import KEY, kept_features
 from tpuexp.runs.folder import Folder
 
+# The default sets that have been replaced, with which a run of version 0.1 must still resume.
+_FIRST_RELEASE_HPARAMS = {"tabular_auto": "tabular"}
+
 
 def open_source(problem: Problem) -> Source:
     """Open the problem's data, with `problem.features` applied to its features."""
@@ -51,7 +54,10 @@ def resolve_auto(composition: Composition, *, trains_here: bool = False) -> Comp
         model = entry_from_config("model", composition.config.get("model"))
     check_model_accepts(model, features)
     if composition.choices["hparams"] == AUTO:
-        composition = composition.with_choice("hparams", model.default_hparams(features))
+        hparams = model.default_hparams(features)
+        if composition.config["problem"].get("data_rules") == 1:
+            hparams = _FIRST_RELEASE_HPARAMS.get(hparams, hparams)
+        composition = composition.with_choice("hparams", hparams)
     _ = composition.experiment, composition.search, composition.out  # reading each validates it
     return composition
 

@@ -20,6 +20,7 @@ from ..parse.dates import is_date
 from ..parse.lists import in_square_brackets
 from ..parse.missing import mask_missing
 from ..parse.numbers import is_number
+from .codes import are_issued_codes
 from .guesses import NEARLY_ALL, Inferred, of_type
 from .lists import ListSample
 from .profile import TableProfile
@@ -228,8 +229,18 @@ class ColumnSample:
                 return of_type("category")  # the number of a shop, or a postcode
             if is_output and self._values is not None and 1 < distinct <= _MAX_INTEGER_CLASSES:
                 return self._integer_classes(distinct)
+            if not is_output and self._options.data_rules >= 2 and self._has_issued_codes():
+                return of_type("category").doubting(
+                    "type",
+                    f"{{name}} is read as a category, since its {distinct:,} whole numbers look"
+                    " like codes. If they are quantities, set {key}=number.",
+                )
             return of_type("number").doubting("type", self._code_doubt(distinct, is_output))
         return of_type("number")
+
+    def _has_issued_codes(self) -> bool:
+        is_plain = not pc.match_substring_regex(self._numeric_cells, "^[0-9]{1,15}$").false_count
+        return is_plain and are_issued_codes(self._numeric_cells.cast(pa.int64()).to_numpy())
 
     def _integer_classes(self, count: int) -> Inferred:
         inferred = of_type("binary" if count == 2 else "category")
