@@ -300,8 +300,8 @@ def test_a_grid_keeps_its_points():
 def test_an_unsupported_value_is_listed_with_the_reason():
     parameters = {"trainer.learning_rate": {"space": "randn"}}
     hyperopt = {"goal": "minimize", "metric": "accuracy", "parameters": parameters}
-    text = imported(MINIMAL | {"trainer": {"batch_size": "auto"}, "hyperopt": hyperopt})
-    assert "trainer.batch_size: 'auto' (hparams.batch_size takes a whole number" in text
+    text = imported(MINIMAL | {"trainer": {"learning_rate": "auto"}, "hyperopt": hyperopt})
+    assert "trainer.learning_rate: 'auto' (hparams.learning_rate takes a number" in text
     assert "tpuexp can only maximize accuracy" in text
     assert "there is no space like randn" in text
     assert yaml.safe_load(text).keys() == {"problem", "model"}
