@@ -15,7 +15,7 @@ from tpuexp.catalog.feature import Features
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.core import atomic, zip_files
 from tpuexp.core.context import timed
-from tpuexp.data.batches import label_batches
+from tpuexp.data.batches import untraced_batches
 from tpuexp.data.shards import Prepared, Split
 from tpuexp.evaluation.scoring import BatchPredictions, BatchScores, compute_metrics, drop_padding
 from tpuexp.runs.result import FORMAT
@@ -53,7 +53,7 @@ def concatenated(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
 def with_labels(split: Split, scored: BatchScores) -> ScoredBatches:
     """Pair the scores of a whole split with its labels, and compute any losses that they lack."""
     start = 0
-    for batch in label_batches(split, _BATCH_SIZE):
+    for batch in untraced_batches(split, _BATCH_SIZE, with_inputs=False):
         rows, start = slice(start, start + len(batch.ids)), start + len(batch.ids)
         scores = {name: values[rows] for name, values in scored.scores.items()}
         if scored.losses:
