@@ -9,7 +9,7 @@ import numpy as np
 from tpuexp.catalog.feature import OutputFeature
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
-from tpuexp.data.batches import EvaluationBatch, label_batches
+from tpuexp.data.batches import EvaluationBatch, untraced_batches
 from tpuexp.data.run_shards import prepared_data, prepared_for_model
 from tpuexp.data.shards import Prepared, Split, values_per_example
 from tpuexp.network.merging import Member
@@ -96,7 +96,7 @@ class Candidate:
 
 
 def all_labels(split: Split) -> EvaluationBatch:
-    return next(label_batches(split, split.examples))
+    return next(untraced_batches(split, split.examples, with_inputs=False))
 
 
 def _same_labels(first: Split, second: Split) -> bool:

@@ -134,7 +134,7 @@ class _FittedPredictor(KerasPredictor):
         super().__init__(model, data.features, hardware, _BATCH_SIZE * hardware.replicas)
         self._validation = data.splits["validation"]
         self._scored = [
-            (batch, BatchScores(**self._score(batch.tensors)))
+            (batch, BatchScores(**self._runner(None)(batch.tensors)))
             for batch in arrays.validation_batches(self._batch_size)
         ]
 

@@ -50,9 +50,10 @@ class _Examples:
         if not is_known.any():  # as for an item of a vector that is always missing
             return replace(self, labels=np.zeros_like(self.labels)).dataset(column, categories)
         known = self if is_known.all() else self[is_known]
+        labels = known.labels[:, column].copy()  # LightGBM warns of a view
         return lightgbm.Dataset(
             known.rows,
-            known.labels[:, column],
+            labels,
             weight=known.weights,
             categorical_feature=categories,
         )
