@@ -31,6 +31,7 @@ class Accuracy(Streaming):
     """The share of examples whose class, or whole set of labels, is right."""
 
     accepts = (*_CLASSES, "set")
+    counts_decisions = True
 
     def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
         if self.output.base_type == "set":
@@ -45,6 +46,7 @@ class Top5Accuracy(Streaming):
     """The share of examples whose class is among the five with the highest scores."""
 
     accepts = _CLASSES
+    counts_decisions = True
 
     def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
         position = targets.argmax(axis=-1)[:, None]
@@ -62,6 +64,7 @@ class _PerClass(Streaming):
     """
 
     accepts: ClassVar[tuple[str, ...]] = (*_CLASSES, "set")
+    counts_decisions = True
 
     def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
         if self.output.base_type == "set":
@@ -208,6 +211,7 @@ class Jaccard(Streaming):
     """The mean overlap of the true and the predicted set: their intersection over their union."""
 
     accepts = ("set",)
+    counts_decisions = True
 
     def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
         true, predicted = _labels(self.output, targets, scores)

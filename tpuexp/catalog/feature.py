@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 from tpuexp.catalog.entry import Entry
 from tpuexp.catalog.lookup import INPUT, OUTPUT, find
 from tpuexp.catalog.loss import Direction as Direction
-from tpuexp.catalog.output_mixins import ExportMixin, ReportingMixin, TrainingMixin
+from tpuexp.catalog.output_mixins import ExportMixin, HeldOutMixin, ReportingMixin, TrainingMixin
 from tpuexp.typing import Array, JsonObject, Tensor
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _SHORTCUTS = {
     "encode_all": ("encode",),
     "step_transform": ("parse", "augment", "mix"),
     "scores_of": ("activate",),
-    "decode_in_graph": ("decode",),
+    "decode_in_graph": ("decode", "predicted_classes"),
     "decode_typed": ("decode",),
     "mismatches": ("store", "store_all"),
     "extend": ("summarize", "fit"),
@@ -296,7 +296,7 @@ class InputFeature(Feature):
 
 
 @dataclass(kw_only=True)
-class OutputFeature(TrainingMixin, ReportingMixin, ExportMixin, Feature):
+class OutputFeature(TrainingMixin, ReportingMixin, HeldOutMixin, ExportMixin, Feature):
     """A type of output. It owns its head, loss, metrics and decoding, so that no model has to.
 
     A subclass defines `stored_as`, `shape`, `store`, `parse`, `head`, `decode`, `metrics`, and
@@ -370,6 +370,10 @@ class Features:
     def generates(self) -> bool:
         """Whether an output is generated step by step."""
         return any(isinstance(output, GeneratedFeature) for output in self.outputs.values())
+
+    def _fitted_on_validation(self) -> list[str]:
+        """Return the outputs that are calibrated, or whose threshold is chosen, after training."""
+        return [n for n, f in self.outputs.items() if f._calibration_method or f._threshold_metric]
 
     def column_of(self, name: str) -> str:
         """Return the name under which the data has a feature's values."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from annotated_types import Ge
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
     from tpuexp.catalog.model import Graph
     from tpuexp.config.hparams import HParams
+
+CalibrationMethod = Literal["platt", "temperature"]
+ThresholdMetric = Literal["f1", "macro_f1", "balanced_accuracy", "accuracy"]
 
 
 @dataclass(kw_only=True)
@@ -179,6 +182,27 @@ class ReportingMixin(ABC):
         plots predictions against the truth.
         """
         return None
+
+
+class HeldOutMixin:
+    """What is fitted to an output's held-out predictions, after its model has been trained."""
+
+    @property
+    def _calibration_method(self) -> CalibrationMethod | None:
+        return None
+
+    @property
+    def _threshold_metric(self) -> ThresholdMetric | None:
+        """The metric by which its threshold is to be chosen, if it is."""
+        return None
+
+    @property
+    def _threshold(self) -> float | None:
+        """The probability above which it predicts a label, if it has such a threshold."""
+        return None
+
+    def _with_threshold(self, threshold: float) -> Self:
+        raise NotImplementedError
 
 
 class ExportMixin:

@@ -112,6 +112,13 @@ class Experiment:
 
     def check_against(self, features: Features) -> None:
         """Check the settings that depend on the prepared data."""
+        if self.problem.train_on_validation and (names := features._fitted_on_validation()):
+            raise ConfigError(
+                f"problem.train_on_validation leaves nothing to calibrate {names[0]} on, "
+                "or to choose its threshold on.",
+                "Give the threshold as a number and leave calibration out, or use problem.folds.",
+                key="problem.train_on_validation",
+            )
         if features.sample_weight:
             for output in features.outputs.values():
                 output._full_scorer(weighted=True)

@@ -23,7 +23,8 @@ from tpuexp.data.prepare import with_extra_inputs
 from tpuexp.data.shards import Prepared
 from tpuexp.ensembles.candidates import Candidate
 from tpuexp.ensembles.selection import Cost, Predictions, greedy_weights
-from tpuexp.evaluation.scoring import BatchScores, compute_metrics, drop_padding, mean_loss
+from tpuexp.evaluation.scoring import BatchScores, drop_padding, mean_loss
+from tpuexp.evaluation.thresholds import validation_metrics
 from tpuexp.network.merging import merged_model
 from tpuexp.runs.folder import OUR_NAMES
 from tpuexp.runs.result import RunResult
@@ -119,7 +120,7 @@ def _choose(candidates: Sequence[Candidate], metric: str) -> list[float]:
         )
         if by_loss:
             return (mean_loss(batch),)
-        metrics = compute_metrics([batch], split)
+        metrics = validation_metrics([batch], split)
         return sign * metrics.get(metric, sign * math.inf), metrics["loss"]
 
     by_metric: Cost = partial(cost, by_loss=False)

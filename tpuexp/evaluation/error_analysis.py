@@ -168,8 +168,8 @@ class ClassAccumulator(Accumulator):
     def update(self, rows: PredictionRows) -> None:
         unseen = len(self._names)
         truth = np.where(rows.targets.any(axis=-1), rows.targets.argmax(axis=-1), unseen)
-        predicted, scores = rows.scores.argmax(axis=-1), rows.scores.astype(np.float64)
-        others = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        predicted, scores = self._feature.predicted_classes(rows.scores), rows.scores.astype(float)
+        others = np.exp(scores - np.take_along_axis(scores, predicted[:, None], axis=-1))
         others[np.arange(len(others)), predicted] = 0
         odds_against = others.sum(axis=-1)  # It still ranks where confidence rounds to 1.
         confidence = 1 / (1 + odds_against)

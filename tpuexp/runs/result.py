@@ -33,6 +33,8 @@ class RunResult:
     """Of an ensemble, the run, model, weight and own value of each member."""
     chosen_on_validation: bool = False
     """Whether it is an ensemble, whose weights were chosen on the split that scores it."""
+    fitted_on_validation: dict[str, JsonObject] = field(default_factory=dict)
+    """By output, the `calibration` and the `threshold` that were fitted to that split's scores."""
     time: dict[str, float] = field(default_factory=dict)
     """Seconds by phase, since the run was last started."""
     parameters: int | None = None

@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Protocol
 
@@ -18,7 +19,8 @@ from tpuexp.core.context import timed
 from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Prepared, Split
-from tpuexp.evaluation.scoring import BatchScores, compute_metrics, drop_padding
+from tpuexp.evaluation.scoring import BatchScores, drop_padding
+from tpuexp.evaluation.thresholds import validation_metrics
 from tpuexp.network.network import NetworkSpec, fitted_model
 from tpuexp.network.saved import load_model
 from tpuexp.runs.result import RunResult
@@ -41,18 +43,14 @@ class RunLearner(Protocol):
 
 
 def validate(predictor: Predictor, data: Prepared, metric: str) -> dict[str, float]:
-    metrics = evaluate(predictor, data, "validation")
+    split = data.splits["validation"]
+    metrics = validation_metrics(starmap(drop_padding, predictor.score(split)), split)
     if metric not in metrics and math.isfinite(metrics["loss"]):
         raise UserError(
             f"{metric} is undefined on the validation split, whose labels are all alike.",
             f"{data.how_to_validate_more}, or choose another problem.metric.",
         )
     return metrics
-
-
-def evaluate(predictor: Predictor, data: Prepared, split: str) -> dict[str, float]:
-    batches = (drop_padding(*scored) for scored in predictor.score(data.splits[split]))
-    return compute_metrics(batches, data.splits[split])
 
 
 class EntryLearner:

@@ -18,7 +18,7 @@ from tpuexp.core.context import current_context, timed
 from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
 from tpuexp.core.events import Event, Notice, emit, listening, notify
 from tpuexp.data.mismatches import training_shares
-from tpuexp.data.shards import Prepared
+from tpuexp.data.shards import Prepared, Split
 from tpuexp.evaluation.error_analysis import analyze_errors
 from tpuexp.evaluation.out_of_fold import write_out_of_fold
 from tpuexp.runs.channel import serving
@@ -32,6 +32,7 @@ from tpuexp.training.engines.tf_engine import spans_processes
 from tpuexp.training.gradient_learner import GradientLearner
 from tpuexp.training.learners import EntryLearner, RunLearner
 from tpuexp.training.loop import Stopped
+from tpuexp.training.post_processing import post_process
 from tpuexp.training.predictors import Predictor
 from tpuexp.training.session import Session
 from tpuexp.training.stored_scores import HeldOut, write_scores
@@ -179,22 +180,27 @@ class _Recorder(Callback):
             self._session, experiment, callbacks, self._configured, checkpoints, shared
         )
 
-    def _complete(self, predictor: Predictor) -> tuple[str, RunResult]:
+    def _complete(self, trained: Predictor) -> tuple[str, RunResult]:
         """End any run: a single model's, one with folds, or an ensemble's."""
         request, hosts = self._request, self._session.hosts
+        predictor, data, fitted = trained, request.prepared, {}
         metrics, latency_ms = dict(self._result("complete").metrics), None
-        if hosts.broadcast(request.is_worth_saving(metrics["validation"][request.metric]))[0]:
-            held_out = HeldOut(predictor, request.prepared, keeps_scores=request.keeps_scores)
+        if final := post_process(trained, data, request.experiment.model, self._session.hardware):
+            predictor, data, metrics["validation"], fitted = final
+        value = metrics["validation"][request.metric]
+        if hosts.broadcast(request.is_worth_saving(value))[0]:
+            held_out = HeldOut(predictor, data, keeps_scores=request.keeps_scores)
             if hosts.is_primary:
                 self._save(predictor, held_out)
-            self._write_error_analysis(held_out)
+            self._write_error_analysis(held_out, data.splits["validation"])
             if "test" in held_out.splits:
                 with timed("evaluating"):
                     metrics["test"] = held_out.metrics("test")
         if request.measures_latency:
             with timed("evaluating"):
-                latency_ms = predictor.latency_ms()
-        result = replace(self._result("complete"), metrics=metrics, latency_ms=latency_ms)
+                latency_ms = trained.latency_ms()
+        result = replace(self._result("complete"), value=value, metrics=metrics)
+        result = replace(result, latency_ms=latency_ms, fitted_on_validation=fitted)
         return self._end("complete", result)
 
     def _save(self, predictor: Predictor, held_out: HeldOut) -> None:
@@ -208,8 +214,7 @@ class _Recorder(Callback):
             predictions = held_out.predictions("validation")
             write_out_of_fold(folder.out_of_fold_file, data, predictor.features, predictions)
 
-    def _write_error_analysis(self, held_out: HeldOut) -> None:
-        split = self._request.prepared.splits["validation"]
+    def _write_error_analysis(self, held_out: HeldOut, split: Split) -> None:
         try:
             with timed("evaluating"):
                 analysis = analyze_errors(held_out.predictions("validation"), split)

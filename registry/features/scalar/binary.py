@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from annotated_types import Interval
 
 from tpuexp import (
     ConfigError,
@@ -16,7 +20,7 @@ from tpuexp import (
     UserError,
     register,
 )
-from tpuexp.typing import JsonObject, Tensor
+from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import layers, tf
 from ..mismatches import unseen_values
@@ -36,6 +40,8 @@ from ..vocabulary import (
 )
 from .category import FEW_VALUES, Categorical, Category, without_default
 from .wide import MANY_COLUMNS, look_up_all
+
+_ThresholdMetric = Literal["f1", "macro_f1", "balanced_accuracy", "accuracy"]
 
 
 @register("binary")
@@ -113,8 +119,12 @@ class Binary(Category):
     metrics = dict.fromkeys(
         ("auc", "accuracy", "f1", "precision", "recall", "macro_f1"), "maximize"
     )
-    fitted_keys = (*Category.fitted_keys, "data_rules")
+    fitted_keys = (*Category.fitted_keys, "data_rules", "chosen_threshold")
+    network_keys = (*Category.network_keys, "threshold", "chosen_threshold")
 
+    threshold: Annotated[float, Interval(gt=0, lt=1)] | _ThresholdMetric = 0.5
+    """The probability above which it predicts the positive class, or a metric to choose it by."""
+    chosen_threshold: float | None = None
     positive: Annotated[str, Names()] | bool | None = None
     """By default, the class whose name says so, or else the rarer one."""
     data_rules: int = 1
@@ -124,7 +134,45 @@ class Binary(Category):
         return replace(self, data_rules=rules)
 
     def to_config(self) -> JsonObject:
-        return without_default(super().to_config(), "data_rules", 1)
+        config = super().to_config()
+        for key, default in {"data_rules": 1, "threshold": 0.5, "chosen_threshold": None}.items():
+            config = without_default(config, key, default)
+        return config
+
+    @property
+    def _calibration_method(self) -> Literal["platt"] | None:
+        return "platt" if self.calibration else None
+
+    @property
+    def _threshold_metric(self) -> _ThresholdMetric | None:
+        return self.threshold if isinstance(self.threshold, str) else None
+
+    @property
+    def _threshold(self) -> float:
+        if isinstance(self.threshold, str):
+            return self.chosen_threshold or 0.5
+        return self.threshold
+
+    def _with_threshold(self, threshold: float) -> Self:
+        return replace(self, chosen_threshold=threshold)
+
+    @property
+    def _log_odds_threshold(self) -> float:
+        return math.log(self._threshold / (1 - self._threshold))
+
+    def predicted_classes(self, scores: Array) -> Array:
+        log_odds = scores[:, 1].astype(np.float64) - scores[:, 0]
+        return np.asarray(log_odds > self._log_odds_threshold, np.int64)
+
+    def decode_in_graph(self, scores: tf.Tensor) -> tf.Tensor:
+        is_positive = scores[:, 1] - scores[:, 0] > self._log_odds_threshold
+        return tf.gather(tf.constant(self.classes), tf.cast(is_positive, tf.int32))
+
+    def explain(self) -> str:
+        return (
+            "A probability for each of `classes`. The prediction is the second class if its "
+            f"probability is above {self._threshold}, and else the first."
+        )
 
     @cached_property
     def positions(self) -> dict[str, int]:

@@ -198,7 +198,10 @@ class Category(Categorical, OutputFeature):
     )
     default_loss = "cross_entropy"
     fitted_keys: ClassVar[tuple[str, ...]] = ("classes", "names", "counts", "is_closed")
+    network_keys: ClassVar[tuple[str, ...]] = ("calibration",)
 
+    calibration: bool = False
+    """Whether to rescale the scores so that the probabilities fit the held-out examples."""
     classes: list[str] | list[int] = field(default_factory=list)
     """The classes as the data and the predictions write them. By default, the training split's."""
     names: list[str] = field(default_factory=list)
@@ -211,6 +214,13 @@ class Category(Categorical, OutputFeature):
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.classes),)
+
+    def to_config(self) -> JsonObject:
+        return without_default(super().to_config(), "calibration", False)
+
+    @property
+    def _calibration_method(self) -> Literal["platt", "temperature"] | None:
+        return "temperature" if self.calibration else None
 
     @cached_property
     def positions(self) -> dict[str, int]:

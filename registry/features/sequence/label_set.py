@@ -142,5 +142,9 @@ class Set(_Set, OutputFeature):
         return {f"probability_{n}": p for n, p in zip(self.vocabulary, columns, strict=True)}
 
     @property
+    def _threshold(self) -> float:
+        return self.threshold
+
+    @property
     def logit_threshold(self) -> float:
         return float(np.log(self.threshold / (1 - self.threshold)))

@@ -29,7 +29,7 @@ class ExportMetadata:
     inputs: dict[str, JsonObject]
     """By feature: its `tensor`, `dtype` and `shape`, and its `preprocessing` unless it is raw."""
     outputs: dict[str, JsonObject]
-    """By feature: its `tensor`, what that `holds`, and its `decoding`."""
+    """By feature: its `tensor`, what that `holds`, its `decoding` and any `threshold`."""
     problem: JsonObject
     features: JsonObject
     plugins: list[dict[str, str]]
@@ -60,6 +60,7 @@ class ExportMetadata:
                     "tensor": tensors[name],
                     "holds": _output_kind(feature, quantize),
                     "decoding": feature.explain(),
+                    **({"threshold": feature._threshold} if feature._threshold else {}),
                 }
                 for name, feature in features.outputs.items()
             },

@@ -181,6 +181,8 @@ _RULES = {
     "encoder.dropout": Rule("dropout", section=_HPARAMS),
     "decoder.beam_width": Rule("beam_size"),
     "decoder.threshold": Rule("threshold"),
+    "decoder.calibration": Rule("calibration"),
+    "preprocessing.normalization": Rule("transform", same={"log1p": "log1p"}),
     "preprocessing.lowercase": Rule("lowercase"),
     "preprocessing.sequence_length": Rule("length"),
     "preprocessing.max_sequence_length": Rule("length"),
