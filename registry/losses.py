@@ -8,7 +8,7 @@ from annotated_types import Gt, Interval
 from tpuexp import Loss, register
 from tpuexp.typing import Tensor
 
-from .features.scalar.number import MIN_RATE, ColumnRegression
+from .features.scalar.regression import MIN_RATE, ColumnRegression
 from .features.sequence.text import TokensOutput
 from .features.sequence.tokens import PADDING
 from .lazy import ops

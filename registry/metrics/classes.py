@@ -35,10 +35,9 @@ class Accuracy(Streaming):
 
     def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
         if self.output.base_type == "set":
-            is_right = np.equal(*_labels(self.output, targets, scores)).all(axis=1)
-        else:
-            is_right = _true_classes(targets) == self.output.predicted_classes(scores)
-        return mean_of(is_right, weights)
+            true, predicted = _labels(self.output, targets, scores)
+            return mean_of((true != predicted).sum(axis=1) == 0, weights)
+        return mean_of(_true_classes(targets) == self.output.predicted_classes(scores), weights)
 
 
 @register("top5_accuracy")

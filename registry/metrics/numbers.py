@@ -10,7 +10,7 @@ from annotated_types import Interval
 from tpuexp import register
 from tpuexp.typing import Array
 
-from ..features.scalar.number import ColumnRegression, Regression
+from ..features.scalar.regression import ColumnRegression, Regression
 from ..features.statistics import merge_moments, ratio
 from .streaming import Streaming, mean_of
 

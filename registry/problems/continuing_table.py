@@ -9,7 +9,7 @@ from tpuexp import Features, InputFeature, OutputFeature
 from tpuexp.typing import JsonObject
 
 from ..features.scalar.binary import Binary
-from ..features.scalar.number import Regression
+from ..features.scalar.regression import Regression
 from ..tables.parse.columns import Conventions
 from ..tables.parse.values import ColumnParser
 from ..tables.schema.profile import TableProfile

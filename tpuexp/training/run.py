@@ -183,7 +183,7 @@ class _Recorder(Callback):
     def _complete(self, trained: Predictor) -> tuple[str, RunResult]:
         """End any run: a single model's, one with folds, or an ensemble's."""
         request, hosts = self._request, self._session.hosts
-        predictor, data, fitted = trained, request.prepared, {}
+        predictor, data, fitted = trained, request.prepared, dict[str, JsonObject]()
         metrics, latency_ms = dict(self._result("complete").metrics), None
         if final := post_process(trained, data, request.experiment.model, self._session.hardware):
             predictor, data, metrics["validation"], fitted = final

@@ -17,7 +17,8 @@ from .. import floats
 from .. import statistics as stats
 from ..mismatches import FAR_DEVIATIONS, number_lists
 from ..statistics import Moments
-from .number import ColumnRegression, soft_clip
+from .number import soft_clip
+from .regression import ColumnRegression
 
 _FAR_SHARE = 0.2  # of a vector's numbers
 

@@ -16,7 +16,8 @@ from ...lazy import layers, ops, pa, pc, tf
 from .. import floats
 from .. import statistics as stats
 from ..mismatches import FAR_DEVIATIONS, number_lists, too_long
-from ..scalar.number import Regression, soft_clip
+from ..scalar.number import soft_clip
+from ..scalar.regression import Regression
 from ..statistics import Lengths, Moments
 from ..vocabulary import merge_counts
 from .encoders import Encoder, SequentialInput

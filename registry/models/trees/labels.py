@@ -7,7 +7,7 @@ import numpy as np
 from tpuexp import ConfigError, Features, OutputFeature
 from tpuexp.typing import Array, JsonObject, Tensor
 
-from ...features.scalar.number import ColumnRegression
+from ...features.scalar.regression import ColumnRegression
 from ...features.sequence.timeseries import Timeseries
 from ...lazy import ops
 
