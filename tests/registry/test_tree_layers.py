@@ -3,12 +3,15 @@
 import lightgbm
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from tpuexp.registry.models.trees.layers import Trees
+from tpuexp.network.building import building_layers
+from tpuexp.registry.models.trees.layers import Lookup, Trees
 from tpuexp.registry.models.trees.nodes import LARGEST, MISSING, FittedTrees, nodes_of
+from tpuexp.registry.models.trees.statistics import Averaging, code_columns, fit_statistics
 
 
 def boosted(rows, labels, categories=(), **settings):
@@ -93,3 +96,50 @@ def test_no_threshold_moves_past_a_training_value():
     booster = boosted(rows, np.arange(30) % 6, num_iterations=1, learning_rate=1)
     found = predicted(layer_of([booster], rows), rows[:6])
     assert found[:, 0] == pytest.approx(range(6), abs=1e-6)
+
+
+def test_a_compiled_walk_gives_the_same_scores_under_mixed_precision():
+    rows = made_rows(np.random.default_rng(0), 300, values=40, missing=0.2)
+    booster = boosted(rows, np.sin(rows[:, 1]), (0, 1), num_iterations=200, min_data_per_group=1)
+    with building_layers(seed=0, precision="bfloat16"):
+        layer = Trees.from_config((fitted := layer_of([booster], rows)).get_config())
+    layer.set_weights(fitted.get_weights())
+    found = tf.function(layer, autograph=False)(np.nan_to_num(rows, nan=MISSING))
+    np.testing.assert_allclose(found[:, 0], booster.predict(rows), atol=1e-5)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.sets(st.integers(-40, 40), min_size=1), min_size=1, max_size=3))
+def test_a_lookup_finds_its_keys_and_no_others(tables):
+    keys = [np.array(list(table)) / 7 for table in tables]
+    layer = Lookup.of([(own, own[:, None] + [100, 200]) for own in keys], tolerance=1e-6)
+    wanted = np.arange(-42, 43)
+    found = predicted(layer, np.tile(wanted[:, None] / 7 * (1 + 3e-7), len(tables)))
+    for column, table in enumerate(tables):
+        expected = (wanted[:, None] / 7 + [100, 200]) * np.isin(wanted, list(table))[:, None]
+        np.testing.assert_allclose(found[:, column], expected, rtol=1e-6)
+
+
+def test_statistics_hold_the_counts_and_means_of_other_rows_only():
+    rows = np.float32([[5, 1], [5, 1], [5, 2], [7, 1]])
+
+    def fitted(labels):
+        averaging = Averaging(np.array(labels)[:, None], np.ones(4), np.arange(4), smoothing=1)
+        return fit_statistics(rows, [0, 1], averaging, most_pairs=1)
+
+    statistics, in_training = fitted([6.0, 12, 2, 10])
+    assert in_training[1].tolist() == [5, 1, 2, 3, 2, 3, 1, 3]
+    assert (fitted([6.0, -99, 2, 10])[1][1] == in_training[1]).all()
+    assert predicted(statistics, [[5, 1], [7, 2], [6, np.nan]])[:, 2:].tolist() == [
+        [3, 5, 3, 7, 2, 6],
+        [1, 5, 1, 1, 0, 0],
+        [0, 0, 0, 0, 0, 0],
+    ]
+
+
+def test_a_number_is_a_code_only_if_neighbouring_values_differ():
+    random = np.random.default_rng(0)
+    rows = random.integers(100, size=(3000, 4)).astype(np.float32)
+    effects = rows[:, 1] / 50 + random.normal(size=100)[rows[:, 2].astype(int)]
+    labels = (effects + random.normal(size=3000))[:, None]
+    assert code_columns(rows, labels, categories=1, numbers=3) == [2, 0]

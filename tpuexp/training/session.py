@@ -49,6 +49,7 @@ class Session:
     def build(self, experiment: Experiment, prepared: Prepared, first_stage: int = 0) -> None:
         """Build the network of every remaining stage, so that a mistake shows before training."""
         if isinstance(experiment.model, Learner):  # which has no network until it is fitted
+            experiment.check_against(prepared.features)
             return
         if self._channel:
             self._channel.send("build", first_stage, prepared.fold)
