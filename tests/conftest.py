@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
@@ -103,9 +104,11 @@ def worker_thread(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def reports_only_where_read(request, monkeypatch):
-    """A report takes 5 MB and a tenth of a second. `tpuexp report` writes one regardless."""
+    """A report takes 5 MB, and up to a second for a table. `tpuexp report` writes one anyway."""
     if not request.node.get_closest_marker("reports"):
         monkeypatch.setattr("tpuexp.report.page.render.write_reports", lambda folder: None)
+        if explaining := sys.modules.get("tpuexp.training.explaining"):  # it loads TensorFlow
+            monkeypatch.setattr(explaining, "has_columns", lambda features: False)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""`tpuexp evaluate` and `predict`, which run a trained model over a data set."""
+"""`tpuexp evaluate`, `predict` and `explain`, which run a trained model over a data set."""
 
 import argparse
 import json
@@ -8,14 +8,16 @@ import sys
 from pathlib import Path
 
 from tpuexp.catalog.problem import SPLITS
-from tpuexp.cli.arguments import Parser, parse_problem_values, split_trainer_arguments
+from tpuexp.cli.arguments import Parser, bounded, parse_problem_values, split_trainer_arguments
 from tpuexp.core.errors import UserError
 from tpuexp.data.inventory import in_use
-from tpuexp.deploy import inference
+from tpuexp.deploy import explaining, inference
 from tpuexp.deploy.inference import PARQUET_SUFFIXES, Member
 from tpuexp.deploy.run_data import members_for
-from tpuexp.report.summaries import display_path, show_metrics
+from tpuexp.report.summaries import display_path, show_explanation, show_metrics
 from tpuexp.report.terminal import open_terminal
+from tpuexp.runs.folder import readable_folder
+from tpuexp.typing import JsonObject
 
 
 def evaluate(parser: Parser, arguments: list[str]) -> None:
@@ -50,6 +52,36 @@ def predict(parser: Parser, arguments: list[str]) -> None:
         terminal.line(f"Wrote {count:,} predictions to {display_path(file)}", "bold")
 
 
+def explain(parser: Parser, arguments: list[str]) -> None:
+    """Measure how much a trained run's score depends on each column, by shuffling it.
+
+    On the validation split, the result also goes into the run's report.
+    """
+    _add_data_arguments(parser, "validation", can_average=False)
+    parser.add_argument(
+        "--examples",
+        type=bounded(int, explaining.MIN_EXAMPLES, 10**6),
+        default=explaining.DEFAULT_EXAMPLES,
+        metavar="N",
+        help="the size of the sample (default: %(default)s)",
+    )
+    parser.add_flag("--json", help="print only JSON on stdout")
+    options = parser.parse(arguments)
+    with open_terminal(sys.stderr if options.json else None) as terminal, in_use():
+        (member,) = _open_members(options, labelled=True)
+        explanation = explaining.explain(member, options.examples)
+        if not options.json:
+            show_explanation(terminal, explanation)
+        location = _positions(options)[1][0]
+        if member.split_name == "validation" and "://" not in location:
+            from tpuexp.report.page.render import add_explanation
+
+            if file := add_explanation(readable_folder(location), member.run, explanation):
+                terminal.line(f"{display_path(file)} shows how the prediction moves with them.")
+    if options.json:
+        print(json.dumps(explanation))
+
+
 def _writable(file: Path) -> Path:
     folder = next(parent for parent in file.parents if parent.exists())
     if file.exists() and not file.is_file():
@@ -64,22 +96,27 @@ def _writable(file: Path) -> Path:
     return file
 
 
-def _add_data_arguments(parser: Parser, default_split: str) -> None:
+def _add_data_arguments(parser: Parser, default_split: str, *, can_average: bool = True) -> None:
     parser.add_run()
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="new examples: a folder, file or database")
     parser.add_overrides("e.g. trainer=cpu, or how to read DATA")
     add("--split", choices=SPLITS, help=f"one of the run's own splits (default: {default_split})")
-    add("--average", type=int, default=1, metavar="N", help="average a sweep's best N models")
-    parser.set_defaults(default_split=default_split)
+    if can_average:
+        add("--average", type=int, metavar="N", help="average a sweep's best N models")
+    parser.set_defaults(default_split=default_split, average=1)
+
+
+def _positions(options: argparse.Namespace) -> tuple[JsonObject, list[str]]:
+    """argparse cannot tell `trainer=cpu` from RUN or DATA, so the positions are assigned again."""
+    given = [word for word in (options.run, options.data, *options.overrides) if word is not None]
+    return split_trainer_arguments(given)
 
 
 def _open_members(
     options: argparse.Namespace, *, labelled: bool, output: Path | None = None
 ) -> list[Member]:
-    # argparse cannot tell `trainer=cpu` from RUN or DATA, so the positions are assigned again.
-    given = [word for word in (options.run, options.data, *options.overrides) if word is not None]
-    trainer, (run, *others) = split_trainer_arguments(given)
+    trainer, (run, *others) = _positions(options)
     has_data = others and not re.match(r"problem\.\w+=", others[0])
     data, split = others.pop(0) if has_data else None, options.split
     if (data or others) and split:

@@ -22,6 +22,7 @@ COMMANDS = {
     "cache": ("data:cache", "[--clear]", "show or clear the cache"),
     "evaluate": ("inference:evaluate", "RUN [DATA] [--json]", "score a trained run"),
     "predict": ("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
+    "explain": ("inference:explain", "RUN [DATA] [--json]", "show which columns a run relies on"),
     "report": ("reports:report", "RUN [RUN ...]", "write report.html, or compare runs"),
     "watch": ("reports:watch", "RUN", "follow a running job"),
     "ensemble": ("ensemble:ensemble", "RUN... -o DIR", "join runs into one model"),

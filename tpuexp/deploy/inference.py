@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from tpuexp.evaluation.scoring import BatchPredictions
-    from tpuexp.training.predictors import Predictor
+    from tpuexp.training.predictors import KerasPredictor
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
@@ -34,6 +34,8 @@ class Member(NamedTuple):
     """The trainer to use instead of the one that suits the run."""
     keeps_precision: bool = False
     """Whether to compute in the run's precision even where float32 suits the hardware better."""
+    split_name: str = ""
+    """Which of the run's own splits it is. New data counts as a test split."""
 
 
 def evaluate(members: Sequence[Member]) -> dict[str, float]:
@@ -112,13 +114,15 @@ def _predict_batches(members: Sequence[Member], label: str) -> Iterator["BatchPr
     notify(f"Device: {hardware.description}")
     batch_size = scoring_batch_size(members[0].split, hardware)
     with Task(label, members[0].split.examples, "examples") as task:
-        loaded = [(_load(member, hardware, batch_size), member.split) for member in members]
+        loaded = [
+            (load_predictor(member, hardware, batch_size), member.split) for member in members
+        ]
         for batch, scores in average_scores(loaded):
             task.advance(len(batch.ids))
             yield drop_padding(batch, scores)
 
 
-def _load(member: Member, hardware: Hardware, batch_size: int) -> "Predictor":
+def load_predictor(member: Member, hardware: Hardware, batch_size: int) -> "KerasPredictor":
     from tpuexp.network.saved import load_model
     from tpuexp.training.predictors import KerasPredictor
 

@@ -70,7 +70,8 @@ def members_for(
     if split == "test":
         shares = runs[0].manifest["data"].get("mismatches", {})
         warn_of_mismatches(prepared[0].samples.get(split, {}), shares)
-    return [Member(run, own, chosen) for run, own in zip(runs, splits, strict=True)]
+    pairs = zip(runs, splits, strict=True)
+    return [Member(run, own, chosen, split_name=split) for run, own in pairs]
 
 
 def _check_output(file: Path, folder: Path, run: RunFolder, data: str | None) -> None:

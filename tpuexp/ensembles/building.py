@@ -68,7 +68,8 @@ def build_ensemble(
         return _Averaging(session, base, members, callbacks)
 
     request = RunRequest(experiment, base.data, metric, RunFolder(out), keeps_scores=True)
-    request = replace(request, create_learner=create_learner, raises=True)
+    seconds = sum(own.seconds for c in candidates if (own := c.run.read_result()))
+    request = replace(request, create_learner=create_learner, members_seconds=seconds, raises=True)
     # The folder may hold an earlier ensemble, which stays whole until this one is.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
         _, result = train(session, replace(request, folder=RunFolder(Path(scratch))))

@@ -16,6 +16,7 @@ from tpuexp.catalog.feature import Feature, Features, OutputFeature, Stored
 from tpuexp.data.cache import path_or_url
 from tpuexp.data.records import framed_records, parse_record
 from tpuexp.data.shards import Split, record_key
+from tpuexp.evaluation.curves import class_curves
 from tpuexp.evaluation.scoring import BatchPredictions
 from tpuexp.typing import Array, JsonObject
 
@@ -31,6 +32,8 @@ _MAX_SAMPLES = 12
 _BINS = 10  # Of confidence, for the calibration plot.
 _MAX_POINTS = 2000
 _MAX_SERIES_ROWS = 400
+_MAX_CLASSES_WITH_CURVES = 8
+_MAX_CURVE_ROWS = 500_000
 
 
 def analyze_errors(batches: Iterable[BatchPredictions], split: Split) -> dict[str, JsonObject]:
@@ -41,6 +44,7 @@ def analyze_errors(batches: Iterable[BatchPredictions], split: Split) -> dict[st
     for batch in batches:
         positions = start + np.arange(len(batch.ids))
         start += len(batch.ids)
+        weights = np.ones(len(batch.ids)) if batch.weights is None else batch.weights
         for name, accumulator in accumulators.items():
             labelled = batch.has_label(name)
             if labelled.any():
@@ -50,6 +54,7 @@ def analyze_errors(batches: Iterable[BatchPredictions], split: Split) -> dict[st
                     targets=batch.targets[name][labelled],
                     scores=batch.scores[name][labelled],
                     losses=batch.losses[name][labelled],
+                    weights=weights[labelled],
                 )
                 accumulator.update(rows)
     analyses = {name: accumulator.result() for name, accumulator in accumulators.items()}
@@ -116,6 +121,7 @@ class PredictionRows:
     targets: Array
     scores: Array
     losses: Array
+    weights: Array
 
     def id(self, row: int) -> str:
         return self.ids[row].replace(Features.id_separator, " ")
@@ -157,10 +163,12 @@ class Accumulator:
 
 
 class ClassAccumulator(Accumulator):
-    """Keeps a confusion matrix, calibration bins and the most confident mistakes."""
+    """Keeps a confusion matrix, calibration bins, curves and the most confident mistakes."""
 
-    def __init__(self, feature: OutputFeature) -> None:
+    def __init__(self, feature: OutputFeature, examples: int) -> None:
         super().__init__(feature)
+        self._curve_stride = math.ceil(examples / _MAX_CURVE_ROWS)
+        self._curve_rows: list[tuple[Array, Array, Array]] = []
         self._names = [name for name, _ in feature.class_counts()]
         self._confusion: Counter[tuple[int, int]] = Counter()
         self._bins = np.zeros((3, _BINS))
@@ -176,6 +184,9 @@ class ClassAccumulator(Accumulator):
         self._confusion.update(zip(truth.tolist(), predicted.tolist(), strict=True))
         bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
         self._bins += [np.bincount(bins, w, _BINS) for w in (None, confidence, truth == predicted)]
+        if len(self._names) <= _MAX_CLASSES_WITH_CURVES:
+            kept = rows.positions % self._curve_stride == 0
+            self._curve_rows.append((truth[kept], scores[kept], rows.weights[kept]))
 
         def example(row: int) -> JsonObject:
             known = {"truth": self._names[truth[row]]} if truth[row] != unseen else {}
@@ -195,8 +206,19 @@ class ClassAccumulator(Accumulator):
                 for n, confidence, right in self._bins.T.tolist()
                 if n
             ],
+            "curves": list(self._curves()),
             "mistakes": self._mistakes,
         }
+
+    def _curves(self) -> Iterator[JsonObject]:
+        """Yield those of each class against the rest. Of two classes, the second is positive."""
+        if not any(len(truth) for truth, *_ in self._curve_rows):
+            return
+        truth, scores, weights = map(np.concatenate, zip(*self._curve_rows, strict=True))
+        for own in [1] if len(self._names) == 2 else range(len(self._names)):
+            log_odds = scores[:, own] - np.logaddexp.reduce(np.delete(scores, own, 1), axis=1)
+            if curves := class_curves(truth == own, log_odds, weights):
+                yield {"class": own, **curves}
 
 
 class NumberAccumulator(Accumulator):
@@ -240,7 +262,7 @@ class NumberAccumulator(Accumulator):
 
 def _accumulator_for(feature: OutputFeature, examples: int) -> Accumulator:
     if feature.class_counts():
-        return ClassAccumulator(feature)
+        return ClassAccumulator(feature, examples)
     is_numeric = type(feature).numbers is not OutputFeature.numbers
     return NumberAccumulator(feature, examples) if is_numeric else Accumulator(feature)
 

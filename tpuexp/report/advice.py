@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import assign
@@ -11,6 +11,7 @@ from tpuexp.core.errors import UserError, some
 from tpuexp.report.formatting import format_number, format_param
 from tpuexp.report.views import ClassScores, RunView, StudyView, class_scores
 from tpuexp.search.space import Choices, Interval
+from tpuexp.typing import JsonObject
 
 _MIN_TRIALS = 6  # fewer say nothing about where in an interval the best values lie
 
@@ -22,18 +23,35 @@ class Advice:
     overrides: tuple[str, ...]
 
 
+class _Curve(NamedTuple):
+    rows: list[JsonObject]
+    best_epoch: int | None
+
+
 def advice_for_run(run: RunView) -> list[Advice]:
-    if run.result.status != "complete":
+    if run.result.status != "complete" or run.result.members:  # an ensemble takes no overrides
         return []
-    rules: list[Callable[[RunView], Advice | None]] = [_duplicates, _starved_input]
-    # A learner has no epochs to judge, and does not use the hparams that these rules suggest.
-    if run.history and not run.result.trained_on_validation:
-        rules += [_overfitting, _underfitting, _still_improving, _rare_classes]
-    return [advice for rule in rules if (advice := rule(run))]
+    found = [_duplicates(run)]
+    if run.history:  # a learner has no epochs to judge, and no use for their hparams
+        found.append(_starved_input(run))
+    if not run.result.trained_on_validation:
+        found += [_in_most_folds(run, r) for r in (_overfitting, _underfitting, _still_improving)]
+        found.append(_rare_classes(run))
+    return list(filter(None, found))
 
 
-def _overfitting(run: RunView) -> Advice | None:
-    rows = run.last_stage
+def _in_most_folds(run: RunView, rule: Callable[[RunView, _Curve], Advice | None]) -> Advice | None:
+    """Judge the last stage of each fold's curve. A run without folds has one."""
+    found = []
+    for history, best_epoch in zip(run.histories, run.best_epochs, strict=True):
+        rows = [row for row in history if row.get("stage") == history[-1].get("stage")]
+        if advice := rule(run, _Curve(rows, best_epoch)):
+            found.append(advice)
+    return found[0] if 2 * len(found) > len(run.histories) else None
+
+
+def _overfitting(run: RunView, curve: _Curve) -> Advice | None:
+    rows = curve.rows
     losses = [row["validation"]["loss"] for row in rows]
     lowest = losses.index(min(losses))
     # The lower of the last two, so that one noisy epoch does not count as a trend.
@@ -56,9 +74,9 @@ def _overfitting(run: RunView) -> Advice | None:
     )
 
 
-def _underfitting(run: RunView) -> Advice | None:
+def _underfitting(run: RunView, curve: _Curve) -> Advice | None:
     """Detect a model that barely beats a constant prediction, even on its training data."""
-    rows = run.last_stage
+    rows = curve.rows
     validation = min((row["validation"] for row in rows), key=lambda scores: scores["loss"])
     if len(run.error_analysis) != 1:
         return None
@@ -92,9 +110,9 @@ def _underfitting(run: RunView) -> Advice | None:
     )
 
 
-def _still_improving(run: RunView) -> Advice | None:
-    rows, hparams = run.last_stage, run.hparams
-    if len(rows) < max(hparams.total_epochs, 2) or run.result.best_epoch != rows[-1]["epoch"]:
+def _still_improving(run: RunView, curve: _Curve) -> Advice | None:
+    rows, hparams = curve.rows, run.hparams
+    if len(rows) < max(hparams.total_epochs, 2) or curve.best_epoch != rows[-1]["epoch"]:
         return None
     span = max(len(rows) // 5, 1)
     before = min(row["validation"]["loss"] for row in rows[:-span])

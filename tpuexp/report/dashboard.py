@@ -11,7 +11,7 @@ from rich.text import Text
 from tpuexp.report import formatting
 from tpuexp.report.formatting import format_number, printable
 from tpuexp.report.monitor import JobMonitor
-from tpuexp.report.summaries import display_path
+from tpuexp.report.summaries import display_path, member_cells
 from tpuexp.report.terminal import STATE_STYLES
 from tpuexp.report.views import RunView, StudyView
 from tpuexp.typing import JsonObject
@@ -32,6 +32,9 @@ def screen(job: JobMonitor, width: int, height: int, *, with_keys: bool) -> Rend
         parts.append(_probe(job, max(room - 3, 1)))
     elif job.studies:
         parts.append(_trials(job.studies, max(room - 2, 1), width))
+    elif job.run and job.run.result.members:
+        header, cells = member_cells(job.run.result)
+        parts.append(_table(header, [(row, "") for row in cells], text=2))
     if with_keys:
         menu = [f"{n} {name}" for n, name in enumerate(job.probe_names[:9], 1)]
         keys = [f"probes: {'  '.join(menu)}"] if menu else []
@@ -52,7 +55,12 @@ def status_lines(job: JobMonitor) -> list[tuple[str, str]]:
         budget = sum(study.budget or 0 for study in job.studies)
         facts.append(f"{ended} of {budget} trials" if budget else f"{ended} trials")
     if job.result.get("value") is not None:
-        facts.append(f"best {job.result['metric']} {format_number(job.result['value'])}")
+        which = "best"
+        if job.run and not (job.studies or job.run.result.best_epoch):
+            which = job.run.validation_name
+        facts.append(f"{which} {job.result['metric']} {format_number(job.result['value'])}")
+    if job.result.get("chosen_on_validation"):
+        facts.append("which its weights were chosen on")
     if job.result.get("trained_on_validation"):
         facts.append("trained on validation")
     lines = [(f"{display_path(job.path)}: {', '.join(facts)}", "bold")]
@@ -60,6 +68,8 @@ def status_lines(job: JobMonitor) -> list[tuple[str, str]]:
     if job.studies and job.run:
         *_, before, kind, name = job.run.folder.path.parts
         parts.append(f"trial {before}, seed {name}" if kind == "seeds" else f"trial {name}")
+    if job.run and job.run.fold_count and not job.run.result.members:
+        parts.append(_folds(job.run))
     if status := job.status:
         if status["stage"]:
             parts.append(f"stage {status['stage']}")
@@ -73,6 +83,16 @@ def status_lines(job: JobMonitor) -> list[tuple[str, str]]:
     return [*lines, (", ".join(parts), "")] if parts else lines
 
 
+def _folds(run: RunView) -> str:
+    """Name the fold whose curves are drawn, and give the scores of those that have ended."""
+    scores = " ".join(format_number(fold["value"]) for fold in run.result.folds)
+    if run.result.status == "complete":
+        last = " (the curves are the last one's)" if run.history else ""
+        return f"{run.fold_count} folds: {scores}{last}"
+    number = min(len(run.result.folds) + 1, run.fold_count)
+    return f"fold {number}/{run.fold_count}" + (f" (so far {scores})" if scores else "")
+
+
 def probe_cells(rows: Sequence[JsonObject]) -> tuple[list[str], list[list[str]]]:
     header = list(dict.fromkeys(key for row in rows for key in row))
     cells = [[row.get(key, "") for key in header] for row in rows]
@@ -81,7 +101,7 @@ def probe_cells(rows: Sequence[JsonObject]) -> tuple[list[str], list[list[str]]]
 
 def _curves(run: RunView, width: int, rows: int) -> Table:
     def values(split: str, name: str) -> list[float]:
-        return [row[split][name] for row in run.history if name in row[split]]
+        return [row[split][name] for row in run.histories[-1] if name in row[split]]
 
     metric = run.result.metric
     losses = {"loss": values("validation", "loss"), "training": values("train", "loss")}

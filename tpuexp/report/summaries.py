@@ -2,17 +2,19 @@
 
 import os
 import shlex
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tpuexp.report.advice import Advice, advice_for_run
 from tpuexp.report.formatting import PHASES, format_duration, format_number
 from tpuexp.report.terminal import Terminal
-from tpuexp.report.views import RunView
+from tpuexp.report.views import RunView, fold_spread, scores_by_column
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.typing import JsonObject
+
+_MAX_COLUMNS = 30
 
 CHOSEN_ON = "the weights were chosen on these examples, so it is a little too good"
 
@@ -32,7 +34,7 @@ def show_metrics(terminal: Terminal, by_split: Mapping[str, Mapping[str, float]]
 
 def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     terminal.line()
-    show_metrics(terminal, result.metrics)
+    show_metrics(terminal, scores_by_column(result))
     terminal.line()
     show_advice(terminal, advice_for_run(RunView(folder)))
     show_time(terminal, "Time", [result])
@@ -51,7 +53,7 @@ def _how_chosen(result: RunResult) -> str:
     if result.members:
         return CHOSEN_ON
     if result.folds:
-        spread = format_number(statistics.stdev(fold["value"] for fold in result.folds))
+        spread = format_number(fold_spread(result, result.metric) or 0.0)
         return f"out of fold; ± {spread} over {len(result.folds)} folds"
     if result.stages:
         last = result.stages[-1]
@@ -62,12 +64,30 @@ def _how_chosen(result: RunResult) -> str:
 
 def show_members(terminal: Terminal, result: RunResult) -> None:
     """Print an ensemble's members, and nothing for any other run."""
+    if result.members:
+        terminal.table(*member_cells(result), text=2)
+
+
+def member_cells(result: RunResult) -> tuple[list[str], list[list[str]]]:
     rows = [
         [own["run"], own["model"], f"{own['weight']:.2f}", format_number(own["value"])]
         for own in result.members
     ]
-    if rows:
-        terminal.table(["member", "model", "weight", result.metric], rows, text=2)
+    return ["member", "model", "weight", result.metric], rows
+
+
+def show_explanation(terminal: Terminal, explanation: JsonObject) -> None:
+    importance, metric = explanation["importance"], explanation["metric"]
+    terminal.paragraph(
+        f"\nOn {explanation['examples']:,} examples, {metric} is "
+        f"{format_number(explanation['value'])}. Shuffling a column makes it worse by this much, "
+        f"as the mean and the standard deviation of {explanation['repeats']} shuffles:"
+    )
+    top = list(importance)[:_MAX_COLUMNS]
+    rows = [[n, format_number(importance[n]), format_number(explanation["std"][n])] for n in top]
+    terminal.table(["column", "importance", "±"], rows)
+    if len(importance) > len(top):
+        terminal.line(f"--json also gives the other {len(importance) - len(top):,} columns.")
 
 
 def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> None:

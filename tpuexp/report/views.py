@@ -1,8 +1,10 @@
 """Read-only views of run and study folders. They need no plugin, data or TensorFlow."""
 
+import statistics
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from tpuexp.config.hparams import HParams
@@ -48,9 +50,55 @@ class RunView:
         """The error analysis of each output. It is empty unless the run saved a model."""
         return dict(self.folder.read("findings.json").get("outputs", {}))
 
+    @cached_property
+    def explanation(self) -> JsonObject:
+        """What the model relies on. It is empty unless that has been measured."""
+        return self.folder.read("explanation.json")
+
     @property
-    def last_stage(self) -> list[JsonObject]:
-        return [row for row in self.history if row.get("stage") == self.history[-1].get("stage")]
+    def fold_count(self) -> int:
+        return int(self.config["problem"].get("folds") or 0)
+
+    @property
+    def validation_name(self) -> str:
+        return "out-of-fold" if self.fold_count else "validation"
+
+    @cached_property
+    def histories(self) -> list[list[JsonObject]]:
+        """Each fold's rows, with its own epochs counted from 1. Without folds there is one list."""
+        folds = groupby(self.history, lambda row: row.get("fold"))
+        return [[row | {"epoch": n} for n, row in enumerate(rows, 1)] for _, rows in folds]
+
+    @property
+    def best_epochs(self) -> list[int | None]:
+        """The best epoch of each of `histories`. A fold that is still training has none."""
+        known = [fold["best_epoch"] for fold in self.result.folds] or [self.result.best_epoch]
+        return [*known, *[None] * len(self.histories)][: len(self.histories)]
+
+    @property
+    def settings(self) -> JsonObject:
+        """Its config to compare, without the hparams if it has ended without an epoch."""
+        config = dict(self.config)
+        if self.result.status == "complete" and not self.history:
+            config["hparams"] = {"class_weights": config["hparams"].get("class_weights", "none")}
+        if self.result.members:
+            config["model"] = {"name": config["model"]["name"]}
+        return config
+
+
+def fold_spread(result: RunResult, metric: str) -> float | None:
+    """Return the standard deviation of a metric over the folds, if there are several."""
+    values = [fold["metrics"][metric] for fold in result.folds if metric in fold["metrics"]]
+    return statistics.stdev(values) if len(values) > 1 else None
+
+
+def scores_by_column(result: RunResult) -> dict[str, dict[str, float]]:
+    """Return each split's scores, and then those of a constant prediction on each."""
+    baselines = result.baseline.items()
+    titled = {
+        f"{split} baseline" if len(baselines) > 1 else "baseline": s for split, s in baselines
+    }
+    return result.metrics | titled
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "
 OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
     *("checkpoints", "trials.csv", "study.db", "best", "trials", "studies", "workers"),
-    *("report.html", "findings.json", "standings.json"),
+    *("report.html", "findings.json", "explanation.json", "standings.json"),
     *("ensemble", "scores.npz", "out_of_fold.csv"),
 )
 

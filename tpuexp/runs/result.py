@@ -20,6 +20,8 @@ class RunResult:
     value: float | None = None
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     """The scores of the best epoch's weights, by split."""
+    baseline: dict[str, dict[str, float]] = field(default_factory=dict, kw_only=True)
+    """The scores of a constant prediction, by split."""
     examples: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     best_epoch: int | None = None

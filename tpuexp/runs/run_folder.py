@@ -91,12 +91,16 @@ class RunFolder(Folder):
         content = json.dumps({"format": FORMAT, "outputs": outputs}, allow_nan=False)
         atomic.write_text(self.path / "findings.json", content)
 
+    def write_explanation(self, explanation: JsonObject) -> None:
+        atomic.write_json(self.path / "explanation.json", {"format": FORMAT, **explanation})
+
     def drop_weights(self) -> None:
         atomic.remove(self.model_file)
         atomic.remove(self.scores_file)
         atomic.remove(self.out_of_fold_file)
         atomic.remove(self.checkpoints)
         atomic.remove(self.path / "findings.json")
+        atomic.remove(self.path / "explanation.json")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, overload
 
 from tpuexp.core.errors import UserError
-from tpuexp.deploy import inference
+from tpuexp.deploy import explaining, inference
 from tpuexp.report.formatting import format_number
-from tpuexp.report.page.render import render_summary
+from tpuexp.report.page.render import add_explanation, render_summary
 from tpuexp.report.views import load_studies
 from tpuexp.runs.channel import is_running
 from tpuexp.runs.folder import Folder
@@ -178,6 +178,27 @@ class _Result:
             labelled=True
         ) as members:
             return inference.evaluate(members)
+
+    def explain(
+        self,
+        data: object = None,
+        *,
+        split: str = "validation",
+        examples: int = explaining.DEFAULT_EXAMPLES,
+        trainer: str | None = None,
+        query: str | None = None,
+    ) -> JsonObject:
+        """Return what `tpuexp explain --json` prints: each column's `importance`, and more.
+
+        `examples` is the size of the sample, and the other arguments are those of `predict`. On
+        the validation split, the result also goes into the report.
+        """
+        request = Request(self.folder, data, split, 1, trainer, query)
+        with request.members(labelled=True) as (member,):
+            explanation = explaining.explain(member, examples)
+            if member.split_name == "validation":
+                add_explanation(self.folder, member.run, explanation)
+        return explanation
 
     def __repr__(self) -> str:
         value = self.value

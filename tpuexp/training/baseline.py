@@ -1,19 +1,23 @@
 """Scores a constant prediction, which is what a model has to beat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from tpuexp.data.batches import untraced_batches
-from tpuexp.data.shards import Split, values_per_example
+from tpuexp.data.shards import Prepared, Split, values_per_example
 from tpuexp.evaluation.scoring import BatchPredictions, compute_metrics, drop_padding
 from tpuexp.training.objective import with_losses
 
 _MAX_BATCH_VALUES = 500_000  # of whole records, since the inputs are read too
 
 
-def baseline_metrics(split: Split) -> dict[str, float]:
+def baselines(data: Prepared, splits: Iterable[str]) -> dict[str, dict[str, float]]:
+    return {name: metrics for name in splits if (metrics := _metrics(data.splits[name]))}
+
+
+def _metrics(split: Split) -> dict[str, float]:
     """Return the metrics of the training split's class shares or mean, for outputs with those."""
     features = split.features
     constants = {name: output.baseline_scores() for name, output in features.outputs.items()}

@@ -2,8 +2,9 @@
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Protocol
@@ -19,7 +20,8 @@ from tpuexp.core.context import timed
 from tpuexp.core.errors import ConfigError, UserError, some
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Prepared, Split
-from tpuexp.evaluation.scoring import BatchScores, drop_padding
+from tpuexp.evaluation.sample import Part
+from tpuexp.evaluation.scoring import drop_padding
 from tpuexp.evaluation.thresholds import validation_metrics
 from tpuexp.network.network import NetworkSpec, fitted_model
 from tpuexp.network.saved import load_model
@@ -132,9 +134,15 @@ class _FittedPredictor(KerasPredictor):
         super().__init__(model, data.features, hardware, _BATCH_SIZE * hardware.replicas)
         self._validation = data.splits["validation"]
         self._scored = [
-            (batch, BatchScores(**self._runner(None)(batch.tensors)))
+            (batch, self._score_batch(None, batch.tensors))
             for batch in arrays.validation_batches(self._batch_size)
         ]
 
     def score(self, split: Split) -> ScoredBatches:
         return iter(self._scored) if split is self._validation else super().score(split)
+
+    def parts(self, split: Split) -> Iterator[Part]:
+        if split is not self._validation:
+            return super().parts(split)
+        batches = [batch for batch, _ in self._scored]
+        return iter([Part(split, batches, partial(self._score_batch, None))])

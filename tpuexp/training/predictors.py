@@ -1,7 +1,8 @@
 """Predictors: fitted features with a Keras model to raw scores, ready to run on the hardware."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.data.batches import EvaluationBatch, EvaluationBatches
 from tpuexp.data.shards import Prepared, Split, values_per_example
+from tpuexp.evaluation.sample import Part
 from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.merging import converted_scores, one_fold
 from tpuexp.network.saved import split_model
@@ -23,7 +25,7 @@ from tpuexp.training.costs import latency_ms
 from tpuexp.training.engines.base import Runner, transforms_in_step
 from tpuexp.training.engines.factory import create_runner
 from tpuexp.training.objective import Objective, mean_scores, with_losses
-from tpuexp.typing import Array
+from tpuexp.typing import Array, Batch
 
 ScoredBatches = Iterator[tuple[EvaluationBatch, BatchScores]]
 
@@ -57,20 +59,23 @@ class KerasPredictor:
         self._runners: dict[int | None, Runner] = {}
 
     def score(self, split: Split) -> ScoredBatches:
+        return _scored(self.parts(split))
+
+    def parts(self, split: Split) -> Iterator[Part]:
         """A split that is made of folds is scored out of fold, by each fold's own models."""
         in_step = transforms_in_step(self._hardware)
         for fold, part in enumerate(split.folds) if split.folds else [(None, split)]:
-            for batch in EvaluationBatches(part, self._batch_size, in_step=in_step):
-                yield batch, BatchScores(**self._runner(fold)(batch.tensors))
+            batches = EvaluationBatches(part, self._batch_size, in_step=in_step)
+            yield Part(part, batches, partial(self._score_batch, fold))
 
-    def _runner(self, fold: int | None) -> Runner:
+    def _score_batch(self, fold: int | None, batch: Batch) -> BatchScores:
         if fold not in self._runners:
             model = self._model if fold is None else one_fold(self._model, self.features, fold)
             objective = Objective(split_model(model, self.features), self.features)
             self._runners[fold] = create_runner(
                 objective.score, self._hardware, objective.variables
             )
-        return self._runners[fold]
+        return BatchScores(**self._runners[fold](batch))
 
     def save(self, path: Path) -> None:
         with atomic.replacing(path) as scratch:
@@ -93,15 +98,21 @@ class TrainedNetwork:
         return self.data.features
 
     def score(self, split: Split) -> ScoredBatches:
+        return _scored(self.parts(split))
+
+    def parts(self, split: Split) -> Iterator[Part]:
         name = next(name for name, own in self.data.splits.items() if own is split)
-        for batch in self.model.loaders.evaluation(name):
-            yield batch, self.model.engine.score(batch.tensors)
+        yield Part(split, self.model.loaders.evaluation(name), self.model.engine.score)
 
     def save(self, path: Path) -> None:
         self.model.network.save(path, self.flips)
 
     def latency_ms(self) -> float:
         return self.model.latency_ms(self.flips)
+
+
+def _scored(parts: Iterable[Part]) -> ScoredBatches:
+    return ((batch, part.score(batch.tensors)) for part in parts for batch in part.batches)
 
 
 def average_scores(members: Sequence[tuple[Predictor, Split]]) -> ScoredBatches:

@@ -2,7 +2,8 @@
 
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from tpuexp.core.context import current_context, timed
 from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
 from tpuexp.core.events import Event, Notice, emit, listening, notify
 from tpuexp.data.mismatches import training_shares
-from tpuexp.data.shards import Prepared, Split
+from tpuexp.data.shards import Prepared
 from tpuexp.evaluation.error_analysis import analyze_errors
 from tpuexp.evaluation.out_of_fold import write_out_of_fold
 from tpuexp.runs.channel import serving
@@ -26,9 +27,11 @@ from tpuexp.runs.history import History, log
 from tpuexp.runs.model_features import record_features
 from tpuexp.runs.result import UNFINISHED, RunResult, Status
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training.baseline import baselines
 from tpuexp.training.callbacks.configured import ConfiguredCallbacks
 from tpuexp.training.cross_validation import CrossValidation
 from tpuexp.training.engines.tf_engine import spans_processes
+from tpuexp.training.explaining import quick_explanation
 from tpuexp.training.gradient_learner import GradientLearner
 from tpuexp.training.learners import EntryLearner, RunLearner
 from tpuexp.training.loop import Stopped
@@ -65,6 +68,10 @@ class RunRequest:
     keeps_scores: bool = False
     """Whether to store the raw scores of the held-out splits, for an ensemble to be chosen on."""
     measures_latency: bool = False
+    explains: bool = True
+    """Whether to spend up to a tenth of the run's time on the importance of its columns."""
+    members_seconds: float = 0.0
+    """How long an ensemble's members trained, which counts as its own time for that."""
     earlier_notices: Sequence[str] = ()
     """Messages from before the run began, for its log."""
     shared_stages: Path | None = None
@@ -94,7 +101,7 @@ class _Recorder(Callback):
 
     def __init__(self, session: Session, request: RunRequest) -> None:
         self._session, self._request, self._folder = session, request, request.folder
-        self._started = time.monotonic()
+        self._started, self._cpu_started = time.monotonic(), time.process_time()
         self._unlogged_notices = list(request.earlier_notices)
         self._history: History | None = None
         config = request.experiment.to_config()
@@ -187,19 +194,26 @@ class _Recorder(Callback):
         metrics, latency_ms = dict(self._result("complete").metrics), None
         if final := post_process(trained, data, request.experiment.model, self._session.hardware):
             predictor, data, metrics["validation"], fitted = final
-        value = metrics["validation"][request.metric]
+        value, baseline = metrics["validation"][request.metric], {}
         if hosts.broadcast(request.is_worth_saving(value))[0]:
             held_out = HeldOut(predictor, data, keeps_scores=request.keeps_scores)
             if hosts.is_primary:
                 self._save(predictor, held_out)
-            self._write_error_analysis(held_out, data.splits["validation"])
+            with self._for_the_report("the model's mistakes"):
+                batches, split = held_out.predictions("validation"), data.splits["validation"]
+                self._folder.write_error_analysis(analyze_errors(batches, split))
+            with self._for_the_report("a baseline"):  # which has no use for a fitted threshold
+                baseline = baselines(request.prepared, held_out.splits)
+            if request.explains and hosts.count == 1:  # hosts would not agree on what time allows
+                with self._for_the_report("the importance of the columns"):
+                    self._write_explanation(predictor, data)
             if "test" in held_out.splits:
                 with timed("evaluating"):
                     metrics["test"] = held_out.metrics("test")
         if request.measures_latency:
             with timed("evaluating"):
                 latency_ms = trained.latency_ms()
-        result = replace(self._result("complete"), value=value, metrics=metrics)
+        result = replace(self._result("complete"), value=value, metrics=metrics, baseline=baseline)
         result = replace(result, latency_ms=latency_ms, fitted_on_validation=fitted)
         return self._end("complete", result)
 
@@ -214,14 +228,22 @@ class _Recorder(Callback):
             predictions = held_out.predictions("validation")
             write_out_of_fold(folder.out_of_fold_file, data, predictor.features, predictions)
 
-    def _write_error_analysis(self, held_out: HeldOut, split: Split) -> None:
+    def _write_explanation(self, predictor: Predictor, data: Prepared) -> None:
+        request, hardware = self._request, self._session.hardware
+        seconds = request.members_seconds + time.process_time() - self._cpu_started
+        if explanation := quick_explanation(
+            predictor, request.experiment, data, request.metric, hardware, seconds
+        ):
+            self._folder.write_explanation(explanation)
+
+    @contextmanager
+    def _for_the_report(self, part: str) -> Iterator[None]:
         try:
             with timed("evaluating"):
-                analysis = analyze_errors(held_out.predictions("validation"), split)
-            self._folder.write_error_analysis(analysis)
+                yield
         except Exception as error:  # a trained model is not given up for the sake of its report
             log(self._folder, traceback.format_exc())
-            notify(f"The report will lack the model's mistakes: {_cause(error)}", warning=True)
+            notify(f"The report will lack {part}: {_cause(error)}", warning=True)
 
     def _fail(self, error: Exception) -> tuple[str, RunResult]:
         if full := disk_full(error):

@@ -81,35 +81,46 @@ def label(text: object, longest: int = 200) -> str:
 
 
 def learning_curves(run: RunView) -> list[Figure]:
-    rows, metric = run.history, run.result.metric
-    epochs = [row["epoch"] for row in rows]
-    figures = []
-    for name in dict.fromkeys([metric, "loss"]):
-        values = [row["validation"].get(name) for row in rows]
-        traces = [line(epochs, values, "validation", BLUE)]
-        if name == "loss":
-            traces.append(line(epochs, [row["train"]["loss"] for row in rows], "training", ORANGE))
-        if (best := run.result.best_epoch) in epochs:
-            ring = {"symbol": "circle-open", "size": 14, "line": {"width": 2}}
-            value = values[epochs.index(best)]
-            traces.append(dots([best], [value], "best epoch", ["best"], **ring))
-        figures.append(figure(traces, _epoch_axis(len(rows)), name, **_stage_marks(rows)))
+    """With folds, each has a colour, and its training loss is dotted."""
+    ring = {"symbol": "circle-open", "size": 14, "line": {"width": 2}}
+    axis, figures = _epoch_axis(max(map(len, run.histories))), []
+    for name in dict.fromkeys([run.result.metric, "loss"]):
+        traces = []
+        for rows, best, colour in zip(run.histories, run.best_epochs, cycle(PALETTE), strict=False):
+            epochs, fold = [row["epoch"] for row in rows], rows[0].get("fold")
+            values = [row["validation"].get(name) for row in rows]
+            group = {"legendgroup": fold, "showlegend": False} if fold else {}
+            own = line(epochs, values, f"fold {fold}" if fold else "validation", colour)
+            traces.append(own | group | {"showlegend": True})
+            if name == "loss":
+                losses = [row["train"]["loss"] for row in rows]
+                dotted = line(epochs, losses, "training", colour, dash="dot", width=1)
+                dotted |= group | {"mode": "lines"}
+                traces.append(dotted if fold else line(epochs, losses, "training", ORANGE))
+            if best in epochs:
+                value = values[epochs.index(best)]
+                mark = dots([best], [value], "best epoch", ["best"], color=colour, **ring)
+                traces.append(mark | group)
+        figures.append(figure(traces, axis, name, **_stage_marks(run.histories[0])))
     return figures
 
 
 def overlaid_curves(runs: Mapping[str, RunView]) -> list[Figure]:
+    """A run with folds has a line for each, in its one colour."""
     metrics = dict.fromkeys(run.result.metric for run in runs.values() if run.history)
     curves = dict.fromkeys([*(("validation", m) for m in (*metrics, "loss")), ("train", "loss")])
-    axis = _epoch_axis(max(len(run.history) for run in runs.values()))
-    figures = []
+    lengths = (len(history) for run in runs.values() for history in run.histories)
+    axis, figures = _epoch_axis(max(lengths, default=0)), []
     for split, metric in curves:
         traces = []
         for (name, run), colour in zip(runs.items(), cycle(PALETTE), strict=False):
             if split == "validation" and run.trained_on_validation:
                 continue
-            rows = [row for row in run.history if metric in row[split]]
-            values = [row[split][metric] for row in rows]
-            traces.append(line([row["epoch"] for row in rows], values, name, colour))
+            for number, history in enumerate(run.histories):
+                rows = [row for row in history if metric in row[split]]
+                values = [row[split][metric] for row in rows]
+                trace = line([row["epoch"] for row in rows], values, name, colour)
+                traces.append(trace | {"legendgroup": label(name), "showlegend": not number})
         if traces:
             figures.append(figure(traces, axis, f"{split} {metric}", showlegend=True))
     return figures

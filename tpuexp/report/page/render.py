@@ -12,13 +12,16 @@ from markupsafe import Markup
 from tpuexp.config.keys import flatten
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
+from tpuexp.core.events import notify
 from tpuexp.report import formatting, views
 from tpuexp.report.advice import Advice, advice_for_run, advice_for_study
-from tpuexp.report.page import figures
+from tpuexp.report.page import figures, model_figures
 from tpuexp.report.views import RunView, load_studies
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.remote.staging import with_urls
+from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder, best_run
+from tpuexp.typing import JsonObject
 
 _GENERATOR_TAG = b'<meta name="generator" content="tpuexp">'
 
@@ -32,6 +35,17 @@ def write_reports(path: Path) -> None:
     for folder in folders:
         if folder.has_config:
             atomic.write_text(folder.report_file, render_page([folder.path]))
+
+
+def add_explanation(path: Path, run: RunFolder, explanation: JsonObject) -> Path | None:
+    """Store it in the run that `path` stands for, and return the report that now shows it."""
+    try:
+        run.write_explanation(explanation)
+        write_reports(path)
+    except OSError as error:  # the caller still has its answer
+        notify(f"The report in {path} stays as it was: {error.strerror}.", warning=True)
+        return None
+    return Folder(path).report_file
 
 
 def render_page(paths: Sequence[Path]) -> str:
@@ -82,13 +96,18 @@ def _comparison(paths: Sequence[Path]) -> str:
         is_local = with_urls(str(path)) == str(path)
         name = str(path.relative_to(root) if is_local else path)
         runs[name] = RunView(best_run(SweepFolder(path)).path if kind_of(path) == "sweep" else path)
-    configs = [flatten(run.config) for run in runs.values()]
+    configs = [flatten(run.settings) for run in runs.values()]
     digests = {run.data["digest"] for run in runs.values()}
     values = {
         key: [formatting.format_exact(config[key]) if key in config else "" for config in configs]
         for key in sorted({key for config in configs for key in config})
     }
-    differences = {key: row for key, row in values.items() if len(set(row)) > 1}
+    # It is no difference that one run has no use for hparams on which the others agree.
+    differences = {
+        key: row
+        for key, row in values.items()
+        if len(set(row) - ({""} if key.startswith("hparams.") else set())) > 1
+    }
     context = {
         "runs": runs,
         "ranked": {name: run for name, run in runs.items() if not run.trained_on_validation},
@@ -129,7 +148,7 @@ def _templates() -> jinja2.Environment:
         "flat": flatten,
         "command": lambda words: shlex.join(map(with_urls, words)),
     }
-    templates.globals.update(figures=figures, views=views)
+    templates.globals.update(figures=figures, model_figures=model_figures, views=views)
     templates.globals.update(advice_for_run=advice_for_run, advice_for_study=advice_for_study)
     templates.globals["plotly_js"] = Markup(get_plotlyjs())
     return templates

@@ -74,6 +74,7 @@ class JobRunner:
             callbacks=[TrialPruning(should_prune, last_stage, self._session.hosts)],
             is_worth_saving=is_worth_saving,
             measures_latency=job.measures_latency,
+            explains=job.shared_stages is None,  # a single run, and not a trial
             shared_stages=job.shared_stages,
             params=job.params,
             earlier_notices=job.earlier_notices,
