@@ -3,7 +3,6 @@
 A head and a loss know nothing of members: each member of each example is one row to them.
 """
 
-import numpy as np
 from keras import ops
 
 from tpuexp.catalog.feature import OutputFeature
@@ -26,8 +25,6 @@ def for_each_member(values: Tensor, members: int) -> Tensor:
 
 
 def mean_of_members(feature: OutputFeature, rows: Tensor, members: int) -> Tensor:
-    """Return each example's raw scores. Classes get those of the members' mean probabilities."""
-    scores = by_member(rows, members)
-    if not feature.class_counts():
-        return ops.mean(scores, axis=1)
-    return ops.log(ops.mean(ops.softmax(scores), axis=1) + float(np.finfo(np.float32).tiny))
+    """Return each example's raw scores, averaged over its members as in any ensemble."""
+    terms = by_member(feature.before_averaging(rows), members)
+    return feature.after_averaging(ops.mean(terms, axis=1))

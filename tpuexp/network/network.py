@@ -338,7 +338,7 @@ def _heads(representation: Tensor, graph: _Graph) -> dict[str, Tensor]:
     """Return each output's raw scores, with a row for each member if the model has members."""
     outputs = graph.features.outputs
     if len(representation.shape) == 3:
-        if any(isinstance(output, GeneratedFeature) for output in outputs.values()):
+        if graph.features.generates:
             raise ConfigError(
                 "A model that averages members cannot generate text or sequences.", key="model"
             )
