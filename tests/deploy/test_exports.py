@@ -134,15 +134,17 @@ def heavy_tailed_rows(count):
     ):
         signal = np.sin(np.log(amount)) + np.tanh(ratio) + shop % 2 + random.normal(0, 0.2)
         inputs = {"amount": amount if shop % 9 else "", "ratio": ratio, "shop": f"s{shop}"}
+        inputs["town"] = f"t{shop % 7}"
         yield inputs | {"fraud": "yes" if signal > 1.5 else "no", "cost": np.exp(signal)}
 
 
 @extras
-def test_int8_keeps_the_scores_of_a_table_with_heavy_tails():
+@pytest.mark.parametrize("model", [["model=mlp"], ["model=realmlp", "problem.folds=2"]])
+def test_int8_keeps_the_scores_of_a_table_with_heavy_tails(model):
     from ai_edge_litert.interpreter import Interpreter
 
     data = table(save_table("t.csv", list(heavy_tailed_rows(1500))), "[fraud,cost]")
-    tpuexp(*data, "model=mlp", "hparams.epochs=8", "out=run").succeeded()
+    tpuexp(*data, *model, "hparams.epochs=12", "out=run").succeeded()
     printed = export("run", "litert", "--quantize", "int8").succeeded().out
     before, after = json.loads(Path("exported.json").read_text())["validation"].values()
     assert before["fraud/auc"] > 0.9

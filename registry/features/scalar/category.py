@@ -155,7 +155,8 @@ class CategoryInput(Categorical, InputFeature):
     def convert_all(cls, values: Sequence[tuple[Self, Self, Tensor]]) -> list[Tensor]:
         tables = [own._ids_of(union) for own, union, _ in values]
         starts = np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
-        places = ops.stack([value for *_, value in values], axis=1) + starts
+        # Keras would add a vector as a bias, which LiteRT cannot do with whole numbers.
+        places = ops.subtract(ops.stack([value for *_, value in values], axis=1), -starts)
         converted = ops.take(np.concatenate(tables, dtype=np.int32), places, axis=0)
         return list(ops.unstack(converted, len(values), axis=1))
 
