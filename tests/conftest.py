@@ -111,6 +111,13 @@ def reports_only_where_read(request, monkeypatch):
             monkeypatch.setattr(explaining, "has_columns", lambda features: False)
 
 
+@pytest.fixture(autouse=True)
+def ensembles_only_where_read(request, monkeypatch):
+    """Making one takes a second or more. A sweep in another process makes one regardless."""
+    if not request.node.get_closest_marker("ensembles"):
+        monkeypatch.setattr("tpuexp.search.plan.StudyPlan.ensemble_size", 0)
+
+
 @pytest.fixture(scope="session")
 def shared_quick_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick") / "run"

@@ -97,6 +97,7 @@ class _Job:
             self.terminal.line(_NOT_THE_CHIEF)
             return 0
         from tpuexp.report import sweep_summary
+        from tpuexp.search.ensembling import ensemble_of
         from tpuexp.search.leaderboard import by_problem, rank_trials
 
         for studies in by_problem(result.studies):
@@ -105,6 +106,8 @@ class _Job:
                 self._show_how_to_repeat(*ranked[0])
                 if not result.interruption:
                     self._show_how_to_train_on(ranked[0][0], result.folder.path)
+                ensemble = ensemble_of(result.studies, studies[0], result.folder)
+                sweep_summary.show_ensemble(self.terminal, ensemble)
         folder = result.folder.path
         if result.studies:
             sweep_summary.show_totals(self.terminal, result)
@@ -123,6 +126,8 @@ class _Job:
         overrides, plan, values = self.overrides, study.plan, dict(trial.params)
         if plan.search.metric:
             values["problem.metric"] = study.goals.epoch_goal[0]
+        if plan.portfolio:
+            values["problem.folds"] = plan.experiment.problem.folds
         if "seed" in overrides.sweeps or plan.seeds[0] != plan.experiment.seed:
             values["seed"] = plan.seeds[0]
         arguments = {

@@ -66,13 +66,14 @@ class Composition:
     def hydra_arguments(self) -> list[str]:
         return _arguments(self.overrides, self.choices)
 
-    def announce(self) -> None:
+    def announce(self, *, with_model: bool = True) -> None:
         """Tell the user which experiment this is."""
         experiment = self.experiment
         chosen = " (chosen for these inputs)" if self.is_model_chosen else ""
+        model = f"model={experiment.model.name}{chosen} hparams={self.choices['hparams']} "
         notify(
-            f"Experiment: problem={experiment.problem.name} model={experiment.model.name}{chosen} "
-            f"hparams={self.choices['hparams']} trainer={experiment.trainer.name}"
+            f"Experiment: problem={experiment.problem.name} {model if with_model else ''}"
+            f"trainer={experiment.trainer.name}"
         )
         if "hparams" in self.overrides.choices and self.choices["experiment"]:
             in_file = self.keys_in_files("experiment/").keys() - self.overrides.typed.keys()

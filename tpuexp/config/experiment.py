@@ -232,17 +232,17 @@ def entry_from_config(kind: str, section: object) -> Any:
         raise
 
 
-def check_model_accepts(model: Model, features: Features) -> None:
-    def accepts(candidate: Model | type[Model]) -> bool:
-        needed, allowed = candidate.needs, candidate.accepts
-        has_needed = needed is None or any(feature.is_one_of(needed) for feature in inputs)
-        return has_needed and (allowed is None or all(f.is_one_of(allowed) for f in inputs))
+def model_accepts(model: Model | type[Model], features: Features) -> bool:
+    inputs, needed, allowed = features.inputs.values(), model.needs, model.accepts
+    has_needed = needed is None or any(feature.is_one_of(needed) for feature in inputs)
+    return has_needed and (allowed is None or all(f.is_one_of(allowed) for f in inputs))
 
-    inputs = features.inputs.values()
-    types = {feature.name for feature in inputs}
-    if not accepts(model):
+
+def check_model_accepts(model: Model, features: Features) -> None:
+    types = {feature.name for feature in features.inputs.values()}
+    if not model_accepts(model, features):
         models = (entry for entry in entries("model").values() if issubclass(entry, Model))
-        able = sorted(candidate.name for candidate in models if accepts(candidate))
+        able = sorted(other.name for other in models if model_accepts(other, features))
         raise ConfigError(
             f"Model {model.name} does not take this problem's inputs ({', '.join(sorted(types))}).",
             f"These do: {', '.join(able)}.",

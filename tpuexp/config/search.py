@@ -36,6 +36,8 @@ class Search:
     trial_timeout: Seconds | None = None
     max_failures: Count = 5
     keep: Count = 3
+    ensemble: Annotated[int, Ge(0)] | None = None  # among how many trials; by default, `keep`
     storage: Annotated[str, Location()] | None = None
 
     space: JsonObject = field(default_factory=dict)
+    portfolio: list[str] = field(default_factory=list)  # recipes to try, in place of a space

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpuexp.core.context import current_context
@@ -61,6 +61,7 @@ class TrialEnded:
     seconds: float
     reason: str
     is_best: bool
+    deviations: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ def format_number(value: float) -> str:
     return f"{value:.4f}" if not value or 1e-3 <= abs(value) < 1e3 else f"{value:.3g}"
 
 
+def with_spread(mean: float, deviation: float | None) -> str:
+    return format_number(mean) + ("" if deviation is None else f" ± {format_number(deviation)}")
+
+
 def format_exact(value: object) -> str:
     """Format a config value exactly."""
     return value if isinstance(value, str) else format_value(value)

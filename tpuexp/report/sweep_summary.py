@@ -4,13 +4,28 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from tpuexp.core.errors import some
 from tpuexp.report.advice import advice_for_study
-from tpuexp.report.formatting import format_duration, format_number, format_params, short_keys
-from tpuexp.report.summaries import display_path, show_advice, show_saved, show_time
+from tpuexp.report.formatting import (
+    format_duration,
+    format_number,
+    format_params,
+    short_keys,
+    with_spread,
+)
+from tpuexp.report.summaries import (
+    CHOSEN_ON,
+    display_path,
+    show_advice,
+    show_members,
+    show_saved,
+    show_time,
+)
 from tpuexp.report.terminal import Terminal
 from tpuexp.report.views import StudyView
 from tpuexp.runs.result import TrialRecord
-from tpuexp.search.leaderboard import Leaderboard, by_problem, count_states, rank_trials
+from tpuexp.runs.run_folder import RunFolder
+from tpuexp.search.leaderboard import Leaderboard, by_problem, count_states, near_best, rank_trials
 from tpuexp.search.sweep import SweepResult
 
 _TOP_TRIALS = 5
@@ -31,10 +46,12 @@ def show_leaderboard(
         shown = list(ranked[:_TOP_TRIALS])
         shown += [(s, trial) for s, trial in ranked[_TOP_TRIALS:] if trial is s.ranked[0]]
     keys = short_keys(key for study in studies for key in study.plan.space.keys)
+    if studies[0].plan.portfolio:  # the other keys differ from model to model
+        keys = {"model": "model"}
     names = ["study"] if len(studies) > 1 else []
 
     def row(study: Leaderboard, trial: TrialRecord) -> list[str]:
-        scores = [_with_spread(trial.measures[m], trial.deviations.get(m)) for m in metrics]
+        scores = [with_spread(trial.measures[m], trial.deviations.get(m)) for m in metrics]
         params = format_params(trial.params, keys).values()
         name = [study.plan.name] if names else []
         return [*name, str(trial.number), *scores, *params]
@@ -42,17 +59,47 @@ def show_leaderboard(
     terminal.line(f"\n{title} for {studies[0].plan.composition.choices['problem']}", "bold")
     header = [*names, "trial", *metrics, *keys.values()]
     terminal.table(header, [row(*pair) for pair in shown], text=len(names))
+    if ranked[0][1].folds:
+        _show_noise(terminal, ranked, has_names=bool(names))
     for study in studies:
         for spread in study.rerun_scores():
             name = f"{study.plan.name} trial".strip().capitalize()
             seeds = f"{len(spread.values)} of {spread.seeds} seeds"
-            value = _with_spread(spread.mean, spread.deviation)
+            value = with_spread(spread.mean, spread.deviation)
             terminal.line(f"{name} {spread.trial} on {seeds}: {goals.first} {value}")
     study, best = ranked[0]
     run, metric = study.folder.trial(best.number).read_result(), study.goals.epoch_goal[0]
     if run and metric in run.metrics.get("test", {}):
         value = format_number(run.metrics["test"][metric])
         terminal.line(f"On the test split (held out), the best trial has {metric} {value}.")
+
+
+def _show_noise(
+    terminal: Terminal, ranked: Sequence[tuple[Leaderboard, TrialRecord]], *, has_names: bool
+) -> None:
+    near = set(map(id, near_best([trial for _, trial in ranked])))
+    labels = [
+        f"{study.plan.name} {trial.number}" if has_names else str(trial.number)
+        for study, trial in ranked
+        if id(trial) in near
+    ]
+    if labels:
+        terminal.line(f"The folds cannot tell these trials from the best: {some(labels, 12)}.")
+    elif len(ranked) > 1:
+        terminal.line("The folds show the best trial to be better than each of the others.")
+
+
+def show_ensemble(terminal: Terminal, ensemble: RunFolder) -> None:
+    if not (result := ensemble.read_result()):
+        return
+    assert result.value is not None
+    terminal.line(f"\nEnsemble, in {display_path(ensemble.path)}", "bold")
+    show_members(terminal, result)
+    terminal.line(f"Validation {result.metric} {format_number(result.value)} ({CHOSEN_ON}).")
+    if (value := result.metrics.get("test", {}).get(result.metric)) is not None:
+        terminal.line(
+            f"On the test split (held out), it has {result.metric} {format_number(value)}."
+        )
 
 
 def failure_lines(studies: Sequence[Leaderboard], folder: Path) -> list[str]:
@@ -73,10 +120,6 @@ def failure_lines(studies: Sequence[Leaderboard], folder: Path) -> list[str]:
         *(f"  {count} × {cause}" for cause, count in causes.most_common(4)),
         *(hint for state, hint in hints.items() if states[state]),
     ]
-
-
-def _with_spread(mean: float, deviation: float | None) -> str:
-    return format_number(mean) + ("" if deviation is None else f" ± {format_number(deviation)}")
 
 
 def show_totals(terminal: Terminal, result: SweepResult) -> None:

@@ -12,7 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from tpuexp.core.events import EpochEnded, Event, FoldEnded, Notice, Progress, TrialEnded, listening
-from tpuexp.report.formatting import format_duration, format_number, format_params, printable
+from tpuexp.report.formatting import (
+    format_duration,
+    format_number,
+    format_params,
+    printable,
+    with_spread,
+)
 from tpuexp.report.progress import ProgressBars, ProgressLines
 
 _MAX_ERROR_LINES = 10
@@ -92,7 +98,8 @@ class Terminal:
         )
 
     def _trial(self, ended: TrialEnded) -> None:
-        scores = "  ".join(f"{name} {format_number(value)}" for name, value in ended.values.items())
+        values = ended.values.items()
+        scores = "  ".join(f"{n} {with_spread(v, ended.deviations.get(n))}" for n, v in values)
         params = " ".join(f"{key}={value}" for key, value in format_params(ended.params).items())
         reason = f"({ended.reason})" if ended.reason and ended.state != "pruned" else ""
         state = f"{'new best' if ended.is_best else ended.state:<8}"

@@ -63,8 +63,10 @@ class TrialRecord:
     measures: dict[str, float] = field(default_factory=dict)
     """Validation metrics and costs; with several seeds, their means."""
     deviations: dict[str, float] = field(default_factory=dict)
-    """The standard deviations over the seeds, if there are several."""
+    """The standard deviations over the seeds if there are several, or else over any folds."""
     seconds: float = 0.0
     reason: str = ""
     ended: float = 0.0
     """How many seconds the sweep had run when this trial ended."""
+    folds: list[float] = field(default_factory=list)
+    """With `problem.folds`, the first goal's value in each fold."""

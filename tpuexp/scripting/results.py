@@ -239,6 +239,14 @@ class Sweep(_Result):
         return Run(best_run(SweepFolder(self.folder)).path)
 
     @property
+    def ensemble(self) -> Run:
+        """The run of the ensemble of its best trials."""
+        folder = SweepFolder(self.folder).ensemble
+        if not folder.is_started:
+            raise UserError(f"{self.folder} has no ensemble. A sweep makes one as it ends.")
+        return Run(folder.path)
+
+    @property
     def params(self) -> JsonObject:
         """The best trial's value for each searched key."""
         return dict(self._result.get("params", {}))

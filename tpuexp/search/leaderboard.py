@@ -18,6 +18,7 @@ from tpuexp.typing import JsonObject
 
 STATES = ("complete", "pruned", "diverged", "infeasible", "failed", "interrupted")
 _SEED_LIMIT = 2**31
+_SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,31 @@ class Leaderboard:
     def front(self) -> list[TrialRecord]:
         return self.goals.pareto_front(self.trials)
 
+    @property
+    def searched_keys(self) -> list[str]:
+        """The keys in which its trials differ. In a portfolio, each trial has only some."""
+        given = (
+            (key for trial in self.trials for key in trial.params) if self.plan.portfolio else ()
+        )
+        return list(dict.fromkeys([*self.plan.space.keys, *given]))
+
     def ended_event(self, trial: TrialRecord) -> TrialEnded:
         values = {m: trial.measures[m] for m in self.goals.directions if m in trial.measures}
         is_best = trial in self.ranked[:1]
         return TrialEnded(
-            trial.number, trial.state, values, trial.params, trial.seconds, trial.reason, is_best
+            trial.number,
+            trial.state,
+            values,
+            trial.params,
+            trial.seconds,
+            trial.reason,
+            is_best,
+            trial.deviations,
         )
 
     def value_to_keep(self) -> float | None:
-        """Return the score that a trial must reach to be among the `search.keep` best."""
-        keep = self.plan.search.keep
+        """Return the score that a trial must reach to be among those whose model is kept."""
+        keep = self.plan.models_kept
         if not self.goals.has_learning_curve or len(self.ranked) < keep:
             return None
         return self.ranked[keep - 1].measures[self.goals.first]
@@ -98,14 +114,14 @@ class Leaderboard:
     def publish(self) -> None:
         """Write the files, and delete the weights of poor trials. Call it with the study locked."""
         self.refresh()
-        result = summarize([self]) | self._extra_fields()
+        result = summarize([self]) | self._extra_fields() | _ensemble_fields(self.folder)
         if self.ranked:
             self.folder.set_best(self.folder.trial(self.ranked[0].number))
         self.folder.write_leaderboard(self._to_json())
         self.folder.write_trials(*trials_table([self]))
         self.folder.write_result(result)
         self.after_publishing()
-        kept = {trial.number for trial in (*self.ranked[: self.plan.search.keep], *self.front)}
+        kept = {trial.number for trial in (*self.ranked[: self.plan.models_kept], *self.front)}
         for trial in self.ended:
             if trial.number not in kept:
                 self.folder.trial(trial.number).drop_weights()
@@ -116,6 +132,7 @@ class Leaderboard:
             "budget": self.plan.trials,
             "space": {p.key: vars(p.domain) for p in self.plan.space.parameters},
             "ranked": [trial.number for trial in self.ranked],
+            "near_best": [trial.number for trial in near_best(self.ranked)],
             "front": [trial.number for trial in self.front],
             "trials": list(map(vars, self.trials)),
         }
@@ -134,6 +151,28 @@ class Leaderboard:
                 for s in rerun_scores
             ]
         return fields
+
+
+def _ensemble_fields(folder: SweepFolder) -> JsonObject:
+    result = folder.ensemble.read("result.json")
+    keys = ("metric", "value", "metrics", "members", "chosen_on_validation")
+    return {"ensemble": {key: result[key] for key in keys}} if result else {}
+
+
+def near_best(ranked: Sequence[TrialRecord]) -> list[TrialRecord]:
+    """Return the later trials that the folds cannot tell from the first, by a paired t-test."""
+    if not (ranked and ranked[0].folds):
+        return []
+    from scipy.special import stdtrit
+
+    best, count = ranked[0].folds, len(ranked[0].folds)
+    limit = stdtrit(count - 1, 1 - _SIGNIFICANCE / 2) / count**0.5
+
+    def is_near(trial: TrialRecord) -> bool:
+        gaps = [own - other for own, other in zip(trial.folds, best, strict=True)]
+        return bool(abs(statistics.fmean(gaps)) <= limit * statistics.stdev(gaps))
+
+    return list(filter(is_near, ranked[1:]))
 
 
 def by_problem(studies: Sequence[Leaderboard]) -> list[list[Leaderboard]]:
@@ -177,7 +216,7 @@ def summarize(studies: Sequence[Leaderboard]) -> JsonObject:
         fields["best_runs"] = [
             f"studies/{s.plan.name}/trials/{t.number}" if len(studies) > 1 else f"trials/{t.number}"
             for s, t in ranked
-            if t in s.ranked[: s.plan.search.keep]
+            if t in s.ranked[: s.plan.models_kept]
         ]
         if len(studies) > 1:
             fields["best_study"] = study.plan.name
@@ -194,8 +233,8 @@ def trials_table(studies: Sequence[Leaderboard]) -> tuple[list[str], list[JsonOb
     for study in studies:
         first, *others = study.goals.directions
         measured = [*others, *study.goals.constraints]
-        columns |= dict.fromkeys([*study.plan.space.keys, *measured])
-        if len(study.plan.seeds) > 1:
+        columns |= dict.fromkeys([*study.searched_keys, *measured])
+        if len(study.plan.seeds) > 1 or study.plan.experiment.problem.folds:
             columns["std"] = None
         if len(studies) > 1:
             columns["study"] = None
@@ -257,4 +296,4 @@ class Overview:
                 folder.drop_best()
             folder.write_trials(*trials_table(studies))
             listed = {study.plan.name: summarize([study]) for study in studies}
-            folder.write_result(overview | {"studies": listed})
+            folder.write_result(overview | {"studies": listed} | _ensemble_fields(folder))

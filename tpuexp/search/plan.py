@@ -7,25 +7,36 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydra.core.config_loader import ConfigLoader
 
 from tpuexp.catalog.problem import Problem
 from tpuexp.config.composition import Composition, compose
 from tpuexp.config.experiment import Experiment
-from tpuexp.config.features import feature_keys
 from tpuexp.config.hparams import HParams
 from tpuexp.config.hydra_app import AUTO
-from tpuexp.config.keys import assign, flatten, leaf_hints
+from tpuexp.config.keys import assign, leaf_hints
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.config.search import Search
 from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some, split_password
-from tpuexp.data.sources import declared_features, problem_to_open, resolve_auto
+from tpuexp.data.sources import resolve_auto
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import reporting_goals
-from tpuexp.search.space import Choices, Space, parse_space, some_values, space_entries
+from tpuexp.search.space import (
+    Choices,
+    Point,
+    Space,
+    experiment_keys,
+    parse_space,
+    some_values,
+    space_entries,
+)
 from tpuexp.typing import JsonObject
+
+if TYPE_CHECKING:
+    from tpuexp.search.portfolio import Portfolio
 
 DEFAULT_TRIALS = 20
 _POINTS_TRIED = 12  # each takes a composition, and a mere typo fails in all of them
@@ -40,6 +51,7 @@ class StudyPlan:
     composition: Composition
     space: Space
     seeds: tuple[int, ...]
+    portfolio: "Portfolio | None" = None
 
     @property
     def experiment(self) -> Experiment:
@@ -52,15 +64,41 @@ class StudyPlan:
     @property
     def trials(self) -> int | None:
         """The number of trials to run, or None if only `search.timeout` limits them."""
+        if self.portfolio:
+            return self.search.trials or (
+                None if self.search.timeout else len(self.portfolio.recipes)
+            )
         if self.space.is_discrete:
             points = len(self.space.points())
             return min(self.search.trials or points, points)
         return self.search.trials or (None if self.search.timeout else DEFAULT_TRIALS)
 
+    @property
+    def is_grid(self) -> bool:
+        return self.space.is_discrete and not self.portfolio
+
+    @property
+    def ensemble_size(self) -> int:
+        """Among how many of the best trials the ensemble is chosen."""
+        return self.search.keep if self.search.ensemble is None else self.search.ensemble
+
+    @property
+    def models_kept(self) -> int:
+        return max(self.search.keep, self.ensemble_size)
+
+    def variant(self, values: Point) -> Experiment:
+        """Return the experiment of a trial with these values."""
+        return (self.portfolio or self.composition).variant(values)
+
+    def detached(self) -> "StudyPlan":
+        """Return a copy for another machine."""
+        portfolio = self.portfolio and self.portfolio.detached()
+        return replace(self, composition=self.composition.detached(), portfolio=portfolio)
+
     @cached_property
     def samples_grid(self) -> bool:
         """Whether the space is a grid whose points are sampled, and not taken in order."""
-        if not self.space.is_discrete:
+        if not self.is_grid:
             return False
         may_end_early = self.search.timeout is not None or self.search.target is not None
         if may_end_early and self.search.sampler not in ("auto", "grid"):
@@ -80,9 +118,11 @@ class StudyPlan:
         return 0 if launcher and launcher.is_remote else self.search.workers
 
     def describe(self) -> str:
-        if not self.space.is_discrete:
+        budget = f"{self.trials} trials" if self.trials else f"{self.search.timeout:g} seconds"
+        if self.portfolio:
+            how = f"a portfolio, for {budget}\n{self.portfolio.describe()}"
+        elif not self.space.is_discrete:
             sampler = "tpe" if self.search.sampler == "auto" else self.search.sampler
-            budget = f"{self.trials} trials" if self.trials else f"{self.search.timeout:g} seconds"
             how = f"{budget} by {sampler}"
         elif self.samples_grid:
             way = f"by {self.search.sampler}" if self.uses_sampler else "at random"
@@ -211,6 +251,8 @@ def _plan(
 ) -> StudyPlan:
     composition, entries = _choose_space(composition, is_accelerated)
     composition = reporting_goals(composition)
+    if composition.search.portfolio:
+        return _plan_portfolio(name, listed, composition)
     experiment, search = composition.experiment, composition.search
     hints, values = experiment_keys(experiment)
     with composition.annotating_errors("search.space."):
@@ -232,13 +274,13 @@ def _plan(
     return StudyPlan(name, listed, composition, space, seeds)
 
 
-def experiment_keys(experiment: Experiment) -> tuple[JsonObject, JsonObject]:
-    """Return the type and the value of each dotted key, including the features' keys."""
-    hints, values = experiment.key_hints(), flatten(experiment.to_config())
-    problem = problem_to_open(experiment.problem, experiment.hparams.initial_weights)
-    for key, (hint, value) in feature_keys(declared_features(problem)).items():
-        hints[key], values[key] = hint, value
-    return hints, values
+def _plan_portfolio(name: str, listed: Mapping[str, int], composition: Composition) -> StudyPlan:
+    from tpuexp.search.portfolio import plan_portfolio, with_portfolio_defaults  # it loads Optuna
+
+    composition = with_portfolio_defaults(composition)
+    _check_sharing(composition)
+    seeds, portfolio = (composition.experiment.seed,), plan_portfolio(composition)
+    return StudyPlan(name, listed, composition, Space((), {}), seeds, portfolio)
 
 
 def _check_sharing(composition: Composition) -> None:
@@ -272,7 +314,8 @@ def _choose_space(composition: Composition, is_accelerated: bool) -> tuple[Compo
     """Use the default space, unless the user names a search or gives a space."""
     overrides = composition.overrides
     excluded = set(overrides.fixed)
-    has_own = overrides.sweeps or any(space_entries(composition.search.space).values())
+    search = composition.search
+    has_own = overrides.sweeps or search.portfolio or any(space_entries(search.space).values())
     if composition.choices["search"] == AUTO and not has_own:
         experiment = composition.experiment
         hparams = experiment.hparams

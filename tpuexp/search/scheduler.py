@@ -14,6 +14,7 @@ from tpuexp.data.shards import Prepared
 from tpuexp.runs.history import log
 from tpuexp.runs.result import RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.search.ensembling import wants_ensemble
 from tpuexp.search.goals import measures_of
 from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.space import Point
@@ -32,6 +33,7 @@ class _OpenTrial:
     claim: Claim
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     """The outcome of each seed that has finished."""
+    opened: float = field(default_factory=time.monotonic)
 
 
 class TrialScheduler:
@@ -105,7 +107,16 @@ class TrialScheduler:
 
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
         """Record an epoch's score, and return whether to prune the trial."""
-        return self._study.report(self._open[job.trial].claim, epoch, value)
+        trial = self._open[job.trial]
+        return self._study.report(trial.claim, epoch, value) or self._would_overrun(trial, epoch)
+
+    def _would_overrun(self, trial: _OpenTrial, finished_folds: int) -> bool:
+        """Return whether a portfolio's trial would end after the timeout, at the pace so far."""
+        plan, folds = self._plan, self._plan.experiment.problem.folds
+        if not (plan.portfolio and plan.search.timeout and folds and self._leaderboard.ranked):
+            return False
+        pace = (time.monotonic() - trial.opened) / finished_folds
+        return self.seconds + pace * (folds - finished_folds) > plan.search.timeout
 
     def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None:
         if outcome.state == "interrupted":
@@ -150,8 +161,10 @@ class TrialScheduler:
 
     def _job(self, number: int, params: Point, seed: int) -> TrainingJob:
         plan, goals = self._plan, self._goals
-        overrides = {**params, "problem.metric": goals.epoch_goal[0], "seed": seed}
-        experiment = plan.composition.variant(overrides)
+        overrides = {**params, "problem.metric": goals.epoch_goal[0]}
+        if seed != plan.seeds[0] or not plan.portfolio:  # whose trials have their own first seeds
+            overrides["seed"] = seed
+        experiment = plan.variant(overrides)
         with interrupts.raising():  # these can take minutes, and have nothing to save
             experiment.model.fetch()
             prepared = self._prepare(experiment)
@@ -173,10 +186,11 @@ class TrialScheduler:
             folder=self._folder.trial(number, None if is_first_seed else seed).path,
             shared_stages=self._folder.shared_stages,
             reports_epochs=is_only_seed,
-            can_be_pruned=is_only_seed and self._study.prunes,
+            can_be_pruned=is_only_seed and (self._study.prunes or bool(plan.portfolio)),
             saves_model=is_first_seed,
             value_to_save=self._leaderboard.value_to_keep() if is_only_seed else None,
             measures_latency=goals.needs_latency,
+            keeps_scores=wants_ensemble(plan, prepared),
         )
 
     def _close_trial(self, number: int, outcomes: Sequence[Outcome]) -> None:
@@ -204,6 +218,7 @@ class TrialScheduler:
         means = {name: statistics.mean(values) for name, values in columns.items()}
         deviations = {name: statistics.stdev(v) for name, v in columns.items() if len(v) > 1}
         record = replace(record, measures=means, deviations=deviations)
+        record = _with_folds(record, [outcome.result for outcome in outcomes], self._goals.first)
         broken = [name for name, excess in self._goals.violations(means).items() if excess > 0]
         return replace(record, state="infeasible", reason="; ".join(broken)) if broken else record
 
@@ -232,6 +247,8 @@ class TrialScheduler:
         """Return whether the sampled values may have caused the error, so others may succeed."""
         if not isinstance(error, ConfigError):
             return False
+        if self._plan.portfolio:  # its other models may take what this one does not
+            return True
         if error.key in self._plan.space.keys:
             return True
         # An error names one key, but any of those that shape the network may be the cause.
@@ -243,6 +260,15 @@ class TrialScheduler:
             first = self._goals.first
             self._task.detail = f"best {first} {ranked[0].measures[first]:.4g}"
         self._task.advance(len(self._leaderboard.ended) - self._task.done)
+
+
+def _with_folds(record: TrialRecord, seeds: Sequence[RunResult], goal: str) -> TrialRecord:
+    """Add the goal's value in each fold, and with one seed the spreads over the folds."""
+    by_fold = [[f["metrics"] for f in same] for same in zip(*(s.folds for s in seeds), strict=True)]
+    shared = [m for m in record.measures if by_fold and all(m in s for f in by_fold for s in f)]
+    values = {m: [statistics.fmean(s[m] for s in fold) for fold in by_fold] for m in shared}
+    deviations = record.deviations or {m: statistics.stdev(own) for m, own in values.items()}
+    return replace(record, deviations=deviations, folds=values.get(goal, []))
 
 
 def _shapes_network(key: str) -> bool:

@@ -9,12 +9,14 @@ from typing import Any
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 
 from tpuexp.catalog.problem import SPLIT_KEYS
-from tpuexp.config.experiment import GROUPS
+from tpuexp.config.experiment import GROUPS, Experiment
+from tpuexp.config.features import feature_keys
 from tpuexp.config.interpolation import unescape_interpolation
-from tpuexp.config.keys import alternatives, location_of
+from tpuexp.config.keys import alternatives, flatten, location_of
 from tpuexp.config.overrides import format_value, parse_value, swept_values
 from tpuexp.config.validation import check_value, describe, unknown_key
 from tpuexp.core.errors import ConfigError
+from tpuexp.data.sources import declared_features, problem_to_open
 from tpuexp.typing import JsonObject
 
 Point = dict[str, Any]
@@ -135,6 +137,15 @@ def space_entries(section: Mapping[str, object], prefix: str = "") -> JsonObject
         else:
             entries[f"{prefix}{name}"] = value
     return entries
+
+
+def experiment_keys(experiment: Experiment) -> tuple[JsonObject, JsonObject]:
+    """Return the type and the value of each dotted key, including the features' keys."""
+    hints, values = experiment.key_hints(), flatten(experiment.to_config())
+    problem = problem_to_open(experiment.problem, experiment.hparams.initial_weights)
+    for key, (hint, value) in feature_keys(declared_features(problem)).items():
+        hints[key], values[key] = hint, value
+    return hints, values
 
 
 def parse_space(

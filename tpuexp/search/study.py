@@ -15,8 +15,8 @@ from tpuexp.core import atomic
 from tpuexp.runs.result import TrialRecord
 from tpuexp.search import algorithms
 from tpuexp.search.goals import Goals
-from tpuexp.search.plan import StudyPlan, experiment_keys
-from tpuexp.search.space import Point
+from tpuexp.search.plan import StudyPlan
+from tpuexp.search.space import Point, experiment_keys
 from tpuexp.search.storage import Storage, sqlite_file
 
 FORMAT = 1
@@ -48,11 +48,14 @@ class Study:
         self.storage, self._plan, self._goals = storage, plan, goals
         self._claimed: set[int] = set()
         self._budget = plan.trials
-        self._grid = self._grid_points() if plan.space.is_discrete else None
+        self._grid = self._grid_points() if plan.is_grid else None
         pruner = plan.search.pruner
         is_whole_grid = self._grid is not None and len(self._grid) == self._budget
         # With constraints, infeasible trials would set the median that feasible ones are pruned by.
-        should_not_prune = pruner == "auto" and (is_whole_grid or bool(goals.constraints))
+        # In a portfolio, a weaker model may still add to the ensemble.
+        should_not_prune = pruner == "auto" and (
+            is_whole_grid or goals.constraints or plan.portfolio
+        )
         if should_not_prune or not goals.has_learning_curve or len(plan.seeds) > 1:
             pruner = "none"
         self.prunes = pruner != "none"
@@ -61,7 +64,9 @@ class Study:
             study_name=name,
             directions=list(goals.directions.values()),
             pruner=algorithms.make_pruner(
-                pruner, plan.experiment.hparams.sized(examples).total_epochs
+                pruner,
+                plan.experiment.problem.folds
+                or plan.experiment.hparams.sized(examples).total_epochs,
             ),
             load_if_exists=True,
         )
@@ -151,7 +156,7 @@ class Study:
     def _start(self, records: list[TrialRecord]) -> Claim | None:
         trials = self._study.get_trials(deepcopy=False)
         waiting = [trial.number for trial in trials if trial.state == TrialState.WAITING]
-        if not waiting and not self._plan.uses_sampler:
+        if not waiting and self._grid is not None and not self._plan.uses_sampler:
             self._enqueue(next(self._untried_points()))
         elif not waiting and not records and (defaults := self._default_point()):
             self._enqueue(defaults)
@@ -173,6 +178,8 @@ class Study:
     def _make_claim(self, trial: optuna.Trial) -> Claim:
         # A resumed trial keeps its earlier values.
         params = algorithms.suggest(trial, self._plan.space)
+        if portfolio := self._plan.portfolio:
+            params = trial.user_attrs.get("params") or portfolio.point(trial.number)
         trial.set_user_attr("params", params)
         return Claim(trial, params)
 

@@ -1,6 +1,6 @@
 """Runs one study of a sweep: checks that it may start or resume, opens it, and searches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -27,9 +27,10 @@ from tpuexp.runs.identity import (
     plugins_of,
 )
 from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.search.ensembling import EnsembleScheduler, ensemble_of, why_no_ensemble
 from tpuexp.search.goals import Goals
 from tpuexp.search.hosts.leader import Leader, MultiHostWorker
-from tpuexp.search.leaderboard import Leaderboard, Overview
+from tpuexp.search.leaderboard import Leaderboard, Overview, by_problem
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.scheduler import TrialScheduler
 from tpuexp.search.space import Choices, space_entries
@@ -39,7 +40,7 @@ from tpuexp.search.workers.pool import WorkerPool, WorkerProcess
 from tpuexp.typing import JsonObject
 
 # The keys of `search` that a resume may not change. Budgets, workers and reruns may.
-_IDENTITY_KEYS = ("metric", "constraints", "sampler", "pruner")
+_IDENTITY_KEYS = ("metric", "constraints", "sampler", "pruner", "portfolio")
 
 
 class StudyRun:
@@ -47,14 +48,14 @@ class StudyRun:
 
     def __init__(self, plan: StudyPlan, root: SweepFolder, data: DataContext, workers: int):
         """Check the study and prepare its data. With no local `workers`, skip the hardware."""
-        self.plan, self._data = plan, data
+        self.plan, self._root, self._data = plan, root, data
         self.folder = root.study(plan.name) if plan.name else root
         experiment = plan.experiment
         self.environments: list[dict[str, str]] = []
         if workers:
             experiment.trainer.check()
             self.environments = experiment.trainer.worker_environments(workers)
-        plan.composition.announce()
+        plan.composition.announce(with_model=not plan.portfolio)
         self._goals = Goals.of(plan.search, experiment, data.source(experiment))
         if not {"model.variant", "model.weights"} & set(plan.space.keys):
             experiment.model.fetch()
@@ -83,23 +84,62 @@ class StudyRun:
                 study = Study(storage, name, plan, self._goals, examples)
             yield Leaderboard(plan, self._goals, study, folder)
 
-    def search(self, leaderboard: Leaderboard, leader: Leader | None = None) -> None:
-        """Train trials on this machine's workers until the study ends."""
+    def search(
+        self, leaderboard: Leaderboard, studies: Sequence[Leaderboard], leader: Leader | None = None
+    ) -> None:
+        """Train trials on this machine until the study ends. `studies` are all of the sweep."""
         plan, study = self.plan, leaderboard.study
         label = f"Sweep {plan.name}".strip()
         task = Task(label, plan.trials, "trials", done=len(leaderboard.ended))
         start_worker = partial(MultiHostWorker, leader, plan.name) if leader else WorkerProcess
-        logs, timeout = self.folder.worker_logs, plan.search.trial_timeout
-        with self.storage_errors(), interrupts.deferred() as is_interrupted, task:
-            with study.locked():
-                leaderboard.publish()
-            scheduler = TrialScheduler(leaderboard, partial(prepare, context=self._data), task)
-            pool = WorkerPool(scheduler, self.environments, logs, timeout, start_worker)
-            pool.run(is_interrupted)
-            with study.locked():
-                scheduler.conclude(is_interrupted=is_interrupted())
-                self.publish_final(leaderboard)
+        pool = WorkerPool(self.environments, self.folder.worker_logs, start_worker)
+        with self.storage_errors(), interrupts.deferred() as is_interrupted:
+            with closing(pool):
+                with task:
+                    with study.locked():
+                        leaderboard.publish()
+                    data = partial(prepare, context=self._data)
+                    scheduler = TrialScheduler(leaderboard, data, task)
+                    pool.run(scheduler, is_interrupted, plan.search.trial_timeout)
+                with study.locked():
+                    scheduler.conclude(is_interrupted=is_interrupted())
+                    self.publish_final(leaderboard)
+                if not (leader or is_interrupted()):  # a worker has TensorFlow loaded already
+                    self._make_ensemble(pool, leaderboard, studies, is_interrupted)
+            # Most of a portfolio's worth is in its ensemble, so that is made even after a signal.
+            was_interrupted = is_interrupted()
+            if plan.portfolio if was_interrupted else leader:
+                with closing(WorkerPool([{}], self.folder.worker_logs, WorkerProcess)) as own:
+                    has_new_signal = (lambda: False) if was_interrupted else is_interrupted
+                    self._make_ensemble(
+                        own, leaderboard, studies, has_new_signal, on_cpu=bool(leader)
+                    )
             self.folder.remove_empty_logs()
+
+    def _make_ensemble(
+        self,
+        pool: WorkerPool,
+        leaderboard: Leaderboard,
+        studies: Sequence[Leaderboard],
+        is_interrupted: Callable[[], bool],
+        *,
+        on_cpu: bool = False,
+    ) -> None:
+        """After the last study of a problem, join the best trials of all its studies."""
+        group = next(group for group in by_problem(studies) if leaderboard in group)
+        if leaderboard is not group[-1] or not self.plan.ensemble_size:
+            return
+        if reason := why_no_ensemble(self._prepared):
+            notify(f"The sweep has no ensemble: {reason}.")
+            return
+        out = ensemble_of(studies, leaderboard, self._root)
+        # Of several machines, the first makes it, and the others then find it up to date.
+        with leaderboard.study.storage.holding("ensemble"):
+            for study in group:
+                study.refresh()
+            pool.run(EnsembleScheduler(group, self._root, out, on_cpu=on_cpu), is_interrupted)
+        with leaderboard.study.locked():
+            self.publish_final(leaderboard)
 
     def publish_final(self, leaderboard: Leaderboard) -> None:
         """Write the final files. Call this with the study locked."""
@@ -159,14 +199,18 @@ class StudyRun:
 
     def announce(self, leaderboard: Leaderboard) -> None:
         goals = (f"{direction} {metric}" for metric, direction in self._goals.directions.items())
-        notify(f"{self.plan.describe()}\nGoal: {' and '.join(goals)}, on the validation split")
-        if not (self.plan.space.keys or self.plan.name or len(self.plan.seeds) > 1):
+        where = "out of fold" if self._prepared.folds else "on the validation split"
+        notify(f"{self.plan.describe()}\nGoal: {' and '.join(goals)}, {where}")
+        if self.plan.is_grid and not (
+            self.plan.space.keys or self.plan.name or self.plan.seeds[1:]
+        ):
             text = "The space's keys are all fixed, so there is one trial. Try search=default."
             notify(text, warning=True)
         if ended := len(leaderboard.ended):
             notify(f"Resuming {self.folder.path}, where {ended} trials have ended.")
         if self._earlier and not self.plan.uses_sampler:
-            notify("A grid has no sampler to learn from search.start_from.", warning=True)
+            kind = "portfolio" if self.plan.portfolio else "grid"
+            notify(f"A {kind} has no sampler to learn from search.start_from.", warning=True)
         elif self._earlier:
             with self.storage_errors():
                 inherited = leaderboard.study.inherit(read_records(self._earlier))

@@ -60,7 +60,8 @@ def _host_group(plans: Sequence[StudyPlan]) -> HostGroup | None:
 
 def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
     first = plans[0].experiment
-    name = f"{first.problem.name}_{first.model.name}_sweep" if len(plans) == 1 else "sweep"
+    model = "portfolio" if plans[0].portfolio else first.model.name
+    name = f"{first.problem.name}_{model}_sweep" if len(plans) == 1 else "sweep"
     with in_use(), output_folder(plans[0].composition.out, name) as out, serving(out):
         result = SweepResult(SweepFolder(out))
         result.folder.check_is_ours()
@@ -93,7 +94,7 @@ def _run_studies(
                 return
             for run, leaderboard in zip(runs, studies, strict=True):
                 run.announce(leaderboard)
-                run.search(leaderboard, leader)
+                run.search(leaderboard, studies, leader)
     except UserError:
         if not runs[0].plan.search.storage:  # with shared storage, other machines may be using it
             for folder in new_folders:

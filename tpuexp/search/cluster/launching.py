@@ -60,7 +60,7 @@ class ClusterSweep:
             self._publish_final()
 
     def _job_spec(self, number: int, environment: dict[str, str]) -> JobSpec:
-        plans = [replace(r.plan, composition=r.plan.composition.detached()) for r in self._runs]
+        plans = [run.plan.detached() for run in self._runs]
         work = partial(join_sweep, plans, self._root.path, self._folder / f"{number}.jsonl")
         spec = JobSpec.of(work, [run.shards for run in self._runs])
         shared = "out= must be a folder that every machine shares, under the same path."
@@ -163,5 +163,5 @@ def join_sweep(plans: Sequence[StudyPlan], out: Path, notices: Path) -> list[str
     runs = [StudyRun(plan, folder, data, workers=1) for plan in plans]
     with opened_studies(runs, folder) as studies, listening(forward_notice):
         for run, leaderboard in zip(runs, studies, strict=True):
-            run.search(leaderboard)
+            run.search(leaderboard, studies)
         return [leaderboard.stopped for leaderboard in studies]

@@ -1,6 +1,6 @@
 """The messages between a `WorkerPool` and its workers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,9 +23,9 @@ class TrainingJob:
     params: JsonObject = field(default_factory=dict)
     overrides: JsonObject = field(default_factory=dict)
     """The changes from the study's config to `config`: the params, the seed and the metric."""
-    data_key: str
-    data_digest: str
-    feature_settings: Settings
+    data_key: str = ""
+    data_digest: str = ""
+    feature_settings: Settings = field(default_factory=dict)
     goal: tuple[str, Direction]
     folder: Path
     shared_stages: Path | None = None
@@ -37,6 +37,9 @@ class TrainingJob:
     value_to_save: float | None = None
     """A model that scores worse than this is not among the best few, so it is not saved."""
     measures_latency: bool = False
+    keeps_scores: bool = False
+    candidates: Mapping[str, Path] = field(default_factory=dict)
+    """With these runs, by their labels, the job is to make their ensemble and to train nothing."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Started:
 
 @dataclass(frozen=True)
 class EpochScored:
-    """An epoch's score. If the job can be pruned, the worker then waits to hear whether it is."""
+    """An epoch's score, or the mean of the folds so far. The worker may then wait to be pruned."""
 
     epoch: int
     value: float

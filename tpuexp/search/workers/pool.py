@@ -14,16 +14,13 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.events import Notice, Progress, emit, notify
 from tpuexp.core.interrupts import Interrupted
 from tpuexp.core.processes import spawn
 from tpuexp.search.workers.jobs import Died, EpochScored, Outcome, Started, TrainingJob
-
-if TYPE_CHECKING:
-    from tpuexp.search.scheduler import TrialScheduler
 
 _ATTEMPTS = 2
 _START_UP_SECONDS = 300  # on top of a trial's timeout, for loading TensorFlow
@@ -48,6 +45,22 @@ class Worker(Protocol):
     def kill_for_timeout(self) -> None: ...
 
     def close(self, *, keep_log: bool) -> None: ...
+
+
+class Scheduler(Protocol):
+    """What supplies a pool with jobs, and takes their outcomes."""
+
+    def next_job(self) -> TrainingJob | None: ...
+
+    def is_waiting(self) -> bool: ...
+
+    def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool: ...
+
+    def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None: ...
+
+    def on_user_error(self, job: TrainingJob, error: UserError) -> None: ...
+
+    def give_up(self, job: TrainingJob, state: str, reason: str) -> None: ...
 
 
 class WorkerProcess(Worker):
@@ -121,44 +134,50 @@ def with_shared_cores(environments: Sequence[Mapping[str, str]]) -> list[dict[st
 class WorkerPool:
     """Runs one worker for each environment, starting each when it is first needed."""
 
+    # `run` sets these two.
+    _scheduler: Scheduler
+    _trial_timeout: float
+
     def __init__(
         self,
-        scheduler: "TrialScheduler",
         environments: Sequence[Mapping[str, str]],
         logs: Path,
-        trial_timeout: float | None,
         start_worker: Callable[[Mapping[str, str], Path, Inbox], Worker],
     ) -> None:
-        self._scheduler, self._start_worker = scheduler, start_worker
+        self._start_worker = start_worker
         self._environments = with_shared_cores(environments)
         self._logs = (logs / f"{socket.gethostname()}-{os.getpid()}-{n}.log" for n in count())
-        self._trial_timeout = trial_timeout or math.inf
         self._workers: dict[int, Worker] = {}
         self._inbox = Inbox()
         self._retries: deque[TrainingJob] = deque()
         self._deaths: Counter[Path] = Counter()
         self._open_tasks: dict[Worker, dict[str, Progress]] = {}
 
-    def run(self, is_interrupted: Callable[[], bool]) -> None:
-        """Train the scheduler's jobs until none is left, or until a signal comes."""
-        try:
-            while not is_interrupted():
-                try:
-                    self._assign_jobs()
-                except Interrupted:
-                    self._let_workers_save()
-                    raise
-                if not self._busy_workers() and not self._scheduler.is_waiting():
-                    return
-                self._receive(is_interrupted)
-                for worker in self._busy_workers():
-                    if time.monotonic() > worker.deadline:
-                        worker.deadline = math.inf
-                        worker.kill_for_timeout()
-            self._let_workers_save()
-        finally:
-            for worker in list(self._workers.values()):
-                self._close_worker(worker, keep_log=False)
+    def run(
+        self, scheduler: Scheduler, is_interrupted: Callable[[], bool], timeout: float | None = None
+    ) -> None:
+        """Do the scheduler's jobs until none is left, or until a signal comes."""
+        self._scheduler, self._trial_timeout = scheduler, timeout or math.inf
+        while not is_interrupted():
+            try:
+                self._assign_jobs()
+            except Interrupted:
+                self._let_workers_save()
+                raise
+            if not self._busy_workers() and not scheduler.is_waiting():
+                return
+            self._receive(is_interrupted)
+            for worker in self._busy_workers():
+                if time.monotonic() > worker.deadline:
+                    worker.deadline = math.inf
+                    worker.kill_for_timeout()
+        self._let_workers_save()
+
+    def close(self) -> None:
+        """End the workers. Another `run` would start new ones."""
+        self._retries.clear()
+        for worker in list(self._workers.values()):
+            self._close_worker(worker, keep_log=False)
 
     def _busy_workers(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if worker.job]
@@ -242,7 +261,8 @@ class WorkerPool:
         emit(progress)
 
     def _retry_or_fail(self, job: TrainingJob, death: Died) -> None:
-        death.log_to(job.folder)
+        if not job.candidates:
+            death.log_to(job.folder)
         self._deaths[job.folder] += 1
         if self._deaths[job.folder] < _ATTEMPTS:
             notify(f"{job.label}: {death.cause}. Trying it once more.", warning=True)

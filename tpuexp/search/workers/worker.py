@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import events, interrupts
 from tpuexp.core.context import current_context
-from tpuexp.core.errors import UserError
+from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.processes import parent
 from tpuexp.core.timing import Timer
 from tpuexp.data.shards import load_prepared
@@ -47,6 +47,8 @@ class JobRunner:
         from tpuexp.training.run import RunRequest, train
 
         parent().send(Started())
+        if job.candidates:
+            return _make_ensemble(self._session, job)
         prepared = load_prepared(job.data_key)
         if prepared is None:
             raise UserError(
@@ -66,12 +68,15 @@ class JobRunner:
             )
 
         last_stage = experiment.sized(prepared.examples).stages[-1]
+        pruning = TrialPruning(should_prune, last_stage, self._session.hosts)
         request = RunRequest(
             experiment,
             prepared.with_settings(job.feature_settings),
             job.goal[0],
             RunFolder(job.folder),
-            callbacks=[TrialPruning(should_prune, last_stage, self._session.hosts)],
+            callbacks=[] if prepared.folds else [pruning],
+            should_prune_folds=should_prune,
+            keeps_scores=job.keeps_scores,
             is_worth_saving=is_worth_saving,
             measures_latency=job.measures_latency,
             explains=job.shared_stages is None,  # a single run, and not a trial
@@ -96,6 +101,20 @@ class JobRunner:
         """Read from the parent even while training, so that this process ends once it is gone."""
         while True:
             self._inbox.put(parent().receive())
+
+
+def _make_ensemble(session: "Session", job: TrainingJob) -> Outcome:
+    from tpuexp.ensembles.building import build_ensemble
+
+    runs = {label: RunFolder(path) for label, path in job.candidates.items()}
+    try:
+        with events.Task(f"Joining the best {len(runs)} trials"):
+            result = build_ensemble(session, runs, job.goal[0], job.folder, strict=False)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{type(error).__name__}: {first_line(error)}") from error
+    return Outcome(result.status, result)
 
 
 def main(request: None) -> None:
