@@ -134,6 +134,18 @@ def test_ctrl_c_stops_the_boosting():
 
 
 @pytest.mark.slow
+def test_the_rarest_codes_count_also_in_an_ensemble_with_a_network():
+    sides = np.random.default_rng(0).integers(2, size=400)
+    rows = [{"user": f"u{number % 400}", "y": sides[number % 400]} for number in range(800)]
+    data = *table(save_table("t.csv", rows), "y"), "problem.features.user.type=category"
+    tpuexp(*data, *TREES, "out=trees").succeeded()
+    tpuexp(*data, "model=linear", "hparams.epochs=1", "out=linear").succeeded()
+    tpuexp("ensemble", "linear", "trees", "-o", "both").succeeded()
+    evaluated = json.loads(tpuexp("evaluate", "both", "--json").succeeded().out)
+    assert evaluated["metrics"]["auc"] >= result_of("trees")["value"] - 1e-6 > 0.9
+
+
+@pytest.mark.slow
 def test_a_bare_sweep_searches_the_trees_own_keys(worker_thread):
     data = table(save_table("t.csv", mixed_rows(100)), "price")
     options = "model.num_iterations=5", "search.trials=2", "problem.inputs=[point]"

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval
 
-from tpuexp import Learner, TrainingData, TrainingRun, register
+from tpuexp import InputFeature, Learner, TrainingData, TrainingRun, register
 from tpuexp.typing import Tensor
 
+from ...features.scalar.category import CategoryInput
 from .columns import INPUT_TYPES
 
 Share = Annotated[float, Interval(gt=0, le=1)]
@@ -55,6 +57,15 @@ class BoostedTrees(Learner):
 
     def default_search(self) -> str:
         return "boosted_trees"
+
+    def adapt(self, inputs: Mapping[str, InputFeature]) -> Mapping[str, InputFeature]:
+        """Keep even the rarest categories apart, since one row's label says much of its value."""
+        return {
+            name: replace(feature, min_count=feature.min_count or 1)
+            if isinstance(feature, CategoryInput)
+            else feature
+            for name, feature in inputs.items()
+        }
 
     def keras_layers(self) -> Sequence[type]:
         from .layers import Lookup, Trees
