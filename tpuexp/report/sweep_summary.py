@@ -72,6 +72,10 @@ def show_leaderboard(
     if run and metric in run.metrics.get("test", {}):
         value = format_number(run.metrics["test"][metric])
         terminal.line(f"On the test split (held out), the best trial has {metric} {value}.")
+    for name, fitted in run.fitted_on_validation.items() if run else ():
+        if "threshold" in fitted:
+            chosen = f"Its threshold for {name} is {fitted['threshold']}"
+            terminal.line(f"{chosen}, chosen on the same examples that rank the trials.")
 
 
 def _show_noise(

@@ -205,12 +205,12 @@ class ColumnRegression(Regression):
     def convert_scores(self, scores: Tensor, other: Self) -> Tensor:
         if self.transform == other.transform:
             return super().convert_scores(scores, other)
-        values = scores * np.float32(self.deviations) + np.float32(self.means)
+        values = scores * _float32(self.deviations) + _float32(self.means)
         if self.is_logged:
             values = ops.exp(values) - 1
         else:
             values = ops.log(1 + ops.maximum(values, -0.999 if other.has_negatives else 0.0))
-        return (values - np.float32(other.means)) / np.float32(other.deviations)
+        return (values - _float32(other.means)) / _float32(other.deviations)
 
     def predictions(self, scores: Array) -> Array:
         values = self.in_data_units(scores)
@@ -234,3 +234,7 @@ class ColumnRegression(Regression):
         value = f"exp({value}) - 1" if self.is_logged else value
         value = f"max({value}, 0)" if self._is_never_negative else value
         return f"Values are in the data's own units. From scores, they are {value}."
+
+
+def _float32(values: list[float]) -> Array:
+    return np.array(values, np.float32)
