@@ -65,7 +65,7 @@ def test_a_run_resumes_inside_a_fold_and_ends_as_if_it_had_never_stopped(
     assert "Resuming from step" in tpuexp(*command, "out=cut").succeeded().out
     assert trained == [1]
     tpuexp(*command, "out=whole").succeeded()
-    assert losses_of("cut") == pytest.approx(losses_of("whole"))
+    assert losses_of("cut") == losses_of("whole")
     assert rows_of("cut/out_of_fold.csv") == rows_of("whole/out_of_fold.csv")
     assert evaluated("cut", "--split", "test") == pytest.approx(result_of("cut")["metrics"]["test"])
     assert not Path("cut/checkpoints").exists()

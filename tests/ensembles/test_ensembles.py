@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tpuexp.config.yaml_files import to_yaml
 from tpuexp.runs.result import RunResult
 from tpuexp.search.workers.jobs import Outcome
 
-from commands import planned, result_of, rows_of, states_of, tpuexp, trials_of
+from commands import planned, result_of, rows_of, states_of, tpuexp, trials_of, write
 from made_tables import save_table, table
 from samples import images
 
@@ -140,6 +141,8 @@ def test_a_portfolio_has_folds_and_varies_its_recipes_once_they_run_out(shop):
     experiments = [plan.variant(point) for point in points]
     assert len({repr(e.model) + repr(e.hparams) for e in experiments}) == len(points)
     assert {e.hparams.dropout for e in experiments if e.model.name != "boosted_trees"} == {0.25}
+    write("saved.yaml", to_yaml(plan.to_config()))
+    assert planned("experiment=saved.yaml")[0].portfolio.recipes == recipes
     (plan,) = planned(*shop[1](), "search=portfolio", "model=tabm", "problem.folds=null")
     assert {recipe["model"] for recipe in plan.portfolio.recipes} == {"tabm"}
     assert plan.experiment.problem.folds is None
@@ -155,7 +158,7 @@ def test_a_portfolio_has_folds_and_varies_its_recipes_once_they_run_out(shop):
     ],
 )
 def test_a_portfolio_that_cannot_run_is_refused(shop, argument, words):
-    tpuexp(*shop[1](), "search=portfolio", argument, "-m").refused(words)
+    tpuexp(*shop[1](), "search=portfolio", argument).refused(words)
 
 
 @pytest.mark.slow

@@ -11,6 +11,8 @@ from tpuexp.cli import hydra_flags
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides
 from tpuexp.cli.main import COMMANDS, interrupted_exit_code
 from tpuexp.cloud import vertex_trial
+from tpuexp.config.composition import compose
+from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core.errors import is_database_url
 from tpuexp.core.interrupts import Interrupted
@@ -47,7 +49,7 @@ def train(parser: Parser, arguments: list[str]) -> int:
     overrides = parse_overrides(options)
     with open_terminal() as terminal:
         job = _Job(terminal, overrides, options.config_dir)
-        return job.sweep() if options.multirun else job.run()
+        return job.sweep() if options.multirun or job.names_a_portfolio() else job.run()
 
 
 def _usage() -> str:
@@ -64,6 +66,13 @@ class _Job:
     terminal: Terminal
     overrides: Overrides
     config_dirs: list[Path]
+
+    def names_a_portfolio(self) -> bool:
+        """One run cannot stand in for several models, so `search=` with a portfolio needs no -m."""
+        if "search" not in self.overrides.choices:
+            return False
+        loader = create_hydra(self.config_dirs).config_loader
+        return bool(compose(loader, self.overrides).search.portfolio)
 
     def run(self) -> int:
         try:

@@ -65,7 +65,7 @@ def build_ensemble(
     experiment = Experiment(problem, model, HParams(), trainer, base.experiment.seed)
 
     def create_learner(callbacks: Sequence[Callback]) -> _Averaging:
-        return _Averaging(session, base, members, callbacks)
+        return _Averaging(session, experiment, base, members, callbacks)
 
     request = RunRequest(experiment, base.data, metric, RunFolder(out), keeps_scores=True)
     seconds = sum(own.seconds for c in candidates if (own := c.run.read_result()))
@@ -149,6 +149,7 @@ class _Averaging:
     """The learner of an ensemble whose members have been chosen."""
 
     session: Session
+    experiment: Experiment
     base: Candidate
     members: Sequence[tuple[Candidate, float]]
     callbacks: Sequence[Callback]
@@ -203,7 +204,7 @@ class _Averaging:
 
     def _verify(self, predictor: MergedPredictor) -> None:
         """Check that the members predict as before, now that one problem reads for them all."""
-        data = with_extra_inputs(self.base.experiment, predictor.data, predictor.features)
+        data = with_extra_inputs(self.experiment, predictor.data, predictor.features)
         hardware, split = self.session.hardware, data.splits["validation"]
         size = _CHECKED_EXAMPLES * hardware.replicas
         merged = KerasPredictor(predictor.model, data.features, hardware, size)

@@ -162,7 +162,12 @@ class StudyPlan:
             assign(space, key, entry)
         storage = self.search.storage and split_password(self.search.storage)[0]
         search = asdict(self.search) | {"storage": storage, "space": space}
-        return self.experiment.to_config() | {"search": search}
+        config = self.experiment.to_config() | {"search": search}
+        if self.portfolio:  # its recipes hold all that is set of models and hparams
+            search["portfolio"] = self.portfolio.written_recipes()
+            config["model"] = {"name": AUTO}
+            del config["hparams"]
+        return config
 
 
 def plan_studies(

@@ -12,7 +12,8 @@ from tpuexp.catalog.lookup import find
 from tpuexp.config.composition import Composition, compose
 from tpuexp.config.experiment import Experiment, model_accepts
 from tpuexp.config.hparams import HParams
-from tpuexp.config.overrides import Overrides, parse_value
+from tpuexp.config.keys import flatten
+from tpuexp.config.overrides import Overrides, format_value, parse_value
 from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some
 from tpuexp.data.sources import declared_features, resolve_auto
@@ -66,6 +67,13 @@ class Portfolio:
             text += f"\n  left out, since they do not take these inputs: {some(self.left_out)}"
         return text
 
+    def written_recipes(self) -> list[str]:
+        """Return the recipes as `search.portfolio` takes them, with the user's own values."""
+        return [
+            shlex.join(f"{key}={format_value(value)}" for key, value in recipe.items())
+            for recipe in self.recipes
+        ]
+
     def detached(self) -> "Portfolio":
         families = self.families.items()
         copies = {key: replace(f, composition=f.composition.detached()) for key, f in families}
@@ -97,12 +105,17 @@ def plan_portfolio(composition: Composition) -> Portfolio:
         raise ConfigError(f"A portfolio has its own recipes, so it takes no space. Set {_KEY}.")
     fixed = {*overrides.typed, *composition.keys_in_files(("experiment/", PRIMARY))}
     features, recipes, left_out = declared_features(experiment.problem), [], dict[str, None]()
+    values = flatten(composition.config).items()
+    own = {k: v for k, v in values if k in fixed and k.startswith(("model.", "hparams."))}
+    own.pop("model.name", None)
+    if named := overrides.choices.get("hparams"):
+        own["hparams"] = named[0]
     for text in composition.search.portfolio:
         recipe = _parse(text)
         if overrides.choices.get("model", ["auto"])[0] not in ("auto", recipe["model"]):
             continue
         if model_accepts(find("model", recipe["model"], _KEY), features):
-            recipes.append({k: v for k, v in recipe.items() if k == "model" or k not in fixed})
+            recipes.append(recipe | own)
         else:
             left_out[recipe["model"]] = None
     if not recipes:
