@@ -11,6 +11,9 @@ ENV TPUEXP_ENV=/opt/environment PATH=/opt/environment/bin:$PATH
 # Vertex AI mounts the GPU's driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
+# LightGBM needs OpenMP, which its wheel does not bring along.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /opt/tpuexp
 COPY pyproject.toml README.md ./
 COPY conf conf

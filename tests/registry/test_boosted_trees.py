@@ -76,6 +76,7 @@ def test_every_type_of_input_and_output_with_some_labels_missing():
         assert metrics[name] > 0.85, name
 
 
+@pytest.mark.slow
 def test_a_forecast_follows_a_trend_beyond_its_training_data():
     days = np.datetime64("2024-01-01") + np.arange(250)
     rows = [{"day": day, "sales": 3 * at + 20 * (at % 7 == 0)} for at, day in enumerate(days)]

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval
 
-from tpuexp import InputFeature, Learner, TrainingData, TrainingRun, register
+from tpuexp import InputFeature, Learner, TrainingData, TrainingRun, UserError, register
 from tpuexp.typing import Tensor
 
 from ...features.scalar.category import CategoryInput
@@ -73,7 +73,13 @@ class BoostedTrees(Learner):
         return [Lookup, Trees]
 
     def fit(self, data: TrainingData, run: TrainingRun) -> Mapping[str, Tensor]:
-        from .boosting import Boosting
+        try:
+            from .boosting import Boosting
+        except OSError as error:  # its wheels do not bring OpenMP along
+            raise UserError(
+                f"LightGBM cannot be loaded: {str(error).splitlines()[0]}",
+                "Install OpenMP, as with `apt install libgomp1` or `brew install libomp`.",
+            ) from error
 
         # Every output is checked before the first is fitted.
         outputs = {name: Boosting(self, data, name, run) for name in data.features.outputs}

@@ -183,7 +183,7 @@ class Boosting:
                 self._task.detail = f"validation {result[1]} {result[2]:.4f}"
             self._task.advance(1)
 
-        if np.size(training.get_label()) * settings["bagging_fraction"] < 1:
+        if np.size(np.asarray(training.get_label())) * settings["bagging_fraction"] < 1:
             settings = settings | {"bagging_freq": 0}  # LightGBM fails on a sample of no rows
         booster = lightgbm.train(
             settings,
