@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -96,7 +96,7 @@ def fit_feature(source: Source, summaries: JsonObject, name: str, feature: Fitte
     try:
         if isinstance(source, ContinuedSource):
             extend = type(feature).extend if name in summaries else Feature.extend
-            return extend(feature, source.earlier.all[name], summaries.get(name))
+            return cast(Fitted, extend(feature, source.earlier.all[name], summaries.get(name)))
         return feature.fit(summaries[name]) if name in summaries else feature
     except UserError as error:
         error.args = (f"Cannot use {name}: {error.args[0]}", *error.args[1:])

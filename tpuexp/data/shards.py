@@ -89,9 +89,10 @@ class Split:
     def folds(self) -> list["Split"]:
         """Its examples fold by fold, if it is made of folds."""
         folds, start = [], 0
-        for size in self.fold_sizes:
-            files, start = self.files[start : start + size.files], start + size.files
-            folds.append(replace(self, **size._asdict() | {"files": files, "fold_sizes": ()}))
+        for count, examples, digest, weight in self.fold_sizes:
+            files, start = self.files[start : start + count], start + count
+            own = replace(self, files=files, examples=examples, digest=digest, total_weight=weight)
+            folds.append(replace(own, fold_sizes=()))
         return folds
 
     def joined(self, other: "Split") -> "Split":

@@ -128,8 +128,9 @@ def _choose(candidates: Sequence[Candidate], metric: str) -> list[float]:
     if _counts_decisions(metric):
         # Such a metric moves only when a decision flips, so it would fit the weights to noise.
         weights = greedy_weights(predictions, partial(cost, by_loss=True))
-        pairs = list(zip(weights, predictions, strict=True))
-        mean = {name: sum(w * own[name] for w, own in pairs) for name in features.outputs}
+        mean = {
+            n: np.average([own[n] for own in predictions], 0, weights) for n in features.outputs
+        }
         if by_metric(mean)[0] <= min(map(by_metric, predictions))[0]:
             return weights
     return greedy_weights(predictions, by_metric)
@@ -211,8 +212,8 @@ class _Averaging:
         found = drop_padding(*next(merged.score(split)))
         for name, output in data.features.outputs.items():
             wanted = predictor.scores["validation"].scores[name][: len(found.ids)]
-            sides = [np.asarray(output.before_averaging(s)) for s in (found.scores[name], wanted)]
-            if not np.allclose(*sides, atol=_TOLERANCE):
+            now, then = (output.before_averaging(own) for own in (found.scores[name], wanted))
+            if not np.allclose(now, then, atol=_TOLERANCE):
                 raise UserError(
                     "These runs cannot be in one ensemble: they read different values.",
                     f"On the data of {self.base.label}, the others do not predict as they did.",

@@ -149,9 +149,9 @@ def _parse(text: str) -> Point:
 
 def _family(study: Composition, model: str, hparams: str | None, fixed: set[str]) -> _Family:
     assert study.loader
-    choices = (
-        study.overrides.choices | {"model": [model]} | ({"hparams": [hparams]} if hparams else {})
-    )
+    choices = dict(study.overrides.choices, model=[model])
+    if hparams:
+        choices["hparams"] = [hparams]
     composition = resolve_auto(compose(study.loader, replace(study.overrides, choices=choices)))
     experiment = composition.experiment
     try:

@@ -64,7 +64,7 @@ def with_labels(split: Split, scored: BatchScores) -> ScoredBatches:
 
 def to_bytes(scores: HeldOutScores, facts: JsonObject) -> bytes:
     """Return an NPZ file. Its arrays are numbered, since an output may have any name."""
-    names, arrays = [], []
+    names, arrays = [], list[Array]()
     for split, scored in scores.items():
         for kind, by_output in vars(scored).items():
             names += [(split, kind, output) for output in by_output or {}]

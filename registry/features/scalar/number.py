@@ -137,7 +137,7 @@ class NumberInput(InputFeature):
         scales = [[union.scale / own.scale, 1] for own, union, _ in values]
         shifts = [[(union.median - own.median) / own.scale, 0] for own, union, _ in values]
         pairs = ops.stack([value for *_, value in values], axis=1)
-        converted = pairs * np.float32(scales) + pairs[:, :, 1:] * np.float32(shifts)
+        converted = pairs * np.array(scales, "f4") + pairs[:, :, 1:] * np.array(shifts, "f4")
         return list(ops.unstack(converted, len(values), axis=1))
 
     def raw_of(self, stored: bytes) -> float:
