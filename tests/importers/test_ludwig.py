@@ -221,6 +221,17 @@ def test_an_imported_config_trains():
     assert result["value"] > 0.9
 
 
+def test_an_output_keeps_its_threshold_calibration_and_log_scale():
+    bought = {"name": "bought", "type": "binary", "threshold": 0.3, "calibration": True}
+    spent = {"name": "spent", "type": "number", "preprocessing": {"normalization": "log1p"}}
+    inputs = [{"name": "age", "type": "number"}]
+    values, left_out = validated({"input_features": inputs, "output_features": [bought, spent]})
+    features = values["problem"]["features"]
+    assert features["bought"] == {"type": "binary", "threshold": 0.3, "calibration": True}
+    assert features["spent"]["transform"] == "log1p"
+    assert not left_out
+
+
 def test_json_gives_what_yaml_does():
     as_json = json.dumps(yaml.safe_load(OLD), indent="\t")
     assert imported(as_json) == imported(OLD)

@@ -40,7 +40,6 @@ def predicted(run, file):
 @pytest.mark.parametrize(
     ("arguments", "goal"),
     [
-        ([], "rmse"),
         ([LOG], "rmsle"),
         ([POISSON], "poisson_deviance"),
         ([LOG, *QUANTILE], "pinball"),

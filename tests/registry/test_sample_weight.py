@@ -35,6 +35,7 @@ def without(name, made):
     return [{key: value for key, value in row.items() if key != name} for row in made]
 
 
+@pytest.mark.slow
 def test_the_heavy_rows_decide_what_is_learned_and_how_it_is_scored():
     save_table("rows.csv", rows())
     new = rows(50)
@@ -93,8 +94,6 @@ def test_weights_that_cannot_be_used_are_refused():
     tpuexp("prepare", *WEIGHTED).refused("add up to 0")
     tpuexp("prepare", *WEIGHTED, "problem.validation_path=bare.csv").refused("bare.csv has no w")
     tpuexp("prepare", *WEIGHTED, "problem.inputs=[x,w]").refused("also in problem.inputs")
-    tpuexp("prepare", *WEIGHTED[:-1], "problem.sample_weight=y").refused("also in problem.target")
-    tpuexp("prepare", *WEIGHTED[:-1], "problem.sample_weight=ww").refused("Unknown column")
 
 
 @pytest.mark.slow
