@@ -7,4 +7,5 @@ warmup: 0.0
 batch_size: auto
 epochs: auto
 auto_steps: 1800
+patience: auto
 dropout: 0.1

@@ -4,4 +4,5 @@ weight_decay: 0.1
 batch_size: auto
 epochs: auto
 auto_steps: 900
+patience: auto
 dropout: 0.1

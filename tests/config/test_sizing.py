@@ -1,11 +1,15 @@
 """`hparams.batch_size=auto` and `hparams.epochs=auto`."""
 
 import math
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from tpuexp.config.experiment import with_capped_batches
 from tpuexp.config.hparams import HParams
+from tpuexp.training.callbacks.stopping import EarlyStopping
+from tpuexp.training.state import LoopState
 
 from commands import composed, planned
 from made_tables import mixed_rows, save_table, table
@@ -37,6 +41,21 @@ def test_what_is_given_is_kept_and_what_is_chosen_is_told(notices):
     first, last = with_capped_batches(experiment, {"train": 3200, "validation": 9}, 1).stages
     assert (first.hparams.epochs, last.hparams.epochs, last.hparams.batch_size) == (40, 3, 128)
     assert notices == ["Chosen for 3,200 training examples: hparams.batch_size=128"]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "best", "last"),
+    [("auto", 4, 50), ("auto", 30, 90), ("auto", 70, None), (200, 4, None)],
+)
+def test_automatic_patience_grows_with_the_best_epoch(epochs, best, last):
+    hparams = replace(AUTO, epochs=epochs, patience="auto").sized(600)
+
+    def stops_after(epoch):
+        run = Mock(metric="auc")
+        EarlyStopping(LoopState(epochs=epoch, best_epoch=best), hparams, {}).on_epoch(run, {})
+        return run.stop.called
+
+    assert next(filter(stops_after, range(best, 201)), None) == last
 
 
 def test_a_table_is_sized_unless_it_has_the_rules_of_the_first_release():

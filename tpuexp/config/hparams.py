@@ -99,7 +99,7 @@ class HParams:
     batch_size: Count | Literal["auto"] = 64
     epochs: Count | Literal["auto"] = 20
     auto_steps: Count = 2000  # about how many steps epochs=auto takes
-    patience: Count | None = None
+    patience: Count | Literal["auto"] | None = None  # auto holds only with epochs=auto
     goal: float | dict[str, float] | None = None  # validation scores that end the stage
 
     dropout: Fraction = 0.1
@@ -136,14 +136,16 @@ class HParams:
         The batch grows with the root of the examples, and the steps stay the same. Past the limits
         on an epoch's steps the epochs stay the same instead, so cost is linear in the examples.
         """
-        batch_size, epochs = self.batch_size, self.epochs
+        batch_size, epochs, patience = self.batch_size, self.epochs, self.patience
         if batch_size == "auto":
             power_of_two = 2 ** round(math.log2(2.5 * math.sqrt(max(examples, 1))))
             batch_size = _clamped(power_of_two, *_AUTO_BATCH_SIZES)
         if epochs == "auto":
             steps = _clamped(math.ceil(examples / batch_size), *_AUTO_STEPS_PER_EPOCH)
             epochs = math.ceil(self.auto_steps / steps)
-        return replace(self, batch_size=batch_size, epochs=epochs)
+        elif patience == "auto":  # whoever names a number of epochs gets them all
+            patience = None
+        return replace(self, batch_size=batch_size, epochs=epochs, patience=patience)
 
     @property
     def examples_per_step(self) -> int:

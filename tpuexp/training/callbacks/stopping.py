@@ -48,13 +48,20 @@ class EarlyStopping(Callback):
     """The first epoch at which reaching the goal counts."""
 
     def on_epoch(self, run: TrainingRun, metrics: Mapping[str, float]) -> None:
-        state, goal, patience = self.loop_state, self.hparams.goal, self.hparams.patience
+        state, goal, patience = self.loop_state, self.hparams.goal, self._patience()
         goals = {run.metric: goal} if isinstance(goal, int | float) else goal or {}
         is_reached = all(self._has_reached(name, wanted) for name, wanted in goals.items())
         if goals and is_reached and state.epochs >= self.first_eligible:
             run.stop(" and ".join(f"{name} reached {wanted:g}" for name, wanted in goals.items()))
         elif patience is not None and state.epochs - state.best_epoch >= patience:
             run.stop(f"no better {run.metric} since epoch {state.best_epoch}")
+
+    def _patience(self) -> float | None:
+        """`auto` waits long enough for the next low point of `schedule=cycles`."""
+        if self.hparams.patience != "auto":
+            return self.hparams.patience
+        best = self.loop_state.best_epoch
+        return max(3 * best, self.hparams.total_epochs / 4) - best
 
     def _has_reached(self, metric: str, wanted: float) -> bool:
         value = self.loop_state.latest_metrics.get(metric, math.nan)
