@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import csv
 import io
+import json
 import random
 import statistics
 import tempfile
@@ -29,9 +30,9 @@ class Case:
     data: str
     arguments: Sequence[str]
     measures: Sequence[str]
-    """Metrics on the test data. `seconds` is the training time, and `optimism` how much better the
-    run's metric is on the validation split than on the test data."""
+    """Metrics, or `seconds` of training, or the `gap` between the validation and the test score."""
     test: Path | None = None
+    """Without it, the metrics are those of the validation split."""
 
 
 def read(file: Path) -> Rows:
@@ -73,22 +74,25 @@ def cases(data: Path, work: Path) -> Iterator[Case]:
     tables = data / "tables"
     loose = "hparams.epochs=30 hparams.dropout=0 hparams.weight_decay=0"
     yield table("Overfitting", tables / "credit_g", "default", loose, "auc", "loss")
-    yield table("Overfitting", tables / "abalone", "rings", loose, "rmse")
     slow = "hparams.epochs=10 hparams.learning_rate=1e-6"
     yield table("Underfitting", tables / "concrete", "strength", slow, "rmse")
     yield table("Still improving", tables / "letter", "letter", "hparams.epochs=3", "accuracy")
     rates = "hparams.epochs=10 hparams.learning_rate=1e-5,1e-4,1e-3 -m"
     yield table("At the edge", tables / "concrete", "strength", rates, "rmse")
-    by_class = "macro_f1", "balanced_accuracy"
+    by_class = "macro_f1", "accuracy"
     adult = thinned(data / "adult", work / "adult_3_percent", "income", [">50K"], 0.1)
-    yield table("Rare classes", adult, "income", "", *by_class)
+    yield table("Rare classes", adult, "income", "hparams.epochs=10", *by_class)
     letter = thinned(tables / "letter", work / "letter_thinned", "letter", "BDEGHKRS", 0.05)
     yield table("Rare classes", letter, "letter", "hparams.epochs=10", *by_class)
     grades = "problem.features.quality.type=category hparams.epochs=20"
     yield table("Rare classes", tables / "wine_quality", "quality", grades, *by_class)
-    wine = table("Duplicates across splits", tables / "wine_quality", "quality", "")
+    wine = table("Duplicates across splits", tables / "wine_quality", "quality", "hparams.epochs=30")
     fresh = without_copies(tables / "wine_quality", work / "fresh.csv", "quality")
-    yield Case(wine.topic, wine.data, wine.arguments, ["optimism", "rmse"], fresh)
+    yield Case(wine.topic, wine.data, wine.arguments, ["gap", "rmse"], fresh)
+    photos = ["problem=images", f"problem.path={data}/flower_photos", "problem.image_size=64"]
+    photos += ["model=linear", "hparams.epochs=8"]
+    photos += ["hparams.augment.crop=0.5", "hparams.augment.rotation=15"]
+    yield Case("Starved input", "flower_photos", photos, ["seconds", "accuracy"])
 
 
 def train(arguments: Sequence[str], out: Path) -> tpuexp.Run | tpuexp.Sweep:
@@ -97,13 +101,15 @@ def train(arguments: Sequence[str], out: Path) -> tpuexp.Run | tpuexp.Sweep:
         if "-m" not in arguments:
             return tpuexp.run(keys)
         is_grid = not any("interval" in word for word in keys)
+        keys.append("search.ensemble=0")
         return tpuexp.sweep(keys if is_grid else [*keys, "search.trials=6"])
 
 
 def measure(case: Case, run: tpuexp.Run | tpuexp.Sweep) -> list[float]:
     scores = run.evaluate(case.test)
     assert run.metric and run.value is not None
-    scores["optimism"] = abs(scores[run.metric] - run.value)
+    scores["gap"] = abs(scores[run.metric] - run.value)
+    scores["seconds"] = json.loads((run.folder / "result.json").read_text())["seconds"]
     return [scores[name] for name in case.measures]
 
 
@@ -129,7 +135,7 @@ def try_advice(case: Case, seeds: int, work: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("assets", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--only", default="", help="a word in the topic or the name of the data")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tpuexp.report.advice import advice_for_study
-from tpuexp.report.page import figures
+from tpuexp.report.page import sweep_figures
 from tpuexp.report.page.render import advice_for
 from tpuexp.report.views import RunView, StudyView
 from tpuexp.runs.result import TrialRecord
@@ -153,5 +153,5 @@ def test_a_range_is_widened_only_where_the_best_lie_at_an_end_that_can_move(swep
 
 
 def test_the_key_that_decides_the_score_is_the_important_one():
-    (bars,) = figures.importances(study_of(*RATES, lambda rate: -abs(rate - 1e-3)))["data"]
+    (bars,) = sweep_figures.importances(study_of(*RATES, lambda rate: -abs(rate - 1e-3)))["data"]
     assert bars["y"] == ["learning_rate", "warmup"] and bars["x"][0] > 0.7

@@ -104,7 +104,7 @@ class HParams:
 
     dropout: Fraction = 0.1
     label_smoothing: Fraction = 0.0
-    class_weights: Literal["none", "balanced"] | dict[str, NonNegative] = "none"
+    class_weights: Literal["none", "balanced", "sqrt_balanced"] | dict[str, NonNegative] = "none"
     augment: Augmentation = field(default_factory=Augmentation)
     test_flips: Flips = "none"  # the saved model averages over these
 

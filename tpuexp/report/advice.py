@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tpuexp.catalog.names import escaped
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import assign
 from tpuexp.core.errors import UserError, some
@@ -159,7 +160,9 @@ def _rare_classes(run: RunView) -> Advice | None:
         return sum(row.correct for row in rows) / max(sum(row.examples for row in rows), 1)
 
     for output, analysis in run.error_analysis.items():
-        if analysis["kind"] != "classes" or run.hparams.class_weights != "none":
+        feature = run.data["features"]["outputs"][output]
+        is_handled = run.hparams.class_weights != "none" or "threshold" in feature
+        if analysis["kind"] != "classes" or is_handled:
             continue
         rows = [row for row in class_scores(analysis) if row.trained_on]
         rows.sort(key=lambda row: row.trained_on)
@@ -167,12 +170,17 @@ def _rare_classes(run: RunView) -> Advice | None:
         rare = [row for row in rows if row.trained_on < mean / 4]
         if any(row.examples for row in rare) and recall(rare) < recall(rows[len(rare) :]) - 0.15:
             names = some([f"{row.name[:30]} ({row.trained_on})" for row in rare], 3)
-            metric = "macro_f1" if len(run.error_analysis) == 1 else f"{output}/macro_f1"
+            if feature["name"] == "binary":
+                key = f"problem.features.{escaped(output)}.threshold"
+                remedy, override = "Choose a threshold", f"{key}=macro_f1"
+            else:  # fully balanced weights cost more in precision than they gain in recall
+                remedy, override = "Weight them more", "hparams.class_weights=sqrt_balanced"
             return Advice(
                 "Rare classes",
-                f"Training has few examples of {names}. Recall is {recall(rare):.0%} for "
-                f"those, and {recall(rows[len(rare) :]):.0%} for the others. Weight them more:",
-                ("hparams.class_weights=balanced", f"problem.metric={metric}"),
+                f"Training has few examples of {names}. Recall is {recall(rare):.0%} for those, "
+                f"and {recall(rows[len(rare) :]):.0%} for the others. {remedy}, which raises "
+                "macro-F1 at some cost in accuracy:",
+                (override,),
             )
     return None
 
@@ -208,7 +216,9 @@ def advice_for_study(study: StudyView) -> list[Advice]:
     best = study.best_run
     for advice in advice_for_run(best) if best else []:
         keys = {word.partition("=")[0] for word in advice.overrides if word != "-m"}
-        if not keys <= study.space.keys():
+        # Advice on one model's recipe would override those of all a portfolio's models.
+        is_about_recipe = advice.topic not in ("Rare classes", "Duplicates across splits")
+        if not (keys <= study.space.keys() or (study.is_portfolio and is_about_recipe)):
             found.append(advice)
     return found
 

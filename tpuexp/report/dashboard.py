@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tpuexp.report import formatting
-from tpuexp.report.formatting import format_number, printable
+from tpuexp.report.formatting import format_number, printable, with_spread
 from tpuexp.report.monitor import JobMonitor
 from tpuexp.report.summaries import display_path, member_cells
 from tpuexp.report.terminal import STATE_STYLES
@@ -59,7 +59,9 @@ def status_lines(job: JobMonitor) -> list[tuple[str, str]]:
         if job.run and not (job.studies or job.run.result.best_epoch):
             which = job.run.validation_name
         facts.append(f"{which} {job.result['metric']} {format_number(job.result['value'])}")
-    if job.result.get("chosen_on_validation"):
+    if ensemble := job.result.get("ensemble"):
+        facts.append(f"ensemble {format_number(ensemble['value'])}")
+    if job.result.get("chosen_on_validation") or ensemble:
         facts.append("which its weights were chosen on")
     if job.result.get("trained_on_validation"):
         facts.append("trained on validation")
@@ -149,7 +151,7 @@ def _probe(job: JobMonitor, max_rows: int) -> RenderableType:
 
 def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
     """List the best few trials, and then the latest ones."""
-    keys = formatting.short_keys(key for study in studies for key in study.space)
+    keys = formatting.short_keys(key for study in studies for key in study.keys)
     goals = list(dict.fromkeys(goal for study in studies for goal in study.goals))
     names = ["study"] if len(studies) > 1 else []
     best = [(study, trial) for study in studies for trial in study.ranked[: 1 if names else 3]]
@@ -159,7 +161,8 @@ def _trials(studies: Sequence[StudyView], max_rows: int, width: int) -> Table:
         is_best = trial in study.ranked[:1]
         state = "best" if is_best else trial.state.replace("interrupted", "running")
         cells = [*([study.name] if names else []), str(trial.number), state]
-        cells += [format_number(trial.measures[g]) if g in trial.measures else "" for g in goals]
+        scores = {g: with_spread(v, trial.deviations.get(g)) for g, v in trial.measures.items()}
+        cells += [scores.get(goal, "") for goal in goals]
         cells.append(formatting.format_duration(trial.seconds))
         cells += formatting.format_params(trial.params, keys).values()
         rows.append((cells, "green" if is_best else STATE_STYLES.get(state, "")))

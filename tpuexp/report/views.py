@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -114,6 +115,8 @@ class StudyView:
     ranked: list[TrialRecord]
     """The complete trials, best first."""
     pareto_front: list[TrialRecord]
+    near_best: Sequence[int] = ()
+    """The numbers of the trials that the folds cannot tell from the best."""
 
     @classmethod
     def load(cls, name: str, folder: SweepFolder) -> "StudyView":
@@ -134,11 +137,22 @@ class StudyView:
             trials=list(trials.values()),
             ranked=[trials[number] for number in stored.get("ranked", ())],
             pareto_front=[trials[number] for number in stored.get("front", ())],
+            near_best=stored.get("near_best", ()),
         )
 
     @property
     def metric(self) -> str:
         return next(iter(self.goals), "")
+
+    @property
+    def is_portfolio(self) -> bool:
+        """Whether its trials are recipes, each with its own model and keys, and not in a space."""
+        return any("model" in trial.params for trial in self.trials)
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys that get a column each in a table of trials."""
+        return ["model"] if self.is_portfolio else list(self.space)
 
     @property
     def sign(self) -> int:
@@ -150,6 +164,10 @@ class StudyView:
         """The best trial. `best/` comes first, since a copy from a bucket has no other."""
         folders = [self.folder.best, *(self.folder.trial(t.number) for t in self.ranked[:1])]
         return next((RunView(folder.path) for folder in folders if folder.has_config), None)
+
+
+def load_ensemble(sweep: SweepFolder) -> RunView | None:
+    return RunView(sweep.ensemble.path) if sweep.ensemble.read_result() else None
 
 
 def load_studies(path: Path) -> list[StudyView]:

@@ -84,9 +84,9 @@ class Leaderboard:
             trial.deviations,
         )
 
-    def value_to_keep(self) -> float | None:
-        """Return the score that a trial must reach to be among those whose model is kept."""
-        keep = self.plan.models_kept
+    def value_to_keep(self, count: int | None = None) -> float | None:
+        """Return the score that a trial must reach to be among the best `count`, or those kept."""
+        keep = count or self.plan.models_kept
         if not self.goals.has_learning_curve or len(self.ranked) < keep:
             return None
         return self.ranked[keep - 1].measures[self.goals.first]

@@ -189,6 +189,8 @@ class TrialScheduler:
             can_be_pruned=is_only_seed and (self._study.prunes or bool(plan.portfolio)),
             saves_model=is_first_seed,
             value_to_save=self._leaderboard.value_to_keep() if is_only_seed else None,
+            explains=not wants_ensemble(plan, prepared),  # else the ensemble is explained, once
+            best_value=self._leaderboard.value_to_keep(1),
             measures_latency=goals.needs_latency,
             keeps_scores=wants_ensemble(plan, prepared),
         )

@@ -11,7 +11,7 @@ from tpuexp.training.predictors import KerasPredictor, Predictor, TrainedNetwork
 from tpuexp.training.stored_scores import MergedPredictor
 from tpuexp.typing import JsonObject
 
-_SHARE, _MIN_SECONDS, _MAX_SECONDS = 0.1, 1.0, 10.0
+_SHARE, _MIN_SECONDS, _MAX_SECONDS = 0.1, 1.0, 5.0
 _BATCH_SIZE = 256
 
 

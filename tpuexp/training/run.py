@@ -68,7 +68,7 @@ class RunRequest:
     keeps_scores: bool = False
     """Whether to store the raw scores of the held-out splits, for an ensemble to be chosen on."""
     measures_latency: bool = False
-    explains: bool = True
+    is_worth_explaining: Callable[[float], bool] = lambda value: True
     """Whether to spend up to a tenth of the run's time on the importance of its columns."""
     members_seconds: float = 0.0
     """How long an ensemble's members trained, which counts as its own time for that."""
@@ -204,7 +204,8 @@ class _Recorder(Callback):
                 self._folder.write_error_analysis(analyze_errors(batches, split))
             with self._for_the_report("a baseline"):  # which has no use for a fitted threshold
                 baseline = baselines(request.prepared, held_out.splits)
-            if request.explains and hosts.count == 1:  # hosts would not agree on what time allows
+            # Several hosts would not agree on what the time allows.
+            if request.is_worth_explaining(value) and hosts.count == 1:
                 with self._for_the_report("the importance of the columns"):
                     self._write_explanation(predictor, data)
             if "test" in held_out.splits:

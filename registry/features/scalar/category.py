@@ -306,9 +306,11 @@ class Category(Categorical, OutputFeature):
     def class_weights(self, hparams: HParams) -> Sequence[float] | None:
         if hparams.class_weights == "none":
             return None
-        if hparams.class_weights == "balanced":
-            mean = sum(self.counts) / sum(count > 0 for count in self.counts)
-            return [mean / count if count else 1.0 for count in self.counts]
+        if isinstance(hparams.class_weights, str):
+            power = 1 if hparams.class_weights == "balanced" else 0.5
+            # The weights of all training examples have a mean of 1.
+            scale = sum(self.counts) / sum(count ** (1 - power) for count in self.counts if count)
+            return [scale / count**power if count else 1.0 for count in self.counts]
         weights = [1.0] * len(self.classes)
         for name in hparams.class_weights.keys() & self.class_names():
             weights[self.positions[name]] = hparams.class_weights[name]

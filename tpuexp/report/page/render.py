@@ -15,8 +15,8 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.report import formatting, views
 from tpuexp.report.advice import Advice, advice_for_run, advice_for_study
-from tpuexp.report.page import figures, model_figures
-from tpuexp.report.views import RunView, load_studies
+from tpuexp.report.page import figures, model_figures, sweep_figures
+from tpuexp.report.views import RunView, load_ensemble, load_studies
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.run_folder import RunFolder
@@ -27,11 +27,11 @@ _GENERATOR_TAG = b'<meta name="generator" content="tpuexp">'
 
 
 def write_reports(path: Path) -> None:
-    """Write the report of a run; or those of a sweep, its studies and their best runs."""
+    """Write the report of a run; or those of a sweep, its studies, best runs and ensembles."""
     folders = [Folder(path)]
     if studies := load_studies(path):
         sweeps = [SweepFolder(path), *(study.folder for study in studies if study.name)]
-        folders = [*sweeps, *(sweep.best for sweep in sweeps)]
+        folders = [*sweeps, *(run for sweep in sweeps for run in (sweep.best, sweep.ensemble))]
     for folder in folders:
         if folder.has_config:
             atomic.write_text(folder.report_file, render_page([folder.path]))
@@ -58,8 +58,8 @@ def render_page(paths: Sequence[Path]) -> str:
     (path,) = paths
     if kind_of(path) == "run":
         return _render("run.html", path, run=RunView(path))
-    result = SweepFolder(path).read("result.json")
-    return _render("sweep.html", path, result=result, studies=load_studies(path))
+    result, ensemble = SweepFolder(path).read("result.json"), load_ensemble(SweepFolder(path))
+    return _render("sweep.html", path, result=result, studies=load_studies(path), ensemble=ensemble)
 
 
 def render_summary(path: Path, status: str) -> str:
@@ -119,7 +119,8 @@ def _comparison(paths: Sequence[Path]) -> str:
 
 
 def _render(template: str, path: Path, **context: object) -> str:
-    name = "/".join(path.parts[-2:]) if path.name == "best" else Path(with_urls(str(path))).name
+    is_in_sweep = path.name in ("best", "ensemble")
+    name = "/".join(path.parts[-2:]) if is_in_sweep else Path(with_urls(str(path))).name
     return _templates().get_template(template).render(name=name, **context)
 
 
@@ -141,6 +142,7 @@ def _templates() -> jinja2.Environment:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     templates.filters |= {
         "number": formatting.format_number,
+        "with_spread": formatting.with_spread,
         "duration": formatting.format_duration,
         "param": formatting.format_param,
         "value": formatting.format_exact,
@@ -149,6 +151,7 @@ def _templates() -> jinja2.Environment:
         "command": lambda words: shlex.join(map(with_urls, words)),
     }
     templates.globals.update(figures=figures, model_figures=model_figures, views=views)
+    templates.globals.update(sweep_figures=sweep_figures)
     templates.globals.update(advice_for_run=advice_for_run, advice_for_study=advice_for_study)
     templates.globals["plotly_js"] = Markup(get_plotlyjs())
     return templates

@@ -36,6 +36,9 @@ class TrainingJob:
     saves_model: bool = True
     value_to_save: float | None = None
     """A model that scores worse than this is not among the best few, so it is not saved."""
+    explains: bool = True
+    """Whether its report is to have the columns' importance, if it reaches `best_value`."""
+    best_value: float | None = None
     measures_latency: bool = False
     keeps_scores: bool = False
     candidates: Mapping[str, Path] = field(default_factory=dict)

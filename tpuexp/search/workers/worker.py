@@ -61,11 +61,9 @@ class JobRunner:
                 parent().send(EpochScored(epoch, value))
             return job.can_be_pruned and self._inbox.get()
 
-        def is_worth_saving(value: float) -> bool:
+        def reaches(value: float, wanted: float | None) -> bool:
             sign = 1 if job.goal[1] == "maximize" else -1
-            return job.saves_model and (
-                job.value_to_save is None or sign * value >= sign * job.value_to_save
-            )
+            return wanted is None or sign * value >= sign * wanted
 
         last_stage = experiment.sized(prepared.examples).stages[-1]
         pruning = TrialPruning(should_prune, last_stage, self._session.hosts)
@@ -77,9 +75,9 @@ class JobRunner:
             callbacks=[] if prepared.folds else [pruning],
             should_prune_folds=should_prune,
             keeps_scores=job.keeps_scores,
-            is_worth_saving=is_worth_saving,
+            is_worth_saving=lambda value: job.saves_model and reaches(value, job.value_to_save),
             measures_latency=job.measures_latency,
-            explains=job.shared_stages is None,  # a single run, and not a trial
+            is_worth_explaining=lambda value: job.explains and reaches(value, job.best_value),
             shared_stages=job.shared_stages,
             params=job.params,
             earlier_notices=job.earlier_notices,
