@@ -72,7 +72,14 @@ def test_still_improving():
 @pytest.mark.slow
 def test_rare_classes():
     hidden = (*points(2000, lambda row, random: row["a"] + random.normal() > 2.3), "model=linear")
-    assert "hparams.class_weights=balanced" in advice_after(*hidden)["Rare classes"]
+    hidden = (*hidden, "hparams.epochs=10")
+    overrides = advice_after(*hidden)["Rare classes"]
+    assert overrides == ("problem.features.y.threshold=macro_f1",)
+    before = result_of("run")["metrics"]["validation"]["macro_f1"]
+    assert "Rare classes" not in advice_after(*hidden, *overrides)
+    assert result_of("run")["metrics"]["validation"]["macro_f1"] > before
+    trees = *hidden[:3], "problem.features.y.type=category", "model=boosted_trees"
+    assert advice_after(*trees) == {"Rare classes": ("hparams.class_weights=sqrt_balanced",)}
     easy = class_folders("photos", 40)
     for file in sorted(easy.glob("red/*"))[5:]:
         file.unlink()

@@ -16,6 +16,8 @@ from tpuexp.evaluation.curves import class_curves
 from tpuexp.evaluation.explanation import explain, explain_within
 from tpuexp.evaluation.sample import Part
 from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.report.page.figures import learning_curves
+from tpuexp.report.views import RunView
 
 from browser import cells, opened, traces
 from commands import prepared, result_of, tpuexp
@@ -170,3 +172,41 @@ def test_the_page_shows_importance_curves_and_the_baseline():
         assert any(t["name"].endswith(f"AUC {result['value']:.3f}") for t in traces(page))
         assert cells(page, "#metrics")[0] == ["auc", str(result["value"]), "0.5"]
         assert page.locator("main a").count() == 0
+
+
+@pytest.mark.extras
+@pytest.mark.ensembles
+def test_a_portfolio_shows_its_folds_and_explains_its_ensemble_out_of_fold(worker_thread):
+    recipes = "['model=linear hparams.learning_rate=0.1','model=boosted_trees model.num_leaves=4']"
+    keys = f"search.portfolio={recipes}", "problem.folds=2", "hparams.epochs=4", "search.workers=1"
+    tpuexp(*table("houses.csv", "price"), *keys, "out=s", "-m").succeeded()
+    result = result_of("s/ensemble")
+    assert next(iter(stored("s/ensemble")["importance"])) == "area"
+    assert not list(Path("s/trials").glob("*/explanation.json"))
+    found = explained("s/ensemble")
+    assert found["examples"] == 400 and found["value"] == pytest.approx(result["value"], rel=1e-3)
+    with opened("s/report.html") as page:
+        board = cells(page, ".leaderboard")
+        assert {row[4] for row in board} == {"linear", "boosted_trees"}
+        assert " ± " in page.inner_text(".leaderboard")
+        assert [float(row[2]) for row in cells(page, "#members")] == [
+            member["weight"] for member in result["members"]
+        ]
+        drawn = {trace["name"]: trace for trace in traces(page)}
+        assert drawn["folds"]["x"][:2] == [fold["value"] for fold in result_of("s")["folds"]]
+        assert "What the ensemble relies on" in page.inner_text("main")
+    tpuexp("report", "s/trials/0").succeeded()
+    assert "over 2 folds" in Path("s/trials/0/report.html").read_text()
+    curves = learning_curves(RunView(Path("s/trials/0")))[0]["data"]
+    assert [t["x"] for t in curves if t["name"].startswith("fold ")] == [[1, 2, 3, 4]] * 2
+    tpuexp("report", "s/trials/0", "s/trials/1", "s/ensemble").succeeded()
+    assert "ensemble (chosen on validation)" in Path("report.html").read_text()
+    assert f"ensemble {result['value']:,.0f}" in tpuexp("watch", "s", "--once").succeeded().out
+
+
+@pytest.mark.slow
+def test_without_an_ensemble_a_sweep_explains_only_the_best_so_far(worker_thread):
+    rates = "hparams.learning_rate=0.1,1e-6"
+    tpuexp(*HOUSES, rates, "search.ensemble=0", "out=s", "-m").succeeded()
+    assert stored("s/best")["importance"] and not Path("s/trials/1/explanation.json").exists()
+    assert "What the best trial relies on" in Path("s/report.html").read_text()
