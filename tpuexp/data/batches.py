@@ -288,15 +288,8 @@ class TrainingBatches:
         first = (step % self.steps_per_epoch) * self.batch_size
         position = first + tf.range(rows.start, rows.stop, dtype=tf.int64)
         is_real = tf.cast(position < self.examples, tf.float32)
-        # All steps have one divisor, so an example in a short last batch counts as any other does.
-        share = is_real / min(self.batch_size, self.examples)
-        if (row_weights := self._parser.weights(records)) is not None:
-            # With a mean of 1, the scale of the weights changes neither step sizes nor clipping.
-            share *= tf.cast(row_weights / self._split.total_weight * self.examples, tf.float32)
-        batch["weights"] = {
-            name: share * output.weight * known.get(name, 1.0)
-            for name, output in self._split.features.outputs.items()
-        }
+        row_weights = self._parser.weights(records)
+        batch["weights"] = loss_weights(self._split, is_real, self.batch_size, known, row_weights)
         for name, weights in self._class_weights.items():
             if weights is None:
                 continue
@@ -321,6 +314,23 @@ class TrainingBatches:
         else:
             batch["inputs"] = augmenter.augment(batch["inputs"])
         return augmenter.mix(batch) if settings.mixes else batch
+
+
+def loss_weights(
+    split: Split,
+    is_real: tf.Tensor,
+    batch_size: int,
+    known: Mapping[str, tf.Tensor],
+    row_weights: "tf.Tensor | Array | None",
+) -> dict[str, tf.Tensor]:
+    """Return each example's share of a step's loss, for each output."""
+    # All steps have one divisor, so an example in a short last batch counts as any other does.
+    share = is_real / min(batch_size, split.examples)
+    if row_weights is not None and split.total_weight:
+        # With a mean of 1, the scale of the weights changes neither step sizes nor clipping.
+        share *= tf.cast(row_weights / split.total_weight * split.examples, tf.float32)
+    outputs = split.features.outputs.items()
+    return {name: share * output.weight * known.get(name, 1.0) for name, output in outputs}
 
 
 def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:

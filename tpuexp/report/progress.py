@@ -102,7 +102,7 @@ class ProgressLines:
             was_slow = progress.unit == "examples" and now - clock.started >= 1
             is_due = was_slow or progress.unit == "bytes"
         if is_due:
-            self._write(f"{label}: {clock.status(progress)}")
+            self._write(": ".join(filter(None, (label, clock.status(progress)))))
             clock.printed_at = now
 
     def close(self) -> None:

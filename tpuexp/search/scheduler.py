@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tpuexp.catalog.learner import Learner
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import interrupts
 from tpuexp.core.errors import ConfigError, UserError
@@ -185,6 +186,8 @@ class TrialScheduler:
             goal=goals.epoch_goal,
             folder=self._folder.trial(number, None if is_first_seed else seed).path,
             shared_stages=self._folder.shared_stages,
+            is_quiet=bool(plan.portfolio or prepared.folds)
+            or isinstance(experiment.model, Learner),
             reports_epochs=is_only_seed,
             can_be_pruned=is_only_seed and (self._study.prunes or bool(plan.portfolio)),
             saves_model=is_first_seed,

@@ -12,6 +12,7 @@ from tpuexp.config.stages import Stage
 from tpuexp.core.context import timed
 from tpuexp.core.events import notify
 from tpuexp.data.batches import EvaluationBatches, FlippedBatches, TrainingBatches
+from tpuexp.data.in_memory import InMemoryBatches, fits_in_memory
 from tpuexp.data.shards import Prepared, Split
 from tpuexp.data.views import View, count_views
 from tpuexp.training.engines.base import transforms_in_step
@@ -67,6 +68,10 @@ class DataLoaders:
             self._train_splits.append("validation")
         if stage.is_last and "test" in self._splits:
             self._scored_splits.append("test")
+        # In memory the examples come in another order, which neither a stored run nor the choice
+        # to cache frozen output may change.
+        is_new = experiment.problem.data_rules > 1
+        self._may_keep_in_memory = is_new and not (frozen or stage.hparams.augment.is_on)
         self._views = count_views(stage.hparams)
         if frozen and (reason := self._why_not_cached(frozen, experiment.trainer.cache_gb)):
             notify(f"The frozen blocks run in every step, to the same result: {reason}.")
@@ -76,13 +81,17 @@ class DataLoaders:
     def is_cached(self) -> bool:
         return self._frozen is not None
 
-    def training(self) -> TrainingBatches:
+    def training(self) -> TrainingBatches | InMemoryBatches:
         hparams = self._hparams
         copies = [
             reduce(Split.joined, (self._split(name, view) for name in self._train_splits))
             for view in (self._training_views() if self._frozen else [View()])
         ]
         weights = {n: f.class_weights(hparams) for n, f in copies[0].features.outputs.items()}
+        if self._may_keep_in_memory and fits_in_memory(copies[0]):
+            return self._pipelines.get(
+                InMemoryBatches, copies[0], hparams.examples_per_step, weights
+            )
         settings = hparams.examples_per_step, hparams.augment, weights, self._views
         files = [copy.files for copy in copies]
         return self._pipelines.get(

@@ -16,6 +16,7 @@ from tpuexp.core import interrupts
 from tpuexp.core.context import current_context, timed
 from tpuexp.core.events import Notice, Task, emit
 from tpuexp.data.batches import TrainingBatches
+from tpuexp.data.in_memory import InMemoryBatches
 from tpuexp.data.shards import Prepared
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
@@ -180,7 +181,11 @@ class GradientLearner:
         return model, checkpointing
 
     def _snapshot(
-        self, model: CompiledModel, batches: TrainingBatches, stage: Stage, state: LoopState
+        self,
+        model: CompiledModel,
+        batches: TrainingBatches | InMemoryBatches,
+        stage: Stage,
+        state: LoopState,
     ) -> NetworkSnapshot:
         last_batch = partial(batches.batch_at, self._experiment.seed, state.step - 1)
         return NetworkSnapshot(model.objective, last_batch, stage.hparams.label_smoothing)

@@ -31,6 +31,8 @@ class TrainingJob:
     shared_stages: Path | None = None
     earlier_notices: Sequence[str] = ()
     hosts: HostGroup | None = None
+    is_quiet: bool = False
+    """Whether to show only its warnings, since its other notices differ from trial to trial."""
     reports_epochs: bool = False
     can_be_pruned: bool = False
     saves_model: bool = True

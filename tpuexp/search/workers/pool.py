@@ -37,6 +37,8 @@ class Worker(Protocol):
 
     job: TrainingJob | None = None
     deadline: float = math.inf
+    has_started: bool = False
+    """Whether it has opened its devices, and said which."""
 
     def send(self, message: object) -> None: ...
 
@@ -233,6 +235,7 @@ class WorkerPool:
         job = worker.job
         assert job
         if isinstance(message, Started):
+            worker.has_started = True
             worker.deadline = time.monotonic() + self._trial_timeout
         elif isinstance(message, EpochScored):
             should_prune = self._scheduler.on_epoch(job, message.epoch, message.value)
@@ -246,8 +249,10 @@ class WorkerPool:
             self._scheduler.on_user_error(job, message)
         elif isinstance(message, Progress):
             self._show_progress(worker, job, message)
-        elif isinstance(message, Notice) and message.is_for_all_trials:
-            emit(message)
+        elif isinstance(message, Notice):
+            is_left_to_log = job.is_quiet and worker.has_started and not message.warning
+            if message.is_for_all_trials and not is_left_to_log:
+                emit(message)
 
     def _show_progress(self, worker: Worker, job: TrainingJob, progress: Progress) -> None:
         if progress.label == "Training":
