@@ -2,8 +2,12 @@
 ensemble: 50
 portfolio:
   - model=boosted_trees
-  - model=realmlp
-  - model=boosted_trees model.extra_trees=true model.num_leaves=128 model.min_data_in_leaf=3
-  - model=tabm
-  - model=boosted_trees model.num_leaves=6 model.feature_fraction=0.4
-  - model=mlp
+  - model=realmlp model.width=128 hparams.learning_rate=0.01 hparams.auto_steps=1200
+  - model=tabm model.shared=false model.width=64 hparams.auto_steps=900
+  - model=boosted_trees model.extra_trees=true model.num_leaves=128 model.min_data_in_leaf=2
+  - model=mlp hparams.auto_steps=1200
+  - model=boosted_trees model.num_leaves=6 model.target_statistics=false
+  - model=realmlp hparams.learning_rate=0.008
+  - model=boosted_trees model.num_leaves=128 model.learning_rate=0.03 model.feature_fraction_bynode=0.25
+  - model=linear hparams=tabular_auto hparams.auto_steps=600
+  - model=tabm hparams.dropout=0.2
