@@ -31,5 +31,5 @@ if __name__ == "__main__":
         for name, stream in streams.items():
             seconds(stream, 2)  # until the other's prefetching has come to rest
             totals[name] += seconds(stream, STEPS)
-    images = ROUNDS * STEPS * experiment.hparams.batch_size
+    images = ROUNDS * STEPS * experiment.hparams.examples_per_step
     print(json.dumps({name: images / total for name, total in totals.items()}))

@@ -113,7 +113,9 @@ def report_from_arrays(arguments: list[str]) -> None:
     network.set_dropout(hparams.dropout)
     engine = create_engine(Objective(network.parts, features), hardware, trainer.accumulate)
     engine.start(hparams.create_optimizer())
-    report(hardware.description, engine, RandomBatches(features, hparams.examples_per_step), hparams)
+    report(
+        hardware.description, engine, RandomBatches(features, hparams.examples_per_step), hparams
+    )
 
 
 if __name__ == "__main__":

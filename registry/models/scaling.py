@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import keras
 from keras import initializers, layers, ops
 
 from tpuexp.typing import JsonObject, Tensor
@@ -10,6 +11,7 @@ from tpuexp.typing import JsonObject, Tensor
 Initializer = Callable[[tuple[int, ...]], Tensor]
 
 
+@keras.saving.register_keras_serializable("tpuexp")
 class LearnedScale(layers.Layer):  # type: ignore[misc]
     """Multiplies by learned factors of this `shape`, which broadcast, and may add a bias.
 

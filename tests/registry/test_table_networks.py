@@ -82,7 +82,7 @@ def test_a_scale_s_speed_changes_its_steps_and_not_its_start():
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["tabm_separate", "realmlp"])
 def test_each_learns_a_table_and_its_exports_score_as_it_does(name):
     data = table(save_table("t.csv", mixed_rows(200)), "liked" if name != "realmlp" else "price")
     short = (

@@ -139,6 +139,8 @@ def states_of(folder):
 def model_of(folder):
     import keras
 
+    from tpuexp.registry.models import scaling  # noqa: F401 (it registers its layer with Keras)
+
     return keras.saving.load_model(Path(folder, "model.keras"))
 
 
