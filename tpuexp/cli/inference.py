@@ -77,7 +77,8 @@ def explain(parser: Parser, arguments: list[str]) -> None:
             from tpuexp.report.page.render import add_explanation
 
             if file := add_explanation(readable_folder(location), member.run, explanation):
-                terminal.line(f"{display_path(file)} shows how the prediction moves with them.")
+                more = ", with how the prediction moves" if explanation["dependence"] else ""
+                terminal.line(f"This is now in {display_path(file)}{more}.")
     if options.json:
         print(json.dumps(explanation))
 
