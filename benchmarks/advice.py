@@ -116,7 +116,7 @@ def measure(case: Case, run: tpuexp.Run | tpuexp.Sweep) -> list[float]:
 
 
 def try_advice(case: Case, seeds: int, work: Path) -> None:
-    pairs, words = [], ()
+    pairs, words = [], tuple[str, ...]()
     for seed in range(seeds):
         folder = Path(tempfile.mkdtemp(dir=work))
         arguments = [*case.arguments, f"seed={seed}", f"problem.split_seed={seed}"]

@@ -44,5 +44,7 @@ def test_label_smoothing_equals_keras():
 def test_class_weights_are_balanced_as_scikit_learn_does_or_given_by_name():
     category = Category(classes=[0, 1], names=["rose", "iris"], counts=[30, 10])
     assert category.class_weights(HParams(class_weights="balanced")) == pytest.approx([2 / 3, 2])
+    common, rare = category.class_weights(HParams(class_weights="sqrt_balanced"))
+    assert (rare / common, 3 * common + rare) == pytest.approx((3**0.5, 4))
     assert category.class_weights(HParams(class_weights={"iris": 5.0})) == [1, 5]
     assert category.class_weights(HParams(class_weights={"0": 2.0})) == [2, 1]
