@@ -86,9 +86,8 @@ def cases(data: Path, work: Path) -> Iterator[Case]:
     yield table("Rare classes", letter, "letter", "hparams.epochs=10", *by_class)
     grades = "problem.features.quality.type=category hparams.epochs=20"
     yield table("Rare classes", tables / "wine_quality", "quality", grades, *by_class)
-    wine = table(
-        "Duplicates across splits", tables / "wine_quality", "quality", "hparams.epochs=30"
-    )
+    score = "problem.features.quality.type=number hparams.epochs=30"
+    wine = table("Duplicates across splits", tables / "wine_quality", "quality", score)
     fresh = without_copies(tables / "wine_quality", work / "fresh.csv", "quality")
     yield Case(wine.topic, wine.data, wine.arguments, ["gap", "rmse"], fresh)
     photos = ["problem=images", f"problem.path={data}/flower_photos", "problem.image_size=64"]

@@ -142,7 +142,8 @@ def _starved_input(run: RunView) -> Advice | None:
     if costly and hparams.unfreeze != "all" and not (hparams.fixed_views or hparams.augment.mixes):
         remedy, overrides = "cache a fixed number of views", ["hparams.augment.views=4"]
     elif costly:
-        remedy, overrides = "augment less", [f"hparams.augment.{key}=0" for key in costly]
+        remedy = "augment less, which may cost accuracy"
+        overrides = [f"hparams.augment.{key}=0" for key in costly]
     elif (larger := 4 * hparams.examples_per_step) <= run.result.examples["train"]:
         remedy, overrides = "read larger batches", [f"hparams.batch_size={larger}"]
     remedies = f", keep the cache on a local disk, or {remedy}:"
