@@ -1,6 +1,6 @@
 # Census income (UCI Adult), with defaults.
 #   tpuexp experiment=adult
-# On test.csv: accuracy 0.865, AUC 0.922.
+# On test.csv: accuracy 0.868, AUC 0.923.
 problem:
   name: table
   path: adult/train.csv
