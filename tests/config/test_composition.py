@@ -14,6 +14,7 @@ from tpuexp.config.sources import built_in_folder
 from tpuexp.data.sources import resolve_auto
 
 from commands import composed, in_a_process, planned, tpuexp, write
+from made_tables import table
 
 GOLDEN = Path(__file__).with_name("golden")
 # Those that name a data set are run on it, in test_examples.py.
@@ -34,9 +35,12 @@ def test_golden_config(name):
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: f"{file.parent.name}={file.stem}")
 def test_every_shipped_file_composes_with_a_space(file):
-    (plan,) = planned(f"{file.parent.name}={file.stem}")
+    write("t.csv", "x,y\n" + "".join(f"{n / 7},{n % 2}\n" for n in range(20)))
+    on_a_table = {"boosted_trees": ["model=boosted_trees"], "portfolio": []}
+    others = [*table("t.csv", "y"), *on_a_table[file.stem]] if file.stem in on_a_table else []
+    (plan,) = planned(f"{file.parent.name}={file.stem}", *others)
     assert plan.composition.choices[file.parent.name] == file.stem
-    assert plan.space.keys
+    assert plan.space.keys or plan.portfolio
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import fsspec
 import pytest
 
-from tpuexp.data import writing
+from tpuexp.data import shard_files
 from tpuexp.data.cache import CacheEntry
 from tpuexp.runs.remote.store import Store
 
@@ -42,7 +42,7 @@ def cut_off(*arguments):
 
 def test_an_interrupted_prepare_leaves_no_short_shard(cache, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "encode_table", cut_off)
+        patch.setattr(shard_files, "encode_table", cut_off)
         assert tpuexp("prepare").code == 130
     assert not [name for name in names_at(cache) if name.endswith(".tfrecord")]
     tpuexp("prepare").succeeded()

@@ -8,10 +8,14 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import tpuexp as api
+from tpuexp.catalog.feature import Features
 from tpuexp.core.interrupts import Interrupted
+from tpuexp.registry.features.scalar.number import NumberInput
+from tpuexp.registry.models.trees.columns import columns_of
+from tpuexp.training.baseline import baselines
 from tpuexp.training.cross_validation import CrossValidation
 
-from commands import history_of, losses_of, model_of, result_of, rows_of, tpuexp
+from commands import history_of, losses_of, model_of, prepared, result_of, rows_of, tpuexp
 from made_tables import mixed_rows, save_table, table
 from samples import on_backbone
 
@@ -112,3 +116,24 @@ def test_generated_outputs_are_scored_out_of_fold_and_keep_their_best_fold():
     assert len(rows_of("run/out_of_fold.csv")) == 40
     tpuexp("evaluate", "run").refused("keeps one fold's model")
     tpuexp("predict", "run", "t.csv", "-o", "p.csv").succeeded()
+
+
+def test_fewer_positives_than_folds_are_refused_before_anything_is_written():
+    save_table("t.csv", [{"x": n / 7, "y": "yes" if n < 3 else "no"} for n in range(40)])
+    tpuexp(*table("t.csv", "y"), "problem.folds=5", "out=run").refused("problem.folds=3")
+    assert not Path("run").exists()
+
+
+def test_folds_in_time_warn_of_their_mean_and_their_baseline_knows_only_the_past(notices):
+    save_table("t.csv", [{"t": n + 0.5, "y": n + 0.5} for n in range(30)])
+    by_time = "problem.split=time", "problem.split_column=t", "problem.folds=2"
+    data = prepared(*table("t.csv", "y"), *by_time)
+    assert any("without problem.folds" in text for text in notices)
+    # The means 5 and 10 of the first 10 and 20 values miss the next 10 by 10 and by 15.
+    assert baselines(data, ["validation"])["validation"]["mae"] == pytest.approx(12.5)
+
+
+def test_trees_take_a_value_at_the_median_alike_however_its_scaling_is_rounded():
+    features = Features({"x": NumberInput()}, {})
+    pairs = np.array([[0, 1], [1.1e-16, 1], [-6e-8, 1], [1e-4, 1]], np.float32)
+    assert np.asarray(columns_of(features, {"x": pairs}))[:, 0].tolist() == [0, 0, 0, pairs[3, 0]]

@@ -2,18 +2,25 @@
 
 import json
 import shutil
+import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
+import tpuexp as api
 from tpuexp.config.yaml_files import to_yaml
 from tpuexp.runs.result import RunResult
-from tpuexp.search.workers.jobs import Outcome
+from tpuexp.search import scheduler
+from tpuexp.search.workers.jobs import EpochScored, Outcome
 
 from commands import planned, result_of, rows_of, states_of, tpuexp, trials_of, write
 from made_tables import save_table, table
 from samples import images
+from workers import ThreadWorker
 
 
 def probabilities(run, *data):
@@ -181,3 +188,61 @@ def test_on_shuffled_labels_a_portfolio_with_a_threshold_scores_chance(worker_th
     assert [trial["model"] for trial in trials_of("s")] == ["boosted_trees"] * 2 + ["linear"]
     test = result_of("s/ensemble")["metrics"]["test"]
     assert abs(test["auc"] - 0.5) < 0.04 and abs(test["accuracy"] - 0.5) < 0.04
+
+
+def test_a_portfolio_is_never_one_run_and_takes_no_folds_in_time(shop):
+    with pytest.raises(api.ConfigError, match="portfolio is a sweep"):
+        api.run([*shop[1](), "search=portfolio"])
+    by_time = "problem.split=time", "problem.split_column=z"
+    (plan,) = planned(*shop[1](), *by_time, "search=portfolio", "model=mlp")
+    assert plan.experiment.problem.folds is None
+
+
+def test_a_recipe_that_ran_out_of_time_is_tried_again_with_a_larger_budget(
+    shop, worker_thread, monkeypatch
+):
+    def script(job):
+        result = RunResult("complete", "auc", 0.7, {"validation": {"auc": 0.7, "loss": 1.0}})
+        job.folder.mkdir(parents=True)
+        Path(job.folder, "result.json").write_text(json.dumps(result.to_json()))
+        if job.trial != 1:
+            return [Outcome("complete", result)]
+        return [EpochScored(1, 0.9), Outcome("pruned", replace(result, reason="after fold 1"))]
+
+    worker_thread(script)
+    monkeypatch.setattr(ThreadWorker, "send", only_jobs(ThreadWorker.send))
+    recipes = "search.portfolio=['model=linear','model=mlp','model=tabm']"
+    command = *shop[1](), recipes, "search.workers=1", "out=s"
+    with monkeypatch.context() as patch:  # trial 1 seems to have begun an hour ago
+        began = partial(scheduler._OpenTrial, opened=time.monotonic() - 3600)
+        patch.setattr(scheduler, "_OpenTrial", began)
+        assert "out of time" in tpuexp(*command, "search.timeout=600", "search.trials=2").out
+    tpuexp(*command, "search.trials=4").succeeded()
+    assert [trial["model"] for trial in trials_of("s")] == ["linear", "mlp", "mlp", "tabm"]
+
+
+def only_jobs(send):
+    """A scripted job waits for no answer to its score."""
+    return lambda worker, message: None if isinstance(message, bool) else send(worker, message)
+
+
+@pytest.mark.slow
+def test_an_ensemble_keeps_its_first_run_s_threshold_and_needs_none_of_the_runs(shop, own_cache):
+    rows = [row | {"z": float(row["z"])} for row in rows_of(shop[0] / "train.csv")]
+    trees = "problem.target=bought", "problem.inputs=z", "model=boosted_trees"
+    changes = {
+        "weak": ["model.num_iterations=1", "problem.features.bought.threshold=f1"],
+        "strong": ["model.num_iterations=30"],
+        "tested": ["model.num_iterations=1", "problem.test_fraction=0.1"],
+    }
+    for name, own in changes.items():
+        values = dict(given.split("=") for given in ("problem=table", *trees, *own, f"out={name}"))
+        api.run(values | {"problem.path": pa.Table.from_pylist(rows)})
+    tpuexp("ensemble", "weak", "tested", "-o", "both").refused("test_fraction")
+    assert "threshold of weak" in tpuexp("ensemble", "weak", "strong", "-o", "both").out
+    assert "threshold" in result_of("both")["fitted_on_validation"]["bought"]
+    for folder in (*changes, own_cache):
+        shutil.rmtree(folder)
+    found = json.loads(tpuexp("evaluate", "both", "--json").succeeded().out)["metrics"]
+    assert found == pytest.approx(result_of("both")["metrics"]["validation"], abs=1e-5)
+    tpuexp("experiment=both/config.yaml").refused("An ensemble cannot be trained")

@@ -68,8 +68,8 @@ class _Job:
     config_dirs: list[Path]
 
     def names_a_portfolio(self) -> bool:
-        """One run cannot stand in for several models, so `search=` with a portfolio needs no -m."""
-        if "search" not in self.overrides.choices:
+        """One run cannot stand in for several models, so a portfolio needs no -m."""
+        if not {"search", "search.portfolio", "experiment"} & self.overrides.typed.keys():
             return False
         loader = create_hydra(self.config_dirs).config_loader
         return bool(compose(loader, self.overrides).search.portfolio)

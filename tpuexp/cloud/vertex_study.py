@@ -27,6 +27,8 @@ def tuning_fields(plans: Sequence[StudyPlan]) -> JsonObject:
     plan, search = plans[0], plans[0].search
     if len(plans) > 1 or len(plan.seeds) > 1:
         raise _unsupported("a list of entries or seeds")
+    if plan.portfolio:
+        raise _unsupported("a portfolio")
     for key in _OWN_KEYS:
         if getattr(search, key) != getattr(Search(), key):
             raise _unsupported(f"search.{key}")

@@ -161,6 +161,8 @@ def compose(loader: ConfigLoader, overrides: Overrides) -> Composition:
 def compose_run(loader: ConfigLoader, overrides: Overrides) -> Composition:
     """Compose the config of one run on this machine, refusing a sweep or a launcher."""
     composition = compose_one(loader, overrides)
+    if composition.search.portfolio:
+        raise ConfigError("A portfolio is a sweep, and not one run. Add -m, or call tpuexp.sweep.")
     if composition.launcher:
         raise ConfigError(
             f"{composition.launcher} spreads a sweep, and without -m this is one run.",

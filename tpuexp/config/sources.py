@@ -15,6 +15,7 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from tpuexp.catalog.ensemble import cannot_train
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
 from tpuexp.config.keys import defaults_of, merged
@@ -132,6 +133,8 @@ def _as_option(group: str, values: JsonObject, file: Path) -> JsonObject:
 def _as_experiment(values: JsonObject, file: Path) -> JsonObject:
     if values == {"defaults": []}:
         raise ConfigError(f"{file} is empty. An experiment sets something, as in `model: cnn`.")
+    if isinstance(values.get("model"), dict) and "prepared_for" in values["model"]:
+        raise cannot_train()
     choices = _pop_choices(values, file)
     overrides = [{f"override /{group}": option} for group, option in choices.items()]
     return values | {"defaults": [*values["defaults"], "_self_", *overrides]}

@@ -28,6 +28,10 @@ RemoteWriter = Callable[[CacheEntry, Sequence[int]], None]
 ClusterWriter = Callable[[Experiment, CacheEntry, Sequence[int]], None]
 """Has a cluster write the parts with these numbers, by calling `write_parts` on its machines."""
 
+_FOLDS_IN_TIME = (
+    "Folds in time are for comparing settings. Most of them lack the recent examples, so their "
+    "mean may predict poorly. Train the model that you will use without problem.folds."
+)
 _SKIPPED_SHOWN = 5
 _FEATURES_SHOWN = 40
 _LONGEST_NAME = 32
@@ -93,6 +97,8 @@ def prepare(
         _check_has_labels(prepared, source)
         counts = _describe_examples(prepared, source)
         notify("\n".join([f"Examples: {counts}", *_feature_lines(prepared.features)]))
+        if prepared.folds and source.folding == "time":
+            notify(_FOLDS_IN_TIME, warning=True)
         if isinstance(source, ContinuedSource):
             report_additions(prepared.features, source.earlier)
             if experiment.hparams.initial_weights and not earlier:

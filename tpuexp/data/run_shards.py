@@ -1,8 +1,10 @@
 """Finds a trained run's own examples in the cache, or prepares them again."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from tpuexp.catalog.feature import features_from_config
 from tpuexp.config.experiment import Experiment, entry_from_config
 from tpuexp.core.errors import UserError
 from tpuexp.data.prepare import prepare, with_extra_inputs
@@ -25,7 +27,9 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
         hint = "To use other data, give its path after the run."
     experiment = _with_moved_frames(run)
     # A run that started from another has its features, and must not need that one any longer.
-    earlier = run.features() if experiment.hparams.initial_weights else None
+    earlier = None
+    if experiment.hparams.initial_weights:
+        earlier = features_from_config(run.manifest["data"]["features"])
     try:
         prepared = load_prepared(run.manifest["data"]["key"]) or prepare(experiment, None, earlier)
     except UserError as error:
@@ -33,6 +37,19 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
     if not prepared.is_data_of(run):
         raise UserError(f"The data has changed since {run.path} was trained.", hint)
     return prepared
+
+
+def copy_frames(run: RunFolder, to: Path) -> None:
+    """Give another folder the data frames that this run has saved, unless it finds them already."""
+    for location in locations(_with_moved_frames(run)).values():
+        saved = Path(location)
+        if (
+            saved.parent.name == FRAMES
+            and saved.is_file()
+            and not to.is_relative_to(saved.parents[1])
+        ):
+            (to / FRAMES).mkdir(exist_ok=True)
+            shutil.copyfile(saved, to / FRAMES / saved.name)
 
 
 def _with_moved_frames(run: RunFolder) -> Experiment:

@@ -20,6 +20,7 @@ from tpuexp.core import atomic, interrupts
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
 from tpuexp.data.prepare import with_extra_inputs
+from tpuexp.data.run_shards import copy_frames
 from tpuexp.data.shards import Prepared
 from tpuexp.ensembles.candidates import Candidate
 from tpuexp.ensembles.selection import Cost, Predictions, greedy_weights
@@ -50,19 +51,17 @@ def build_ensemble(
     candidates = [Candidate(label, run, session.hardware) for label, run in runs.items()]
     base = max(candidates, key=lambda candidate: candidate.breadth)
     candidates = [base, *(c for c in candidates if c is not base and _fits(c, base, strict))]
-    weights = _choose(candidates, metric)
-    members = [(c, weight) for c, weight in zip(candidates, weights, strict=True) if weight]
-    members.sort(key=lambda member: -member[1])
-    broadest = max((member for member, _ in members), key=lambda member: member.breadth)
-    if not any(member.why_unlike(broadest) for member, _ in members):
-        base = broadest
+    base, members = _select(candidates, metric)
+    if strict and any(c.data.features.outputs != base.data.features.outputs for c in candidates):
+        notify(f"The ensemble has the loss, the metrics and any threshold of {base.label}.")
     model = Ensemble(
         members=[EnsembleMember(c.label, weight, c.experiment.model) for c, weight in members],
         prepared_for=base.experiment.model,
     )
     problem = replace(base.experiment.problem, metric=metric)
     trainer = replace(base.experiment.trainer, callbacks=[])
-    experiment = Experiment(problem, model, HParams(), trainer, base.experiment.seed)
+    hparams = HParams(initial_weights=base.experiment.hparams.initial_weights)  # it shaped the data
+    experiment = Experiment(problem, model, hparams, trainer, base.experiment.seed)
 
     def create_learner(callbacks: Sequence[Callback]) -> _Averaging:
         return _Averaging(session, experiment, base, members, callbacks)
@@ -74,6 +73,7 @@ def build_ensemble(
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
         _, result = train(session, replace(request, folder=RunFolder(Path(scratch))))
         _move_run(Path(scratch), out)
+    copy_frames(base.run, out)
     return result
 
 
@@ -96,6 +96,19 @@ def _fits(candidate: Candidate, base: Candidate, strict: bool) -> bool:
             raise UserError(text, "Its members must share their data, their split and their task.")
         notify(f"{text} The first is left out.", warning=True)
     return not reason
+
+
+def _select(
+    candidates: Sequence[Candidate], metric: str
+) -> tuple[Candidate, list[tuple[Candidate, float]]]:
+    """Return the run whose problem serves the ensemble, and the members, heaviest first."""
+    base, weights = candidates[0], _choose(candidates, metric)
+    members = [(c, weight) for c, weight in zip(candidates, weights, strict=True) if weight]
+    broadest = max((member for member, _ in members), key=lambda member: member.breadth)
+    is_narrower = broadest.breadth < base.breadth  # so that the ensemble asks for less
+    if is_narrower and not any(member.why_unlike(broadest) for member, _ in members):
+        return _select([broadest, *(c for c, _ in members if c is not broadest)], metric)
+    return base, sorted(members, key=lambda member: -member[1])
 
 
 def _choose(candidates: Sequence[Candidate], metric: str) -> list[float]:
@@ -198,7 +211,7 @@ class _Averaging:
 
     def _merge(self) -> tuple[keras.Model, Features]:
         # The first to read a column decides how the problem reads it.
-        ordered = sorted(self.members, key=lambda member: member[0] is not self.base)
+        ordered = sorted(self.members, key=lambda member: member[0].breadth, reverse=True)
         members, weights = zip(*ordered, strict=True)
         loaded = [member.load() for member in members]
         return merged_model(self.base.data.features, loaded, weights, Ensemble.name)

@@ -70,6 +70,10 @@ class Candidate:
             return "they predict different columns"
         if len(self.data.folds) != len(other.data.folds):
             return "they differ in problem.folds"
+        if own.sample_weight != theirs.sample_weight:
+            return "they differ in problem.sample_weight"
+        if self.experiment.problem.test_fraction != other.experiment.problem.test_fraction:
+            return "they differ in problem.test_fraction"
         if not self._has_validation_of(other):
             return "they were validated on different examples"
         for name, output in own.outputs.items():

@@ -101,7 +101,8 @@ class Terminal:
         values = ended.values.items()
         scores = "  ".join(f"{n} {with_spread(v, ended.deviations.get(n))}" for n, v in values)
         params = " ".join(f"{key}={value}" for key, value in format_params(ended.params).items())
-        reason = f"({ended.reason})" if ended.reason and ended.state != "pruned" else ""
+        is_plain = ended.reason.startswith("pruned after epoch")
+        reason = f"({ended.reason})" if ended.reason and not is_plain else ""
         state = f"{'new best' if ended.is_best else ended.state:<8}"
         time = format_duration(ended.seconds)
         parts = (f"Trial {ended.number:>2}", state, scores, time, reason, params)

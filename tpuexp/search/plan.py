@@ -224,6 +224,8 @@ def _plan_for_machine(
 ) -> StudyPlan:
     """Use this hardware's default space, unless the sweep was started with the other one."""
     experiment = composition.experiment
+    if composition.search.portfolio:
+        return _plan_portfolio(name, listed, composition, has_accelerator)
     if not experiment.hparams.accelerator_search:
         return _plan(name, listed, composition, is_accelerated=False)
     if has_accelerator is None:
@@ -256,8 +258,6 @@ def _plan(
 ) -> StudyPlan:
     composition, entries = _choose_space(composition, is_accelerated)
     composition = reporting_goals(composition)
-    if composition.search.portfolio:
-        return _plan_portfolio(name, listed, composition)
     experiment, search = composition.experiment, composition.search
     hints, values = experiment_keys(experiment)
     with composition.annotating_errors("search.space."):
@@ -279,10 +279,12 @@ def _plan(
     return StudyPlan(name, listed, composition, space, seeds)
 
 
-def _plan_portfolio(name: str, listed: Mapping[str, int], composition: Composition) -> StudyPlan:
+def _plan_portfolio(
+    name: str, listed: Mapping[str, int], composition: Composition, has_accelerator: bool | None
+) -> StudyPlan:
     from tpuexp.search.portfolio import plan_portfolio, with_portfolio_defaults  # it loads Optuna
 
-    composition = with_portfolio_defaults(composition)
+    composition = with_portfolio_defaults(reporting_goals(composition), has_accelerator)
     _check_sharing(composition)
     seeds, portfolio = (composition.experiment.seed,), plan_portfolio(composition)
     return StudyPlan(name, listed, composition, Space((), {}), seeds, portfolio)
@@ -319,8 +321,7 @@ def _choose_space(composition: Composition, is_accelerated: bool) -> tuple[Compo
     """Use the default space, unless the user names a search or gives a space."""
     overrides = composition.overrides
     excluded = set(overrides.fixed)
-    search = composition.search
-    has_own = overrides.sweeps or search.portfolio or any(space_entries(search.space).values())
+    has_own = overrides.sweeps or any(space_entries(composition.search.space).values())
     if composition.choices["search"] == AUTO and not has_own:
         experiment = composition.experiment
         hparams = experiment.hparams

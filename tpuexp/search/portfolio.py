@@ -1,8 +1,9 @@
 """`search.portfolio`: one study whose trials are recipes of different models, tried in order."""
 
+import itertools
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import optuna
@@ -16,7 +17,7 @@ from tpuexp.config.keys import flatten
 from tpuexp.config.overrides import Overrides, format_value, parse_value
 from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import ConfigError, some
-from tpuexp.data.sources import declared_features, resolve_auto
+from tpuexp.data.sources import declared_features, open_source, resolve_auto
 from tpuexp.search import algorithms
 from tpuexp.search.space import Point, Space, experiment_keys, parse_space, space_entries
 
@@ -46,11 +47,16 @@ class Portfolio:
     def point(self, number: int) -> Point:
         """Return a trial's values. After the last recipe, each is varied at random in turn."""
         recipe = self.recipes[number % len(self.recipes)]
-        seed = (self.seed + number) % _SEED_LIMIT  # members that start alike add less
+        seed = self._seed(number)
         if number < len(self.recipes):
             return recipe | {"seed": seed}
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
         return recipe | algorithms.suggest(study.ask(), self._family(recipe).space) | {"seed": seed}
+
+    def next_point(self, tried: Iterable[Point]) -> Point:
+        """Return the first point that is not among these. Its seed tells each from the others."""
+        seeds = {point.get("seed") for point in tried}
+        return self.point(next(n for n in itertools.count() if self._seed(n) not in seeds))
 
     def variant(self, point: Point) -> Experiment:
         values = {key: value for key, value in point.items() if key not in ("model", "hparams")}
@@ -79,19 +85,26 @@ class Portfolio:
         copies = {key: replace(f, composition=f.composition.detached()) for key, f in families}
         return replace(self, families=copies)
 
+    def _seed(self, number: int) -> int:
+        return (self.seed + number) % _SEED_LIMIT  # members that start alike add less
+
     def _family(self, point: Point) -> _Family:
         return self.families[point["model"], point.get("hparams")]
 
 
-def with_portfolio_defaults(composition: Composition) -> Composition:
+def with_portfolio_defaults(composition: Composition, has_accelerator: bool | None) -> Composition:
     """Turn on folds, and on a CPU a worker for each core, unless the user has set these keys."""
     given = {*composition.overrides.typed, *composition.keys_in_files(("experiment/", PRIMARY))}
     trainer = composition.experiment.trainer
     if trainer.host_group():
         raise ConfigError("A portfolio's trials each train on one machine, not several hosts.")
     if "problem.folds" not in given and not composition.experiment.problem.folds:
-        composition = composition.with_value("problem.folds", _FOLDS)
-    is_cpu = trainer.name == "cpu" or not trainer.is_accelerated()
+        with_folds = composition.with_value("problem.folds", _FOLDS)
+        # Most folds in time lack the recent examples, which their mean would be worse for.
+        if open_source(with_folds.experiment.problem).folding != "time":
+            composition = with_folds
+    is_accelerated = trainer.is_accelerated() if has_accelerator is None else has_accelerator
+    is_cpu = trainer.name == "cpu" or not is_accelerated
     if is_cpu and "search.workers" not in given and not composition.launcher:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         composition = composition.with_value("search.workers", min(cores or 1, _MAX_WORKERS))

@@ -19,7 +19,7 @@ from tpuexp.search.ensembling import wants_ensemble
 from tpuexp.search.goals import measures_of
 from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.space import Point
-from tpuexp.search.study import Claim
+from tpuexp.search.study import OUT_OF_TIME, Claim
 from tpuexp.search.workers.jobs import Outcome, TrainingJob
 
 _POLL_SECONDS = 1.0  # between reads of the study, while there is no trial to claim
@@ -34,6 +34,7 @@ class _OpenTrial:
     claim: Claim
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     """The outcome of each seed that has finished."""
+    is_out_of_time: bool = False
     opened: float = field(default_factory=time.monotonic)
 
 
@@ -109,7 +110,8 @@ class TrialScheduler:
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
         """Record an epoch's score, and return whether to prune the trial."""
         trial = self._open[job.trial]
-        return self._study.report(trial.claim, epoch, value) or self._would_overrun(trial, epoch)
+        trial.is_out_of_time = self._would_overrun(trial, epoch)
+        return self._study.report(trial.claim, epoch, value) or trial.is_out_of_time
 
     def _would_overrun(self, trial: _OpenTrial, finished_folds: int) -> bool:
         """Return whether a portfolio's trial would end after the timeout, at the pace so far."""
@@ -199,8 +201,11 @@ class TrialScheduler:
         )
 
     def _close_trial(self, number: int, outcomes: Sequence[Outcome]) -> None:
-        claim = self._open.pop(number).claim
+        trial = self._open.pop(number)
+        claim = trial.claim
         record = replace(self._record(claim, outcomes), ended=round(self.seconds, 3))
+        if record.state == "pruned" and trial.is_out_of_time:  # which its score has no part in
+            record = replace(record, measures={}, reason=f"{OUT_OF_TIME}, {record.reason}")
         with self._study.locked():
             self._study.finish(claim, record)
             self._study.record_seconds(self.seconds)

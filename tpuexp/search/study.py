@@ -20,6 +20,7 @@ from tpuexp.search.space import Point, experiment_keys
 from tpuexp.search.storage import Storage, sqlite_file
 
 FORMAT = 1
+OUT_OF_TIME = "out of time"
 _UNUSABLE = "diverged or could not run"
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -70,6 +71,7 @@ class Study:
             ),
             load_if_exists=True,
         )
+        self._earlier_seconds = self.seconds + 0.001  # a trial's end is rounded
         if "format" not in self._study.user_attrs:
             self._study.set_metric_names(list(goals.directions))
             self._study.set_user_attr("format", FORMAT)
@@ -179,9 +181,17 @@ class Study:
         # A resumed trial keeps its earlier values.
         params = algorithms.suggest(trial, self._plan.space)
         if portfolio := self._plan.portfolio:
-            params = trial.user_attrs.get("params") or portfolio.point(trial.number)
+            params = trial.user_attrs.get("params") or portfolio.next_point(self._tried_recipes())
         trial.set_user_attr("params", params)
         return Claim(trial, params)
+
+    def _tried_recipes(self) -> Iterator[Point]:
+        """A recipe that ran out of an earlier start's time is tried again."""
+        for record in self.records():
+            if not (
+                record.reason.startswith(OUT_OF_TIME) and record.ended <= self._earlier_seconds
+            ):
+                yield record.params
 
     def _try_lock(self, number: int) -> bool:
         if number in self._claimed or not self.storage.acquire(f"trial-{number}", wait=False):

@@ -6,33 +6,39 @@ from dataclasses import replace
 import numpy as np
 
 from tpuexp.data.batches import untraced_batches
-from tpuexp.data.shards import Prepared, Split, values_per_example
+from tpuexp.data.shards import Prepared, values_per_example
 from tpuexp.evaluation.scoring import BatchPredictions, compute_metrics, drop_padding
 from tpuexp.training.objective import with_losses
+from tpuexp.training.predictors import as_output
 
 _MAX_BATCH_VALUES = 500_000  # of whole records, since the inputs are read too
 
 
 def baselines(data: Prepared, splits: Iterable[str]) -> dict[str, dict[str, float]]:
-    return {name: metrics for name in splits if (metrics := _metrics(data.splits[name]))}
+    return {name: metrics for name in splits if (metrics := _metrics(data, name))}
 
 
-def _metrics(split: Split) -> dict[str, float]:
+def _metrics(data: Prepared, name: str) -> dict[str, float]:
     """Return the metrics of the training split's class shares or mean, for outputs with those."""
-    features = split.features
-    constants = {name: output.baseline_scores() for name, output in features.outputs.items()}
-    scores = {name: row.astype(np.float32) for name, row in constants.items() if row is not None}
-    if not scores:
+    split, features = data.splits[name], data.features
+    outputs = {n: f for n, f in features.outputs.items() if f.baseline_scores() is not None}
+    if not outputs:
         return {}
-    labels = replace(features, inputs={}, outputs={name: features.outputs[name] for name in scores})
+    labels = replace(features, inputs={}, outputs=outputs)
     size = max(_MAX_BATCH_VALUES // values_per_example(features), 256)
+    # Out of fold, the constant may know only what that fold's model did.
+    parts = list(zip(split.folds, data.folds, strict=False)) or [(split, data)]
 
     def batches() -> Iterator[BatchPredictions]:
-        for batch in untraced_batches(split, size, with_inputs=False):
-            rows = {name: np.tile(row, (len(batch.ids), 1)) for name, row in scores.items()}
-            yield drop_padding(batch, with_losses(labels, batch.tensors, rows))
+        for part, fitted in parts:
+            constants = {n: fitted.features.outputs[n].baseline_scores() for n in outputs}
+            scores = {n: np.array([row], np.float32) for n, row in constants.items()}
+            scores = as_output(scores, fitted.features, labels)
+            for batch in untraced_batches(part, size, with_inputs=False):
+                rows = {n: np.tile(row, (len(batch.ids), 1)) for n, row in scores.items()}
+                yield drop_padding(batch, with_losses(labels, batch.tensors, rows))
 
     metrics = compute_metrics(batches(), split)
-    if len(scores) < len(constants):  # the run's loss is that of all its outputs
+    if len(outputs) < len(features.outputs):  # the run's loss is that of all its outputs
         del metrics["loss"]
     return metrics

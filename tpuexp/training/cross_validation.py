@@ -15,6 +15,7 @@ from tpuexp.catalog.feature import Features
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic, interrupts
 from tpuexp.core.context import timed
+from tpuexp.core.errors import UserError
 from tpuexp.core.events import FoldEnded, Notice, emit, notify
 from tpuexp.data.shards import Prepared
 from tpuexp.evaluation.scoring import BatchScores
@@ -23,6 +24,7 @@ from tpuexp.network.saved import load_model
 from tpuexp.runs.damage import is_damaged
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training.baseline import baselines
 from tpuexp.training.learners import RunLearner, validate
 from tpuexp.training.loop import Stopped
 from tpuexp.training.predictors import Predictor, as_output, weighted_mean
@@ -36,6 +38,8 @@ from tpuexp.training.stored_scores import (
     write_scores,
 )
 from tpuexp.typing import JsonObject
+
+_FEW_EXAMPLES = 50  # of a class
 
 LearnerFactory = Callable[[Sequence[Callback], Path], RunLearner]
 """Takes the callbacks and the folder for checkpoints, and returns the learner of one fold."""
@@ -68,6 +72,7 @@ class CrossValidation:
         self._metrics: dict[str, float] = {}
 
     def fit(self, data: Prepared, run: TrainingRun) -> Predictor:
+        _check_metric_is_defined(data, run.metric)
         checkpoints, hosts = RunFolder(run.folder).checkpoints, self._session.hosts
         folders = [checkpoints / f"fold-{number + 1}" for number in range(len(data.folds))]
         for number, (own, folder) in enumerate(zip(data.folds, folders, strict=True), start=1):
@@ -192,6 +197,20 @@ class CrossValidation:
             return load(best)
         members = [load(fold) for fold in range(len(folders))]
         return merged_model(data.features, members, None, self._experiment.model.name)
+
+
+def _check_metric_is_defined(data: Prepared, metric: str) -> None:
+    """Find a fold that lacks a rare class now, and not once the folds before it have trained."""
+    counts = (n for output in data.features.outputs.values() for _, n in output.class_counts())
+    if min(counts, default=_FEW_EXAMPLES) >= _FEW_EXAMPLES:
+        return
+    scored = [baselines(fold, ["validation"]).get("validation", {}) for fold in data.folds]
+    if 0 < (defined := sum(metric in metrics for metrics in scored)) < len(scored):
+        raise UserError(
+            f"{metric} is undefined in {len(scored) - defined} of the {len(scored)} folds, whose "
+            "labels are all alike.",
+            f"Set problem.folds={defined if defined > 1 else 'null'}, or another problem.metric.",
+        )
 
 
 def _summary(fold: RunResult) -> JsonObject:

@@ -15,6 +15,7 @@ from ..inputs import inputs_of_type
 from .nodes import LARGEST, MISSING
 
 INPUT_TYPES = ("number", "category", "binary", "date", "vector", "timeseries", "set")
+_ROUNDING = 1e-6
 _WAVE_STEPS = 2.0**16
 
 
@@ -39,6 +40,8 @@ def columns_of(features: Features, inputs: Mapping[str, Tensor]) -> Tensor:
 
 
 def _marked(numbers: Tensor, known: Tensor) -> Tensor:
+    # The median is 0 only up to rounding, and LightGBM would cut between 0 and that error.
+    numbers = ops.where(ops.abs(numbers) > _ROUNDING, numbers, 0.0)
     return ops.where(known > 0.5, ops.clip(numbers, -LARGEST, LARGEST), MISSING)
 
 

@@ -39,7 +39,12 @@ def export(
     metadata = ExportMetadata.from_run(run, kind, quantize)
     validation = own_split(run, "validation", accepts_data=False)
     if validation.folds:
-        notify("Most folds trained on each example, so these scores only compare run and export.")
+        validation = validation.folds[0]
+        notify(
+            "The export is checked on the first fold. The other folds trained on that, so its "
+            "scores are too good, and only compare the export with the run.",
+            warning=True,
+        )
     runtime.connect(find("trainer", "cpu")())  # on a GPU, a trace may use GPU-only ops
     from tpuexp.deploy.exports import verification
     from tpuexp.deploy.runtimes import RunRuntime
