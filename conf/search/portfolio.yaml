@@ -7,7 +7,8 @@ portfolio:
   - model=boosted_trees model.extra_trees=true model.num_leaves=128 model.min_data_in_leaf=2
   - model=mlp hparams.auto_steps=1200
   - model=boosted_trees model.num_leaves=6 model.target_statistics=false
-  - model=realmlp hparams.learning_rate=0.008
   - model=boosted_trees model.num_leaves=128 model.learning_rate=0.03 model.feature_fraction_bynode=0.25
   - model=linear hparams=tabular_auto hparams.auto_steps=600
+  - model=boosted_trees model.extra_trees=true model.num_leaves=12 model.learning_rate=0.08 model.feature_fraction_bynode=1
+  - model=realmlp hparams.learning_rate=0.008
   - model=tabm hparams.dropout=0.2

@@ -77,6 +77,10 @@ class TrialScheduler:
             return f"{self._goals.first} reached search.target={search.target:g}"
         if search.timeout is not None and self.seconds >= search.timeout:
             return f"search.timeout={search.timeout:g} seconds have passed"
+        if search.timeout is not None and self._plan.portfolio:
+            quickest = min((trial.seconds for trial in self._leaderboard.ranked), default=0)
+            if self.seconds + quickest > search.timeout:
+                return f"no further trial would end within search.timeout={search.timeout:g}"
         return ""
 
     def next_job(self) -> TrainingJob | None:

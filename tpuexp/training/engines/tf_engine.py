@@ -160,7 +160,9 @@ class TensorFlowEngine(Engine):
                 batch = next(stream)
             with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
                 waited += clock() - asked
-            self._strategy.run(step, (batch, rows[index]))
+            # One thread might otherwise take the step first, and read the clock only then.
+            with tf.control_dependencies([waited] if self._hardware.kind == "cpu" else []):
+                self._strategy.run(step, (batch, rows[index]))
             return index + 1, waited
 
         count, start = tf.shape(rows)[0], (0, tf.zeros((), tf.float64))
