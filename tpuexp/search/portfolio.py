@@ -162,7 +162,8 @@ def _parse(text: str) -> Point:
 
 def _family(study: Composition, model: str, hparams: str | None, fixed: set[str]) -> _Family:
     assert study.loader
-    choices = dict(study.overrides.choices, model=[model])
+    choices = dict(study.overrides.choices)
+    choices["model"] = [model]
     if hparams:
         choices["hparams"] = [hparams]
     composition = resolve_auto(compose(study.loader, replace(study.overrides, choices=choices)))
