@@ -1,28 +1,7 @@
-import numpy as np
 import pytest
 
 from commands import tpuexp
-from made_tables import save_table, table
-
-
-def shop_rows(count, seed):
-    """Each fold has its own scale of `x`, and its own rare values of `city`."""
-    random = np.random.default_rng(seed)
-    rows = []
-    for number in range(count):
-        x, z, city = random.normal(50, 10), random.normal(), int(random.geometric(0.06))
-        signal = (x - 50) / 10 + 2 * (z > 0.5) + (city == 1)
-        rows.append(
-            {
-                "id": f"{seed}-{number}",
-                "x": round(x, 2) if number % 7 else "",
-                "z": round(z, 2),
-                "city": f"city {city}",
-                "bought": "yes" if signal + random.normal() > 1 else "no",
-                "spent": round(100 + 20 * signal + random.normal(0, 5), 1),
-            }
-        )
-    return rows
+from made_tables import save_table, shop_rows, table
 
 
 @pytest.fixture(scope="session")

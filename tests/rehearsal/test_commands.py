@@ -21,6 +21,7 @@ from commands import (
     trials_of,
     wait_until,
 )
+from made_tables import save_table, shop_rows, table
 from samples import class_folders, free_port, images
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.forks]
@@ -86,6 +87,28 @@ def test_a_sweep_compiles_each_distinct_step_once(tpu, photos, backbone):
     order = "".join(trial["hparams.unfreeze"] for trial in trials_of("sweep"))
     assert order.count("1all") + order.count("all1") > 1  # it did come back to one
     assert len(tpu.computations("train step")) == 3  # the probe stage's is the third
+
+
+def test_a_portfolio_s_ensemble_of_trees_and_networks_predicts_as_on_a_cpu(tpu):
+    tpu.set_up(executes=True)
+    data = *table(save_table("t.csv", shop_rows(240, 0)), "bought"), "problem.inputs=[x,z,city]"
+    trees = "model=boosted_trees model.num_iterations=20 model.target_statistics=true"
+    network = "model=linear hparams.epochs=2 hparams.learning_rate=0.1"
+    search = "search=portfolio", f"search.portfolio=['{trees}','{network}']", "problem.folds=2"
+    predict = "predict", "s/ensemble", "t.csv", "--probabilities", "-o"
+    tpu.run((*data, *search, "trainer=tpu", "trainer.precision=float32", "out=s"))
+    before = len(tpu.computations("eval step"))
+    tpu.run((*predict, "tpu.csv"))
+    assert len(tpu.computations("eval step")) == before + 1
+    assert states_of("s") == ["complete"] * 2
+    members = result_of("s/ensemble")["members"]
+    assert {member["model"] for member in members} == {"boosted_trees", "linear"}
+    tpuexp(*predict, "cpu.csv").succeeded()
+    assert "Lookup" in {type(layer).__name__ for layer in model_of("s/ensemble").layers}
+    ours, theirs = (
+        [float(row["probability_yes"]) for row in rows_of(f"{on}.csv")] for on in ("tpu", "cpu")
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_a_pod_of_two_servers_trains_as_a_cpu_does(tpu, own_cache, monkeypatch):

@@ -24,6 +24,8 @@ ON_A_TABLE = {
     "wide_deep": "problem.target=history problem.inputs=[colour,member] "
     "problem.features.member.type=category trainer.accumulate=2",
     "ft_transformer": "problem.inputs=[size,colour] model.depth=1 hparams.class_weights=balanced",
+    "tabm": "problem.target=[price,liked] problem.inputs=[size,colour] model.depth=1",
+    "realmlp": "problem.inputs=[size,colour] model.depth=1",
     "transformer": "problem.target=[review,tags] problem.inputs=[history,day,labels] "
     "problem.features.tags.type=sequence problem.features.labels.type=sequence model.depth=1",
 }
@@ -46,7 +48,7 @@ def types_in(runs, group):
 
 
 def test_no_model_is_left_out():
-    covered = {*ON_A_TABLE, *BACKBONES, "cnn", "auto", *NEED_THE_HUB_EXTRA}
+    covered = {*ON_A_TABLE, *BACKBONES, "cnn", "auto", "boosted_trees", *NEED_THE_HUB_EXTRA}
     assert entries("model").keys() <= covered
 
 
@@ -59,7 +61,7 @@ def test_every_feature_type(tpu):
     runs["image"] = *photos, "hparams=augmented", smaller_first, "hparams.test_flips=both"
     tpu.run(*((*arguments, *ONE_STEP, f"out={name}") for name, arguments in runs.items()))
     assert all(step["writes"] and step["sums"] for step in tpu.computations("train step"))
-    assert len(tpu.computations("train step")) == len(tpu.computations("eval step")) == 8
+    assert len(tpu.computations("train step")) == len(tpu.computations("eval step")) == 10
     assert types_in(runs, "inputs") == entries(INPUT).keys() - NEED_THE_HUB_EXTRA
     assert types_in(runs, "outputs") == entries(OUTPUT).keys()
 

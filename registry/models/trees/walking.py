@@ -10,6 +10,7 @@ from keras import ops
 from tpuexp.typing import Tensor
 
 from ...lazy import tf
+from ...trainers.attached import is_installed
 from .nodes import MISSING
 
 Tables = Mapping[str, Tensor]
@@ -41,7 +42,7 @@ def sum_of_leaves(rows: Tensor, tables: Tables) -> Tensor:
     cells, walk = ops.concatenate(views, axis=1), _walk
     # Exports and the server leave the batch size open, so they never need XLA.
     is_much_work = (rows.shape[0] or 0) * groups * scores * trees >= _TREES_WORTH_COMPILING
-    if keras.backend.backend() == "tensorflow" and is_much_work and rows.shape[0] > 1:
+    if is_much_work and rows.shape[0] > 1 and _can_compile():
         nodes, walk = {key: _padded(table) for key, table in nodes.items()}, _compiled_walk()
 
     def add_group(group: Tensor, total: Tensor) -> Tensor:
@@ -76,6 +77,12 @@ def _is_outside(nodes: Tables, sets: Tensor, ids: Tensor) -> Tensor:
     byte = ops.cast(ids * 0.125, "int32")
     bits = take(nodes["sets"], ops.cast(sets, "int32") * nodes["set_size"] + byte)
     return take(_IS_UNSET, 8 * (bits - byte) + ops.cast(ids, "int32"))
+
+
+@cache
+def _can_compile() -> bool:
+    """The tensorflow-tpu build has no XLA for the CPU, and a TPU compiles the whole step anyway."""
+    return keras.backend.backend() == "tensorflow" and not is_installed("tensorflow-tpu")
 
 
 @cache
