@@ -67,7 +67,7 @@ def prepared_experiment(arguments: list[str]) -> tuple[Experiment, Prepared]:
     ).experiment
     experiment.model.fetch()
     prepared = prepare(experiment)
-    return experiment, prepared
+    return experiment.sized(prepared.examples), prepared
 
 
 def ready_model(arguments: list[str]) -> tuple[Experiment, "CompiledModel"]:

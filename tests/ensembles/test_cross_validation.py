@@ -81,7 +81,8 @@ def test_folds_of_every_input_type_predict_as_one_model_also_once_exported():
     save_table("test.csv", mixed_rows(20, seed=1))
     problem = *table("train.csv", "[liked,price,labels]"), "problem.test_path=test.csv"
     tpuexp(*problem, "problem.folds=2", "hparams.epochs=1", "out=run").succeeded()
-    wanted = result_of("run")["metrics"]
+    wanted, baseline = result_of("run")["metrics"], result_of("run")["baseline"]["test"]
+    assert baseline["liked/auc"] == 0.5 and "loss" not in baseline  # a set has none
     assert evaluated("run") == pytest.approx(wanted["validation"], rel=1e-4)
     assert evaluated("run", "test.csv") == pytest.approx(wanted["test"], rel=1e-4)
     tpuexp("export", "run", "--format", "savedmodel", "-o", "saved").succeeded()

@@ -24,6 +24,7 @@ ON_A_TABLE = {
     "ft_transformer": "problem.inputs=[size,colour] model.depth=1",
     "tabm": "problem.target=[price,liked,labels] problem.inputs=[size,colour] model.depth=1",
     "realmlp": "problem.inputs=[size,colour] model.depth=1",
+    "boosted_trees": "problem.inputs=[size,colour] model.num_iterations=5",
     "transformer": "problem.target=review problem.inputs=[history,day] model.depth=1",
 }
 EACH_ON_JAX = """
@@ -44,7 +45,7 @@ def one_step_of(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "boosted_trees"])
 def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
     import tensorflow as tf
 

@@ -64,7 +64,7 @@ def compute_metrics(batches: Iterable[BatchPredictions], split: Split) -> dict[s
     for batch in batches:
         weights = np.ones(len(batch.ids)) if batch.weights is None else batch.weights
         loss += sum(float(np.sum(losses * weights)) for losses in batch.losses.values())
-        labelled = {name: batch.has_label(name) for name in features.outputs}
+        labelled = {name: batch.has_label(name) for name in batch.scores}
         total_weight += float(weights[np.any(list(labelled.values()), axis=0)].sum())
         for name, rows in labelled.items():
             if rows.any():
