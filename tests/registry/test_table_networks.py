@@ -9,6 +9,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from tpuexp.network.network import Network, NetworkSpec
+from tpuexp.registry.features.scalar.category import CategoryInput
 from tpuexp.registry.models.scaling import LearnedScale
 from tpuexp.training.objective import Objective
 
@@ -97,3 +98,15 @@ def test_each_learns_a_table_and_its_exports_score_as_it_does(name):
         tpuexp("export", "run", "--format", kind, "-o", kind).succeeded()
         scores = json.loads(Path(f"{kind}.json").read_text())["validation"]["export"]
         assert scores == pytest.approx(reported, rel=1e-3)
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_an_embedding_keeps_rare_values_and_is_penalized_unless_the_run_is_older(rules):
+    counts = {f"common {n}": 3 for n in range(64)} | {f"rare {n}": 1 for n in range(8)}
+    feature = CategoryInput(data_rules=rules).fit(counts)
+    ids = keras.Input((), dtype="int32")
+    model = keras.Model(ids, feature.encode(ids, None))
+    penalty = 30 / 200 * np.sum(model.get_weights()[0] ** 2)
+    assert len(feature.values) == (64 if rules == 1 else 72)
+    assert list(map(float, model.losses)) == pytest.approx([] if rules == 1 else [penalty])
+    assert CategoryInput(data_rules=rules).extend(feature, counts).count == 0

@@ -139,7 +139,8 @@ def states_of(folder):
 def model_of(folder):
     import keras
 
-    from tpuexp.registry.models import scaling  # noqa: F401 (it registers its layer with Keras)
+    from tpuexp.registry.models import scaling  # noqa: F401 (these register layers with Keras)
+    from tpuexp.registry.models.trees import layers  # noqa: F401
 
     return keras.saving.load_model(Path(folder, "model.keras"))
 

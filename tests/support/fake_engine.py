@@ -1,5 +1,6 @@
 """An engine in NumPy, on which the loop and its callbacks run in milliseconds."""
 
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ class FakeEngine:
     """Moves one weight toward a noisy 1 by SGD with momentum. The noise depends on the step."""
 
     min_steps = 1
+    using_averages = nullcontext
 
     def __init__(self, weights=None):
         self.weights, self.velocity = weights or [np.zeros(1)], np.zeros(1)
@@ -47,6 +49,8 @@ class FakeEngine:
 
     def get_weights(self):
         return [weight.copy() for weight in self.weights]
+
+    averaged_weights = get_weights
 
     def broadcast_weights(self, weights):
         self.weights = weights

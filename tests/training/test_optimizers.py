@@ -5,7 +5,7 @@ import pytest
 from tpuexp import StepHParams
 from tpuexp.config.hparams import HParams
 from tpuexp.training.schedules import learning_rates
-from tpuexp.training.state import TrainState
+from tpuexp.training.state import TrainState, UpdateRule
 from tpuexp.training.step import train_step
 
 RANDOM = np.random.default_rng(0)
@@ -23,7 +23,7 @@ def weights_after(name, all_gradients, *hparams):
             list(map(as_tensors, gradients)),  # in place of a batch
             StepHParams(*map(as_tensors, (*hparams, float(step)))),
             compute_gradients=lambda state, batch, hparams: (state, as_tensors(0.0), batch),
-            optimizer=optimizer,
+            rule=UpdateRule(optimizer),
             is_float16=False,
             is_pruned=[False, False],
         )

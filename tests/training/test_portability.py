@@ -60,7 +60,7 @@ def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
     )
     batch = next(iter(model.loaders.training().dataset(0)))
     steps = {
-        model.engine.one_step: (batch, tf.ones(6), model.engine._optimizer_key, tf.constant(False)),
+        model.engine.one_step: (batch, tf.ones(7), model.engine._optimizer_key, tf.constant(False)),
         model.objective.score: (next(iter(model.loaders.evaluation("validation"))).tensors,),
     }
     for step, given in steps.items():

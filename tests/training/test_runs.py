@@ -148,6 +148,7 @@ LONG = (
     "model.width=4",
     "hparams.epochs=16",
     "hparams.dropout=0.3",
+    "hparams.weight_averaging=0.2",
     "hparams.augment.crop=0.3",
     "hparams.augment.mixup=1",
 )

@@ -27,6 +27,8 @@ class StepHParams(NamedTuple):
     """The number of this step within its stage, counted from 1."""
     label_smoothing: Tensor = 0.0
     """The value of `hparams.label_smoothing`."""
+    averaging_rate: Tensor = 1.0
+    """This step's share in the moving average of the weights, which tpuexp keeps itself."""
 
 
 @dataclass(kw_only=True)

@@ -91,6 +91,7 @@ class HParams:
     momentum: Fraction = 0.9  # of sgd and rmsprop; Adam's beta 1
     weight_decay: NonNegative = 0.0001
     clip_norm: Annotated[float, Gt(0)] | None = None
+    weight_averaging: Fraction = 0.0  # the share of all steps that a moving average spans
 
     schedule: Literal["constant", "cosine", "cycles", "ramp_decay"] = "cosine"
     warmup: Fraction = 0.05  # of all steps
@@ -146,6 +147,11 @@ class HParams:
         elif patience == "auto":  # whoever names a number of epochs gets them all
             patience = None
         return replace(self, batch_size=batch_size, epochs=epochs, patience=patience)
+
+    @property
+    def averages_weights(self) -> bool:
+        """An average would fill in the zeros of pruning."""
+        return self.weight_averaging > 0 and not self.prune.is_on
 
     @property
     def examples_per_step(self) -> int:

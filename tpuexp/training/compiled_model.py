@@ -75,7 +75,7 @@ class CompiledModel:
             self._engines[key] = engine
         self.engine = self._engines[key]
         self.engine.set_weights(_override(network.train_model.variables, self._initial, given))
-        self.engine.start(hparams.create_optimizer())
+        self.engine.start(hparams.create_optimizer(), averages=hparams.averages_weights)
         network.set_dropout(hparams.dropout)
 
     def latency_ms(self, flips: Flips) -> float:

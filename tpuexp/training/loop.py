@@ -55,7 +55,7 @@ class Loop:
             with timed("computing"):
                 while state.step < (state.epochs + 1) * self.batches.steps_per_epoch:
                     self._train_steps(stream)
-            with timed("evaluating"):
+            with timed("evaluating"), self.engine.using_averages():
                 validation = self.validate()
             if not math.isfinite(validation.get("loss", 0.0)):
                 where = f"at step {state.step}, after {self._describe_epoch()}"

@@ -11,13 +11,17 @@ def step_hparams(
     hparams: HParams, steps_per_epoch: int, first_step: int, steps: int
 ) -> NDArray[np.float32]:
     """Return one row of `StepHParams` for each step."""
+    numbers = first_step + 1 + np.arange(steps)
+    span = max(hparams.weight_averaging * hparams.total_epochs * steps_per_epoch, 1)
     columns = StepHParams(
         learning_rate=learning_rates(hparams, steps_per_epoch, first_step, steps),
         momentum=hparams.momentum,
         weight_decay=hparams.weight_decay,
         clip_norm=hparams.clip_norm or 0.0,
-        step=first_step + 1 + np.arange(steps),
+        step=numbers,
         label_smoothing=hparams.label_smoothing,
+        # It begins as the plain mean of the steps, so the initial weights have no part in it.
+        averaging_rate=1 / np.minimum(numbers, span),
     )
     with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and the run diverges
         return np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)

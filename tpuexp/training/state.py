@@ -1,8 +1,10 @@
 """What changes during training: the tensors on the devices, and the counters on the host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tpuexp.catalog.optimizer import Optimizer
 from tpuexp.typing import JsonObject, Tensor
 
 INITIAL_LOSS_SCALE = 2.0**12
@@ -23,6 +25,21 @@ class TrainState(NamedTuple):
     """In float16, the factor on the loss that keeps small gradients from rounding to zero."""
     diverged: Tensor
     """Whether an earlier step's loss was not finite. The host learns of that a few steps later."""
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    optimizer: Optimizer
+    averages: int = 0
+    """How many weights have a moving average: all or none.
+
+    The averages end the optimizer's state, so that they share its devices and its checkpoints.
+    """
+
+    def split(self, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the optimizer's own state, and the averages."""
+        own = len(state) - self.averages
+        return list(state[:own]), list(state[own:])
 
 
 @dataclass

@@ -8,7 +8,7 @@ from keras import ops
 
 from tpuexp.catalog.optimizer import Optimizer, StepHParams
 from tpuexp.core.errors import UserError
-from tpuexp.training.state import TrainState
+from tpuexp.training.state import TrainState, UpdateRule
 from tpuexp.typing import Batch, Tensor
 
 _LOSS_SCALE_GROWTH = 2 ** (1 / 1000)  # so it doubles in 1,000 steps without an overflow
@@ -28,7 +28,7 @@ def train_step(
     hparams: StepHParams,
     *,
     compute_gradients: GradientFunction,
-    optimizer: Optimizer,
+    rule: UpdateRule,
     is_float16: bool,
     is_pruned: Sequence[bool],
 ) -> tuple[TrainState, Tensor]:
@@ -40,7 +40,12 @@ def train_step(
     is_clipped = ops.logical_and(hparams.clip_norm > 0, norm > hparams.clip_norm)
     clip_factor = ops.where(is_clipped, hparams.clip_norm / norm, 1.0)
     gradients = [gradient * clip_factor for gradient in gradients]
-    weights, optimizer_state = _apply_optimizer(optimizer, state, gradients, hparams)
+    own_state, averages = rule.split(state.optimizer_state)
+    weights, optimizer_state = _apply_optimizer(
+        rule.optimizer, state._replace(optimizer_state=own_state), gradients, hparams
+    )
+    pairs = zip(averages, weights, strict=False)
+    optimizer_state += [mean + hparams.averaging_rate * (new - mean) for mean, new in pairs]
 
     # After a step that is not finite, the weights stay as they were, to show what broke.
     is_usable = ops.logical_and(ops.logical_not(state.diverged), ops.isfinite(norm))

@@ -22,7 +22,7 @@ from tpuexp import (
 )
 from tpuexp.typing import Array, JsonObject, Tensor
 
-from ...lazy import layers, ops, pa, tf
+from ...lazy import keras, layers, ops, pa, tf
 from ..mismatches import unseen_values
 from ..vocabulary import (
     UNSEEN_LOSS,
@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from tpuexp.config.hparams import HParams
 
 FEW_VALUES = 32
+_FEWEST_EMBEDDED = 2 * FEW_VALUES
+_EMBEDDING_PENALTY = 30.0  # on the squared weights, beside the sum of all examples' losses
 _MAX_CLASSES = 50_000
 _TINY = 1e-30  # keeps the logarithm of a probability finite
 
@@ -79,7 +81,7 @@ class CategoryInput(Categorical, InputFeature):
     shape = ()
     dtype = "int32"
     raw_type = "text"
-    fitted_keys = ("values", "added")
+    fitted_keys = ("values", "added", "count", "data_rules")
     network_keys = ("encoder", "width")
 
     encoder: Literal["auto", "one_hot", "embedding"] = "auto"
@@ -89,6 +91,10 @@ class CategoryInput(Categorical, InputFeature):
     values: list[str] = field(default_factory=list)
     added: int = 0
     """How many of the last values `extend` has added."""
+    count: int = 0
+    """The training examples, against which the embedding's penalty is weighed. 0 is no penalty."""
+    data_rules: int = 1
+    """The problem's `data_rules`. Under 1, an embedding has no penalty and no rare values."""
 
     @property
     def id_count(self) -> int:
@@ -100,14 +106,25 @@ class CategoryInput(Categorical, InputFeature):
         return self.id_count - self.added
 
     def to_config(self) -> JsonObject:
-        return without_default(super().to_config(), "added", 0)
+        config = super().to_config()
+        for key, default in {"added": 0, "count": 0, "data_rules": 1}.items():
+            config = without_default(config, key, default)
+        return config
+
+    def _under_data_rules(self, rules: int) -> Self:
+        return replace(self, data_rules=rules)
 
     def describe(self) -> str:
         return describe_values(self.values, "value")
 
     def fit(self, summary: Counts) -> Self:
         counts = group_counts(summary, canonical)
-        return replace(self, values=most_common(counts, self._min_count(counts), self.max_values))
+        values = most_common(counts, self._min_count(counts), self.max_values)
+        if self.data_rules == 1 or len(values) < _FEWEST_EMBEDDED:
+            return replace(self, values=values)
+        # The penalty draws a rare value towards the unseen one, so none needs to be left out.
+        values = most_common(counts, self.min_count or 1, self.max_values)
+        return replace(self, values=values, count=sum(counts.values()))
 
     def extend(self, earlier: Self, summary: Counts) -> Self:
         counts, room = group_counts(summary, canonical), self.max_values - len(earlier.values)
@@ -168,12 +185,14 @@ class CategoryInput(Categorical, InputFeature):
 
     @property
     def _is_embedded(self) -> bool:
-        has_many_values = self.first_id_count > 2 * FEW_VALUES
+        has_many_values = self.first_id_count > _FEWEST_EMBEDDED
         return self.encoder == "embedding" or (self.encoder == "auto" and has_many_values)
 
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
         if self._is_embedded:
-            return layers.Embedding(self.id_count, self.width)(value)
+            # Adam moves a rare value as far as a common one, and weight decay does not undo that.
+            l2 = keras.regularizers.L2(_EMBEDDING_PENALTY / self.count) if self.count else None
+            return layers.Embedding(self.id_count, self.width, embeddings_regularizer=l2)(value)
         # An unseen value is all zeros, which no untrained weight can turn into noise.
         return ops.one_hot(value - 1, max(len(self.values), 1), dtype="float32")
 

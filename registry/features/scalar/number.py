@@ -28,6 +28,7 @@ from ...lazy import keras, layers, ops, pa, tf
 from .. import statistics as stats
 from ..floats import as_floats, pack_rows, round_to_float32, unpack_rows
 from ..statistics import Sketch
+from .category import without_default
 from .regression import ColumnRegression
 
 _MAX_BINS = 128
@@ -35,6 +36,7 @@ _MAX_BINS = 128
 _Summary = tuple[Sketch, int]  # The known values, and how many are missing.
 _DEFAULT_BINS = 64
 _EXAMPLES_PER_BIN = 100
+_FIRST_BINS, _EXAMPLES_PER_FIRST_BIN = 16, 30  # with fewer bins, a curve is too coarse
 _MAX_TOTAL_BINS = 2048
 _FREQUENCIES = 24
 _RANGE_MARGIN = 0.1
@@ -47,7 +49,7 @@ class NumberInput(InputFeature):
     stored_as = "string"
     shape = (2,)
     raw_type = "number"
-    fitted_keys = ("median", "scale", "edges", "count", "blanks")
+    fitted_keys = ("median", "scale", "edges", "count", "blanks", "data_rules")
     network_keys = ("encoder", "bins", "width", "frequency")
 
     encoder: Literal["piecewise", "periodic", "standard"] = "piecewise"
@@ -60,10 +62,16 @@ class NumberInput(InputFeature):
     count: int = 0
     blanks: int = 0
     """The number of missing training values. The name is part of the data digest."""
+    data_rules: int = 1
+    """The problem's `data_rules`. Under 1, a small table gets fewer bins."""
 
     def to_config(self) -> JsonObject:
         """`asdict` copies a list one number at a time, which takes seconds in a wide table."""
-        return InputFeature.to_config(replace(self, edges=[])) | {"edges": list(self.edges)}
+        config = InputFeature.to_config(replace(self, edges=[])) | {"edges": list(self.edges)}
+        return without_default(config, "data_rules", 1)
+
+    def _under_data_rules(self, rules: int) -> Self:
+        return replace(self, data_rules=rules)
 
     def describe(self) -> str:
         span = f"{self.edges[0]:,.7g} to {self.edges[-1]:,.7g}" if self.edges else "no values"
@@ -236,8 +244,10 @@ def _piecewise(numbers: Tensor, features: list[NumberInput], columns: int) -> Te
 
 
 def _edges(feature: NumberInput, columns: int) -> Array:
-    affordable = min(feature.count // _EXAMPLES_PER_BIN, _MAX_TOTAL_BINS // columns)
-    bins = feature.bins or max(min(_DEFAULT_BINS, affordable), 2)
+    filled = feature.count // _EXAMPLES_PER_BIN
+    if feature.data_rules > 1:
+        filled = max(filled, min(feature.count // _EXAMPLES_PER_FIRST_BIN, _FIRST_BINS))
+    bins = feature.bins or max(min(_DEFAULT_BINS, filled, _MAX_TOTAL_BINS // columns), 2)
     edges = (np.array(feature.edges or [0.0]) - feature.median) / feature.scale
     chosen = np.linspace(0, len(edges) - 1, bins + 1).round().astype(int)
     return np.unique(np.clip(edges[chosen], -1e9, 1e9).round(6).astype(np.float32)).astype(float)

@@ -34,7 +34,7 @@ class BestEpoch(Callback):
         state, latest = self.loop_state, self.loop_state.latest_metrics
         if state.best_epoch < self.first_eligible or rank(latest) < rank(state.best_metrics):
             state.best_epoch, state.best_metrics = state.epochs, latest
-            self.weights = self.engine.get_weights()
+            self.weights = self.engine.averaged_weights()
 
 
 @dataclass

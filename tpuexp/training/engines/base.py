@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -14,7 +14,7 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError
 from tpuexp.evaluation.scoring import BatchScores
-from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState
+from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState, UpdateRule
 from tpuexp.typing import Array, Batch, Tensor
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Engine(ABC):
         self._is_pruned = [id(w) in objective.pruned for w in self._model.trainable_variables]
         self._first_calls = FirstCalls()
         # A step is compiled once for each optimizer, and finds it here by its key.
-        self._optimizers: dict[str, Optimizer] = {}
+        self._rules: dict[str, UpdateRule] = {}
         self._optimizer_key = ""
 
     @property
@@ -77,12 +77,13 @@ class Engine(ABC):
     @abstractmethod
     def _set_optimizer_state(self, arrays: Sequence[Array], loss_scale: float) -> None: ...
 
-    def start(self, optimizer: Optimizer) -> None:
+    def start(self, optimizer: Optimizer, *, averages: bool = False) -> None:
         """Begin training from the current weights, with a fresh state of this optimizer."""
-        self._optimizer_key = repr(optimizer.to_config())
-        self._optimizers[self._optimizer_key] = optimizer
         weights = [np.asarray(weight.numpy()) for weight in self._model.trainable_variables]
-        arrays = [np.asarray(array) for array in optimizer.init(weights)]
+        averaged = weights if averages else []
+        self._optimizer_key = repr((optimizer.to_config(), averages))
+        self._rules[self._optimizer_key] = UpdateRule(optimizer, len(averaged))
+        arrays = [np.asarray(array) for array in (*optimizer.init(weights), *averaged)]
         # The step computes in float32, and NumPy's default is float64.
         arrays = [a.astype(np.float32) if a.dtype == np.float64 else a for a in arrays]
         self._set_optimizer_state(arrays, INITIAL_LOSS_SCALE)
@@ -95,7 +96,7 @@ class Engine(ABC):
         # SGD checkpoints of version 0.1 end with one unused array for each weight.
         optimizer_state = optimizer_state[: len(shapes)]
         if [array.shape for array in optimizer_state] != shapes:
-            name = self._optimizers[self._optimizer_key].name
+            name = self._rules[self._optimizer_key].optimizer.name
             raise UserError(
                 f"The optimizer {name} now keeps another state than the checkpoint holds.",
                 "Resume with the version of it that began this run, or choose another out=.",
@@ -106,6 +107,31 @@ class Engine(ABC):
     def get_weights(self) -> list[Array]:
         """Return all that training changes in the network: weights, statistics and random state."""
         return [np.array(variable.numpy()) for variable in self._model.variables]
+
+    def averaged_weights(self) -> list[Array]:
+        """Return `get_weights`, with the moving averages in their place if there are any."""
+        averages = self._averages()
+        pairs = zip(self._model.variables, self.get_weights(), strict=True)
+        return [np.array(averages[id(v)]) if id(v) in averages else own for v, own in pairs]
+
+    @contextmanager
+    def using_averages(self) -> Iterator[None]:
+        """Meanwhile, the network has the moving averages of its weights, if there are any."""
+        averages = self._averages()
+        swapped = [(v, v.numpy()) for v in self._model.trainable_variables if id(v) in averages]
+        try:
+            for variable, _ in swapped:
+                variable.assign(np.array(averages[id(variable)]))
+            yield
+        finally:
+            for variable, latest in swapped:
+                variable.assign(latest)
+
+    def _averages(self) -> dict[int, Tensor]:
+        """Return each average by the id of its variable."""
+        rule = self._rules[self._optimizer_key]
+        averages = rule.split(self.state.optimizer_state)[1] if rule.averages else []
+        return dict(zip(map(id, self._model.trainable_variables), averages, strict=False))
 
     def set_weights(self, weights: Sequence[Array]) -> None:
         for variable, value in zip(self._model.variables, weights, strict=True):

@@ -114,7 +114,7 @@ class JaxEngine(Engine):
             batch,
             StepHParams(*row),
             compute_gradients=partial(self._compute_gradients, constants),
-            optimizer=self._optimizers[optimizer],
+            rule=self._rules[optimizer],
             is_float16=self._is_float16,
             is_pruned=self._is_pruned,
         )

@@ -98,7 +98,7 @@ class TensorFlowEngine(Engine):
             batch,
             StepHParams(*tf.unstack(row)),
             compute_gradients=compute_gradients,
-            optimizer=self._optimizers[optimizer],
+            rule=self._rules[optimizer],
             is_float16=self._is_float16,
             is_pruned=self._is_pruned,
         )
