@@ -53,6 +53,14 @@ def test_a_trial_that_goes_wrong_keeps_its_evidence_and_the_next_one_runs(plugin
 
 
 @pytest.mark.slow
+def test_a_portfolio_does_not_wait_for_a_fold_once_its_time_has_passed(plugins):
+    recipes = "search.portfolio=['model=linear','model=faulty model.fault=hang']"
+    budget = "search.timeout=5", "search.trials=2", "search.workers=2", "problem.folds=2"
+    told = in_a_process(recipes, *budget, "hparams.epochs=1", "out=sweep").succeeded().out
+    assert states_of("sweep") == ["complete", "pruned"] and "out of time" in told
+
+
+@pytest.mark.slow
 def test_a_worker_that_hangs_logs_its_stack_and_is_replaced(plugins):
     ended = in_a_process(*FAULTY, "model.fault=choice(hang)", "search.trial_timeout=4")
     assert ended.code == 1 and states_of("sweep") == ["failed"]

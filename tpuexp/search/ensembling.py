@@ -70,6 +70,9 @@ class EnsembleScheduler:
     def is_waiting(self) -> bool:
         return self._job is not None
 
+    def is_overdue(self, job: TrainingJob) -> bool:
+        return False
+
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
         return False
 

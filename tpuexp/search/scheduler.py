@@ -13,7 +13,7 @@ from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, emit
 from tpuexp.data.shards import Prepared
 from tpuexp.runs.history import log
-from tpuexp.runs.result import RunResult, TrialRecord
+from tpuexp.runs.result import RunResult, Status, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.ensembling import wants_ensemble
 from tpuexp.search.goals import measures_of
@@ -35,6 +35,7 @@ class _OpenTrial:
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     """The outcome of each seed that has finished."""
     is_out_of_time: bool = False
+    finished_folds: int = 0
     opened: float = field(default_factory=time.monotonic)
 
 
@@ -114,16 +115,26 @@ class TrialScheduler:
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
         """Record an epoch's score, and return whether to prune the trial."""
         trial = self._open[job.trial]
-        trial.is_out_of_time = self._would_overrun(trial, epoch)
+        trial.finished_folds = epoch
+        pace = (time.monotonic() - trial.opened) / epoch
+        trial.is_out_of_time = self._would_overrun(trial, pace)
         return self._study.report(trial.claim, epoch, value) or trial.is_out_of_time
 
-    def _would_overrun(self, trial: _OpenTrial, finished_folds: int) -> bool:
-        """Return whether a portfolio's trial would end after the timeout, at the pace so far."""
+    def is_overdue(self, job: TrainingJob) -> bool:
+        """Return whether the timeout has passed, and the trial would be pruned after its fold."""
+        trial, folds = self._open.get(job.trial), self._plan.experiment.problem.folds or 0
+        if not (trial and job.can_be_pruned and trial.finished_folds + 1 < folds):
+            return False
+        is_overdue = self._would_overrun(trial, pace=0.0)
+        trial.is_out_of_time |= is_overdue
+        return is_overdue
+
+    def _would_overrun(self, trial: _OpenTrial, pace: float) -> bool:
+        """Return whether a portfolio's trial ends after the timeout, at `pace` seconds a fold."""
         plan, folds = self._plan, self._plan.experiment.problem.folds
         if not (plan.portfolio and plan.search.timeout and folds and self._leaderboard.ranked):
             return False
-        pace = (time.monotonic() - trial.opened) / finished_folds
-        return self.seconds + pace * (folds - finished_folds) > plan.search.timeout
+        return self.seconds + pace * (folds - trial.finished_folds) > plan.search.timeout
 
     def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None:
         if outcome.state == "interrupted":
@@ -255,7 +266,8 @@ class TrialScheduler:
                 self._ready.append(self._job(trial.number, trial.params, seed))
 
     def _unfinished(self, state: str, reason: str) -> Outcome:
-        return Outcome(state, RunResult("failed", self._goals.epoch_goal[0], reason=reason))
+        status: Status = "interrupted" if state == "pruned" else "failed"
+        return Outcome(state, RunResult(status, self._goals.epoch_goal[0], reason=reason))
 
     def _is_trial_specific(self, error: UserError) -> bool:
         """Return whether the sampled values may have caused the error, so others may succeed."""

@@ -56,6 +56,8 @@ class Scheduler(Protocol):
 
     def is_waiting(self) -> bool: ...
 
+    def is_overdue(self, job: TrainingJob) -> bool: ...
+
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool: ...
 
     def on_outcome(self, job: TrainingJob, outcome: Outcome) -> None: ...
@@ -170,7 +172,10 @@ class WorkerPool:
                 return
             self._receive(is_interrupted)
             for worker in self._busy_workers():
-                if time.monotonic() > worker.deadline:
+                if (job := worker.job) and scheduler.is_overdue(job):
+                    self._close_worker(worker, keep_log=False)
+                    scheduler.give_up(job, "pruned", "stopped within a fold")
+                elif time.monotonic() > worker.deadline:
                     worker.deadline = math.inf
                     worker.kill_for_timeout()
         self._let_workers_save()
