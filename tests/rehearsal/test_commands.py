@@ -69,6 +69,7 @@ def test_the_traced_graph_trains_scores_and_predicts_as_a_cpu_does(tpu):
 def test_a_preempted_run_resumes_to_the_cpus_losses(tpu):
     tpu.set_up(executes=True)
     run = "model=linear", "hparams.epochs=12", "trainer.accumulate=2", *AS_ON_A_CPU
+    run = *run, "hparams.weight_averaging=0.2"
     process = start(*run, "out=tpu")
     wait_until(lambda: history_of("tpu"), process)
     process.send_signal(signal.SIGTERM)

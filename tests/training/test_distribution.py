@@ -15,13 +15,13 @@ from samples import free_port
 pytestmark = pytest.mark.forks
 
 # BatchNorm and clipping on, and a batch that divides neither the 1,760 nor the 37 examples.
-# The first stage, on flipped views, hands its weights on, and the last prunes them.
+# The first stage, on flipped views, hands its averaged weights on, and the last prunes them.
 CNN = (
     *("model=cnn", "model.width=4", "problem.validation_fraction=0.0206"),
     *("hparams.epochs=2", "hparams.batch_size=48", "hparams.dropout=0", "hparams.clip_norm=0.5"),
     *("hparams.optimizer=sgd", "hparams.learning_rate=0.02", "hparams.weight_decay=0"),
     *("hparams.stages.first={epochs:1,augment:{flip:vertical,views:2}}", "hparams.test_flips=both"),
-    *("hparams.prune.sparsity=0.3", "hparams.prune.end=0.7"),
+    *("hparams.prune.sparsity=0.3", "hparams.prune.end=0.7", "hparams.weight_averaging=0.3"),
 )
 MLP = ("model=mlp", "model.width=32", "hparams.dropout=0", "hparams.optimizer=sgd")
 
