@@ -1,6 +1,6 @@
 # California house prices, with defaults.
 #   tpuexp experiment=housing
-# On a test split of 20%: R² 0.835.
+# On a test split of 20%: R² 0.838.
 problem:
   name: table
   path: housing/housing.csv
