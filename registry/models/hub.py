@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from tpuexp import ConfigError, Features, Graph, InputFeature, Location, Model, notify, register
 from tpuexp.typing import Tensor
@@ -21,7 +21,7 @@ from .inputs import inputs_of_type, with_other_inputs
 class Hub(Model):
     """A pretrained image or text backbone, by its hf:// name. It needs the hub extra."""
 
-    needs = ("image", "text")
+    needs: ClassVar[tuple[str, ...]] = ("image", "text")
 
     preset: Annotated[str, Location()]
 
@@ -64,6 +64,15 @@ class Hub(Model):
                 value = _scale_pixels(preset, backbone, value)
             vectors[name] = graph.backbone(network, value, pretrained=True)
         return with_other_inputs(graph, vectors)
+
+
+@register("dinov2")
+class DinoV2(Hub):
+    """DINOv2, the best backbone for photos, and a slow one. It needs the hub extra."""
+
+    needs = ("image",)
+
+    preset: Annotated[str, Location()] = "hf://facebook/dinov2-small"
 
 
 def _load_backbone(preset: Preset) -> keras.Model:

@@ -184,6 +184,7 @@ def test_a_vision_transformer_has_blocks_and_loads_again(fetched, family):
     preset = small_vit("own") if family == "vit" else DINO
     arguments = fetched(images(class_folders("photos", 3), 32), preset)
     recipe = ("hparams.unfreeze=1", "hparams.epochs=1", "hparams.batch_size=4")
+    arguments = arguments if family == "vit" else (*arguments[:-2], "model=dinov2")
     told = tpuexp(*arguments, *recipe, "out=run").succeeded().out
     assert "the top 1 of 12 blocks" in told and "resized from 32 to" in told
     again = json.loads(tpuexp("evaluate", "run", "--json").succeeded().out)["metrics"]

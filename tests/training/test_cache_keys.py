@@ -66,6 +66,7 @@ NOT_A_NUMBER = {
     "model.activation": "tanh",
     "hparams.optimizer": "sgd",
     "hparams.optimizer_options": {"beta_2": 0.9},
+    "hparams.max_backbone_rate": 0.1,
     "hparams.batch_scaling": "sqrt",
     "hparams.schedule": "constant",
     "hparams.class_weights": "balanced",
@@ -115,7 +116,7 @@ def test_every_number_and_switch_is_in_the_key_of_a_shared_stage(staged):
     experiment = composition.experiment
     values = flatten(experiment.to_config())
     changed = {key: another(v) for key, v in values.items() if isinstance(v, int | float)}
-    changed |= NOT_A_NUMBER | {"problem.data_rules": 1}
+    changed |= NOT_A_NUMBER | {"problem.data_rules": 1, "hparams.layer_decay": 0.5}
     key = stage_key(experiment, data)
     same = [n for n, v in changed.items() if stage_key(composition.variant({n: v}), data) == key]
     assert same == [name for name in changed if name.startswith(SAME_RESULT)]

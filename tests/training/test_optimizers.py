@@ -26,6 +26,7 @@ def weights_after(name, all_gradients, *hparams):
             rule=UpdateRule(optimizer),
             is_float16=False,
             is_pruned=[False, False],
+            depths=[None, None],
         )
     return state.weights
 

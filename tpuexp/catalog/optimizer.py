@@ -29,6 +29,10 @@ class StepHParams(NamedTuple):
     """The value of `hparams.label_smoothing`."""
     averaging_rate: Tensor = 1.0
     """This step's share in the moving average of the weights, which tpuexp keeps itself."""
+    backbone_share: Tensor = 1.0
+    """The share of its update that a pretrained backbone's top block takes. tpuexp applies it."""
+    layer_decay: Tensor = 1.0
+    """The value of `hparams.layer_decay`, which tpuexp applies itself."""
 
 
 @dataclass(kw_only=True)

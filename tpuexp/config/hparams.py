@@ -111,6 +111,8 @@ class HParams:
 
     unfreeze: Unfreeze = "all"
     train_batch_norm: bool = False  # in the unfrozen blocks of a pretrained backbone
+    max_backbone_rate: Annotated[float, Gt(0)] | None = None  # a limit for its top block
+    layer_decay: Annotated[float, Interval(gt=0, le=1)] = 1.0  # a block's rate, over the next one's
 
     initial_weights: Annotated[str, Location()] | None = None  # a run, a sweep or a .keras file
     prune: Pruning = field(default_factory=Pruning)

@@ -17,6 +17,8 @@ from tpuexp.runs.folder import Folder
 
 # The default sets that have been replaced, with which a run of version 0.1 must still resume.
 _FIRST_RELEASE_HPARAMS = {"tabular_auto": "tabular"}
+# The keys that built-in sets have gained since, with the values that such a run trained with.
+_FIRST_RELEASE_VALUES = {"max_backbone_rate": None, "layer_decay": 1.0}
 
 
 def open_source(problem: Problem) -> Source:
@@ -58,7 +60,18 @@ def resolve_auto(composition: Composition, *, trains_here: bool = False) -> Comp
         if composition.config["problem"].get("data_rules") == 1:
             hparams = _FIRST_RELEASE_HPARAMS.get(hparams, hparams)
         composition = composition.with_choice("hparams", hparams)
+    if composition.config["problem"].get("data_rules") == 1:
+        composition = _without_later_defaults(composition)
     _ = composition.experiment, composition.search, composition.out  # reading each validates it
+    return composition
+
+
+def _without_later_defaults(composition: Composition) -> Composition:
+    for name, value in _FIRST_RELEASE_VALUES.items():
+        key = f"hparams.{name}"
+        is_typed = key in composition.overrides.typed
+        if not is_typed and composition.config["hparams"].get(name, value) != value:
+            composition = composition.with_value(key, value)
     return composition
 
 

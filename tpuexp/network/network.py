@@ -53,6 +53,8 @@ class NetworkParts:
     """The columns that both models take as one tensor, before the other inputs, with its shape."""
     members: int = 1
     """With several, the `train_model` gives a row of scores for each member of each example."""
+    depths: Mapping[int, int] = field(default_factory=dict)
+    """By the id of each weight of a pretrained backbone, how many blocks lie above its own."""
 
 
 class Network:
@@ -91,7 +93,11 @@ class Network:
             parts.train_model, clone_function=lambda layer: self._dropouts.get(layer, layer)
         )
         self.parts = replace(
-            parts, frozen=self.frozen, train_model=self.train_model, members=members
+            parts,
+            frozen=self.frozen,
+            train_model=self.train_model,
+            members=members,
+            depths=graph.depths,
         )
 
     def inference_model(self, flips: Flips) -> keras.Model:
@@ -257,6 +263,7 @@ class _Graph:
         self.cuts: dict[str, Tensor] = {}  # The output of each input's frozen part.
         self.dropouts: list[keras.layers.Dropout] = []
         self.blocks = 0
+        self.depths: dict[int, int] = {}
 
     def encoded(self, names: Iterable[str] | None = None) -> Tensor:
         by_type: dict[type[InputFeature], list[tuple[InputFeature, Tensor]]] = defaultdict(list)
@@ -276,13 +283,17 @@ class _Graph:
         output = replay(network, tensor, calls)
         if len(output.shape) == 4:
             output = keras.layers.GlobalAveragePooling2D(name=f"{network.name}_pooled")(output)
-        first_trainable = self._first_trainable(calls)
+        starts = block_starts(calls)
+        first_trainable = self._first_trainable(starts, len(calls))
         # On small batches, updating pretrained statistics ruins what was learned.
         freeze_batch_norm = pretrained and not self._spec.train_batch_norm
         for index, call in enumerate(calls):
             if call.weights:
                 always_frozen = freeze_batch_norm and call.kind == "BatchNormalization"
                 call.operation.trainable = index >= first_trainable and not always_frozen
+            if pretrained:
+                depth = sum(start > index for start in starts)
+                self.depths |= dict.fromkeys(map(id, call.weights), depth)
         if first_trainable:
             if not pretrained:
                 notify(
@@ -294,8 +305,7 @@ class _Graph:
             self.cuts[name] = output if all_frozen else calls[first_trainable - 1].outputs[0]
         return output
 
-    def _first_trainable(self, calls: list[LayerCall]) -> int:
-        starts = block_starts(calls)
+    def _first_trainable(self, starts: list[int], calls: int) -> int:
         self.blocks = len(starts)
         unfreeze = _unfrozen_blocks(self._spec.unfreeze, self.blocks)
         if unfreeze is None:
@@ -306,7 +316,7 @@ class _Graph:
                 f"It takes 0 to {self.blocks}, or all.",
                 key="hparams.unfreeze",
             )
-        return starts[-unfreeze] if unfreeze else len(calls)
+        return starts[-unfreeze] if unfreeze else calls
 
 
 def _unfrozen_blocks(unfreeze: Unfreeze, blocks: int) -> int | None:

@@ -22,6 +22,8 @@ def step_hparams(
         label_smoothing=hparams.label_smoothing,
         # It begins as the plain mean of the steps, so the initial weights have no part in it.
         averaging_rate=1 / np.minimum(numbers, span),
+        backbone_share=min((hparams.max_backbone_rate or np.inf) / hparams.learning_rate, 1.0),
+        layer_decay=hparams.layer_decay,
     )
     with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and the run diverges
         return np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)

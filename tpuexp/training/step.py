@@ -31,8 +31,13 @@ def train_step(
     rule: UpdateRule,
     is_float16: bool,
     is_pruned: Sequence[bool],
+    depths: Sequence[int | None],
 ) -> tuple[TrainState, Tensor]:
-    """Return the next state and the loss. `is_pruned` marks the weights whose zeros must stay."""
+    """Return the next state and the loss.
+
+    `is_pruned` marks the weights whose zeros must stay. `depths` says how many blocks of a
+    pretrained backbone lie above each weight, and is None for the other weights.
+    """
     state, loss, gradients = compute_gradients(state, batch, hparams)
     if is_float16:
         gradients = [gradient / state.loss_scale for gradient in gradients]
@@ -44,6 +49,10 @@ def train_step(
     weights, optimizer_state = _apply_optimizer(
         rule.optimizer, state._replace(optimizer_state=own_state), gradients, hparams
     )
+    weights = [
+        new if depth is None else _shortened(old, new, depth, hparams)
+        for old, new, depth in zip(state.weights, weights, depths, strict=True)
+    ]
     pairs = zip(averages, weights, strict=False)
     optimizer_state += [mean + hparams.averaging_rate * (new - mean) for mean, new in pairs]
 
@@ -102,6 +111,12 @@ def _apply_optimizer(
             "each as a list with the shapes that it was given."
         )
     return list(new_weights), list(new_state)
+
+
+def _shortened(old: Tensor, new: Tensor, depth: int, hparams: StepHParams) -> Tensor:
+    """Take a share of the update, which works as a lower rate with any optimizer."""
+    share = hparams.backbone_share * hparams.layer_decay**depth
+    return new - (1 - share) * (new - old)  # In this form, a share of 1 changes no digit.
 
 
 def _shapes(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:

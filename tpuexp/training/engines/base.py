@@ -53,6 +53,7 @@ class Engine(ABC):
         self._model = objective.parts.train_model
         self._is_float16 = hardware.precision == "float16"
         self._is_pruned = [id(w) in objective.pruned for w in self._model.trainable_variables]
+        self._depths = [objective.parts.depths.get(id(w)) for w in self._model.trainable_variables]
         self._first_calls = FirstCalls()
         # A step is compiled once for each optimizer, and finds it here by its key.
         self._rules: dict[str, UpdateRule] = {}

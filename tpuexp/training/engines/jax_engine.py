@@ -117,6 +117,7 @@ class JaxEngine(Engine):
             rule=self._rules[optimizer],
             is_float16=self._is_float16,
             is_pruned=self._is_pruned,
+            depths=self._depths,
         )
 
     def _compute_gradients(

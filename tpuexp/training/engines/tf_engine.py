@@ -101,6 +101,7 @@ class TensorFlowEngine(Engine):
             rule=self._rules[optimizer],
             is_float16=self._is_float16,
             is_pruned=self._is_pruned,
+            depths=self._depths,
         )
         self._assign_weights(before.weights, after.weights)
         for variable, value in zip(variables.optimizer_state, after.optimizer_state, strict=True):
