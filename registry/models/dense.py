@@ -1,16 +1,17 @@
 """The models that are made of dense layers: `linear`, `mlp` and `wide_deep`."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Interval
 
-from tpuexp import ConfigError, Features, Graph, Model, Names, register
+from tpuexp import ConfigError, Features, Graph, InputFeature, Model, Names, register
 from tpuexp.typing import Tensor
 
 from ..features.scalar.category import CategoryInput
 from ..lazy import layers, ops
-from .inputs import hparams_for
+from .inputs import hparams_for, with_ngrams
 
 _MAX_CROSSES = 28  # Every pair of eight columns.
 _CROSS_WIDTH = 4
@@ -19,6 +20,9 @@ _CROSS_WIDTH = 4
 @register("linear")
 class Linear(Model):
     """No hidden layer: the head on the encoded inputs. The baseline to beat."""
+
+    def adapt(self, inputs: Mapping[str, InputFeature]) -> Mapping[str, InputFeature]:
+        return with_ngrams(inputs)
 
     def build(self, graph: Graph) -> Tensor:
         return graph.encoded()
@@ -35,6 +39,9 @@ class Mlp(Model):
     width: Annotated[int, Ge(1)] = 256
     depth: Annotated[int, Ge(1)] = 2
     activation: Literal["relu", "gelu", "silu", "tanh"] = "relu"
+
+    def adapt(self, inputs: Mapping[str, InputFeature]) -> Mapping[str, InputFeature]:
+        return with_ngrams(inputs)
 
     def build(self, graph: Graph) -> Tensor:
         return self._hidden_layers(graph.encoded(), graph)

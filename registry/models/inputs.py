@@ -1,11 +1,15 @@
 """What several models need to know about a problem's inputs and outputs."""
 
-from tpuexp import Features, GeneratedFeature, Graph
+from collections.abc import Mapping
+
+from tpuexp import Features, GeneratedFeature, Graph, InputFeature
 from tpuexp.typing import Tensor
 
+from ..features.sequence.text import TextInput
 from ..lazy import layers
 
 _OTHER_INPUTS_WIDTH = 128
+_TOKENS = ("text", "sequence")
 
 
 def inputs_of_type(features: Features, type_name: str) -> list[str]:
@@ -18,6 +22,11 @@ def with_other_inputs(graph: Graph, vectors: dict[str, Tensor]) -> Tensor:
     if others := [name for name in graph.inputs if name not in vectors]:
         parts.append(layers.Dense(_OTHER_INPUTS_WIDTH, "relu")(graph.encoded(others)))
     return parts[0] if len(parts) == 1 else layers.Concatenate()(parts)
+
+
+def with_ngrams(inputs: Mapping[str, InputFeature]) -> Mapping[str, InputFeature]:
+    """For a model that only takes each input's encoding, and so needs no words in order."""
+    return {n: f.preferring_ngrams() if isinstance(f, TextInput) else f for n, f in inputs.items()}
 
 
 def has_generated_output(features: Features) -> bool:
@@ -35,5 +44,12 @@ def hparams_for(features: Features) -> str:
         return "audio"
     if any(getattr(output, "continues", None) for output in features.outputs.values()):
         return "forecast"
-    is_mostly_text = 2 * sum(kind in ("text", "sequence") for kind in types) >= len(types)
-    return "text" if is_mostly_text else "tabular_auto"
+    is_mostly_text = 2 * sum(kind in _TOKENS for kind in types) >= len(types)
+    if not is_mostly_text:
+        return "tabular_auto"
+    encoded = with_ngrams(features.inputs).values()
+    return (
+        "ngrams"
+        if all(getattr(f, "has_ngrams", False) for f in encoded if f.is_one_of(_TOKENS))
+        else "text"
+    )

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from annotated_types import Ge, Interval
 
-from tpuexp import GeneratedFeature, Graph, Mismatch, register
-from tpuexp.typing import Array, Tensor
+from tpuexp import ConfigError, GeneratedFeature, Graph, Mismatch, UserError, register
+from tpuexp.typing import Array, JsonObject, Tensor
 
 from ...lazy import layers, ops, pa, tf
 from ..mismatches import too_long, unknown_tokens
+from ..scalar.category import without_default
+from ..statistics import truncation_note
 from ..vocabulary import UNSEEN_LOSS
+from . import ngrams
 from .encoders import Encoder, SequentialInput
 from .tokens import (
     FIRST,
@@ -39,7 +42,7 @@ _DECODER = {"width": 128, "depth": 2, "heads": 4, "beam_size": 1}
 class _TokensInput(TokenSequence, SequentialInput):
     dtype = "int32"
     unknown_id = UNKNOWN
-    fitted_keys = ("vocabulary", "cut")
+    fitted_keys: ClassVar[tuple[str, ...]] = ("vocabulary", "cut")
 
     encoder: Encoder = "cnn"
     min_count: Annotated[int, Ge(1)] = 2  # So the unknown token is trained too.
@@ -78,9 +81,72 @@ class TextInput(_TokensInput):
 
     covered_share = 0.99
     raw_type = "text"
+    fitted_keys = (*_TokensInput.fitted_keys, "buckets")
 
+    encoder: Literal["auto", "ngrams"] | Encoder = "auto"  # type: ignore[assignment]
+    """`auto` is `cnn`, unless the model makes it `ngrams`."""
     tokens: Literal["words", "characters"] = "words"
     lowercase: bool = True
+    buckets: int = 0
+    """The number of ids that n-grams are hashed into."""
+
+    @property
+    def has_ngrams(self) -> bool:
+        return self.encoder == "ngrams"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ((self.length or 1) * ngrams.IDS_PER_TOKEN,) if self.has_ngrams else super().shape
+
+    def preferring_ngrams(self) -> Self:
+        is_free = self.encoder == "auto" and self.tokens == "words"
+        return replace(self, encoder="ngrams") if is_free else self
+
+    def _under_data_rules(self, rules: int) -> Self:
+        """A plugin's subclass may read the ids of words."""
+        keeps_words = rules == 1 or type(self) is not TextInput
+        return replace(self, encoder="cnn") if keeps_words and self.encoder == "auto" else self
+
+    def network_settings(self) -> JsonObject:
+        settings = super().network_settings()
+        if self.has_ngrams:  # they are parsed to another shape, and need `buckets` to be fitted
+            del settings["encoder"]
+        return settings
+
+    def to_config(self) -> JsonObject:
+        return without_default(super().to_config(), "buckets", 0)
+
+    def describe(self) -> str:
+        if not self.has_ngrams:
+            return super().describe()
+        return f"the n-grams of up to {self.length} tokens{truncation_note(self.cut)}"
+
+    def fit(self, summary: TokenSummary) -> Self:
+        buckets = ngrams.buckets_for(len(summary[0])) if self.has_ngrams else 0
+        return replace(super().fit(summary), buckets=buckets)
+
+    def extend(self, earlier: Self, summary: TokenSummary) -> Self:
+        if self.has_ngrams != earlier.has_ngrams:
+            raise UserError(f"the earlier run read it with encoder={earlier.encoder}.")
+        return replace(super().extend(earlier, summary), buckets=earlier.buckets)
+
+    def parse(self, stored: tf.Tensor) -> tf.Tensor:
+        if self.has_ngrams:
+            return ngrams.hashed_ngrams(stored, self.length or 1, self.buckets)
+        return super().parse(stored)
+
+    def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        if self.has_ngrams:
+            raise ConfigError(
+                "This model reads a text's tokens in order, and encoder=ngrams has no order.",
+                "Leave the encoder out, or use model=mlp.",
+            )
+        return super().embed(value, width)
+
+    def encode(self, value: Tensor, graph: Graph) -> Tensor:
+        if self.encoder == "ngrams":
+            return ngrams.encode_ngrams(value, self.buckets, self.width, graph)
+        return self.encode_with("cnn" if self.encoder == "auto" else self.encoder, value, graph)
 
     def tokenize(self, values: Iterable[object]) -> pa.Array:
         return split_text(values, self.tokens, reversible=False, lowercase=self.lowercase)
@@ -92,12 +158,13 @@ class TextInput(_TokensInput):
         return self.parse(split_text_in_graph(raw, self.tokens, lowercase=self.lowercase))
 
     def explain(self) -> str:
+        numbers = f"{self.id_explanation} Cut the numbers to fit."
         words = f"Replace {LONG_NUMBER} with 00000. The tokens are the RE2 matches of {WORD} ."
         return (
             "Make each run of white space one space, normalise to NFKD"
             f"{', make it lower case' if self.lowercase else ''} and trim it. "
             f"{words if self.tokens == 'words' else 'Each character is a token.'} "
-            f"{self.id_explanation} Cut the numbers to fit."
+            f"{ngrams.EXPLANATION if self.has_ngrams else numbers}"
         )
 
 
