@@ -20,6 +20,7 @@ def data_sets(assets, tmp_path):
         ("housing", {"r2": 0.80}, {}),
         ("sms_spam", {"accuracy": 0.98}, {}),
         ("temperatures", {}, {"mae": 1.80}),
+        ("bike_sharing", {}, {"mae": 34}),
         ("spoken_digits", {"accuracy": 0.95}, {}),
     ],
 )

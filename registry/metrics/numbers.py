@@ -11,13 +11,14 @@ from tpuexp import register
 from tpuexp.typing import Array
 
 from ..features.scalar.regression import ColumnRegression, Regression
+from ..features.sequence.forecast import ForecastOutput
 from ..features.statistics import merge_moments, ratio
 from .streaming import Streaming, mean_of
 
 _TINY = 1e-12  # It stands for 0 under a logarithm.
 
 
-class _RegressionMetric(Streaming):
+class RegressionMetric(Streaming):
     accepts: ClassVar[tuple[str, ...]] = ("number", "vector", "timeseries")
     direction: ClassVar[Literal["minimize", "maximize"]] = "minimize"
     output: Regression
@@ -30,7 +31,7 @@ class _RegressionMetric(Streaming):
         return truth, predicted, is_known * weights[:, None]
 
 
-class _MeanError(_RegressionMetric):
+class _MeanError(RegressionMetric):
     @abstractmethod
     def errors(self, truth: Array, predicted: Array) -> Array: ...
 
@@ -86,17 +87,27 @@ class Pinball(_MeanError):
     """The mean pinball loss, which the loss quantile minimizes."""
 
     level: Annotated[float, Interval(gt=0, lt=1)] | None = None
-    """By default the level of the output's loss, or else 0.5."""
+    """By default each of a forecast's quantiles, or the level of the output's loss, or 0.5."""
+
+    def statistics(self, targets: Array, scores: Array, weights: Array) -> Array:
+        output = self.output
+        if self.level or not (isinstance(output, ForecastOutput) and output.quantiles):
+            return super().statistics(targets, scores, weights)
+        truth, _, weights = self.values(targets, scores, weights)
+        errors = truth[:, None] - output.quantile_predictions(scores)
+        return mean_of(_pinball(errors, np.array(output.quantiles)[:, None]).mean(axis=1), weights)
 
     def errors(self, truth: Array, predicted: Array) -> Array:
         level = self.level or (self.output.loss_config or {}).get("level", 0.5)
-        return np.asarray(
-            np.maximum(level * (truth - predicted), (level - 1) * (truth - predicted))
-        )
+        return _pinball(truth - predicted, level)
+
+
+def _pinball(errors: Array, levels: Array | float) -> Array:
+    return np.asarray(np.maximum(levels * errors, (levels - 1) * errors))
 
 
 @register("r2")
-class R2(_RegressionMetric):
+class R2(RegressionMetric):
     """The share of the variance that is explained. A vector's columns count by their variance."""
 
     direction = "maximize"

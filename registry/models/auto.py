@@ -4,6 +4,7 @@ from tpuexp import Features, Graph, Model, register
 from tpuexp.typing import Tensor
 
 from ..features.sequence.encoders import SequentialInput
+from .forecaster import forecasts_of
 from .inputs import has_generated_output
 
 _MIN_PHOTO_SIDE = 96  # Below this, ImageNet's features help little.
@@ -11,7 +12,7 @@ _MIN_PHOTO_SIDE = 96  # Below this, ImageNet's features help little.
 
 @register("auto")
 class Auto(Model):
-    """Chosen from the data: efficientnet or cnn for images, transformer to generate, else mlp."""
+    """Chosen from the data: efficientnet, cnn, forecaster, transformer to generate, or mlp."""
 
     @classmethod
     def delegate(cls, features: Features) -> str:
@@ -19,6 +20,8 @@ class Auto(Model):
         sides = [feature.shape[0] for feature in inputs if feature.base_type == "image"]
         if sides:
             return "efficientnet" if len(sides) == 1 and sides[0] >= _MIN_PHOTO_SIDE else "cnn"
+        if forecasts_of(features):
+            return "forecaster"
         has_steps = any(isinstance(feature, SequentialInput) for feature in inputs)
         return "transformer" if has_steps and has_generated_output(features) else "mlp"
 

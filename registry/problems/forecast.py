@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from annotated_types import Interval
 
 from tpuexp import ConfigError, Features, Names, Source, register
+from tpuexp.typing import JsonObject
 
 from ..databases.problem import QueryProblem, Snapshots, as_names
 from ..databases.queries import Order, Selection
@@ -13,21 +14,53 @@ from ..tables.options import READ_KEYS, ReadOptions
 from .table import Columns
 
 Steps = Annotated[int, Interval(ge=1, le=10_000)]
+Season = Annotated[int, Interval(ge=2, le=10_000)]
+_LATER_KEYS: JsonObject = {
+    **{key: [] for key in ("known", "static", "quantiles")},
+    **dict.fromkeys(("seasons", "backtests", "end")),
+}
 
 
 @register("forecast")
 class Forecast(ReadOptions, QueryProblem):
     """The next steps of one or more series, from a window of their past. Split by time."""
 
-    sweepable_keys = ("window", "inputs")
+    sweepable_keys = ("window", "inputs", "known", "static")
     reading_keys = (*READ_KEYS, "query")
 
     target: Columns
-    time: Annotated[str, Names()] | None = None  # by default the date column, else the rows' order
+    time: Columns | None = None  # by default the date column, else the rows' order
     group: Columns = field(default_factory=list)  # what tells several series apart
     inputs: Columns | None = None  # other columns whose past is seen; by default, all numbers
     window: Steps | None = None
     horizon: Steps = 1
+    known: Columns = field(default_factory=list)  # columns whose future is known, such as prices
+    static: Columns = field(default_factory=list)  # columns with one value for each series
+    seasons: list[Annotated[int, Interval(ge=2, le=10_000)]] | None = (
+        None  # by default, by the step
+    )
+    quantiles: list[Annotated[float, Interval(gt=0, lt=1)]] = field(default_factory=list)
+    backtests: Steps | None = None  # the test split: so many horizons at the end of the data
+    end: Annotated[str, Names()] | float | None = None  # rows from this time on are left out
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backtests and self.test_fraction:
+            raise ConfigError(
+                "problem.backtests and problem.test_fraction each make a test split. Keep one.",
+                key="problem.backtests",
+            )
+        if self.data_rules == 1 and (keys := [key for key in _LATER_KEYS if getattr(self, key)]):
+            raise ConfigError(
+                f"problem.{keys[0]} does not go with the data rules of version 0.1.",
+                "Train a new run, in another out=.",
+                key=f"problem.{keys[0]}",
+            )
+
+    def to_config(self) -> JsonObject:
+        """Leave out the later keys that are unset, so that stored shards keep their cache key."""
+        config = super().to_config()
+        return {k: v for k, v in config.items() if k not in _LATER_KEYS or v != _LATER_KEYS[k]}
 
     def declared(self) -> Features:
         from .forecast_source import infer_features
@@ -59,13 +92,23 @@ class Forecast(ReadOptions, QueryProblem):
                     key=f"problem.{key}",
                 )
         inputs = earlier.notes["seen"] if self.inputs is None else self.inputs
-        return self._changed(window=window, inputs=inputs)
+        notes = earlier.notes
+        if "known" not in notes:  # its network is that of data rules 1
+            return self._changed(window=window, inputs=inputs, data_rules=1)
+        return self._changed(
+            inputs=inputs,
+            known=self.known or list(notes["known"]),
+            static=self.static or list(notes["static"]),
+            seasons=notes["seasons"],
+            quantiles=getattr(next(iter(earlier.outputs.values())), "quantiles", []),
+            window=window,
+        )
 
     def open_new(self, location: str, features: Features, *, labelled: bool) -> Source:
+        from .forecast_columns import columns_read
         from .forecast_source import open_new_windows
 
-        time = features.notes["time"]
-        columns = [*features.notes["seen"], *features.notes["groups"], *(time[:1] if time else ())]
+        time, columns = features.notes["time"], columns_read(dict(features.notes))
         snapshots = self._fetch_new(location, columns, "unused" if time else "used")
         _check_has_order(snapshots, features)
         with snapshots.naming_errors():
@@ -75,7 +118,8 @@ class Forecast(ReadOptions, QueryProblem):
     def _snapshots(self) -> Snapshots:
         # Until the time is named, any column may turn out to be it.
         inputs = as_names(self.inputs) if self.time and self.inputs is not None else None
-        selection = Selection(inputs, required=as_names(self.target, self.time, self.group))
+        required = as_names(self.target, self.time, self.group, self.known, self.static)
+        selection = Selection(inputs, required=required)
         order: Order = "unused" if self.time else "used_unless_dated"
         return self._fetch(selection, {"path": order})
 

@@ -2,95 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tpuexp import ConfigError, Features, InputFeature, Part, Rows, Source, UserError
+from tpuexp import ConfigError, Features, Part, Rows, Source, UserError
+from tpuexp.typing import JsonObject
 
-from ..features.scalar.category import CategoryInput
-from ..features.scalar.date import Date
-from ..features.sequence.timeseries import Timeseries, TimeseriesInput
-from ..tables.blocks import Floats, Integers
-from ..tables.names import abridge, match_columns, resolve_columns
-from ..tables.parse.columns import Conventions
-from ..tables.parse.values import NUMERIC_TYPES, ColumnParser
-from ..tables.schema.inference import ColumnSample
+from ..features.vocabulary import canonical
+from ..tables.blocks import Block
+from ..tables.future_times import FutureTimes
+from ..tables.names import abridge, quote, resolve_columns
 from ..tables.schema.profile import TableProfile, profile_table
-from ..tables.series import Series, TimeGrid, drop_repeated_times, read_series
-from ..tables.zones import zone_notes, zone_warnings
-from .row_splits import SPLIT_NAMES, fractions_of, split_boundaries, splits_by_key
+from ..tables.series import Series
+from ..tables.time_grid import TimeGrid, drop_repeated_times
+from ..tables.zones import zone_warnings
+from .forecast_backtests import Backtests
+from .forecast_columns import column_notes, parser_of, read_by_roles, time_columns, unused_columns
+from .forecast_features import features_of, series_notes
+from .forecast_windows import Windows
+from .row_splits import SPLIT_NAMES, fractions_of, split_boundaries
 from .table_source import profile_of
 
 if TYPE_CHECKING:
     from .forecast import Forecast
 
-_DEFAULT_WINDOW = 28
-_VALUES_PER_BATCH = 1_000_000
 _SERIES_PER_PART = 1000
 
 
 def infer_features(problem: Forecast) -> Features:
     profile = profile_of(problem)
-
-    def columns(key: str) -> list[str]:
-        return resolve_columns(getattr(problem, key) or [], profile.columns, f"problem.{key}")
-
-    def type_of(name: str) -> str | None:
-        column = ColumnSample(profile, name, problem)
-        if name not in columns("time") and column.is_id(is_first=False):
-            return None
-        # However they are stored, the times are parsed.
-        as_text = _type_as_text(profile, name, problem) if name in profile.types else None
-        if as_text == "date" or (as_text and name in columns("time")):
-            return as_text
-        return column.infer().settings.get("type")
-
-    targets, groups = columns("target"), columns("group")
-    others = {name: type_of(name) for name in profile.columns if name not in (*targets, *groups)}
-    time = _time_column(columns("time"), others)
-    numbers = [name for name, kind in others.items() if kind == "number" and name != time]
-    seen = list(dict.fromkeys(targets + (numbers if problem.inputs is None else columns("inputs"))))
-    # At most a tenth of a short series, so that most examples have a full window.
-    longest = max(profile.rows // 10, 2)
-    window = problem.window or min(max(_DEFAULT_WINDOW, 2 * problem.horizon), longest)
-    inputs: dict[str, InputFeature] = {
-        _past(name): TimeseriesInput(length=window, relative=True) for name in seen
-    }
-    inputs |= {name: CategoryInput() for name in groups}
-    if time and others[time] == "date":
-        inputs[time] = Date(trend=False)
-    types = dict.fromkeys(seen, "number") | ({time: str(others[time])} if time else {})
-    notes = {
-        "conventions": asdict(Conventions.detect(profile.sample, types)),
-        "time": [time, others[time]] if time else None,
-        "groups": groups,
-        "seen": seen,
-        **profile.type_notes([*groups, *([time] if time else []), *targets]),
-        **zone_notes(profile, [name for name in inputs if name == time], problem),
-    }
-    outputs = {name: Timeseries(length=problem.horizon, continues=_past(name)) for name in targets}
-    return Features(inputs, outputs, id_columns=(*groups, time or "step"), notes=notes)
+    notes = column_notes(problem, profile)
+    return features_of(problem, notes, _targets(problem, profile), profile.rows)
 
 
 def open_windows(problem: Forecast) -> Source:
-    profile, features = profile_of(problem), infer_features(problem)
-    series = _read_series(profile, features, problem)
-    is_dated = any(isinstance(feature, Date) for feature in features.inputs.values())
-    grid = TimeGrid.detect([one.times for one in series], is_dated=is_dated)
-    features = replace(features, notes={**features.notes, "grid": asdict(grid)})
+    profile = profile_of(problem)
+    notes, targets = column_notes(problem, profile), _targets(problem, profile)
+    series = read_by_roles(profile, notes, problem)
+    if problem.end is not None:
+        series = _before(series, _end_time(problem, notes))
+    is_dated = bool(notes["time"]) and notes["time"][1] == "date"
+    grid = TimeGrid.detect(series, is_dated=is_dated, by_calendar=problem.data_rules > 1)
     series, repeats = drop_repeated_times(series, grid)
-    times = np.concatenate([one.times[_rows_with_target(one, features)] for one in series])
-    if len(times) < 5:
-        raise UserError(f"{problem.path} has only {len(times)} values to learn from.")
-    fractions = fractions_of(problem, {"validation": problem.folds})
-    bounds = split_boundaries(times, np.ones(len(times)), fractions)
+    bounds, backtests = _split(problem, series, grid, targets)
+    notes["grid"], training = grid.to_config(), _before(series, bounds[0])
+    if problem.data_rules > 1:
+        notes |= series_notes(problem, notes, targets, training, grid)
+    windows = Windows(features_of(problem, notes, targets, profile.rows), grid)
+    times = _future_times(problem, profile, series, windows)
+
+    def examples(one: Series) -> Iterator[Rows]:
+        yield from windows.examples(one, bounds, with_test=backtests is None)
+        if backtests:
+            yield from windows.backtests(one, backtests.origins_in(one), times)
+
     starts = [
         f"{name} from {grid.format(bound)}"
         for name, bound, end in zip(SPLIT_NAMES[1:], bounds, [bounds[1], np.inf], strict=True)
@@ -98,17 +67,14 @@ def open_windows(problem: Forecast) -> Source:
     ]
     several = f" in {len(series):,} series" if len(series) > 1 else ""
     warnings = [f"{repeats:,} rows repeat a time. The last of each is kept."] if repeats else []
-    if problem.inputs is None and (strings := _unused_number_strings(profile, features, problem)):
-        warnings.append(
-            f"Left out {abridge(strings)}: stored as strings, though they look like numbers."
-            " Columns that problem.inputs= names are read as numbers."
-        )
+    warnings += [*unused_columns(profile, notes, problem), *_unknown_categories(series, notes)]
+    warnings += _mostly_zeros(problem, training, targets)
     return Source(
         description=", ".join([problem.path, f"{profile.rows:,} rows{several}", *starts]),
         fingerprint=profile.fingerprint,
-        features=features,
-        parts=lambda: {"train": _parts(series, features, bounds)},
-        remarks=[*profile.notices, _describe_steps(series, grid, features)],
+        features=windows.features,
+        parts=lambda: {"train": _parts(series, examples)},
+        remarks=[*profile.notices, _describe_steps(series, grid, notes), *_describe_naive(notes)],
         warnings=warnings,
         folding="time",
     )
@@ -118,17 +84,25 @@ def open_new_windows(
     problem: Forecast, location: str, features: Features, *, labelled: bool
 ) -> Source:
     """Open every time in the data for scoring, or the one after each series' end for predicting."""
-    profile = profile_table(location, problem, expected=features.notes["seen"])
-    grid = TimeGrid(**features.notes["grid"])
-    series, _ = drop_repeated_times(_read_series(profile, features, problem), grid)
+    notes, grid = dict(features.notes), TimeGrid(**features.notes["grid"])
+    profile = profile_table(location, problem, expected=notes["seen"])
+    series, closed = _at_open_times(read_by_roles(profile, notes, problem), grid, location)
+    series, _ = drop_repeated_times(series, grid)
+    windows = Windows(features, grid)
+    warnings = [*zone_warnings(profile, features, problem), *_unknown_categories(series, notes)]
+    never_negative = [n for n, f in features.outputs.items() if getattr(f, "is_never_negative", 0)]
+    warnings += _negative_values(series, never_negative)
+    if closed:
+        warnings.append(f"Left out {closed:,} rows, at times of the week that training never had.")
     if labelled:
         description = f"windows of {location}"
-        parts = _parts(series, features, bounds=[-np.inf, -np.inf])  # every row is in `test`
+        parts = _parts(series, partial(windows.examples, bounds=[-np.inf] * 2))  # all are `test`
     else:
         description = f"what follows {location}"
-        parts = [Part(partial(_future_rows, series, grid, features), len(series))]
-    key = f"{profile.fingerprint} {labelled}"
-    warnings = list(zone_warnings(profile, features, problem))
+        warnings += _check_future(series, windows, location)
+        times = _future_times(problem, profile, series, windows)
+        parts = [Part(lambda: (windows.future(one, times) for one in series), len(series))]
+    key = f"{profile.fingerprint} {'labelled' if labelled else 'future'}"
     return Source(
         description,
         key,
@@ -139,123 +113,146 @@ def open_new_windows(
     )
 
 
-def _past(name: str) -> str:
-    return f"past_{name}"
+def _targets(problem: Forecast, profile: TableProfile) -> list[str]:
+    return resolve_columns(problem.target, profile.columns, "problem.target")
 
 
-def _type_as_text(profile: TableProfile, name: str, problem: Forecast) -> str | None:
-    """Return the type that a typed column would get if it came from a text file."""
-    with suppress(ConfigError):  # it holds numbers and words
-        return ColumnSample(replace(profile, types={}), name, problem).infer().settings.get("type")
-    return None
+def _end_time(problem: Forecast, notes: JsonObject) -> float:
+    block = Block(pa.table({"end": [str(problem.end)]}))
+    kind = notes["time"][1] if notes["time"] else "number"
+    try:
+        end = float(parser_of(notes, problem).floats(block, "end", kind)[0])
+    except UserError:
+        end = np.nan
+    if np.isnan(end):
+        example = "a date such as 2025-12-31" if kind == "date" else "a number"
+        raise ConfigError(f"problem.end takes {example}, not {problem.end}.", key="problem.end")
+    return end
 
 
-def _unused_number_strings(
-    profile: TableProfile, features: Features, problem: Forecast
-) -> list[str]:
-    used = {*features.notes["seen"], *features.id_columns}
-    strings = (n for n, kind in profile.types.items() if kind == pa.string() and n not in used)
-    return [name for name in strings if _type_as_text(profile, name, problem) == "number"]
+def _before(series: list[Series], end: float) -> list[Series]:
+    kept = [one.take(np.flatnonzero(one.times < end)) for one in series if one.times[0] < end]
+    if not kept:
+        raise ConfigError("No row lies before problem.end.", key="problem.end")
+    return kept
 
 
-def _time_column(given: list[str], types: dict[str, str | None]) -> str | None:
-    dates = given or [name for name, kind in types.items() if kind == "date"]
-    if len(dates) > 1:
-        raise ConfigError(f"Say which is the time, {' or '.join(dates[:5])}, with problem.time.")
-    if dates and types.get(dates[0]) not in NUMERIC_TYPES:
-        raise ConfigError(f"{dates[0]} holds neither dates nor numbers.", key="problem.time")
-    return dates[0] if dates else None
+def _split(
+    problem: Forecast, series: list[Series], grid: TimeGrid, targets: list[str]
+) -> tuple[list[float], Backtests | None]:
+    """Return the times at which validation and test begin."""
+    times = np.concatenate([one.times[one.rows_with(targets)] for one in series])
+    if len(times) < 5:
+        raise UserError(f"{problem.path} has only {len(times)} values to learn from.")
+    fractions = fractions_of(problem, {"validation": problem.folds})
+    if not problem.backtests:
+        return split_boundaries(times, np.ones(len(times)), fractions), None
+    backtests = Backtests.at_end(series, grid, times.max(), problem.backtests, problem.horizon)
+    times = times[times < backtests.start]
+    if not len(times):
+        raise ConfigError("The backtests leave no value to learn from.", key="problem.backtests")
+    validation = split_boundaries(times, np.ones(len(times)), fractions)[0]
+    return [min(validation, backtests.start), backtests.start], backtests
 
 
-def _read_series(profile: TableProfile, features: Features, problem: Forecast) -> list[Series]:
-    time, groups, seen = (features.notes[key] for key in ("time", "groups", "seen"))
-    needed = [*seen, *groups, time[0]] if time else [*seen, *groups]
-    own = match_columns(needed, profile.columns)
-    for name in needed:
-        if name not in own:
-            raise ConfigError.unknown("column", name, profile.columns)
-    return read_series(
-        profile,
-        ColumnParser.of(features, problem),
-        time=(own[time[0]], time[1]) if time else None,
-        groups=[own[name] for name in groups],
-        columns={name: own[name] for name in seen},
-    )
+def _future_times(
+    problem: Forecast, profile: TableProfile, series: list[Series], windows: Windows
+) -> FutureTimes:
+    notes = dict(windows.features.notes)
+    time, parser = time_columns(profile, notes), parser_of(notes, problem)
+    return FutureTimes(series, windows.grid, time, parser, keeps_spelling=problem.data_rules > 1)
 
 
-def _describe_steps(series: list[Series], grid: TimeGrid, features: Features) -> str:
-    if not features.notes["time"]:
-        return "There is no date column, so the rows are taken in order. problem.time= names one."
-    if grid.unit == "rows":
-        return "The times are not evenly spaced, so each row is taken as one step."
-    missing = sum(int(grid.steps(one.times)[-1]) + 1 - len(one.times) for one in series)
-    gaps = f" {missing:,} have no row, and are missing values." if missing else ""
-    return f"A step is {grid.describe_step()}.{gaps}"
-
-
-def _rows_with_target(series: Series, features: Features) -> Integers:
-    is_missing = [np.isnan(series.values[name]) for name in features.outputs]
-    return np.flatnonzero(~np.all(is_missing, axis=0))
-
-
-def _parts(series: list[Series], features: Features, bounds: list[float]) -> list[Part]:
+def _parts(series: list[Series], examples: Callable[[Series], Iterable[Rows]]) -> list[Part]:
     def read(some: list[Series]) -> Iterator[Rows]:
-        return (rows for one in some for rows in _examples(one, features, bounds))
+        return (rows for one in some for rows in examples(one))
 
     starts = range(0, len(series), _SERIES_PER_PART)
     return [Part(partial(read, series[start : start + _SERIES_PER_PART])) for start in starts]
 
 
-def _examples(series: Series, features: Features, bounds: list[float]) -> Iterator[Rows]:
-    """Yield the same times whatever the window's length, so that windows compare fairly."""
-    steps = TimeGrid(**features.notes["grid"]).steps(series.times)
-    splits = splits_by_key(series.times, bounds)
-    origins = _rows_with_target(series, features)[1:]
-    size = max(_VALUES_PER_BATCH // sum(f.shape[0] for f in features.all.values() if f.shape), 1)
-    for rows in (origins[start : start + size] for start in range(0, len(origins), size)):
-        columns = _inputs(series, features, steps, steps[rows], series.times[rows])
-        for name, output in features.outputs.items():
-            ahead = steps[rows, None] + np.arange(output.length)  # type: ignore[attr-defined]
-            values = series.window(name, steps, ahead)
-            # A horizon is cut where it reaches into a later split, which would otherwise leak.
-            reached = splits[np.minimum(steps.searchsorted(ahead), len(steps) - 1)]
-            columns[name] = _as_lists(np.where(reached == splits[rows, None], values, np.nan))
-        last_rows = steps.searchsorted(ahead[:, -1], "right") - 1
-        spans = np.column_stack([series.times[rows], series.times[last_rows]])
-        yield Rows(_ids(series, series.time_labels.take(rows)), columns, splits[rows], spans)
+def _at_open_times(series: list[Series], grid: TimeGrid, location: str) -> tuple[list[Series], int]:
+    kept = [one.take(rows) for one in series if len(rows := np.flatnonzero(grid.is_open(one)))]
+    if not kept:
+        raise UserError(f"No row of {location} lies at a time of the week that training had.")
+    return kept, sum(len(one.times) for one in series) - sum(len(one.times) for one in kept)
 
 
-def _future_rows(all_series: list[Series], grid: TimeGrid, features: Features) -> Iterator[Rows]:
-    for series in all_series:
-        known = _rows_with_target(series, features)
-        last = known[-1] if len(known) else -1
-        steps, time = grid.steps(series.times), grid.next_time(series.times[last])
-        columns = _inputs(series, features, steps, steps[[last]] + 1, np.array([time]))
-        yield Rows(_ids(series, pa.array([grid.format(time)])), columns)
+def _check_future(series: list[Series], windows: Windows, location: str) -> Iterator[str]:
+    """Refuse data that lacks the known future, and yield a warning if it has too little or much."""
+    known, horizon = windows.features.notes.get("known"), windows.horizon
+    if not known:
+        return
+    numbers = [name for name, kind in known.items() if kind == "number"]
+    given = beyond = 0
+    for one in series:
+        ahead = windows.grid.steps(one) - windows.next_origin(one)
+        is_given = (ahead >= 0) & (ahead < horizon)
+        for name in numbers:
+            is_given &= ~np.isnan(one.values[name])
+        given, beyond = given + int(is_given.sum()), beyond + int(np.sum(ahead >= horizon))
+    if not given:
+        raise UserError(
+            f"The model needs {abridge(list(known))} for the steps that it forecasts.",
+            f"End each series of {location} with {horizon} rows that have them, and a blank "
+            f"{abridge(list(windows.features.outputs))}.",
+        )
+    if missing := horizon * len(series) - given:
+        yield (
+            f"{missing:,} of the {horizon * len(series):,} steps ahead lack known values, "
+            "and get the training means."
+        )
+    if beyond:
+        yield f"{beyond:,} rows lie beyond the horizon of {horizon} steps, and get no forecast."
 
 
-def _inputs(
-    series: Series, features: Features, steps: Integers, origins: Integers, times: Floats
-) -> dict[str, pa.Array]:
-    """Return the inputs of the examples whose horizons start at the steps `origins`."""
-    columns = {}
-    for name in features.notes["seen"]:
-        offsets = np.arange(-features.inputs[_past(name)].shape[0], 0)
-        past = series.window(name, steps, origins[:, None] + offsets)
-        # After a gap longer than the window, the last value before it gives the level.
-        known = np.flatnonzero(~np.isnan(series.values[name]))
-        before = steps[known].searchsorted(origins) - 1
-        is_empty = np.isnan(past).all(axis=1) & (before >= 0)
-        past[is_empty, 0] = series.values[name][known[before[is_empty]]]
-        columns[_past(name)] = _as_lists(past)
-    for name, cell in zip(features.notes["groups"], series.group, strict=True):
-        columns[name] = pa.repeat(cell, len(origins))
-    return columns | {n: pa.array(times) for n, f in features.inputs.items() if isinstance(f, Date)}
+def _unknown_categories(series: list[Series], notes: JsonObject) -> Iterator[str]:
+    for name, categories in notes.get("categories", {}).items():
+        cells = pa.concat_arrays([one.texts[name] for one in series]).unique().to_pylist()
+        if others := [quote(c) for c in cells if c and canonical(c) not in categories]:
+            yield (
+                f"These values of {name} count as blank, since they are not among the "
+                f"{len(categories)} most common in training: {abridge(others)}"
+            )
 
 
-def _as_lists(matrix: Floats) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1])
+def _negative_values(series: list[Series], targets: list[str]) -> Iterator[str]:
+    for name in targets:
+        if count := sum(int(np.sum(one.values[name] < 0)) for one in series):
+            yield (
+                f"{count:,} values of {name} are negative. Training had none, so the model reads "
+                f"them as 0 and forecasts none. Train with problem.features.{name}"
+                ".allows_negatives=true."
+            )
 
 
-def _ids(series: Series, times: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(*series.group, times, Features.id_separator)
+def _mostly_zeros(problem: Forecast, training: list[Series], targets: list[str]) -> Iterator[str]:
+    for name in targets if problem.data_rules > 1 else ():
+        values = np.concatenate([one.values[name] for one in training])
+        is_chosen = problem.features.get(name, {}).keys() & {"loss", "objective"}
+        if 2 * np.sum(values == 0) > np.sum(~np.isnan(values)) and not is_chosen:
+            yield (
+                f"Most values of {name} are 0, so its median, which is forecast, will often be 0. "
+                f"For the mean, set problem.features.{name}.loss=mse."
+            )
+
+
+def _describe_steps(series: list[Series], grid: TimeGrid, notes: JsonObject) -> str:
+    if not notes["time"]:
+        return "There is no date column, so the rows are taken in order. problem.time= names one."
+    if grid.unit == "rows":
+        return "The times are not evenly spaced, so each row is taken as one step."
+    missing = sum(int(grid.steps(one)[-1]) + 1 - len(one.times) for one in series)
+    gaps = f" {missing:,} have no row, and are missing values." if missing else ""
+    return f"A step is {grid.describe_step()}.{gaps}"
+
+
+def _describe_naive(notes: JsonObject) -> Iterator[str]:
+    if seasons := notes.get("seasons"):
+        yield f"A season has {' or '.join(map(str, seasons))} steps."
+    if naive := notes.get("naive_seasons"):
+        repeated = [
+            f"the last {'value' if season == 1 else f'{season} steps'} of {name}"
+            for name, season in naive.items()
+        ]
+        yield f"The baseline is the seasonal naive forecast, which repeats {abridge(repeated, 3)}."

@@ -13,11 +13,13 @@ from .options import ReadOptions
 from .schema.profile import TableProfile
 
 _UTC = "UTC"
-_ZONE = r"(?i):\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)$"
+WRITTEN_ZONE = (
+    r"(?i):\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)$"
+)
 
 
 def zone_notes(profile: TableProfile, dates: Iterable[str], options: ReadOptions) -> JsonObject:
-    zones = {name: zone for name in dates if (zone := _zone_of(profile, name))}
+    zones = {name: zone for name in dates if (zone := zone_of(profile, name))}
     return {"zones": zones} if zones and options.data_rules >= 2 else {}
 
 
@@ -28,7 +30,7 @@ def zone_warnings(profile: TableProfile, features: Features, options: ReadOption
     file, zones = profile.files[0].name, features.notes.get("zones", {})
     dates = [name for name, feature in features.inputs.items() if feature.base_type == "date"]
     for name, column in match_columns(dates, profile.columns).items():
-        then, now = zones.get(name), _zone_of(profile, column)
+        then, now = zones.get(name), zone_of(profile, column)
         if then not in (None, _UTC) and now is None and _cells(profile, column):
             yield (
                 f"The times in {name} were in {then} in training. In {file} they have no"
@@ -41,11 +43,11 @@ def zone_warnings(profile: TableProfile, features: Features, options: ReadOption
             )
 
 
-def _zone_of(profile: TableProfile, column: str) -> str | None:
+def zone_of(profile: TableProfile, column: str) -> str | None:
     """Return the zone in the column's type, or else the first offset that its text has."""
     zone: str | None = getattr(profile.types.get(column), "tz", None)
     if zone is None:
-        found = pc.extract_regex(_cells(profile, column), _ZONE).drop_null()
+        found = pc.extract_regex(_cells(profile, column), WRITTEN_ZONE).drop_null()
         written = pc.unique(found.field("zone")).to_pylist()
         zone = min(written, key=_is_utc, default=None)  # London has no offset in winter
     return _UTC if zone and _is_utc(zone) else zone

@@ -21,6 +21,7 @@ def test_a_table_is_read_for_a_subclass_as_it_is_for_its_parent():
         return type(self).__base__.store(self, value)
 
     arguments = table(save_table("t.csv", mixed_rows(60)), "[liked,price,labels,mirror]")
+    arguments += ("problem.features.review.encoder=cnn",)  # which is a subclass's default
     plain = prepared(*arguments)
     for role, features in (("input", plain.features.inputs), ("output", plain.features.outputs)):
         for name in {feature.name for feature in features.values()}:
@@ -72,6 +73,8 @@ def test_overriding_a_method_turns_off_the_shortcut_that_would_bypass_it(
 
 def test_a_built_in_type_is_its_own_base_type_and_a_typo_is_refused():
     for kind in (INPUT, OUTPUT):
-        assert all(cls.base_type == name for name, cls in entries(kind).items())
+        bases = {name: cls.base_type for name, cls in entries(kind).items()}
+        assert bases.pop("forecast", "timeseries") == "timeseries"
+        assert all(base == name for name, base in bases.items())
     with pytest.raises(ConfigError, match="Did you mean number"):
         feature_type("input", "numbr")

@@ -115,7 +115,7 @@ def test_a_forecast_never_trains_on_a_value_of_the_period_that_it_is_validated_o
     data = prepared("problem=forecast", *arguments, "problem.folds=3")
     for fold in data.folds:
         train, validation = (stored_numbers(fold.splits[n], "v") for n in ("train", "validation"))
-        assert np.nanmax(train) + 1 == np.nanmin(validation)
+        assert np.nanmax(train) + 1 == np.nanmin(validation[:, :4])  # the rest is the baseline
 
 
 @pytest.mark.parametrize(

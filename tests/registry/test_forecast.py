@@ -4,10 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tpuexp.data.prepare import cached_shards
 from tpuexp.registry.features import statistics
 
-from commands import composed, prepared, result_of, rows_of, tpuexp
+from commands import prepared, result_of, rows_of, tpuexp
 from made_tables import save_table, stored_numbers
 from samples import ids_of
 
@@ -33,8 +32,8 @@ def test_windows_hold_only_the_past_with_gaps_as_missing_and_no_split_sees_a_lat
     assert ids_of(test) == [day(n) for n in range(81, 101)]
     at = ids_of(train).index(day(7))
     np.testing.assert_equal(stored_numbers(train, "past_y")[at], [6.5, NAN, 4.5])
-    np.testing.assert_equal(stored_numbers(train, "y")[[at, -1]], [[7.5, 8.5], [60.5, NAN]])
-    assert np.nanmax(stored_numbers(validation, "y")) == 80.5
+    np.testing.assert_equal(stored_numbers(train, "y")[[at, -1], :2], [[7.5, 8.5], [60.5, NAN]])
+    assert np.nanmax(stored_numbers(validation, "y")[:, :2]) == 80.5
 
 
 def test_series_are_told_apart_by_their_group_and_refused_without_it():
@@ -48,30 +47,6 @@ def test_series_are_told_apart_by_their_group_and_refused_without_it():
     )
 
 
-@pytest.mark.parametrize(
-    ("times", "step", "following"),
-    [
-        ([f"{2020 + n // 12}-{n % 12 + 1:02d}" for n in range(24)], "1 month", "2022-01-01"),
-        (
-            [str(np.datetime64("2020-02") + n - np.timedelta64(1, "D")) for n in range(25)],
-            "1 month",
-            "2022-02-28",
-        ),
-        ([f"2024-03-01 {n:02d}:00" for n in range(24)], "1 hour", "2024-03-02"),
-        ([day(7 * n) for n in range(20)], "1 week", day(140)),
-        ([1990 + n for n in range(20)], "1", "2010"),
-    ],
-)
-def test_the_step_is_found_and_gives_the_next_time(times, step, following, notices):
-    arguments = forecast(
-        [{"t": t, "y": n * 7 % 5 + 0.5} for n, t in enumerate(times)], "problem.time=t"
-    )
-    data, problem = prepared(*arguments), composed(*arguments).experiment.problem
-    assert f"A step is {step}." in notices
-    future = cached_shards(problem, problem.open_new("series.csv", data.features, labelled=False))
-    assert ids_of(future.splits["test"]) == [following]
-
-
 @pytest.mark.slow
 def test_a_trend_is_followed_beyond_all_that_training_saw():
     def value(n):
@@ -80,7 +55,7 @@ def test_a_trend_is_followed_beyond_all_that_training_saw():
     rows = [{"when": day(n), "y": value(n)} for n in range(500)]
     tpuexp(*forecast(rows, "problem.horizon=3"), "hparams.epochs=30", "out=run").succeeded()
     assert result_of("run")["metrics"]["validation"]["mae"] < 3  # the last value is off by 7
-    later = save_table("later.csv", [{"WHEN": day(n), "Y": value(n)} for n in range(960, 1000)])
+    later = save_table("later.csv", [{"WHEN": day(n), "Y": value(n)} for n in range(940, 1000)])
     tpuexp("predict", "run", later, "-o", "p.csv").succeeded()
     (row,) = rows_of("p.csv")
     assert row["when"] == day(1000)

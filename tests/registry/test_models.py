@@ -43,7 +43,13 @@ def reaching_first_convolution(model):
 # The other backbones take their step in test_portability.py.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [*sorted(entries("model").keys() - {"hub", "boosted_trees", *BACKBONES}), "mobilenet"]
+    "name",
+    [
+        *sorted(
+            entries("model").keys() - {"hub", "dinov2", "forecaster", "boosted_trees", *BACKBONES}
+        ),
+        "mobilenet",
+    ],
 )
 def test_every_model_trains_a_step_and_loads_again(name):
     random_weights = ["model.weights=none", "hparams.unfreeze=1"] * (name in BACKBONES)

@@ -99,7 +99,7 @@ def test_a_stray_word_among_numbers_is_refused_with_its_place_and_the_keys_that_
         ("problem.split=time problem.split_column=colour", "neither dates nor numbers"),
         ("problem.split=column problem.split_column=colour", "is not a split"),
         ("problem.metric=accuracy", "rmse"),
-        ("model=cnn", "These do: auto, ft_transformer"),
+        ("model=cnn", "ft_transformer, hub, linear, mlp"),
     ],
 )
 def test_a_mistake_is_refused_with_the_fix(overrides, words):

@@ -10,7 +10,7 @@ import soundfile
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 
 from commands import result_of
-from made_tables import mixed_rows, save_table, table
+from made_tables import mixed_rows, save_table, shop_forecast, table
 from samples import class_folders, images
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.forks]
@@ -30,7 +30,7 @@ ON_A_TABLE = {
     "problem.features.tags.type=sequence problem.features.labels.type=sequence model.depth=1",
 }
 BACKBONES = sorted(n for n, model in entries("model").items() if hasattr(model, "weights"))
-NEED_THE_HUB_EXTRA = {"hub", "pretrained_text"}
+NEED_THE_HUB_EXTRA = {"hub", "dinov2", "pretrained_text"}
 
 
 def recordings():
@@ -48,20 +48,28 @@ def types_in(runs, group):
 
 
 def test_no_model_is_left_out():
-    covered = {*ON_A_TABLE, *BACKBONES, "cnn", "auto", "boosted_trees", *NEED_THE_HUB_EXTRA}
+    covered = {
+        *ON_A_TABLE,
+        *BACKBONES,
+        "cnn",
+        "forecaster",
+        "auto",
+        "boosted_trees",
+        *NEED_THE_HUB_EXTRA,
+    }
     assert entries("model").keys() <= covered
 
 
 def test_every_feature_type(tpu):
     rows = table(save_table("t.csv", mixed_rows(40)), "liked")
     runs = {name: (*rows, f"model={name}", *own.split()) for name, own in ON_A_TABLE.items()}
-    runs["audio"] = recordings()
+    runs["audio"], runs["forecast"] = recordings(), shop_forecast(30)
     smaller_first = "hparams.stages={small:{image_size:8,epochs:1,augment:{rotation:0}}}"
     photos = *images(class_folders("photos", 4)), "model=cnn", "model.depth=1"
     runs["image"] = *photos, "hparams=augmented", smaller_first, "hparams.test_flips=both"
     tpu.run(*((*arguments, *ONE_STEP, f"out={name}") for name, arguments in runs.items()))
     assert all(step["writes"] and step["sums"] for step in tpu.computations("train step"))
-    assert len(tpu.computations("train step")) == len(tpu.computations("eval step")) == 10
+    assert len(tpu.computations("train step")) == len(tpu.computations("eval step")) == 11
     assert types_in(runs, "inputs") == entries(INPUT).keys() - NEED_THE_HUB_EXTRA
     assert types_in(runs, "outputs") == entries(OUTPUT).keys()
 

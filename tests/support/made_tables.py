@@ -100,3 +100,29 @@ def shop_rows(count, seed):
             }
         )
     return rows
+
+
+def sales_rows(days, sizes=(5, 50, 5000), seed=0):
+    """Daily sales of shops of very different sizes, higher on a Saturday, in a sale or a fair."""
+    random, rows = np.random.default_rng(seed), []
+    for number in range(days):
+        day = np.datetime64("2024-01-01") + number
+        for size in sizes:
+            sale, event = int(random.random() < 0.25), random.choice(["", "", "", "fair"])
+            factor = (1 + 0.3 * (number % 7 == 5)) * (1 + sale) * (1 + 0.5 * (event == "fair"))
+            sold = round(size * factor * random.uniform(0.9, 1.1), 2)
+            kind = "kiosk" if size < 100 else "store"
+            rows.append(
+                {"day": day, "shop": f"s{size}", "kind": kind, "sale": sale, "event": event}
+                | {"sold": sold}
+            )
+    return rows
+
+
+def shop_forecast(days, path="sales.csv"):
+    save_table(path, sales_rows(days))
+    return (
+        *("problem=forecast", f"problem.path={path}", "problem.target=sold", "problem.group=shop"),
+        *("problem.known=[sale,event]", "problem.static=kind", "problem.horizon=3"),
+        "problem.quantiles=[0.1,0.5,0.9]",
+    )

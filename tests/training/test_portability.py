@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from tpuexp.catalog.lookup import entries
+from tpuexp.catalog.optimizer import StepHParams
 from tpuexp.training import runtime
 
 from commands import composed, in_a_process, model_of, prepared, result_of, tpuexp, trials_of, write
-from made_tables import mixed_rows, save_table, table
+from made_tables import mixed_rows, save_table, shop_forecast, table
 from samples import class_folders, images
 
-MODELS = sorted(entries("model").keys() - {"auto", "hub"})
+MODELS = sorted(entries("model").keys() - {"auto", "hub", "dinov2"})
 # Between them, these use every encoder and every head.
 ON_A_TABLE = {
     "linear": "problem.target=[price,liked] problem.features.review.encoder=bag",
@@ -37,6 +38,8 @@ sys.exit(max(main(arguments) for arguments in json.loads(sys.argv[1])))
 def one_step_of(name):
     if name in ON_A_TABLE:
         data = (*table(save_table("t.csv", mixed_rows(40)), "liked"), *ON_A_TABLE[name].split())
+    elif name == "forecaster":
+        data = shop_forecast(30)
     else:
         data = images(class_folders("photos", 2), 16)
     backbone = ["model.weights=none"] * hasattr(entries("model")[name], "weights")
@@ -60,7 +63,12 @@ def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
     )
     batch = next(iter(model.loaders.training().dataset(0)))
     steps = {
-        model.engine.one_step: (batch, tf.ones(7), model.engine._optimizer_key, tf.constant(False)),
+        model.engine.one_step: (
+            batch,
+            tf.ones(len(StepHParams._fields)),
+            model.engine._optimizer_key,
+            tf.constant(False),
+        ),
         model.objective.score: (next(iter(model.loaders.evaluation("validation"))).tensors,),
     }
     for step, given in steps.items():

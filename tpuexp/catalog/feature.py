@@ -354,6 +354,8 @@ class Features:
 
     id_separator: ClassVar[str] = "\x1f"
     """The character between the cells of an id that has several columns."""
+    step_separator: ClassVar[str] = "\x1e"
+    """The id of a forecast may list the ids of all its steps, with this character between them."""
 
     inputs: Mapping[str, InputFeature]
     outputs: Mapping[str, OutputFeature]

@@ -47,6 +47,9 @@ class TrainingMixin(ABC):
 
         A type may override this instead of `default_loss`. Users can then choose no other loss.
         """
+        return self._total_loss(targets, scores, label_smoothing)
+
+    def _total_loss(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
         loss = _create("loss", self._loss_config(), self)(targets, scores, label_smoothing)
         unseen = self.unseen_loss(targets, scores)
         return loss if unseen is None else loss + unseen
@@ -169,6 +172,14 @@ class ReportingMixin(ABC):
 
         counts = np.array([count for _, count in self.class_counts()])
         return np.log(np.maximum(counts / counts.sum(), 1e-9)) if counts.any() else None
+
+    def _baseline_of(self, targets: Array) -> Array | None:
+        """Return each example's raw scores, if its targets hold its own baseline."""
+        return None
+
+    def _by_step(self, scores: Array) -> Mapping[str, Sequence[Sequence[float]]]:
+        """For a series, return each example's steps, by what a column adds to the output's name."""
+        return {}
 
     def predicted_classes(self, scores: Array) -> Array:
         """If scores are logits, return the position of each row's predicted class."""

@@ -39,6 +39,7 @@ def predict(parser: Parser, arguments: list[str]) -> None:
     _add_data_arguments(parser, "test")
     parser.add_output("FILE", "the .csv or .parquet file to write")
     parser.add_flag("--probabilities", help="add a column with the probability of each class")
+    parser.add_flag("--long", help="write a forecast with a row for each series and time")
     parser.add_flag("--verbatim", help="do not escape cells that look like formulas")
     options = parser.parse(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
@@ -46,9 +47,15 @@ def predict(parser: Parser, arguments: list[str]) -> None:
         members = _open_members(options, labelled=False, output=file)
         file.parent.mkdir(parents=True, exist_ok=True)
         inference.predict(
-            members, file, probabilities=options.probabilities, verbatim=options.verbatim
+            members,
+            file,
+            probabilities=options.probabilities,
+            verbatim=options.verbatim,
+            long=options.long,
         )
         count = members[0].split.examples
+        if options.long:
+            count *= next(iter(members[0].split.features.outputs.values())).shape[0]
         terminal.line(f"Wrote {count:,} predictions to {display_path(file)}", "bold")
 
 

@@ -61,7 +61,8 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
 
     def configure(name: str, feature: Feature) -> Feature:
         settings, section = dict(by_feature.get(name, {})), PREFIX + name
-        if (type_name := settings.pop("type", feature.name)) != feature.name:
+        type_name = settings.pop("type", feature.name)
+        if type_name not in (feature.name, feature.base_type):
             subclass = entries(INPUT if name in features.inputs else OUTPUT).get(str(type_name))
             if subclass is None or not issubclass(subclass, type(feature)):
                 raise ConfigError(

@@ -10,7 +10,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Split
 from tpuexp.deploy.placement import needs_float32, trainer_for
-from tpuexp.evaluation.prediction_columns import as_rows, prediction_columns
+from tpuexp.evaluation.prediction_columns import as_rows, long_columns, prediction_columns
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
 from tpuexp.training import runtime
@@ -50,13 +50,15 @@ def evaluate(members: Sequence[Member]) -> dict[str, float]:
     return compute_metrics(_predict_batches(members, "Evaluating"), split)
 
 
-def predictions(members: Sequence[Member], *, probabilities: bool) -> Iterator[Sequence[object]]:
+def predictions(
+    members: Sequence[Member], *, probabilities: bool, long: bool = False
+) -> Iterator[Sequence[object]]:
     """Yield the names of the columns, and then a row for each example."""
-    return as_rows(_columns(members, None, probabilities))
+    return as_rows(_columns(members, None, probabilities, long))
 
 
 def typed_predictions(
-    members: Sequence[Member], *, probabilities: bool
+    members: Sequence[Member], *, probabilities: bool, long: bool = False
 ) -> Iterator["pa.RecordBatch"]:
     """Yield the same columns as `predictions`, in the types of the data."""
     import pyarrow as pa
@@ -70,29 +72,42 @@ def typed_predictions(
     def decode(name: str, scores: Array) -> pa.Array:
         return typed_output(features.outputs[name], scores, kinds.get(name))
 
-    return with_typed_ids(map(pa.record_batch, _columns(members, decode, probabilities)), features)
+    return with_typed_ids(
+        map(pa.record_batch, _columns(members, decode, probabilities, long)), features
+    )
 
 
 def _columns(
     members: Sequence[Member],
     decode: Callable[[str, Array], Sequence[object]] | None,
     probabilities: bool,
+    long: bool,
 ) -> Iterator[dict[str, Sequence[object]]]:
     features = members[0].split.features
     unlabelled = [m._replace(split=replace(m.split, labelled=False)) for m in members]
     for batch in _predict_batches(unlabelled, "Predicting"):
-        yield prediction_columns(
-            features, batch.ids, batch.scores, probabilities=probabilities, decode=decode
-        )
+        if long:
+            yield long_columns(features, batch.ids, batch.scores)
+        else:
+            yield prediction_columns(
+                features, batch.ids, batch.scores, probabilities=probabilities, decode=decode
+            )
 
 
-def predict(members: Sequence[Member], file: Path, *, probabilities: bool, verbatim: bool) -> None:
+def predict(
+    members: Sequence[Member],
+    file: Path,
+    *,
+    probabilities: bool,
+    verbatim: bool,
+    long: bool = False,
+) -> None:
     if file.suffix.lower() in PARQUET_SUFFIXES:
         from tpuexp.deploy.typed_columns import write_parquet
 
-        write_parquet(file, typed_predictions(members, probabilities=probabilities))
+        write_parquet(file, typed_predictions(members, probabilities=probabilities, long=long))
         return
-    rows = predictions(members, probabilities=probabilities)
+    rows = predictions(members, probabilities=probabilities, long=long)
     if escaped := write_csv(file, rows, verbatim=verbatim):
         cells = "1 cell" if escaped == 1 else f"{escaped:,} cells"
         notify(

@@ -4,7 +4,7 @@ import base64
 import heapq
 import io
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, islice
@@ -32,6 +32,7 @@ _MAX_SAMPLES = 12
 _BINS = 10  # Of confidence, for the calibration plot.
 _MAX_POINTS = 2000
 _MAX_SERIES_ROWS = 400
+_MAX_SERIES = 20
 _MAX_CLASSES_WITH_CURVES = 8
 _MAX_CURVE_ROWS = 500_000
 
@@ -39,7 +40,7 @@ _MAX_CURVE_ROWS = 500_000
 def analyze_errors(batches: Iterable[BatchPredictions], split: Split) -> dict[str, JsonObject]:
     """Return the error analysis of each output, as a run stores it in findings.json."""
     outputs = islice(split.features.outputs.items(), _MAX_OUTPUTS)
-    accumulators = {name: _accumulator_for(feature, split.examples) for name, feature in outputs}
+    accumulators = {name: _accumulator_for(feature, split) for name, feature in outputs}
     start = 0
     for batch in batches:
         positions = start + np.arange(len(batch.ids))
@@ -228,7 +229,6 @@ class NumberAccumulator(Accumulator):
         super().__init__(feature)
         self._examples = examples
         self._points: list[list[object]] = []
-        self._series: list[list[object]] = []
         self._sums: Array = np.zeros((2, 1))  # The error and the count at each step.
 
     def update(self, rows: PredictionRows) -> None:
@@ -241,9 +241,6 @@ class NumberAccumulator(Accumulator):
             place = len(self._points) % width  # The points take turns among the columns.
             if is_known[row, place]:
                 self._points.append([rows.id(row), truth[row][place], predicted[row][place]])
-        for row in range(min(_MAX_SERIES_ROWS - len(self._series), len(rows.ids))):
-            ends = [values[row][place] for place in (0, -1) for values in (truth, predicted)]
-            self._series.append([rows.id(row), *(None if np.isnan(v) else v for v in ends)])
         mean_errors = errors.sum(axis=1) / np.maximum(is_known.sum(axis=1), 1)
 
         def example(row: int) -> JsonObject:
@@ -253,14 +250,59 @@ class NumberAccumulator(Accumulator):
         self._keep_worst(rows, mean_errors, example)
 
     def result(self) -> JsonObject:
-        analysis = {"kind": "numbers", "points": self._points, "mistakes": self._mistakes}
-        if not self._feature.is_series:
-            return analysis
+        return {"kind": "numbers", "points": self._points, "mistakes": self._mistakes}
+
+
+class SeriesAccumulator(NumberAccumulator):
+    """Also keeps a stretch of forecasts with their bands, and the error of each series."""
+
+    def __init__(self, feature: OutputFeature, examples: int, groups: int) -> None:
+        """The first `groups` cells of an id name its series."""
+        super().__init__(feature, examples)
+        self._groups = groups
+        self._stretch: list[list[object]] = []
+        self._bands: list[list[float]] = []
+        self._by_series: dict[str, Array] = defaultdict(lambda: np.zeros(3))
+
+    def update(self, rows: PredictionRows) -> None:
+        super().update(rows)
+        truth, predicted = self._feature.numbers(rows.targets, rows.scores) or ((), ())
+        count = min(_MAX_SERIES_ROWS - len(self._stretch), len(rows.ids))
+        for row in range(count):
+            ends = [values[row][place] for place in (0, -1) for values in (truth, predicted)]
+            self._stretch.append([rows.id(row), *(None if np.isnan(v) else v for v in ends)])
+        quantiles = list(self._feature._by_step(rows.scores[:count]).values())[1:] if count else []
+        if len(quantiles) > 1:
+            pairs = zip(quantiles[0], quantiles[-1], strict=True)
+            self._bands += [[low[0], high[0], low[-1], high[-1]] for low, high in pairs]
+        if self._groups:
+            terms = np.abs(np.subtract(predicted, truth)), np.abs(truth), ~np.isnan(truth)
+            for example, sums in zip(rows.ids, np.nansum(terms, axis=2).T, strict=True):
+                name = " ".join(example.split(Features.id_separator)[: self._groups])
+                self._by_series[name] += sums
+
+    def result(self) -> JsonObject:
         by_step = (self._sums[0] / np.maximum(self._sums[1], 1)).tolist()
-        return analysis | {"kind": "series", "stretch": self._series, "error_by_step": by_step}
+        scored = [
+            {"series": name, "mae": errors / count, "wape": errors / size if size else None}
+            for name, (errors, size, count) in self._by_series.items()
+            if count
+        ]
+        scored.sort(key=lambda own: -(own["wape"] or 0))
+        return super().result() | {
+            "kind": "series",
+            "stretch": self._stretch,
+            "bands": self._bands,
+            "error_by_step": by_step,
+            "error_by_series": scored[:_MAX_SERIES],
+            "series": len(scored),
+        }
 
 
-def _accumulator_for(feature: OutputFeature, examples: int) -> Accumulator:
+def _accumulator_for(feature: OutputFeature, split: Split) -> Accumulator:
+    examples = split.examples
+    if feature.is_series:
+        return SeriesAccumulator(feature, examples, len(split.features.notes.get("groups", ())))
     if feature.class_counts():
         return ClassAccumulator(feature, examples)
     is_numeric = type(feature).numbers is not OutputFeature.numbers

@@ -8,7 +8,7 @@ from pathlib import Path
 from tpuexp.report.advice import Advice, advice_for_run
 from tpuexp.report.formatting import PHASES, format_duration, format_number
 from tpuexp.report.terminal import Terminal
-from tpuexp.report.views import RunView, fold_spread, scores_by_column
+from tpuexp.report.views import RunView, fold_spread, is_forecast, lost_to_naive, scores_by_column
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
@@ -40,6 +40,8 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
     show_time(terminal, "Time", [result])
     if result.trained_on_validation:
         terminal.line("The validation split was trained on, so its scores are too high.", "yellow")
+    for text in lost_to_naive(result.metrics, result.baseline):
+        terminal.paragraph(text, "yellow")
     show_members(terminal, result)
     assert result.value is not None
     outcome = f"Validation {result.metric} {format_number(result.value)}"
@@ -47,6 +49,21 @@ def show_run(terminal: Terminal, folder: Path, result: RunResult) -> None:
         outcome += f" ({remark})"
     terminal.line(f"{outcome}, in {format_duration(result.seconds)}", "bold")
     show_saved(terminal, folder)
+
+
+def show_naive(terminal: Terminal, result: RunResult, subject: str = "the ensemble") -> None:
+    """For a forecast whose table of scores is not printed, give the score that it has to beat."""
+    naive = [
+        f"{format_number(scores[result.metric])} on the {split} split"
+        for split, scores in result.baseline.items()
+        if is_forecast(result.metrics) and result.metric in scores
+    ]
+    if naive:
+        terminal.paragraph(
+            f"The seasonal naive forecast has {result.metric} {' and '.join(naive)}."
+        )
+    for text in lost_to_naive(result.metrics, result.baseline, subject):
+        terminal.paragraph(text, "yellow")
 
 
 def _how_chosen(result: RunResult) -> str:

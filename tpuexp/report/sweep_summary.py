@@ -18,6 +18,7 @@ from tpuexp.report.summaries import (
     display_path,
     show_advice,
     show_members,
+    show_naive,
     show_saved,
     show_time,
 )
@@ -104,6 +105,7 @@ def show_ensemble(terminal: Terminal, ensemble: RunFolder) -> None:
         terminal.line(
             f"On the test split (held out), it has {result.metric} {format_number(value)}."
         )
+    show_naive(terminal, result)
 
 
 def failure_lines(studies: Sequence[Leaderboard], folder: Path) -> list[str]:
@@ -131,7 +133,9 @@ def show_totals(terminal: Terminal, result: SweepResult) -> None:
     terminal.line()
     for studies in by_problem(result.studies):
         if not result.interruption and (ranked := rank_trials(studies)):
-            best, _ = ranked[0]
+            best, trial = ranked[0]
+            if own := best.folder.trial(trial.number).read_result():
+                show_naive(terminal, own, "the best trial")
             show_advice(terminal, advice_for_study(StudyView.load("", best.folder)))
     for study in result.studies:
         if study.stopped:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -11,12 +11,16 @@ from pathlib import Path
 from tpuexp.config.hparams import HParams
 from tpuexp.config.validation import validate
 from tpuexp.core.errors import UserError
+from tpuexp.report.formatting import format_number
 from tpuexp.runs.folder import kind_of
 from tpuexp.runs.result import UNFINISHED, RunResult, TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import RERUN_TO_UPDATE, SweepFolder
 from tpuexp.search.space import Choices, Interval
 from tpuexp.typing import JsonObject
+
+Scores = Mapping[str, Mapping[str, float]]
+"""Each split's metrics."""
 
 
 class RunView:
@@ -94,12 +98,28 @@ def fold_spread(result: RunResult, metric: str) -> float | None:
 
 
 def scores_by_column(result: RunResult) -> dict[str, dict[str, float]]:
-    """Return each split's scores, and then those of a constant prediction on each."""
+    """Return each split's scores, and then those of the baseline on each."""
     baselines = result.baseline.items()
-    titled = {
-        f"{split} baseline" if len(baselines) > 1 else "baseline": s for split, s in baselines
-    }
+    name = "naive" if is_forecast(result.metrics) else "baseline"
+    titled = {f"{split} {name}" if len(baselines) > 1 else name: s for split, s in baselines}
     return result.metrics | titled
+
+
+def is_forecast(metrics: Scores) -> bool:
+    return any(name.rpartition("/")[2] == "mase" for own in metrics.values() for name in own)
+
+
+def lost_to_naive(metrics: Scores, baseline: Scores, subject: str = "this model") -> Iterator[str]:
+    """Yield a sentence for each split on which a forecast is worse by both MAE and RMSE."""
+    for split, naive in baseline.items() if is_forecast(metrics) else ():
+        own = metrics.get(split, {})
+        for name in (name for name in naive if name.rpartition("/")[2] == "mae"):
+            keys = name, name.removesuffix("mae") + "rmse"
+            if all(own.get(key, -1) > naive[key] for key in keys):
+                yield (
+                    f"On the {split} split, {subject} loses to the seasonal naive forecast: its "
+                    f"{name} is {format_number(own[name])}, against {format_number(naive[name])}."
+                )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Scores a constant prediction, which is what a model has to beat."""
+"""Scores a constant prediction or a naive forecast, which is what a model has to beat."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -36,6 +36,9 @@ def _metrics(data: Prepared, name: str) -> dict[str, float]:
             scores = as_output(scores, fitted.features, labels)
             for batch in untraced_batches(part, size, with_inputs=False):
                 rows = {n: np.tile(row, (len(batch.ids), 1)) for n, row in scores.items()}
+                for n in outputs:
+                    own = labels.outputs[n]._baseline_of(np.asarray(batch.tensors["targets"][n]))
+                    rows[n] = rows[n] if own is None else own
                 yield drop_padding(batch, with_losses(labels, batch.tensors, rows))
 
     metrics = compute_metrics(batches(), split)

@@ -109,6 +109,21 @@ class Date(InputFeature):
     def encode(self, value: Tensor, graph: Graph) -> Tensor:
         return layers.Rescaling([float(self.trend)] + [1.0] * (value.shape[1] - 1))(value)
 
+    def turns(self, seconds: Array) -> Array:
+        """Return, for each of these delays, the matrix from a date's waves to the later date's."""
+        waves = self._waves()
+        matrices = np.tile(np.eye(waves.shape[1]), (len(seconds), 1, 1))
+        for sine in range(0, waves.shape[1] - 1, 2):  # each is followed by its cosine
+            angles = seconds * (waves[0, sine] + waves[1, sine] / _MONTH)
+            rotations = [[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]]
+            matrices[:, sine : sine + 2, sine : sine + 2] = np.moveaxis(np.array(rotations), -1, 0)
+        return matrices.astype(np.float32)
+
+    def periods(self) -> Array:
+        """Return the length of each wave's cycle, in seconds. It is infinite if there is none."""
+        spanned = [cycle for cycle in _CYCLES if self.last - self.first > cycle[0]]
+        return np.array([p for p, harmonics in spanned for _ in range(2 * harmonics)] or [np.inf])
+
     def _waves(self) -> Array:
         """Return the matrix from stored values to angles, for the cycles that training spans."""
         columns = []

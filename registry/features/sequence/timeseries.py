@@ -27,7 +27,7 @@ _MAX_DENSE_LENGTH = 512
 
 # The moments of the values and of their distances from each series' mean, the lengths, and the
 # numerator and denominator of `persistence`.
-_Summary = tuple[Moments, Lengths, list[float]]
+Summary = tuple[Moments, Lengths, list[float]]
 
 
 @dataclass(kw_only=True)
@@ -52,7 +52,7 @@ class _Series:
         rows = floats.as_floats(values.flatten()).reshape(-1, size)
         return floats.pack_rows(self._in_stored_order(rows))
 
-    def summarize(self, stored: pa.Array) -> _Summary:
+    def summarize(self, stored: pa.Array) -> Summary:
         rows = floats.unpack_rows(stored)
         centred = rows - np.array(stats.moments_of(rows.T)[1])[:, None]
         lengths = stats.count_lengths(pc.binary_length(stored).to_numpy() // 8)
@@ -64,7 +64,7 @@ class _Series:
         moments = stats.moments_of(np.column_stack([rows.ravel(), centred.ravel()]))
         return moments, lengths, products
 
-    def merge(self, summary: _Summary, other: _Summary) -> _Summary:
+    def merge(self, summary: Summary, other: Summary) -> Summary:
         moments = stats.merge_moments(summary[0], other[0])
         return moments, merge_counts(summary[1], other[1]), np.add(summary[2], other[2]).tolist()
 
@@ -106,7 +106,7 @@ class TimeseriesInput(_Series, SequentialInput):
         text = floats.format_numbers(latest_first[:24][::-1])
         return f"... {text}" if len(latest_first) > 24 else text
 
-    def fit(self, summary: _Summary) -> Self:
+    def fit(self, summary: Summary) -> Self:
         moments, lengths, (covariance, variance) = summary
         overall, within = stats.standard_deviations(moments)
         fitted = replace(self, mean=moments[1][0], deviation=overall, is_even=len(lengths) == 1)
@@ -179,7 +179,7 @@ class Timeseries(_Series, Regression):
     continues: Annotated[str, Names()] | None = None
     """A timeseries input whose level the forecast starts from, so that it can follow any trend."""
 
-    def fit(self, summary: _Summary) -> Self:
+    def fit(self, summary: Summary) -> Self:
         moments, lengths, _ = summary
         fitted = self._with_length(lengths)
         steps = fitted.length or 1
@@ -216,12 +216,15 @@ class Timeseries(_Series, Regression):
         return to_output_scale(level + (residuals[:, :1] * past.persistence + added) * past.swing)
 
     def decode(self, scores: Array) -> Sequence[object]:
-        rows = self._rounded(scores)
-        return [row[0] if len(row) == 1 else " ".join(map(str, row)) for row in rows]
+        return [
+            row[0] if len(row) == 1 else " ".join(map(str, row))
+            for row in self._by_step(scores)[""]
+        ]
 
     def decode_typed(self, scores: Array) -> Sequence[object]:
-        return [row[0] if len(row) == 1 else row for row in self._rounded(scores)]
+        return [row[0] if len(row) == 1 else row for row in self._by_step(scores)[""]]
 
-    def _rounded(self, scores: Array) -> list[list[float]]:
-        rows = floats.round_to_float32(self.in_data_units(scores), self.deviations[0])
-        return list(rows.tolist())
+    def _by_step(self, scores: Array) -> Mapping[str, Sequence[Sequence[float]]]:
+        return {
+            "": floats.round_to_float32(self.in_data_units(scores), self.deviations[0]).tolist()
+        }

@@ -87,6 +87,12 @@ def _followed_loss(name: str, output: OutputFeature) -> JsonObject:
             f"It predicts {', '.join(_LOSSES)}.",
             key="model",
         )
+    if getattr(output, "quantiles", None):
+        raise ConfigError(
+            "Model boosted_trees does not forecast problem.quantiles.",
+            f"For one quantile, set problem.features.{name}.loss=quantile, and its loss_level.",
+            key="problem.quantiles",
+        )
     loss = output.loss_config or {"name": output.default_loss}
     if loss["name"] not in (known := _LOSSES[output.base_type]):
         raise ConfigError(

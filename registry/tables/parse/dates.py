@@ -119,12 +119,18 @@ class DateParts:
         exists &= (day >= 1) & (day <= end - start)
         return np.where(exists, (start + day - 1) * 86400 + self._time_of_day(), np.nan)
 
+    def offsets(self) -> Floats:
+        """Return how many seconds each cell's clock is ahead of UTC, or 0 if it does not say."""
+        sign, hours, minutes = (
+            np.nan_to_num(self.fields[name]) for name in ("sign", "zone_hour", "zone_minute")
+        )
+        return np.asarray(sign * (3600 * hours + 60 * minutes))
+
     def _time_of_day(self) -> Floats:
         part = {name: np.nan_to_num(values) for name, values in self.fields.items()}
         twelve_hour = np.isfinite(self.fields["half"]) & (part["hour"] <= 12)
         hour = np.where(twelve_hour, part["hour"] % 12 + part["half"], part["hour"])
-        offset = part["sign"] * (60 * part["zone_hour"] + part["zone_minute"])
-        return np.asarray(3600 * hour + 60 * (part["minute"] - offset) + part["second"])
+        return np.asarray(3600 * hour + 60 * part["minute"] - self.offsets() + part["second"])
 
 
 def _field_values(field: str, texts: pa.Array) -> Floats:

@@ -98,6 +98,9 @@ class InferenceService:
         scores, columns = self._model.scores(stored), {}
         for name, feature in self.features.outputs.items():
             columns[name] = _predictions(feature, scores[name])
+            by_step = feature._by_step(scores[name]).items()
+            for suffix, rows in (pair for pair in by_step if pair[0]):  # a forecast's quantiles
+                columns[name + suffix] = [row if len(row) > 1 else row[0] for row in rows]
             if by_label := feature.probabilities(scores[name]):
                 key = self.features.metric_name(name, "probabilities")
                 key = f"{key}_" if key == name else key

@@ -17,6 +17,7 @@ Axis = str | Mapping[str, object]
 # Each is legible on white and on near-black, and they differ under the common colour blindnesses.
 BLUE, ORANGE, GREEN, RED, GREY = "#3987e5", "#e8890c", "#1baf7a", "#e0455b", "#8b93a1"
 PALETTE = (BLUE, ORANGE, GREEN, "#b06fe0", RED, "#22b3c7", "#b5a012", GREY)
+_FAINT_ORANGE = "rgba(232, 137, 12, 0.2)"
 MAX_CLASSES = 120
 _MAX_CLASSES_WITH_COUNTS = 30
 
@@ -219,14 +220,26 @@ def forecasts(analysis: JsonObject) -> list[Figure]:
     steps, places, figures = len(analysis["error_by_step"]), range(len(ids)), list[Figure]()
     ticks = places[:: max(len(ids) // 6, 1)]
     axis = {"tickvals": list(ticks), "ticktext": [label(ids[tick], 24) for tick in ticks]}
+    bands = list(zip(*analysis.get("bands", ()), strict=True))
     # The first and the last step ahead, which are one figure if there is only one step.
     for step, (truth, predicted) in {steps: columns[2:], 1: columns[:2]}.items():
         traces = [line(places, truth, "truth", BLUE, width=1.3)]
         traces.append(line(places, predicted, "forecast", ORANGE, width=1.6))
         hover = {"text": list(map(label, ids)), "hovertemplate": "%{text}: %{y:.5g}"}
         title = "1 step ahead" if step == 1 else f"{step} steps ahead"
-        figures.insert(0, figure([trace | hover for trace in traces], axis, title))
+        band = _band(places, *(bands[:2] if step == 1 else bands[2:])) if bands else []
+        figures.insert(0, figure([*band, *(trace | hover for trace in traces)], axis, title))
     if steps > 1:
         errors = line(range(1, steps + 1), analysis["error_by_step"], "error", BLUE)
         figures.append(figure([errors], "steps ahead", "mean absolute error"))
     return figures
+
+
+def _band(x: Sequence[object], low: Sequence[float], high: Sequence[float]) -> list[Trace]:
+    name, plain = "lowest to highest quantile", {"mode": "lines", "hoverinfo": "skip"}
+    return [
+        line(x, low, name, ORANGE, width=0) | plain | {"showlegend": False},
+        line(x, high, name, ORANGE, width=0)
+        | plain
+        | {"fill": "tonexty", "fillcolor": _FAINT_ORANGE},
+    ]
