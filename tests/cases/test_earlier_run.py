@@ -165,6 +165,7 @@ def test_a_file_whose_features_are_unknown_is_warned_of(first):
     assert "scrambled" in said(ended) and "the run's folder" in said(ended)
 
 
+@pytest.mark.slow
 def test_a_finished_run_names_the_command_that_trains_it_on():
     tpuexp(*QUICK, "out=run").succeeded()
     before = Path("run/model.keras").read_bytes()

@@ -36,6 +36,7 @@ def test_a_table_is_read_for_a_subclass_as_it_is_for_its_parent():
         assert stored(extended.splits["train"], name) == stored(plain.splits["train"], name)
 
 
+@pytest.mark.slow
 def test_a_subclass_of_image_is_taken_by_image_models_and_predicts_new_photos(photos):
     extend("input", "image", __module__=__name__)
     arguments = *images(photos, 8), "problem.features.image.type=my_image"

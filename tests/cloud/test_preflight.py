@@ -98,6 +98,7 @@ def test_what_the_config_rules_out_is_refused(arguments, words):
     tpuexp("check", "model=linear", *arguments.split()).refused(words)
 
 
+@pytest.mark.slow
 @pytest.mark.forks
 def test_a_model_that_lowers_passes_and_what_is_skipped_is_said(no_compiler):
     out = tpuexp("check", "model=linear", "trainer=tpu", "--tpu", "v5e-8").succeeded().out

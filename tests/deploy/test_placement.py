@@ -103,6 +103,7 @@ def test_serve_opens_one_gpu_and_takes_its_memory_as_needed(run, served, monkeyp
     tpuexp("serve", run, "trainer=tpu").refused("auto, cpu or gpu")
 
 
+@pytest.mark.slow
 def test_a_recurrent_encoder_takes_no_cudnn_op_where_keras_sees_a_gpu(monkeypatch):
     monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
     rows = [{"words": f"a b {'cd'[n % 2]}", "y": "yn"[n % 2]} for n in range(20)]

@@ -139,6 +139,7 @@ def test_a_sweep_prunes_after_a_fold(shop, worker_thread):
     assert len(last["folds"]) == 1 and last["epochs"] == 2
 
 
+@pytest.mark.slow
 def test_a_portfolio_has_folds_and_varies_its_recipes_once_they_run_out(shop):
     (plan,) = planned(*shop[1](), "search=portfolio", "search.timeout=60", "hparams.dropout=0.25")
     recipes = plan.portfolio.recipes
@@ -198,6 +199,7 @@ def test_a_portfolio_is_never_one_run_and_takes_no_folds_in_time(shop):
     assert plan.experiment.problem.folds is None
 
 
+@pytest.mark.slow
 def test_a_recipe_that_ran_out_of_time_is_tried_again_with_a_larger_budget(
     shop, worker_thread, monkeypatch
 ):

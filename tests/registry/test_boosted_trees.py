@@ -63,6 +63,7 @@ def test_pairs_of_codes_are_learned_through_their_statistics(coded_run):
     assert evaluated["metrics"] == pytest.approx(metrics_of(folder / "run"), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_every_type_of_input_and_output_with_some_labels_missing():
     rows = mixed_rows(400)
     for number, row in enumerate(rows):

@@ -62,6 +62,7 @@ def test_a_trend_is_followed_beyond_all_that_training_saw():
     assert list(map(float, row["y"].split())) == pytest.approx([3000, 3013, 3006], abs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", [[], ["hparams.dropout=0,0.1", "-m"]])
 def test_a_folder_whose_statistics_another_cpu_rounded_still_has_the_same_data(
     sweep, own_cache, monkeypatch, worker_thread

@@ -10,6 +10,7 @@ ONE_STEP = (
 )
 
 
+@pytest.mark.slow
 def test_each_block_moves_less_than_the_one_above_it_and_the_head_most(photos, backbone):
     import keras
 
