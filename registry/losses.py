@@ -9,6 +9,7 @@ from tpuexp import Loss, register
 from tpuexp.typing import Tensor
 
 from .features.scalar.regression import MIN_RATE, ColumnRegression
+from .features.sequence.tagging import Tags
 from .features.sequence.text import TokensOutput
 from .features.sequence.tokens import PADDING
 from .lazy import ops
@@ -49,6 +50,22 @@ class TokenCrossEntropy(Loss):
         of_target = ops.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
         smoothed = (1 - label_smoothing) * of_target + label_smoothing * ops.mean(log_probs, -1)
         total = ops.sum(ops.where(targets > PADDING, smoothed, 0.0), axis=-1)
+        return -total / self.output.mean_length
+
+
+@register("tag_cross_entropy")
+class TagCrossEntropy(Loss):
+    """Cross-entropy per tag. Each token counts equally, however long its sentence is."""
+
+    accepts = ("tags",)
+
+    def __call__(self, targets: Tensor, scores: Tensor, label_smoothing: Tensor) -> Tensor:
+        assert isinstance(self.output, Tags)
+        count = len(self.output.vocabulary)
+        truth = ops.cast(ops.equal(targets[..., None], ops.arange(1, count + 1)), "float32")
+        is_known = ops.sum(truth, axis=-1, keepdims=True)
+        smoothed = truth * (1 - label_smoothing) + is_known * label_smoothing / count
+        total = ops.sum(smoothed * ops.log_softmax(scores[..., 1:]), axis=(1, 2))
         return -total / self.output.mean_length
 
 

@@ -33,6 +33,10 @@ def has_generated_output(features: Features) -> bool:
     return any(isinstance(output, GeneratedFeature) for output in features.outputs.values())
 
 
+def has_tags(features: Features) -> bool:
+    return any(output.base_type == "tags" for output in features.outputs.values())
+
+
 def hparams_for(features: Features) -> str:
     """Return the hparams set that suits these features, for a model that takes any type."""
     types = [feature.base_type for feature in features.inputs.values()]

@@ -17,6 +17,7 @@ from tpuexp.network.network import Network, NetworkSpec
 from tpuexp.registry.models.hub_presets import open_preset
 
 from commands import composed, in_a_process, model_of, result_of, rows_of, tpuexp, write
+from made_tables import as_conll, tagged_sentences
 from samples import class_folders, free_port, images
 
 MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
@@ -135,6 +136,26 @@ def test_the_top_blocks_of_a_text_backbone_train_on_cached_states(fetched, texts
 
 
 @pytest.mark.extras
+def test_each_token_is_tagged_from_its_first_subword(fetched):
+    write("train.conll", as_conll(tagged_sentences(150)))
+    data = "problem=table", "problem.path=train.conll", "problem.target=tags"
+    arguments = fetched((*data, "problem.features.tokens.length=16"), MINILM)
+    recipe = "hparams.unfreeze=1", "hparams.learning_rate=0.002", "hparams.batch_size=8"
+    tpuexp(*arguments, *recipe, "out=run").succeeded()
+    assert result_of("run")["metrics"]["validation"]["entity_f1"] > 0.9
+    samples = json.loads(Path("run/findings.json").read_text())["outputs"]["tags"]["samples"]
+    assert any("ann lee (person)" in own["truth"] for own in samples)
+
+    # The first token has too many subwords to keep, and the tokenizer drops the second.
+    new = [(["xq" * 30, "\u200b", *a], ["O", "O", *b]) for a, b in tagged_sentences(20, seed=1)]
+    tpuexp("predict", "run", write("new.conll", as_conll(new)), "-o", "p.csv").succeeded()
+    predicted = [json.loads(row["tags"]) for row in rows_of("p.csv")]
+    assert list(map(len, predicted)) == [len(tokens) for tokens, _ in new]
+    assert sum(own[2:] == tags[2:] for own, (_, tags) in zip(predicted, new, strict=True)) >= 15
+    assert "Each step lowers" in tpuexp("check", *arguments, "--tpu", "v5e-8").succeeded().out
+
+
+@pytest.mark.extras
 def test_photos_are_scaled_as_the_backbone_asks_and_passed_through_once(fetched):
     import keras_hub
 
@@ -189,6 +210,19 @@ def test_a_vision_transformer_has_blocks_and_loads_again(fetched, family):
     assert "the top 1 of 12 blocks" in told and "resized from 32 to" in told
     again = json.loads(tpuexp("evaluate", "run", "--json").succeeded().out)["metrics"]
     assert again == pytest.approx(result_of("run")["metrics"]["validation"], abs=1e-3)
+    shutil.copytree("photos", "mislabelled")
+    first, second, *_ = sorted(Path("mislabelled").iterdir())
+    shutil.copy(next(first.iterdir()), second / "copy.jpg")
+    found = json.loads(tpuexp("explain", "run", "mislabelled", "--json").succeeded().out)
+    assert all(np.ptp(photo["map"]) > 0 for photo in found["saliency"]) and found["saliency"]
+
+
+@pytest.mark.extras
+def test_files_that_another_library_did_not_download_are_added(fetched, texts):
+    fetched(texts, MINILM)
+    (tokenizer := open_preset(MINILM).folder / "tokenizer.json").unlink()
+    fetched(texts, MINILM)
+    assert tokenizer.is_file()
 
 
 @pytest.mark.extras

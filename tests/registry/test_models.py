@@ -40,13 +40,14 @@ def reaching_first_convolution(model):
     return keras.Model(model.input, next(calls).input_tensors[0])(PIXELS).numpy()
 
 
-# The other backbones take their step in test_portability.py.
+# The other backbones take their step in the rehearsal.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
         *sorted(
-            entries("model").keys() - {"hub", "dinov2", "forecaster", "boosted_trees", *BACKBONES}
+            entries("model").keys()
+            - {"hub", "dinov2", "forecaster", "tagger", "boosted_trees", *BACKBONES}
         ),
         "mobilenet",
     ],

@@ -9,8 +9,8 @@ import soundfile
 
 from tpuexp.catalog.lookup import INPUT, OUTPUT, entries
 
-from commands import result_of
-from made_tables import mixed_rows, save_table, shop_forecast, table
+from commands import result_of, write
+from made_tables import as_conll, mixed_rows, save_table, shop_forecast, table, tagged_sentences
 from samples import class_folders, images
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.forks]
@@ -30,7 +30,7 @@ ON_A_TABLE = {
     "problem.features.tags.type=sequence problem.features.labels.type=sequence model.depth=1",
 }
 BACKBONES = sorted(n for n, model in entries("model").items() if hasattr(model, "weights"))
-NEED_THE_HUB_EXTRA = {"hub", "dinov2", "pretrained_text"}
+NEED_THE_HUB_EXTRA = {"hub", "dinov2", "pretrained_text", "pretrained_tokens"}
 
 
 def recordings():
@@ -53,6 +53,7 @@ def test_no_model_is_left_out():
         *BACKBONES,
         "cnn",
         "forecaster",
+        "tagger",
         "auto",
         "boosted_trees",
         *NEED_THE_HUB_EXTRA,
@@ -64,12 +65,14 @@ def test_every_feature_type(tpu):
     rows = table(save_table("t.csv", mixed_rows(40)), "liked")
     runs = {name: (*rows, f"model={name}", *own.split()) for name, own in ON_A_TABLE.items()}
     runs["audio"], runs["forecast"] = recordings(), shop_forecast(30)
+    sentences = write("train.conll", as_conll(tagged_sentences(40)))
+    runs["tags"] = *table(sentences, "tags"), "problem.features.tokens.length=12"
     smaller_first = "hparams.stages={small:{image_size:8,epochs:1,augment:{rotation:0}}}"
     photos = *images(class_folders("photos", 4)), "model=cnn", "model.depth=1"
     runs["image"] = *photos, "hparams=augmented", smaller_first, "hparams.test_flips=both"
     tpu.run(*((*arguments, *ONE_STEP, f"out={name}") for name, arguments in runs.items()))
     assert all(step["writes"] and step["sums"] for step in tpu.computations("train step"))
-    assert len(tpu.computations("train step")) == len(tpu.computations("eval step")) == 11
+    assert len(tpu.computations("train step")) == len(tpu.computations("eval step")) == 12
     assert types_in(runs, "inputs") == entries(INPUT).keys() - NEED_THE_HUB_EXTRA
     assert types_in(runs, "outputs") == entries(OUTPUT).keys()
 

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import random
 from pathlib import Path
 
 import numpy as np
@@ -126,3 +127,19 @@ def shop_forecast(days, path="sales.csv"):
         *("problem.known=[sale,event]", "problem.static=kind", "problem.horizon=3"),
         "problem.quantiles=[0.1,0.5,0.9]",
     )
+
+
+def tagged_sentences(count, seed=0):
+    """Pairs of tokens and tags. A person may have two names, and some tokens look like syntax."""
+    draw = random.Random(seed)
+    others = ["the", "saw", "#", '"', ",", "NA", "it's", "[", "café", "\\", "1", "None"]
+    phrases = [([word], ["O"]) for word in others]
+    phrases += [([name], ["B-place"]) for name in ("Oslo", "Lima", "Pune")]
+    phrases += [([name, "Lee"], ["B-person", "I-person"]) for name in ("Ann", "Raj")]
+    chosen = (draw.choices(phrases, k=draw.randint(2, 6)) for _ in range(count))
+    return [tuple([item for part in own for item in part[i]] for i in (0, 1)) for own in chosen]
+
+
+def as_conll(sentences):
+    lines = ([f"{a}\t{b}\n" for a, b in zip(*pair, strict=True)] for pair in sentences)
+    return "".join("".join(own) + "\n" for own in lines)

@@ -17,6 +17,7 @@ from tpuexp.typing import Array, JsonObject, Tensor
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from tpuexp.catalog.feature import InputFeature, Stored
     from tpuexp.catalog.model import Graph
     from tpuexp.config.hparams import HParams
 
@@ -180,6 +181,10 @@ class ReportingMixin(ABC):
     def _by_step(self, scores: Array) -> Mapping[str, Sequence[Sequence[float]]]:
         """For a series, return each example's steps, by what a column adds to the output's name."""
         return {}
+
+    def _shown_with(self, value: str, inputs: Sequence[tuple[InputFeature, Stored]]) -> str:
+        """Return a target or a prediction for the report, if the example's inputs explain it."""
+        return value
 
     def predicted_classes(self, scores: Array) -> Array:
         """If scores are logits, return the position of each row's predicted class."""

@@ -70,20 +70,24 @@ def _add_stored_values(analyses: dict[str, JsonObject], split: Split) -> None:
         for name, analysis in analyses.items()
         for example in (*analysis["mistakes"], *analysis.get("samples", ()))
     ]
-    records = dict(_records_at(split, {example["position"] for _, example in examples}))
+    records = dict(records_at(split, {example["position"] for _, example in examples}))
     inputs = {position: _display_inputs(record, split) for position, record in records.items()}
     for name, example in examples:
-        position = example.pop("position")
-        truth = _display(split.features.outputs[name], records[position][record_key(name)][0])
-        example.setdefault("truth", truth if isinstance(truth, str) else None)
-        example["predicted"] = example["predicted"][:_MAX_TEXT_LENGTH]
-        example["inputs"] = inputs[position]
+        output, record = split.features.outputs[name], records[example["position"]]
+        truth = output.shown(record[record_key(name)][0])
+        is_text = not (truth is None or isinstance(truth, np.ndarray))
+        example.setdefault("truth", str(truth) if is_text else None)
+        stored = [(f, record[record_key(own)][0]) for own, f in split.features.inputs.items()]
+        for key in ("truth", "predicted"):
+            if example[key] is not None:
+                example[key] = output._shown_with(example[key], stored)[:_MAX_TEXT_LENGTH]
+        example["inputs"] = inputs[example["position"]]
     for analysis in analyses.values():
         if analysis["kind"] == "other":  # These were ranked by loss, which right answers have too.
             analysis["mistakes"] = [e for e in analysis["mistakes"] if e["truth"] != e["predicted"]]
 
 
-def _records_at(split: Split, positions: Collection[int]) -> Iterator[tuple[int, _Record]]:
+def records_at(split: Split, positions: Collection[int]) -> Iterator[tuple[int, _Record]]:
     records = chain.from_iterable(framed_records(path_or_url(file)) for file in split.files)
     for position, record in enumerate(islice(records, max(positions, default=-1) + 1)):
         if position in positions:
@@ -105,9 +109,14 @@ def _display(feature: Feature, stored: Stored) -> str | dict[str, str] | None:
     value = feature.shown(stored)
     if not isinstance(value, np.ndarray):
         return None if value is None else str(value)[:_MAX_TEXT_LENGTH]
-    image = Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
-    kind = "png" if max(image.size) <= 64 else "jpeg"
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return as_thumbnail(value)
+
+
+def as_thumbnail(pixels: Array, squares: int = 1) -> dict[str, str]:
+    """Encode a picture that is as wide as this many `squares`."""
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    kind = "png" if max(image.size) <= 64 * squares else "jpeg"
+    image.thumbnail((_THUMBNAIL_SIDE * squares, _THUMBNAIL_SIDE))
     content = io.BytesIO()
     image.save(content, kind)
     return {"kind": kind, "base64": base64.b64encode(content.getvalue()).decode()}
@@ -191,8 +200,8 @@ class ClassAccumulator(Accumulator):
 
         def example(row: int) -> JsonObject:
             known = {"truth": self._names[truth[row]]} if truth[row] != unseen else {}
-            guess = self._names[predicted[row]]
-            return known | {"predicted": guess, "confidence": float(confidence[row])}
+            guess = {"predicted": self._names[predicted[row]], "class": int(predicted[row])}
+            return known | guess | {"confidence": float(confidence[row])}
 
         self._keep_worst(rows, (truth != predicted) / (odds_against + 1e-300), example)
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 _SPECIAL_TOKENS = 2  # One starts a text, and one ends it.
-_MAX_TOKEN_CHARACTERS = 64  # It bounds how much of a long text has to be tokenized.
+MAX_TOKEN_CHARACTERS = 64  # It bounds how much of a long text has to be tokenized.
 
 
 @register("pretrained_text")
@@ -47,11 +47,8 @@ class PretrainedText(InputFeature):
 
     @classmethod
     def for_tokenizer(cls, tokenizer_json: bytes, positions: int, length: int | None) -> Self:
-        longest = positions - _SPECIAL_TOKENS
-        if length and length > longest:
-            raise ConfigError(f"This backbone reads at most {longest} tokens, not {length}.")
-        packed = base64.b64encode(zlib.compress(tokenizer_json)).decode()
-        return cls(length=length, longest=longest, tokenizer=packed)
+        longest = longest_text(positions, length)
+        return cls(length=length, longest=longest, tokenizer=pack_tokenizer(tokenizer_json))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,9 +66,9 @@ class PretrainedText(InputFeature):
     def _tokenize(self, values: Iterable[object]) -> list[bytes]:
         if not self.tokenizer:
             raise self._declared_by_hand()
-        texts = [t[: self.longest * _MAX_TOKEN_CHARACTERS] for t in as_texts(values).to_pylist()]
+        texts = [t[: self.longest * MAX_TOKEN_CHARACTERS] for t in as_texts(values).to_pylist()]
         # A text that spells out a special token, such as [SEP], does not get that token.
-        rows = _load_tokenizer(self.tokenizer).encode_batch(texts, encode_special_tokens=True)
+        rows = load_tokenizer(self.tokenizer).encode_batch(texts, encode_special_tokens=True)
         # Keep one token too many, to tell what was truncated. Ids start at 1, as padding is 0.
         kept = (row.ids[:-1][: self.longest + _SPECIAL_TOKENS] + row.ids[-1:] for row in rows)
         return [(np.array(ids, "<i4") + 1).tobytes() for ids in kept]
@@ -85,7 +82,7 @@ class PretrainedText(InputFeature):
 
     def shown(self, stored: bytes) -> str:
         ids = np.frombuffer(stored, "<i4") - 1
-        return str(_load_tokenizer(self.tokenizer).decode(ids.tolist()))
+        return str(load_tokenizer(self.tokenizer).decode(ids.tolist()))
 
     def summarize(self, stored: pa.Array) -> Lengths:
         return stats.count_lengths(pc.binary_length(stored).to_numpy() // 4 - _SPECIAL_TOKENS)
@@ -115,8 +112,19 @@ class PretrainedText(InputFeature):
         return ConfigError("Only model=hub makes a pretrained_text. Declare the input as text.")
 
 
+def longest_text(positions: int, wanted: int | None) -> int:
+    longest = positions - _SPECIAL_TOKENS
+    if wanted and wanted > longest:
+        raise ConfigError(f"This backbone reads at most {longest} tokens, not {wanted}.")
+    return longest
+
+
+def pack_tokenizer(tokenizer_json: bytes) -> str:
+    return base64.b64encode(zlib.compress(tokenizer_json)).decode()
+
+
 @lru_cache(maxsize=2)
-def _load_tokenizer(packed: str) -> tokenizers.Tokenizer:
+def load_tokenizer(packed: str) -> tokenizers.Tokenizer:
     content = zlib.decompress(base64.b64decode(packed)).decode()
     tokenizer = import_extra("tokenizers").Tokenizer.from_str(content)
     tokenizer.padding = tokenizer.truncation = None

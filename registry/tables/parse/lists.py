@@ -31,7 +31,7 @@ _ITEMS_TO_LIST = (
     (r"\x1e([^\x1f]*)\x1f", r'"\1",'),
     (r"(?s)^(.*?)[\s,]*$", r"[\1]"),
 )
-LIST_TYPES = ("set", "sequence", "vector", "timeseries")
+LIST_TYPES = ("set", "sequence", "vector", "timeseries", "tokens", "pretrained_tokens", "tags")
 
 
 @dataclass(frozen=True)

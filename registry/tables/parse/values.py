@@ -22,7 +22,8 @@ from .missing import ascii_lower, marker_lookalikes, mask_missing, missing_marke
 NUMERIC_TYPES = ("number", "date")
 CLASS_TYPES = ("binary", "category")
 MEDIA_TYPES = ("image", "audio")
-_PROSE_TYPES = ("text", "pretrained_text")  # a message may well be "?" or "NA"
+# A message may well be "?" or "NA".
+_PROSE_TYPES = ("text", "pretrained_text", "tokens", "pretrained_tokens")
 
 
 @dataclass(frozen=True)

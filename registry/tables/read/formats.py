@@ -13,7 +13,7 @@ from tpuexp import UserError
 from ..blocks import Block, RowBatch, regroup
 from ..column_types import ColumnTypes
 from ..options import ReadOptions
-from . import arrow_ipc, delimited, json_rows, parquet, workbook
+from . import arrow_ipc, conll, delimited, json_rows, parquet, workbook
 from .dialect import NO_SEPARATOR
 from .scan import FileScan, Layout
 from .streams import open_bytes
@@ -34,6 +34,7 @@ READERS: dict[str, Reader] = {
     "parquet": parquet,
     "arrow": arrow_ipc,
     "xlsx": workbook,
+    "conll": conll,
     "json": json_rows,
     "delimited": delimited,
 }

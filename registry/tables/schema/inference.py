@@ -155,6 +155,12 @@ class ColumnSample:
             separator = self._lists.separator(is_sequence=type_name == "sequence")
             doubt = self._lists.separator_doubt(separator, is_set=type_name == "set")
             return Inferred({"separator": separator}).doubting("separator", doubt)
+        if self._is_text and type_name == "tags" and not self._share(r"\pL"):
+            return Inferred().doubting(
+                "names",
+                "The tags in {name} are numbers, so they are scored one by one. To score entities,"
+                ' say what each stands for, as in "{key}=[O,B-PER,I-PER]".',
+            )
         if self._is_text and type_name == "text" and self._is_unspaced():
             return Inferred({"tokens": "characters"})
         return Inferred()

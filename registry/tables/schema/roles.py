@@ -33,6 +33,8 @@ class SchemaOverrides:
     settings: Mapping[str, JsonObject]
     media_ids: list[str] = field(default_factory=list)
     """The inputs that name photos or recordings by an id, and so are ids as well."""
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """The columns that are known to be no inputs, each with the reason."""
 
 
 @dataclass
@@ -105,6 +107,8 @@ def infer_schema(profile: TableProfile, options: ReadOptions, overrides: SchemaO
     for name in inputs:
         if name in like_ids:
             schema.unused[name] = "an id"
+        elif name in overrides.unused:
+            schema.unused[name] = overrides.unused[name]
         elif (inferred := infer(name, is_only_input=len(inputs) == 1)).settings:
             schema.inputs[name] = inferred.settings
         else:

@@ -61,11 +61,12 @@ def agreement(features: Features, first: Arrays, second: Arrays) -> float:
     """Return the fraction of examples with the same prediction, or nearly the same scores."""
     is_same = np.ones(len(next(iter(first.values()))), bool)
     for name, feature in features.outputs.items():
-        is_close = np.abs(first[name] - second[name]).max(axis=-1) <= _TOLERANCE
+        of_example = tuple(range(1, first[name].ndim))
+        is_close = np.abs(first[name] - second[name]).max(axis=of_example) <= _TOLERANCE
         with np.errstate(invalid="ignore"):
             pairs = zip(feature.decode(first[name]), feature.decode(second[name]), strict=True)
         is_same &= is_close | np.array([one == other for one, other in pairs])
-        is_same &= np.isfinite(second[name]).all(axis=-1)
+        is_same &= np.isfinite(second[name]).all(axis=of_example)
     return float(np.mean(is_same))
 
 
