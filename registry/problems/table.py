@@ -13,6 +13,7 @@ from ..databases.queries import SPLIT_NAMES, Selection
 from ..features.scalar.category import without_default
 from ..tables.names import ID_NAME
 from ..tables.options import READ_KEYS, ReadOptions
+from .table_folders import open_media_folder
 
 Columns = Annotated[str | list[str], Names()]
 
@@ -98,9 +99,20 @@ class Table(ReadOptions, QueryProblem):
         columns = [*features.id_columns, *features.all, *as_names(features.sample_weight)]
         snapshots = self._fetch_new(location, columns, "used")
         path = snapshots.path(otherwise=location)
+        if files := open_media_folder(path, features, labelled=labelled):
+            return files
         with snapshots.naming_errors():
             source = snapshots.describe(open_new_rows(self, path, features, labelled=labelled))
         return _with_order_warning(source) if snapshots.lacks_order() and not labelled else source
+
+    def _sample_submission(self, data: str | None) -> str | None:
+        from ..tables.media_folders import is_sample_submission
+
+        location = data or self.test_path or ""
+        is_csv = location.lower().endswith(".csv")
+        return (
+            location if self.data_rules >= 2 and is_csv and is_sample_submission(location) else None
+        )
 
     def cleaned(self, features: Features, name: str, value: object) -> object:
         from ..tables.parse.values import clean_value

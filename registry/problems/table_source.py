@@ -15,7 +15,8 @@ from tpuexp.typing import Folding, JsonObject
 
 from ..features.audio.audio import rate_for
 from ..tables import splitting
-from ..tables.examples import TableExamples, media_folder
+from ..tables.examples import TableExamples
+from ..tables.media_folders import media_folder
 from ..tables.names import abridge, match_columns, resolve_columns
 from ..tables.options import READ_KEYS, ReadOptions
 from ..tables.parse.columns import Conventions
@@ -25,6 +26,7 @@ from ..tables.schema.inference import ColumnSample
 from ..tables.schema.media_ids import with_media_ids
 from ..tables.schema.profile import TableProfile, profile_table
 from ..tables.schema.roles import SchemaOverrides, infer_schema, leak_warnings
+from ..tables.schema.tagging import with_tags
 from ..tables.zones import zone_notes, zone_warnings
 from .row_splits import fractions_of, unused_fractions
 
@@ -69,22 +71,21 @@ class OpenTable:
         self._problem, self._profile, self._earlier = problem, profile, earlier
         self._split, self._split_column = self._choose_split()
         self._weight = self._weight_column()
-        self._media, overrides = (
-            media_folder(profile, problem, problem.media_root),
-            self._overrides(),
-        )
+        self._media = media_folder(profile, problem, problem.media_root, "train")
+        overrides = self._overrides()
         if problem.data_rules >= 2:
             overrides = with_media_ids(overrides, profile, problem, self._media)
+            overrides = with_tags(overrides, profile)
         self.schema = infer_schema(profile, problem, overrides)
         self._check_media()
         self.features = self._declare_features()
-        self._train = TableExamples(profile, self.features, problem, problem.media_root)
+        self._train = TableExamples(profile, self.features, problem, problem.media_root, "train")
 
     @property
     def source(self) -> Source:
         problem, features = self._problem, self.features
         paths = {"validation": problem.validation_path, "test": problem.test_path}
-        held_out = {n: _examples(problem, path, features) for n, path in paths.items() if path}
+        held_out = {n: _examples(problem, path, features, n) for n, path in paths.items() if path}
         tables = [self._train, *held_out.values()]
         for name, examples in held_out.items():
             _check_held_out(examples, name, features)
@@ -197,6 +198,9 @@ class OpenTable:
         notes |= profile.literal_notes(types)
         dates = [name for name, kind in types.items() if kind == "date"]
         notes |= zone_notes(profile, dates, self._problem)
+        media = [name for name in schema.ids if types.get(name) in MEDIA_TYPES]
+        if bare := [n for n in media if not ColumnSample(profile, n, self._problem).media_type()]:
+            notes["ids_without_extension"] = bare
         if self._earlier:
             notes = _with_earlier_notes(notes, self._earlier.notes, profile)
         return Features(
@@ -336,9 +340,9 @@ def _with_earlier_notes(
     return notes
 
 
-def _examples(problem: Table, location: str, features: Features) -> TableExamples:
+def _examples(problem: Table, location: str, features: Features, split: str = "") -> TableExamples:
     profile = profile_table(location, problem, expected=list(features.inputs))
-    return TableExamples(profile, features, problem, problem.media_root)
+    return TableExamples(profile, features, problem, problem.media_root, split)
 
 
 def _names_splits(cells: list[str]) -> bool:

@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import tpuexp
 from tpuexp import Features, Part, Rows, UserError
 
 from .blocks import Block, as_mask
-from .media_files import MediaFolder
+from .media_folders import is_sample_submission, media_folder
 from .names import abridge, match_columns
 from .options import ReadOptions
 from .parse.values import MEDIA_TYPES, ColumnParser
@@ -23,6 +22,7 @@ from .parse.weights import parse_weights
 from .read.formats import TableFile
 from .schema.inference import ColumnSample
 from .schema.profile import TableProfile
+from .schema.tagging import check_tag_counts
 from .splitting import FoldKeys, Splitter
 
 
@@ -30,11 +30,15 @@ class TableExamples:
     """A table's rows, read as the given features. Its column names may differ in case."""
 
     def __init__(
-        self, profile: TableProfile, features: Features, options: ReadOptions, root: str | None
+        self,
+        profile: TableProfile,
+        features: Features,
+        options: ReadOptions,
+        root: str | None,
+        split: str = "",
     ) -> None:
-        self.profile = profile
-        self._media = media_folder(profile, options, root)
-        self.parser = ColumnParser.of(features, options, self._media)
+        self.profile, self._features = profile, features
+        self.parser = ColumnParser.of(features, options)
         self._sources = match_columns([*features.id_columns, *features.all], profile.columns)
         self._wanted_weight = features.sample_weight
         if missing := [name for name in features.inputs if name not in self._sources]:
@@ -45,11 +49,22 @@ class TableExamples:
         has_ids = all(name in self._sources for name in features.id_columns)
         self.ids = features.id_columns if has_ids else ()
         self.labels = [name for name in features.outputs if self._has_values(name)]
+        if options.data_rules >= 2 and split != "train" and self._is_sample_submission:
+            self.labels = []  # they only fill its columns
+        media = [self._sources[n] for n, f in features.inputs.items() if f.is_one_of(MEDIA_TYPES)]
+        self._media = media_folder(
+            profile, options, root, split, media, has_labels=bool(self.labels)
+        )
+        self.parser = replace(self.parser, media=self._media)
         self._types = {n: features.all[n].base_type for n in (*features.inputs, *self.labels)}
         if self._wanted_weight:
             taken = {self._sources.get(name) for name in features.all}
             free = [column for column in profile.columns if column not in taken]
             self._sources |= match_columns([self._wanted_weight], free)
+
+    @property
+    def _is_sample_submission(self) -> bool:
+        return is_sample_submission(self.profile.files[0].name)
 
     @property
     def weight(self) -> str | None:
@@ -111,6 +126,7 @@ class TableExamples:
             block = replace(block, table=block.table.rename_columns(columns), types=types)
             start = file_start + block.start
             values = {n: self.parser.values(block, n, kind) for n, kind in self._types.items()}
+            check_tag_counts(self._features, values, block.locate)
             if weight := self.weight:
                 is_labelled = np.any([as_mask(values[n].is_valid()) for n in self.labels], axis=0)
                 values[weight] = parse_weights(self.parser, block, weight, is_labelled)
@@ -124,11 +140,6 @@ class TableExamples:
             return pc.binary_join_element_wise("row", rows, " ")
         cells = (block.text(name).cast(pa.string()).fill_null("") for name in self.ids)
         return pc.binary_join_element_wise(*cells, Features.id_separator)
-
-
-def media_folder(profile: TableProfile, options: ReadOptions, root: str | None) -> MediaFolder:
-    folder = tpuexp.open_location(root) if root else profile.files[0].path.parent
-    return MediaFolder(folder, is_given=bool(root), finds_ids=options.data_rules >= 2)
 
 
 def _file_stamp(path: Path) -> tuple[str, int, float]:

@@ -69,13 +69,32 @@ class MediaFolder:
 
     def files_with_id(self, cell: str, type_name: str) -> list[Path]:
         media = _BY_TYPE[type_name]
-        if not self._finds_ids or cell.lower().endswith(media.suffixes):
-            return []
         folder, _, name = cell.replace("\\", "/").rpartition("/")
+        if not self._finds_ids:
+            return []
+        if cell.lower().endswith(media.suffixes):
+            if folder or not self.is_given or self._is_file(name):
+                return []
+            deeper = self._listing(None, media).find(name.rpartition(".")[0])
+            return [file for file in deeper if file.name == name]
         found = self._listing(folder, media).find(name)
         if found or folder or not self.is_given:
             return found
         return self._listing(None, media).find(name)
+
+    def share_found(self, cells: Sequence[str], type_name: str) -> float:
+        suffixes = _BY_TYPE[type_name].suffixes
+
+        def is_found(cell: str) -> bool:
+            is_path = cell.lower().endswith(suffixes) and self._is_file(cell.replace("\\", "/"))
+            return is_path or bool(self.files_with_id(cell, type_name))
+
+        return sum(is_found(cell) for cell in cells if "://" not in cell) / max(len(cells), 1)
+
+    def _is_file(self, name: str) -> bool:
+        with suppress(OSError, ValueError):  # a cell may be too long for a path
+            return not isinstance(self.root, Path) or (self.root / name).is_file()
+        return False
 
     def has_any(self, type_name: str) -> bool:
         """Return whether an id without a folder can find a file of this type."""

@@ -162,6 +162,10 @@ class Problem(Entry):
             "Leave the path out, or name a split with --split.",
         )
 
+    def _sample_submission(self, data: str | None) -> str | None:
+        """Return new data, or else the test split's file, if it says how to write predictions."""
+        return None
+
     def cleaned(self, features: Features, name: str, value: object) -> object:
         """Clean an input's value from a request, in the way that it cleans its own data."""
         return value

@@ -14,6 +14,7 @@ from tpuexp.data.inventory import in_use
 from tpuexp.deploy import explaining, inference
 from tpuexp.deploy.inference import PARQUET_SUFFIXES, Member
 from tpuexp.deploy.run_data import members_for
+from tpuexp.deploy.submission import SampleSubmission
 from tpuexp.report.summaries import display_path, show_explanation, show_metrics
 from tpuexp.report.terminal import open_terminal
 from tpuexp.runs.folder import readable_folder
@@ -40,11 +41,22 @@ def predict(parser: Parser, arguments: list[str]) -> None:
     parser.add_output("FILE", "the .csv or .parquet file to write")
     parser.add_flag("--probabilities", help="add a column with the probability of each class")
     parser.add_flag("--long", help="write a forecast with a row for each series and time")
+    parser.add_argument(
+        "--like", metavar="FILE", help="follow the columns and the row order of a sample submission"
+    )
     parser.add_flag("--verbatim", help="do not escape cells that look like formulas")
     options = parser.parse(arguments)
     file = _writable(Path(options.output).expanduser().resolve())
+    is_parquet = file.suffix.lower() in PARQUET_SUFFIXES
+    if options.like and is_parquet:
+        raise UserError("--like writes a CSV file. Give -o a .csv name.")
+    if options.like and Path(options.like).expanduser().resolve() == file:
+        raise UserError(f"{options.like} would be overwritten. Choose another -o.")
+    sample = SampleSubmission.read(options.like) if options.like else None
     with open_terminal() as terminal, in_use():
         members = _open_members(options, labelled=False, output=file)
+        if members[0].sample_submission and not (sample or is_parquet):
+            sample = SampleSubmission.read(members[0].sample_submission)
         file.parent.mkdir(parents=True, exist_ok=True)
         inference.predict(
             members,
@@ -52,11 +64,13 @@ def predict(parser: Parser, arguments: list[str]) -> None:
             probabilities=options.probabilities,
             verbatim=options.verbatim,
             long=options.long,
+            sample=sample,
         )
         count = members[0].split.examples
         if options.long:
             count *= next(iter(members[0].split.features.outputs.values())).shape[0]
-        terminal.line(f"Wrote {count:,} predictions to {display_path(file)}", "bold")
+        count, how = (len(sample.rows), f", like {sample.name}") if sample else (count, "")
+        terminal.line(f"Wrote {count:,} predictions to {display_path(file)}{how}", "bold")
 
 
 def explain(parser: Parser, arguments: list[str]) -> None:

@@ -10,6 +10,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
 from tpuexp.data.shards import Split
 from tpuexp.deploy.placement import needs_float32, trainer_for
+from tpuexp.deploy.submission import SampleSubmission
 from tpuexp.evaluation.prediction_columns import as_rows, long_columns, prediction_columns
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.spreadsheet import write_csv
@@ -36,6 +37,8 @@ class Member(NamedTuple):
     """Whether to compute in the run's precision even where float32 suits the hardware better."""
     split_name: str = ""
     """Which of the run's own splits it is. New data counts as a test split."""
+    sample_submission: str | None = None
+    """The file that the examples come from, if it also says how to write their predictions."""
 
 
 def evaluate(members: Sequence[Member]) -> dict[str, float]:
@@ -101,13 +104,16 @@ def predict(
     probabilities: bool,
     verbatim: bool,
     long: bool = False,
+    sample: SampleSubmission | None = None,
 ) -> None:
     if file.suffix.lower() in PARQUET_SUFFIXES:
         from tpuexp.deploy.typed_columns import write_parquet
 
         write_parquet(file, typed_predictions(members, probabilities=probabilities, long=long))
         return
-    rows = predictions(members, probabilities=probabilities, long=long)
+    rows = predictions(members, probabilities=probabilities or bool(sample), long=long)
+    if sample:
+        rows = sample.arrange(rows, members[0].split.features, probabilities=probabilities)
     if escaped := write_csv(file, rows, verbatim=verbatim):
         cells = "1 cell" if escaped == 1 else f"{escaped:,} cells"
         notify(

@@ -67,11 +67,15 @@ def members_for(
     else:
         prepared = [_new_data(run, data, reading, ids, labelled=labelled) for run in runs]
         splits, split = [new.splits["test"] for new in prepared], "test"
+    sample = None
     if split == "test":
+        sample = runs[0].experiment().problem._sample_submission(data)
         shares = runs[0].manifest["data"].get("mismatches", {})
         warn_of_mismatches(prepared[0].samples.get(split, {}), shares)
     pairs = zip(runs, splits, strict=True)
-    return [Member(run, own, chosen, split_name=split) for run, own in pairs]
+    return [
+        Member(run, own, chosen, split_name=split, sample_submission=sample) for run, own in pairs
+    ]
 
 
 def _check_output(file: Path, folder: Path, run: RunFolder, data: str | None) -> None:
