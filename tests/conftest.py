@@ -109,6 +109,7 @@ def reports_only_where_read(request, monkeypatch):
         monkeypatch.setattr("tpuexp.report.page.render.write_reports", lambda folder: None)
         if explaining := sys.modules.get("tpuexp.training.explaining"):  # it loads TensorFlow
             monkeypatch.setattr(explaining, "has_columns", lambda features: False)
+            monkeypatch.setattr(explaining, "explained_output", lambda features: None)
 
 
 @pytest.fixture(autouse=True)

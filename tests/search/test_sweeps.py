@@ -97,7 +97,8 @@ def test_the_backbone_sees_each_image_once_and_the_step_is_traced_once(plugins, 
     arguments = ("problem=flowers", f"problem.path={petals('petals')}", "model=counting")
     in_a_process(*arguments, "search.trials=6", "hparams.epochs=3", "out=sweep", "-m").succeeded()
     assert len(trials_of("sweep")) == 6 and result_of("sweep")["trials"]["complete"] >= 4
-    assert sum(map(int, Path("seen.txt").read_text().split())) == 36 + 12
+    mapped = json.loads(Path("sweep/ensemble/explanation.json").read_text())["saliency"]
+    assert sum(map(int, Path("seen.txt").read_text().split())) == 36 + 12 + len(mapped)
     assert Path("traces.txt").read_text() == "x\n"
 
 

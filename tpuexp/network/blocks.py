@@ -140,7 +140,7 @@ def block_starts(calls: list[LayerCall]) -> list[int]:
         if call.kind in _MERGES and len(call.inputs) > 1:
             is_activated = index + 1 in cut_points and calls[index + 1].kind in _ACTIVATIONS
             ends.append(index + 1 if is_activated else index)
-        elif _holds_attention(call) or _is_linear_bottleneck(call, calls):
+        elif holds_attention(call) or _is_linear_bottleneck(call, calls):
             ends.append(index)
     if ends:
         return [0, *(end + 1 for end in ends[:-1])]
@@ -165,7 +165,7 @@ def _cut_points(calls: list[LayerCall]) -> list[int]:
     return points
 
 
-def _holds_attention(call: LayerCall) -> bool:
+def holds_attention(call: LayerCall) -> bool:
     if not isinstance(call.operation, keras.Layer):
         return False
     inner = call.operation._flatten_layers(include_self=False)

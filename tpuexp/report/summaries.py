@@ -105,6 +105,18 @@ def show_explanation(terminal: Terminal, explanation: JsonObject) -> None:
     terminal.table(["column", "importance", "±"], rows)
     if len(importance) > len(top):
         terminal.line(f"--json also gives the other {len(importance) - len(top):,} columns.")
+    if photos := explanation.get("saliency"):
+        terminal.paragraph("\nIn its most confident mistakes, the model looked most here:")
+        rows = [[p["id"], p["truth"], p["predicted"], _brightest(p["map"])] for p in photos]
+        terminal.table(["photo", "truth", "predicted", "where"], rows)
+
+
+def _brightest(grid: list[list[float]]) -> str:
+    cells = ((value, y, x) for y, row in enumerate(grid) for x, value in enumerate(row))
+    value, *place = max(cells)
+    row, column = (int(3 * (at + 0.5) / len(grid)) for at in place)
+    words = f"{('top', '', 'bottom')[row]} {('left', '', 'right')[column]}".strip() or "middle"
+    return words if value else "nowhere"
 
 
 def show_time(terminal: Terminal, title: str, results: Sequence[RunResult]) -> None:

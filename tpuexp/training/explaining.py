@@ -2,11 +2,17 @@
 
 from itertools import islice
 
+import keras
+
+from tpuexp.catalog.feature import Features
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.config.experiment import Experiment
 from tpuexp.data.prepare import with_extra_inputs
 from tpuexp.data.shards import Prepared
 from tpuexp.evaluation.explanation import explain_within, has_columns
+from tpuexp.evaluation.photo_mistakes import explained_output, saliency_of
+from tpuexp.network.saved import load_model
+from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.predictors import KerasPredictor, Predictor, TrainedNetwork
 from tpuexp.training.stored_scores import MergedPredictor
 from tpuexp.typing import JsonObject
@@ -36,3 +42,16 @@ def quick_explanation(
     parts = list(islice(predictor.parts(split), 1))
     seconds = min(max(_SHARE * run_seconds, _MIN_SECONDS), _MAX_SECONDS)
     return explain_within(parts, split, metric, seconds)
+
+
+def quick_saliency(
+    folder: RunFolder, experiment: Experiment, data: Prepared, features: Features
+) -> list[JsonObject]:
+    """Map the saved model's mistakes. JAX would compile for that, while its chips are paid for."""
+    output = explained_output(features)
+    analysis = folder.read("findings.json").get("outputs", {}).get(output)
+    if not (output and analysis and analysis["mistakes"]) or keras.backend.backend() == "jax":
+        return []
+    split = with_extra_inputs(experiment, data, features).splits["validation"]
+    model = load_model(folder.model_file, experiment.model, features, float32=True)
+    return saliency_of(model, split, output, analysis)

@@ -31,7 +31,7 @@ from tpuexp.training.baseline import baselines
 from tpuexp.training.callbacks.configured import ConfiguredCallbacks
 from tpuexp.training.cross_validation import CrossValidation
 from tpuexp.training.engines.tf_engine import spans_processes
-from tpuexp.training.explaining import quick_explanation
+from tpuexp.training.explaining import quick_explanation, quick_saliency
 from tpuexp.training.gradient_learner import GradientLearner
 from tpuexp.training.learners import EntryLearner, RunLearner
 from tpuexp.training.loop import Stopped
@@ -206,7 +206,7 @@ class _Recorder(Callback):
                 baseline = baselines(request.prepared, held_out.splits)
             # Several hosts would not agree on what the time allows.
             if request.is_worth_explaining(value) and hosts.count == 1:
-                with self._for_the_report("the importance of the columns"):
+                with self._for_the_report("what the model relies on"):
                     self._write_explanation(predictor, data)
             if "test" in held_out.splits:
                 with timed("evaluating"):
@@ -232,9 +232,13 @@ class _Recorder(Callback):
     def _write_explanation(self, predictor: Predictor, data: Prepared) -> None:
         request, hardware = self._request, self._session.hardware
         seconds = request.members_seconds + time.process_time() - self._cpu_started
-        if explanation := quick_explanation(
-            predictor, request.experiment, data, request.metric, hardware, seconds
-        ):
+        experiment, metric = request.experiment, request.metric
+        explanation = (
+            quick_explanation(predictor, experiment, data, metric, hardware, seconds) or {}
+        )
+        if saliency := quick_saliency(self._folder, experiment, data, predictor.features):
+            explanation["saliency"] = saliency
+        if explanation:
             self._folder.write_explanation(explanation)
 
     @contextmanager
