@@ -2,6 +2,8 @@
 ensemble: 50
 portfolio:
   - model=boosted_trees
+  - model=forecaster
+  - model=forecaster model.width=128 hparams.dropout=0.1 hparams.weight_decay=0.1
   - model=realmlp model.width=128 model.frequency=0.3 hparams.learning_rate=0.01 hparams.auto_steps=1200 hparams.schedule=cosine hparams.warmup=0.05 hparams.weight_averaging=0.1
   - model=tabm model.shared=false model.width=64 hparams.auto_steps=900
   - model=boosted_trees model.extra_trees=true model.num_leaves=128 model.min_data_in_leaf=2

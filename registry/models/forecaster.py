@@ -25,6 +25,10 @@ class Forecaster(Model):
     def default_hparams(self, features: Features) -> str:
         return "forecaster"
 
+    @classmethod
+    def _is_meant_for(cls, features: Features) -> bool:
+        return bool(forecasts_of(features))
+
     def build(self, graph: Graph) -> Tensor:
         """Return what the heads do not read by themselves: the series' names, and other pasts."""
         if not forecasts_of(graph.features):

@@ -78,12 +78,14 @@ def test_every_type_of_input_and_output_with_some_labels_missing():
 
 
 @pytest.mark.slow
-def test_a_forecast_follows_a_trend_beyond_its_training_data():
+@pytest.mark.parametrize(("loss", "most"), [("mse", 1), ("mae", 5)])  # mae is on a log scale
+def test_a_forecast_follows_a_trend_beyond_its_training_data(loss, most):
     days = np.datetime64("2024-01-01") + np.arange(250)
     rows = [{"day": day, "sales": 3 * at + 20 * (at % 7 == 0)} for at, day in enumerate(days)]
     data = f"problem.path={save_table('t.csv', rows)}", "problem.target=sales"
-    tpuexp("problem=forecast", *data, "problem.horizon=2", *TREES, "out=run").succeeded()
-    assert metrics_of("run")["rmse"] < 1
+    keys = "problem.horizon=2", f"problem.features.sales.loss={loss}"
+    tpuexp("problem=forecast", *data, *keys, *TREES, "out=run").succeeded()
+    assert metrics_of("run")["rmse"] < most  # the last value of training is 150 below the end
 
 
 def test_what_trees_cannot_do_is_refused_by_name():

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tpuexp import Features
+from tpuexp import Features, load
 
-from commands import prepared, result_of, rows_of, tpuexp
+from commands import planned, prepared, result_of, rows_of, tpuexp
 from made_tables import sales_rows, save_table, shop_forecast, stored_numbers
 from samples import ids_of
 
 DAYS = 200
 QUANTILES = "sold_q0.1", "sold_q0.5", "sold_q0.9"
+TREES = "model=boosted_trees", "model.num_iterations=60", "model.learning_rate=0.2"
 
 
 def with_blank_end(rows, days=3):
@@ -65,8 +66,27 @@ def test_mistakes_are_refused(override, words):
 
 
 @pytest.mark.slow
-def test_the_first_backtest_does_not_change_with_its_future():
-    arguments = *shop_forecast(50), "problem.backtests=2", "hparams.epochs=1", "model.depth=1"
+def test_only_a_forecast_has_the_forecaster_in_its_portfolio():
+    forecast = shop_forecast(40)
+    table = "problem=table", "problem.path=sales.csv", "problem.target=sold"
+    (own,), (other,) = (planned(*data, "search=portfolio") for data in (forecast, table))
+    assert {"forecaster", "boosted_trees"} <= {recipe["model"] for recipe in own.portfolio.recipes}
+    assert "forecaster" not in str(other.portfolio.recipes) and not other.portfolio.left_out
+
+
+@pytest.mark.slow
+@pytest.mark.ensembles
+def test_a_portfolio_of_trees_gives_the_naive_score_once_and_no_more_epochs(worker_thread):
+    recipes = f"search.portfolio=['{' '.join(TREES)}','model=boosted_trees model.num_iterations=9']"
+    search = "search=portfolio", recipes, "search.workers=1"
+    told = tpuexp(*shop_forecast(40), *search, "out=s").succeeded().out
+    assert told.count("The seasonal naive forecast has") == 1 and "more epochs" not in told
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [("hparams.epochs=1", "model.depth=1"), TREES])
+def test_the_first_backtest_does_not_change_with_its_future(model):
+    arguments = *shop_forecast(50), "problem.backtests=2", *model
     rows, forecasts = sales_rows(50), []
     later = [row | {"sold": -9 * row["sold"]} for row in rows[-18:-9]]
     latest = [row | {"sold": 1e6, "sale": 7, "event": "new"} for row in rows[-9:]]
@@ -80,11 +100,12 @@ def test_the_first_backtest_does_not_change_with_its_future():
 
 @pytest.mark.slow
 @pytest.mark.reports
-def test_each_shop_is_forecast_on_its_own_scale_with_its_sales_and_with_bands():
-    told = tpuexp(*shop_forecast(DAYS), "problem.backtests=10", "out=run").succeeded().out
+@pytest.mark.parametrize(("model", "most"), [((), 0.3), (TREES, 0.35)])
+def test_each_shop_is_forecast_on_its_own_scale_with_its_sales_and_with_bands(model, most):
+    told = tpuexp(*shop_forecast(DAYS), *model, "problem.backtests=10", "out=run").succeeded().out
     result = result_of("run")
     test, naive = result["metrics"]["test"], result["baseline"]["test"]
-    assert test["mase"] < 0.3 < 0.7 < naive["mase"] and "test naive" in told
+    assert test["mase"] < most < 0.7 < naive["mase"] and "test naive" in told
     assert 0.65 < test["coverage"] < 0.97 and "loses" not in told
 
     rows = sales_rows(DAYS + 3)
@@ -97,7 +118,7 @@ def test_each_shop_is_forecast_on_its_own_scale_with_its_sales_and_with_bands():
         own = forecasts[row["shop"], str(row["day"])]
         assert float(own["sold"]) == pytest.approx(row["sold"], rel=0.35)  # a sale doubles it
         low, median, high = (float(own[name]) for name in QUANTILES)
-        assert low < median == float(own["sold"]) < high
+        assert low <= median == float(own["sold"]) <= high and low < high
     tpuexp("predict", "run", "sales.csv", "-o", "p.csv").refused("needs sale, event", "blank sold")
     tpuexp("predict", "run", "--split", "validation", "--long", "-o", "p.csv").refused("Give DATA")
 
@@ -115,6 +136,9 @@ def test_each_shop_is_forecast_on_its_own_scale_with_its_sales_and_with_bands():
     assert test["coverage"] == pytest.approx(
         np.mean((errors[:, 0] >= 0) & (errors[:, 2] <= 0)), abs=0.03
     )
+    run = load("run")
+    assert [row["day"] for row in run.predict(long=True)] == [row["day"] for row in backtests]
+    assert run.predict(long=True, frame=True).shape == (90, 6)
     page = Path("run/report.html").read_text()
     assert "Error by series" in page and "lowest to highest quantile" in page
 
@@ -149,10 +173,10 @@ def test_counts_are_never_negative_and_a_loss_to_the_naive_forecast_is_told(mode
 def test_an_ensemble_with_quantiles_is_served_from_its_savedmodel_as_predict_gives_it():
     from tpuexp.deploy.serving.service import service_loader
 
-    arguments = *shop_forecast(60), "hparams.epochs=2", "model.depth=1"
-    for seed, window in enumerate((7, 14)):
-        tpuexp(*arguments, f"problem.window={window}", f"seed={seed}", f"out={seed}").succeeded()
-    tpuexp("ensemble", "0", "1", "-o", "both").succeeded()
+    tpuexp(*shop_forecast(60), *TREES, "problem.window=7", "out=trees").succeeded()
+    tpuexp(*shop_forecast(60), "hparams.epochs=20", "problem.window=14", "out=net").succeeded()
+    tpuexp("ensemble", "trees", "net", "-o", "both").succeeded()
+    assert len(result_of("both")["members"]) == 2
     rows = sales_rows(63)
     tpuexp(
         "predict", "both", save_table("new.csv", with_blank_end(rows)), "-o", "p.csv"

@@ -78,6 +78,15 @@ class Model(Entry):
         """Return the inputs as it needs them prepared, such as text in its own tokenizer's ids."""
         return inputs
 
+    def _is_vision_transformer(self) -> bool:
+        """If so, a CPU passes photos through its frozen blocks under XLA."""
+        return False
+
+    @classmethod
+    def _is_meant_for(cls, features: Features) -> bool:
+        """Return False if it serves another kind of problem, so that a portfolio passes it over."""
+        return True
+
     @classmethod
     def delegate(cls, features: Features) -> str | None:
         """Return the name of the model to use instead, if this entry only chooses among others."""

@@ -155,7 +155,8 @@ class _Job:
 
     def _show_how_to_train_on(self, study: "Leaderboard", sweep: Path) -> None:
         plan, best = study.plan, study.folder.best
-        if can_train_on(plan.experiment, plan.composition.out) and best.model_file.is_file():
+        # A portfolio's best trial may be trees, whatever model its plan names.
+        if best.model_file.is_file() and can_train_on(best.experiment(), plan.composition.out):
             beside = Path(f"{sweep}_{plan.name}") if plan.name else sweep
             heading, command = how_to_train_on(best, beside=beside)
             self.terminal.line(heading)

@@ -26,6 +26,7 @@ from tpuexp.report.terminal import Terminal
 from tpuexp.report.views import StudyView
 from tpuexp.runs.result import TrialRecord
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.search.ensembling import ensemble_of
 from tpuexp.search.leaderboard import Leaderboard, by_problem, count_states, near_best, rank_trials
 from tpuexp.search.sweep import SweepResult
 
@@ -134,7 +135,9 @@ def show_totals(terminal: Terminal, result: SweepResult) -> None:
     for studies in by_problem(result.studies):
         if not result.interruption and (ranked := rank_trials(studies)):
             best, trial = ranked[0]
-            if own := best.folder.trial(trial.number).read_result():
+            has_ensemble = ensemble_of(result.studies, best, result.folder).read_result()
+            own = best.folder.trial(trial.number).read_result()
+            if own and not has_ensemble:  # which has been compared already
                 show_naive(terminal, own, "the best trial")
             show_advice(terminal, advice_for_study(StudyView.load("", best.folder)))
     for study in result.studies:

@@ -62,7 +62,7 @@ class Request:
                 ids = (_ROW,) if numbered else None
                 yield options(str(self.folder), file, self.split, reading=reading, ids=ids)
 
-    def frame(self, *, probabilities: bool) -> "Frame":
+    def frame(self, *, probabilities: bool, long: bool) -> "Frame":
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -71,7 +71,7 @@ class Request:
         is_in_memory = not (self.data is None or isinstance(self.data, str | os.PathLike))
         numbered = is_in_memory and self._run.experiment().problem.has_example_per_row
         with self.members(labelled=False, numbered=numbered) as members:
-            batches = inference.typed_predictions(members, probabilities=probabilities)
+            batches = inference.typed_predictions(members, probabilities=probabilities, long=long)
             table = pa.Table.from_batches(batches)
         if not numbered:
             return frames.from_arrow(table, like=self.data)

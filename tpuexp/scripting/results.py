@@ -115,6 +115,7 @@ class _Result:
         *,
         split: str = ...,
         probabilities: bool = ...,
+        long: bool = ...,
         average: int = ...,
         trainer: str | None = ...,
         query: str | None = ...,
@@ -128,6 +129,7 @@ class _Result:
         *,
         split: str = ...,
         probabilities: bool = ...,
+        long: bool = ...,
         average: int = ...,
         trainer: str | None = ...,
         query: str | None = ...,
@@ -140,6 +142,7 @@ class _Result:
         *,
         split: str = "test",
         probabilities: bool = False,
+        long: bool = False,
         average: int = 1,
         trainer: str | None = None,
         query: str | None = None,
@@ -151,6 +154,7 @@ class _Result:
             data: A path or URL, a data frame or a list of dicts. By default, the run's own data.
             split: Which split of the run's own data to use, if `data` is not given.
             probabilities: Whether to add a column with the probability of each class.
+            long: For a forecast, whether to give a row for each series and time.
             average: For a sweep, how many of the best trials to average.
             trainer: The name of the trainer to predict on, such as `"cpu"`.
             query: The SQL to run on the database at `data`, or else on the run's own.
@@ -159,9 +163,9 @@ class _Result:
         """
         request = Request(self.folder, data, split, average, trainer, query)
         if frame:
-            return request.frame(probabilities=probabilities)
+            return request.frame(probabilities=probabilities, long=long)
         with request.members(labelled=False) as members:
-            header, *rows = inference.predictions(members, probabilities=probabilities)
+            header, *rows = inference.predictions(members, probabilities=probabilities, long=long)
         return [dict(zip(map(str, header), row, strict=True)) for row in rows]
 
     def evaluate(

@@ -127,7 +127,10 @@ def plan_portfolio(composition: Composition) -> Portfolio:
         recipe = _parse(text)
         if overrides.choices.get("model", ["auto"])[0] not in ("auto", recipe["model"]):
             continue
-        if model_accepts(find("model", recipe["model"], _KEY), features):
+        model = find("model", recipe["model"], _KEY)
+        if not model._is_meant_for(features):
+            continue
+        if model_accepts(model, features):
             recipes.append(recipe | own)
         else:
             left_out[recipe["model"]] = None

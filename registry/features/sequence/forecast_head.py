@@ -32,7 +32,7 @@ _MAX_LOG = 60.0  # Its exponential fits a float32.
 _LEAST_SCALE = 1e-4
 
 
-class _Window:
+class Window:
     """A target's past on its own scale, with the latest step first."""
 
     def __init__(self, output: ForecastOutput, graph: Graph) -> None:
@@ -83,9 +83,16 @@ class _Window:
             return (ops.exp(ops.minimum(unscaled, _MAX_LOG)) - 1 - mean) / deviation
         return unscaled * (past.deviation / deviation) + (past.mean - mean) / deviation
 
+    def from_scores(self, scores: Array) -> Array:
+        """Invert `to_scores`."""
+        values = scores * self._output.deviations[0] + self._output.means[0]
+        if self._output.is_never_negative:
+            return np.asarray(np.log1p(np.maximum(values, 0)), np.float32)
+        return np.asarray((values - self._past.mean) / self._past.deviation, np.float32)
+
 
 def forecast_scores(output: ForecastOutput, representation: Tensor, graph: Graph) -> Tensor:
-    window = _Window(output, graph)
+    window = Window(output, graph)
     horizon, length = output.horizon, window.values.shape[1]
     seasons = [season for season in output.seasons if season <= length]
     # Each step gets a change on its own scale, one on the usual scale, a median and the gaps.
@@ -129,7 +136,7 @@ def _quantiles(
 
 
 def _decoded_steps(
-    output: ForecastOutput, window: _Window, seasons: list[int], context: Tensor, graph: Graph
+    output: ForecastOutput, window: Window, seasons: list[int], context: Tensor, graph: Graph
 ) -> Tensor:
     """Pass each step through the same dense layers, so that what one step teaches serves all."""
     assert graph.memory
@@ -138,10 +145,10 @@ def _decoded_steps(
     distance = np.log1p(np.arange(horizon, dtype=np.float32)) - np.float32(np.log1p(horizon) / 2)
     columns = [
         ops.ones_like(window.level) * distance,
-        *_seasonal_columns(window, seasons, horizon),
-        *_known_columns(output, graph),
+        *seasonal_columns(window, seasons, horizon),
+        *known_columns(output, graph),
     ]
-    steps = ops.concatenate([ops.stack(columns, axis=-1), *_calendar(output, graph)], axis=-1)
+    steps = ops.concatenate([ops.stack(columns, axis=-1), *calendar_waves(output, graph)], axis=-1)
     recent = [window.values[:, :_LATEST_STEPS], window.known[:, :1]]
     recent.append(soft_clip(ops.log(window.scale / window.usual_scale)))
     for span in sorted({min(8, window.values.shape[1]), *seasons}):
@@ -154,13 +161,15 @@ def _decoded_steps(
     return hidden
 
 
-def _seasonal_columns(window: _Window, seasons: list[int], horizon: int) -> Iterator[Tensor]:
+def seasonal_columns(
+    window: Window, seasons: list[int], horizon: int, factor: Tensor = 1.0
+) -> Iterator[Tensor]:
     length = window.values.shape[1]
     for season in seasons:
-        yield window.same_phase_means(season, np.arange(horizon))
+        yield window.same_phase_means(season, np.arange(horizon)) * factor
         latest = season - 1 - np.arange(horizon) % season
         for lag in range(min(length // season, _MAX_LAGS)):
-            yield _at(window.values, latest + lag * season)
+            yield _at(window.values, latest + lag * season) * factor
         yield _at(window.known, latest)
 
 
@@ -170,7 +179,7 @@ def _at(values: Tensor, positions: Array) -> Tensor:
     return ops.matmul(values, is_wanted.astype(np.float32))
 
 
-def _known_columns(output: ForecastOutput, graph: Graph) -> Iterator[Tensor]:
+def known_columns(output: ForecastOutput, graph: Graph) -> Iterator[Tensor]:
     """Yield each known value, its distance from its window's mean, and that of the step before."""
     for name, past_name in output.known.items():
         future, values = graph.features.inputs[name], graph.inputs[name]
@@ -187,7 +196,7 @@ def _known_columns(output: ForecastOutput, graph: Graph) -> Iterator[Tensor]:
         yield soft_clip(ops.concatenate([residuals[:, :1], distances], axis=1)[:, :-1])
 
 
-def _calendar(output: ForecastOutput, graph: Graph) -> Iterator[Tensor]:
+def calendar_waves(output: ForecastOutput, graph: Graph) -> Iterator[Tensor]:
     """Turn the waves of the first step's date on to each later step."""
     if output.calendar is None:
         return

@@ -14,13 +14,14 @@ from keras import ops
 from tpuexp import Task, TrainingData, TrainingRun, UserError, notify
 from tpuexp.typing import Array, JsonObject, Tensor
 
+from ...features.sequence.forecast import ForecastOutput
 from ...features.vocabulary import describe_values
 from ..inputs import inputs_of_type
-from .columns import columns_of
 from .labels import Labelling
 from .layers import Trees
 from .nodes import MISSING, FittedTrees, nodes_of
 from .statistics import Averaging, TargetStatistics, code_columns, fit_statistics
+from .steps import StepLabelling
 
 if TYPE_CHECKING:
     from .boosted_trees import BoostedTrees
@@ -78,7 +79,8 @@ class Boosting:
         self, model: BoostedTrees, data: TrainingData, name: str, run: TrainingRun
     ) -> None:
         self._model, self._data, self._name = model, data, name
-        self._labelling = Labelling(name, data.features)
+        is_forecast = isinstance(data.features.outputs[name], ForecastOutput)
+        self._labelling = (StepLabelling if is_forecast else Labelling)(name, data.features)
         self._seed = run.config["seed"] % 2**31
         self._trains_on_validation = run.config["problem"]["train_on_validation"]
         self._categories = len(inputs_of_type(data.features, "category"))
@@ -94,23 +96,23 @@ class Boosting:
             if self._trains_on_validation:
                 fit = self._fit_again(fit, given, len(given.rows) / len(training.rows))
         self._report(fit)
-        rows = columns_of(self._data.features, self._data.inputs)
+        rows = self._labelling.rows(self._data.inputs)
         trees = Trees.of(nodes_of(fit.boosters, fit.rows))
         boosted = trees(fit.statistics(rows) if fit.statistics else rows)
         return self._labelling.scores(boosted, self._data.inputs)
 
     def _examples(self, split: Literal["train", "validation"]) -> _Examples:
         inputs, targets = self._data.arrays(split, self._name)
-        rows = ops.convert_to_numpy(columns_of(self._data.features, inputs))
-        labels = self._labelling.labels(targets[self._name], inputs)
-        examples = _Examples(rows, labels, self._data.weights(split, self._name))
+        weights = self._data.weights(split, self._name)
+        examples = _Examples(*self._labelling.examples(inputs, targets[self._name], weights))
         if not examples.weights.any():
             raise UserError(f"Every example of {self._name} in the {split} split has the weight 0.")
         return examples[examples.weights > 0]
 
     def _choices(self, training: _Examples) -> list[list[int]]:
         """Return the lists of columns to try target statistics of."""
-        if not self._model.target_statistics:
+        # Several rows of a forecast have the same label, which their statistics would give away.
+        if not (self._model.target_statistics and self._labelling.has_example_per_row):
             return [[]]
         labels = self._labelling.to_average(training.labels, training.weights)
         numbers = len(inputs_of_type(self._data.features, "number"))
@@ -145,8 +147,9 @@ class Boosting:
             for column in range(self._categories)
             if column not in codes or training.rows[:, column].max() <= _MOST_SPLIT_VALUES
         ]
-        settings, results = self._settings(training.rows.size), []
+        results = []
         for column in range(training.labels.shape[1]):
+            settings = self._settings(training.rows.size, column)
             if rounds:
                 settings["num_iterations"] = min(rounds[column], model.num_iterations)
                 settings["early_stopping_rounds"] = 0
@@ -155,8 +158,8 @@ class Boosting:
         boosters, losses = zip(*results, strict=True)
         return _Fit(boosters, sum(losses), splits[0].rows, statistics)
 
-    def _settings(self, cells: int) -> JsonObject:
-        own, objective = asdict(self._model), self._labelling.objective
+    def _settings(self, cells: int, column: int) -> JsonObject:
+        own, objective = asdict(self._model), self._labelling.objective(column)
         del own["target_statistics"], own["target_pairs"]
         # Each round grows a tree for every class, so many classes take fewer and larger steps.
         usual_rate = np.clip(0.05 * math.sqrt(objective.get("num_class", 1) / 3), 0.05, 0.2)

@@ -10,6 +10,7 @@ from tpuexp.typing import Array, JsonObject, Tensor
 from ...features.scalar.regression import ColumnRegression
 from ...features.sequence.timeseries import Timeseries
 from ...lazy import ops
+from .columns import columns_of
 
 _LOSSES = {
     **dict.fromkeys(("category", "binary"), ("cross_entropy",)),
@@ -24,14 +25,15 @@ _MAX_AVERAGED = 4  # columns of labels
 class Labelling:
     """The labels of one output. Classes share a booster, and any other score has its own."""
 
+    has_example_per_row = True
+
     def __init__(self, name: str, features: Features) -> None:
         self._features, self._output = features, features.outputs[name]
         self._loss = _followed_loss(name, self._output)
         self._has_classes = self._output.base_type in ("category", "binary")
 
-    @property
-    def objective(self) -> JsonObject:
-        """LightGBM's settings for the output's loss."""
+    def objective(self, column: int) -> JsonObject:
+        """Return LightGBM's settings for the loss of one column of labels."""
         if self._has_classes and self._output.shape[0] > 2:
             return {"objective": "multiclass", "num_class": self._output.shape[0]}
         if self._has_classes or self._output.base_type == "set":
@@ -41,6 +43,15 @@ class Labelling:
         if self._loss["name"] == "quantile":
             return {"objective": "quantile", "alpha": self._loss["level"]}
         return {"objective": self._loss["name"]}
+
+    def rows(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return columns_of(self._features, inputs)
+
+    def examples(
+        self, inputs: Mapping[str, Array], targets: Array, weights: Array
+    ) -> tuple[Array, Array, Array]:
+        """Return LightGBM's rows, their labels and their weights."""
+        return ops.convert_to_numpy(self.rows(inputs)), self.labels(targets, inputs), weights
 
     def labels(self, targets: Array, inputs: Mapping[str, Array]) -> Array:
         """Return a column for each booster, with NaN where an example has no label."""
@@ -86,12 +97,6 @@ def _followed_loss(name: str, output: OutputFeature) -> JsonObject:
             f"Model boosted_trees cannot predict {name}, whose type is {output.name}.",
             f"It predicts {', '.join(_LOSSES)}.",
             key="model",
-        )
-    if getattr(output, "quantiles", None):
-        raise ConfigError(
-            "Model boosted_trees does not forecast problem.quantiles.",
-            f"For one quantile, set problem.features.{name}.loss=quantile, and its loss_level.",
-            key="problem.quantiles",
         )
     loss = output.loss_config or {"name": output.default_loss}
     if loss["name"] not in (known := _LOSSES[output.base_type]):

@@ -170,7 +170,7 @@ def test_a_forecast_takes_its_order_from_the_time_or_from_the_query():
     stamped = "problem.query=SELECT y, '2024-01-01' AS loaded FROM t ORDER BY day"
     tpuexp("prepare", *undated, stamped).refused("selects no date")
     train = prepared(*undated, f"{query} ORDER BY day").splits["train"]
-    assert list(stored_numbers(train, "y")[:4].ravel()) == [1.5, 2.0, 2.5, 3.0]
+    assert list(stored_numbers(train, "y")[:4, 0]) == [1.5, 2.0, 2.5, 3.0]
 
 
 def test_a_run_keeps_its_rows_and_predict_reads_the_current_ones(own_cache):
