@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -108,8 +109,8 @@ class Preset:
 
     def check_settings(self) -> None:
         self.require("config.json")
-        if self.input_type == "text":
-            self.require(_TOKENIZER)
+        if self.family != "timm":
+            self.require(_TOKENIZER if self.input_type == "text" else _PIXELS)
 
     def _read(self, file: str) -> JsonObject:
         path = self.folder / file
@@ -142,10 +143,11 @@ def _download(name: str, repository: str, revision: str | None) -> Path:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     hub = import_extra("huggingface_hub")
     try:
-        # The weights are downloaded last, so if they are there, everything is.
         weights = hub.try_to_load_from_cache(repository, _WEIGHTS, revision=revision)
-        if isinstance(weights, str) and Path(weights).with_name("config.json").is_file():
-            return Path(weights).parent
+        if isinstance(weights, str):
+            with suppress(ConfigError):  # another library may have fetched only some of the files
+                Preset(name, Path(weights).parent).check_settings()
+                return Path(weights).parent
         with Task(f"Downloading {name}"):
             settings = ["config.json", _TOKENIZER, _PIXELS, _POOLING, _SENTENCES]
             folder = Path(

@@ -32,6 +32,7 @@ from tpuexp.training.engines.hosts import Hosts
 from tpuexp.typing import Array, Tensor
 
 BATCH_PER_REPLICA = 32  # not the run's batch size, so that the bytes do not depend on it
+_PHOTOS_IN_CPU_CACHE = 8  # of a vision Transformer, whose attention scores are large
 _DISK_LEFT_FREE = 1e9
 
 
@@ -59,6 +60,10 @@ class FrozenOutputs:
     def __init__(self, network: Network, hardware: Hardware) -> None:
         self._network = network
         self._batch_size = BATCH_PER_REPLICA * hardware.replicas
+        is_one_cpu = hardware.kind == "cpu" and hardware.replicas == 1
+        if is_one_cpu and network.spec.model._is_vision_transformer():
+            # Unlike a convolutional network, it is a quarter faster there under XLA.
+            hardware, self._batch_size = replace(hardware, xla=True), _PHOTOS_IN_CPU_CACHE
         self._in_step, self._hosts = transforms_in_step(hardware), Hosts.of(hardware)
         self._needs_full_batches = self._in_step or hardware.replicas > 1
         any_size = {
