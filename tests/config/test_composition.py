@@ -17,7 +17,7 @@ from commands import composed, in_a_process, planned, tpuexp, write
 from made_tables import table
 
 GOLDEN = Path(__file__).with_name("golden")
-# Those that name a data set are run on it, in test_examples.py.
+# Those that name a data set are run on it, the quicker ones in test_examples.py.
 SHIPPED = [f for f in sorted(built_in_folder().glob("*/*.yaml")) if " path: " not in f.read_text()]
 
 

@@ -74,7 +74,7 @@ def test_the_flowers_guide_gives_a_submission(backbone):
     # Small files stand in for the competition's data and for the ImageNet weights.
     petals("tpu-getting-started")
     write("conf/config.yaml", f"model: {{weights: {backbone}}}\nsearch: {{trials: 1}}\n")
-    _downloads_the_photos, *blocks = (text for _, text in code_blocks("docs/flowers.md"))
+    blocks = [text for _, text in code_blocks("docs/flowers.md")][2:]  # those download photos
     for line in "".join(blocks).splitlines():
         program, *arguments = shlex.split(line, comments=True)
         assert program == "tpuexp"
