@@ -2,6 +2,7 @@ import base64
 import json
 import shutil
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -81,18 +82,20 @@ def test_each_float_export_matches_predict(trained, kind, exported_once):
 @extras
 def test_the_file_beside_an_export_is_enough_to_use_it(text_run, exported_once):
     import onnxruntime
+    import tensorflow as tf
 
     path = exported_once(text_run.run, "onnx").path
     shutil.copy(path, "m.onnx")
     shutil.copy(f"{path}.json", "m.onnx.json")
     metadata = json.loads(Path("m.onnx.json").read_text())
-    given, vocabulary = (
-        metadata["inputs"]["review"],
-        metadata["features"]["inputs"]["review"]["vocabulary"],
-    )
-    assert "counted from 3" in given["preprocessing"]
+    given, feature = metadata["inputs"]["review"], metadata["features"]["inputs"]["review"]
+    assert "1 plus FarmHash's Fingerprint64" in given["preprocessing"]
+    tokens, spaced = ["the", "plot", "was", "good", "!"], " the plot was good ! "
+    ngrams = [*tokens, *map("\x1f".join, pairwise(tokens))]
+    ngrams += [spaced[at : at + n] for n in (3, 4, 5) for at in range(len(spaced) - n + 1)]
+    hashes = tf.fingerprint(ngrams, "farmhash64").numpy().view("<u8")[:, 0]
     numbers = np.zeros((1, given["shape"][1]), given["dtype"])
-    numbers[0, :6] = *(3 + vocabulary.index(word) for word in ("the", "plot", "was", "good")), 1, 2
+    numbers[0, : len(ngrams)] = 1 + hashes % feature["buckets"]
     session = onnxruntime.InferenceSession("m.onnx")
     (odds,) = session.run([metadata["outputs"]["liked"]["tensor"]], {given["tensor"]: numbers})
     np.testing.assert_allclose(odds[0], text_run.probabilities[0], atol=1e-5)

@@ -77,7 +77,8 @@ class TwoHosts:
 
 
 @pytest.fixture
-def hosts(working_directory):
+def hosts(working_directory, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes most of the time
     pytest.importorskip("jax")
     yield (two := TwoHosts())
     for process in two.processes:

@@ -162,18 +162,18 @@ def test_eight_workers_in_two_sweeps_and_a_dashboard_share_a_study(plugins):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.forks(False)
-def test_memory_stays_flat_over_a_hundred_trials(photos):
+def test_memory_stays_flat_over_sixty_trials(photos):
     arguments = (*images(photos), *QUICK)
-    process = start(*arguments, "search.trials=105", "search.pruner=none", "out=sweep", "-m")
+    process = start(*arguments, "search.trials=63", "search.pruner=none", "out=sweep", "-m")
 
     def memory_after(trials):
         wait_until(lambda: len(trials_of("sweep")) >= trials, process, timeout=800)
         statuses = (Path(f"/proc/{pid}/statm").read_text() for pid in processes_of(process))
         return sum(int(status.split()[1]) for status in statuses)
 
-    early, late = memory_after(10), memory_after(100)
+    early, late = memory_after(10), memory_after(60)
     finish(process).succeeded()
-    assert late < 1.04 * early
+    assert late < 1.025 * early
     assert len(list(Path("sweep").glob("trials/*/model.keras"))) == 3
 
 

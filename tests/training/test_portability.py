@@ -11,10 +11,12 @@ from tpuexp.catalog.optimizer import StepHParams
 from tpuexp.training import runtime
 
 from commands import composed, in_a_process, model_of, prepared, result_of, tpuexp, trials_of, write
-from made_tables import mixed_rows, save_table, shop_forecast, table
+from made_tables import as_conll, mixed_rows, save_table, shop_forecast, table, tagged_sentences
 from samples import class_folders, images
 
-MODELS = sorted(entries("model").keys() - {"auto", "hub", "dinov2"})
+# Two of Keras's backbones stand for all here. The rehearsal for a TPU trains each of them.
+LEFT_OUT = {"auto", "hub", "dinov2", "densenet", "mobilenet", "resnet", "xception"}
+MODELS = sorted(entries("model").keys() - LEFT_OUT)
 # Between them, these use every encoder and every head.
 ON_A_TABLE = {
     "linear": "problem.target=[price,liked] problem.features.review.encoder=bag",
@@ -40,6 +42,9 @@ def one_step_of(name):
         data = (*table(save_table("t.csv", mixed_rows(40)), "liked"), *ON_A_TABLE[name].split())
     elif name == "forecaster":
         data = shop_forecast(30)
+    elif name == "tagger":
+        sentences = write("train.conll", as_conll(tagged_sentences(40)))
+        data = (*table(sentences, "tags"), "problem.features.tokens.length=12")
     else:
         data = images(class_folders("photos", 2), 16)
     backbone = ["model.weights=none"] * hasattr(entries("model")[name], "weights")
@@ -55,7 +60,7 @@ def test_the_train_and_eval_steps_lower_to_xla_with_static_shapes(name):
     from tpuexp.training.session import Session
 
     arguments = one_step_of(name)
-    if name in ("convnext", "densenet", "resnet", "xception"):  # long, and their blocks repeat
+    if name in ("convnext", "efficientnet"):  # long, and their blocks repeat
         arguments += ["hparams.unfreeze=2", "trainer.cache_gb=0"]
     experiment = composed(*arguments).experiment
     model = Session(runtime.connect(experiment.trainer)).start_stage(
@@ -88,8 +93,6 @@ def test_each_trains_a_step_on_jax(half, monkeypatch):
         [*one_step_of(name), *light * (name not in ON_A_TABLE), "trainer=jax", f"out={name}"]
         for name in names
     ]
-    if "xception" in names:  # even its last block takes two minutes
-        commands[names.index("xception")].append("hparams.unfreeze=0")
     in_a_process(json.dumps(commands), command=[sys.executable, "-c", EACH_ON_JAX]).succeeded()
     for name in names:
         assert result_of(name)["status"] == "complete" and "JAX" in result_of(name)["device"]
