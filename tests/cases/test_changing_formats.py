@@ -27,6 +27,7 @@ def said(*arguments):
     return " ".join((ended.out + ended.err).split())
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_a_csv_reads_its_cells_as_the_parquet_of_the_earlier_run():
     pq.write_table(pa.Table.from_pylist(countries(IN_TOKYO)), "january.parquet")
     tpuexp(*table("january.parquet", "region"), *QUICK, "out=run").succeeded()

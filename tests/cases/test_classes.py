@@ -73,6 +73,7 @@ def shuffled_files(sizes, files, seed):
 
 @settings(max_examples=5)
 @given(CLASS_SIZES, st.integers(1, 3), st.integers(0, 99))
+@pytest.mark.slow
 def test_a_table_in_any_number_of_files_has_each_class_in_each_split(sizes, files, seed):
     folder = tempfile.mkdtemp(dir=".")
     for number, labels in shuffled_files(sizes, files, seed):

@@ -40,11 +40,12 @@ def truth(ids):
     ("folder", "extension", "root"),
     [
         ("{}_images", "", []),
-        pytest.param("images/{0}/{0}", ".jpg", [], marks=pytest.mark.slow),
-        pytest.param("{}", ".jpg", ["problem.media_root=train"], marks=pytest.mark.slow),
-        pytest.param("data/{}-jpg", "", ["problem.media_root=data"], marks=pytest.mark.slow),
+        ("images/{0}/{0}", ".jpg", []),
+        ("{}", ".jpg", ["problem.media_root=train"]),
+        ("data/{}-jpg", "", ["problem.media_root=data"]),
     ],
 )
+@pytest.mark.slow
 def test_each_split_has_its_folder_and_predictions_follow_the_sample(folder, extension, root):
     ids = competition(folder, extension)
     save_table("sample_submission.csv", [{"id": own, "Guess": NAMES[0]} for own in ids])

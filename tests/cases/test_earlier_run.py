@@ -74,6 +74,7 @@ def test_categories_keep_their_weights_when_their_shares_change(first):
     assert result_of("run")["value"] == 1
 
 
+@pytest.mark.slow
 def test_new_categories_and_classes_are_added_with_a_notice_and_are_learned(first, own_cache):
     start = shutil.copytree(first, "start")
     data = colours("february.csv", amber=120, green=40, blue=60)
@@ -129,6 +130,7 @@ def test_a_mismatch_is_named(first):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_model_file_and_a_run_at_a_url_keep_their_features(first):
     shutil.copy(first / "model.keras", "copy.keras")
     data = colours("february.csv", red=70, green=80, blue=50)

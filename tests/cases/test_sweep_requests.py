@@ -77,6 +77,7 @@ def points_of(records):
     return [(record.params[WIDTH], record.params[DROPOUT]) for record in records]
 
 
+@pytest.mark.slow
 def test_tpe_on_a_grid_follows_the_scores():
     searched = []
     for objective in (bowl, upside_down):
@@ -127,6 +128,7 @@ def test_a_sweep_says_how_it_takes_a_grids_points(arguments, words):
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_invalid_combination_is_one_infeasible_trial(arguments, states):
     tpuexp(*QUICK, *arguments.split(), "out=sweep", "-m").succeeded()
     assert sorted(states_of("sweep")) == states

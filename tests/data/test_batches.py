@@ -136,6 +136,7 @@ def test_the_step_flips_test_images_as_the_pipeline_would(large, axes):
     assert_close(transformed(sent.tensors, large), flipped.tensors)
 
 
+@pytest.mark.slow
 def test_the_shares_of_hosts_make_up_the_batch_and_each_reads_only_its_own(large, tmp_path):
     def share(split, host, hosts, count):
         batches = TrainingBatches(split, 8, Augmentation(crop=0.3, mixup=1.0), {}, in_step=True)

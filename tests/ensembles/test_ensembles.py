@@ -98,6 +98,7 @@ def test_image_models_of_different_sizes_are_one_model_of_one_photo(photos, monk
 
 
 @pytest.mark.ensembles
+@pytest.mark.slow
 def test_a_sweep_ends_with_an_ensemble_and_makes_it_only_once(worker_thread):
     command = "model=linear", "hparams.epochs=1", "hparams.learning_rate=0.01,0.02", "out=s", "-m"
     assert "Ensemble, in s/ensemble" in tpuexp(*command).succeeded().out

@@ -86,6 +86,7 @@ def test_a_sweep_whose_data_has_changed_is_not_resumed(photos, worker_thread):
     tpuexp(*arguments).refused("a different experiment", "the data")
 
 
+@pytest.mark.slow
 def test_a_mistake_that_every_trial_would_meet_ends_the_sweep_and_frees_its_folder():
     grid = ("model=cnn,mlp", "model.width=4,8", "trainer=gpu")
     tpuexp(*grid, "out=sweep", "-m").refused("needs a GPU")

@@ -62,6 +62,7 @@ def check_follows_its_threshold(run, truth):
     return threshold, classes, probabilities
 
 
+@pytest.mark.slow
 def test_a_run_is_calibrated_and_predicts_at_the_threshold_that_it_chose(truth):
     ended = tpuexp(*ROWS, *SMALL, *BOTH, "problem.metric=f1", "out=run").succeeded()
     threshold, *_ = check_follows_its_threshold("run", truth)

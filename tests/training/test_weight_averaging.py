@@ -12,6 +12,7 @@ ONE_STEP_AN_EPOCH = (
 
 
 @pytest.mark.parametrize("trainer", ["cpu", pytest.param("jax", marks=pytest.mark.extras)])
+@pytest.mark.slow
 def test_the_average_is_validated_and_saved_while_training_goes_on_from_the_latest_weights(trainer):
     for epochs in (1, 2, 3):
         tpuexp(*ONE_STEP_AN_EPOCH, f"hparams.epochs={epochs}", f"out={epochs}").succeeded()
