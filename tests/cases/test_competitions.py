@@ -81,6 +81,12 @@ def test_several_labels_are_predicted_and_a_samples_own_labels_are_not_scored():
     assert [set(row["label"].split()) for row in rows_of("p.csv")] == wanted
 
 
+def test_the_sample_is_not_overwritten_by_any_name():
+    Path("link.csv").hardlink_to(write("s.csv", "id,label\n1,0\n"))
+    for name in ("s.csv", "link.csv"):
+        tpuexp("predict", "run", "--like", "s.csv", "-o", name).refused("overwrite the sample")
+
+
 def test_two_folders_that_fit_are_not_guessed_between():
     competition("{}_small")
     competition("{}_large")

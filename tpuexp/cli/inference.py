@@ -18,6 +18,7 @@ from tpuexp.deploy.submission import SampleSubmission
 from tpuexp.report.summaries import display_path, show_explanation, show_metrics
 from tpuexp.report.terminal import open_terminal
 from tpuexp.runs.folder import readable_folder
+from tpuexp.runs.overwriting import Input, check_destination
 from tpuexp.typing import JsonObject
 
 
@@ -50,8 +51,8 @@ def predict(parser: Parser, arguments: list[str]) -> None:
     is_parquet = file.suffix.lower() in PARQUET_SUFFIXES
     if options.like and is_parquet:
         raise UserError("--like writes a CSV file. Give -o a .csv name.")
-    if options.like and Path(options.like).expanduser().resolve() == file:
-        raise UserError(f"{options.like} would be overwritten. Choose another -o.")
+    if options.like:
+        check_destination(file, [Input(options.like, "the sample submission", is_read_again=False)])
     sample = SampleSubmission.read(options.like) if options.like else None
     with open_terminal() as terminal, in_use():
         members = _open_members(options, labelled=False, output=file)
