@@ -36,9 +36,7 @@ class Forecast(ReadOptions, QueryProblem):
     horizon: Steps = 1
     known: Columns = field(default_factory=list)  # columns whose future is known, such as prices
     static: Columns = field(default_factory=list)  # columns with one value for each series
-    seasons: list[Annotated[int, Interval(ge=2, le=10_000)]] | None = (
-        None  # by default, by the step
-    )
+    seasons: list[Season] | None = None  # by default, by the step
     quantiles: list[Annotated[float, Interval(gt=0, lt=1)]] = field(default_factory=list)
     backtests: Steps | None = None  # the test split: so many horizons at the end of the data
     end: Annotated[str, Names()] | float | None = None  # rows from this time on are left out

@@ -55,9 +55,9 @@ def _overfitting(run: RunView, curve: _Curve) -> Advice | None:
     rows = curve.rows
     losses = [row["validation"]["loss"] for row in rows]
     lowest = losses.index(min(losses))
-    # The lower of the last two, so that one noisy epoch does not count as a trend.
     # Label smoothing makes a model less sure, which alone adds about that much to the loss.
     least_rise = 0.03 + run.hparams.label_smoothing
+    # The lower of the last two, so that one noisy epoch does not count as a trend.
     risen = min(losses[-2:]) > max(1.1 * losses[lowest], losses[lowest] + least_rise)
     if not (risen and rows[-1]["train"]["loss"] < rows[lowest]["train"]["loss"]):
         return None
