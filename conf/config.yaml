@@ -13,6 +13,7 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0
+tags: []
 out: null
 
 # tpuexp keeps its own run folders, so Hydra writes nothing.

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any
+
+from annotated_types import MinLen
 
 from tpuexp.catalog.callback import Callback
 from tpuexp.catalog.ensemble import Ensemble, EnsembleMember
 from tpuexp.catalog.feature import Direction, Features
-from tpuexp.catalog.fields import Location, Seed
+from tpuexp.catalog.fields import Location, Names, Seed
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.model import Model
 from tpuexp.catalog.optimizer import Optimizer
@@ -27,6 +29,7 @@ from tpuexp.typing import JsonObject
 ENTRY_KINDS = ("problem", "model", "trainer")
 GROUPS = ("problem", "model", "hparams", "trainer", "search")
 OUT = Annotated[str, Location()] | None
+TAGS = Annotated[list[Annotated[str, MinLen(1)]], Names()]
 _SIZED_KEYS = {"batch_size", "epochs"}
 
 
@@ -39,6 +42,8 @@ class Experiment:
     hparams: HParams
     trainer: Trainer
     seed: int
+    tags: list[str] = field(default_factory=list, kw_only=True)
+    """Labels to find the run by. They change no result, so a resume may change them."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> "Experiment":
@@ -50,6 +55,7 @@ class Experiment:
             hparams=hparams,
             trainer=entry_from_config("trainer", config.get("trainer")),
             seed=check_value(Seed, config.get("seed", 0), "seed"),
+            tags=list(dict.fromkeys(check_value(TAGS, config.get("tags", []), "tags"))),
         )
         _ = experiment.stages  # building them validates them
         return experiment
@@ -79,6 +85,7 @@ class Experiment:
             "hparams": asdict(self.hparams),
             "trainer": self.trainer.to_config(),
             "seed": self.seed,
+            "tags": list(self.tags),
         }
 
     @property
@@ -196,7 +203,7 @@ def check_batch_divides(experiment: Experiment, replicas: int) -> None:
 
 
 def check_top_level(config: Mapping[str, object]) -> None:
-    known = [*GROUPS, "seed", "out"]
+    known = [*GROUPS, "seed", "tags", "out"]
     for key in config:
         if key not in known:
             # `epochs=3` most likely stands for `hparams.epochs=3`.

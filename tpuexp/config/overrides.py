@@ -16,7 +16,7 @@ from hydra.errors import HydraException
 from tpuexp.catalog.fields import Location, Names
 from tpuexp.catalog.lookup import entries
 from tpuexp.catalog.names import escaped
-from tpuexp.config.experiment import ENTRY_KINDS, GROUPS
+from tpuexp.config.experiment import ENTRY_KINDS, GROUPS, TAGS
 from tpuexp.config.features import PREFIX
 from tpuexp.config.hparams import HParams
 from tpuexp.config.interpolation import (
@@ -221,12 +221,8 @@ def _marked_keys(marker: type) -> set[str]:
     """Return the keys, of any entry, whose type hint is annotated with such a marker."""
     schemas: list[tuple[str, type]] = [("search", Search), ("hparams", HParams)]
     schemas += [(kind, entry) for kind in ENTRY_KINDS for entry in entries(kind).values()]
-    return {
-        key
-        for section, schema in schemas
-        for key, hint in leaf_hints(schema, f"{section}.").items()
-        if marker_of(hint, marker)
-    }
+    hints = [pair for name, schema in schemas for pair in leaf_hints(schema, f"{name}.").items()]
+    return {key for key, hint in [*hints, ("tags", TAGS)] if marker_of(hint, marker)}
 
 
 @cache

@@ -61,7 +61,8 @@ def build_ensemble(
     problem = replace(base.experiment.problem, metric=metric)
     trainer = replace(base.experiment.trainer, callbacks=[])
     hparams = HParams(initial_weights=base.experiment.hparams.initial_weights)  # it shaped the data
-    experiment = Experiment(problem, model, hparams, trainer, base.experiment.seed)
+    tags = [t for t in base.experiment.tags if all(t in c.experiment.tags for c in candidates)]
+    experiment = Experiment(problem, model, hparams, trainer, base.experiment.seed, tags=tags)
 
     def create_learner(callbacks: Sequence[Callback]) -> _Averaging:
         return _Averaging(session, experiment, base, members, callbacks)

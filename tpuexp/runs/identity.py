@@ -14,7 +14,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.typing import JsonObject
 
 DATA = "the data"
-_DEFAULT_SEARCHES = ("hparams.default_search", "hparams.accelerator_search")
+_FREE_TO_CHANGE = ("hparams.default_search", "hparams.accelerator_search", "tags")
 
 
 def content_digests(experiment: Experiment, data_digest: str) -> dict[str, str]:
@@ -46,7 +46,7 @@ def identity(experiment: Experiment, digests: Mapping[str, str]) -> JsonObject:
     values = {
         key: value
         for key, value in flatten(experiment.to_config()).items()
-        if not key.startswith("trainer.") and key not in (*data_paths, *_DEFAULT_SEARCHES)
+        if not key.startswith("trainer.") and key not in (*data_paths, *_FREE_TO_CHANGE)
     }
     if len(experiment.stages) > 2:
         values["the order of stages"] = ", ".join(stage.name for stage in experiment.stages)

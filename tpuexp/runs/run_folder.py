@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,6 +15,8 @@ from tpuexp.runs.folder import RESTORE, Folder
 from tpuexp.runs.identity import check_plugins, content_digests, identity, plugins_of
 from tpuexp.runs.result import FORMAT, RunResult
 from tpuexp.typing import JsonObject
+
+_ALWAYS_STORED = ("problem", "model", "hparams", "trainer", "seed")
 
 
 class RunFolder(Folder):
@@ -46,7 +47,7 @@ class RunFolder(Folder):
         check_plugins(self.manifest["plugins"], self.path)
         config = self.read_config()
         # Defaults would take the place of what a file that was cut short has lost.
-        if lost := [key.name for key in fields(Experiment) if config.get(key.name) is None]:
+        if lost := [key for key in _ALWAYS_STORED if config.get(key) is None]:
             file = self.path / "config.yaml"
             raise UserError(f"{file} is damaged: it has no {some(lost)}.", RESTORE)
         return Experiment.from_config(config)

@@ -203,7 +203,7 @@ def _parameter(key: str, entry: object, hints: Mapping[str, object]) -> Paramete
 
 def _check_sweepable(key: str, hints: Mapping[str, object]) -> None:
     section, _, name = key.partition(".")
-    if section in ("search", "trainer", "out") or key in GROUPS:
+    if section in ("search", "trainer", "out", "tags") or key in GROUPS:
         raise ConfigError(
             f"{key} cannot be swept: a space holds keys of problem, model and hparams, and seed.",
             "Entries are compared as in model=cnn,mlp, and one value that is a list is [a,b].",

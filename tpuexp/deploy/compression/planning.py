@@ -113,11 +113,12 @@ class Compression:
         moved = locations(self._source.experiment())
         for key in Overrides.parse(self._changes).typed:
             is_reserved = key in ("hparams", "hparams.initial_weights", "hparams.conv_widths")
-            is_allowed = key.partition(".")[0] in ("hparams", "trainer", "seed") or key in moved
+            section = key.partition(".")[0]
+            is_allowed = section in ("hparams", "trainer", "seed", "tags") or key in moved
             if is_reserved or not is_allowed:
                 raise UserError(
                     f"compress cannot change {key}.",
-                    "It can change seed, hparams.*, trainer.*, and paths that have moved.",
+                    "It can change seed, tags, hparams.*, trainer.*, and paths that have moved.",
                 )
 
     def _same_data(self, experiment: Experiment) -> Prepared:
