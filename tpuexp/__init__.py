@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tpuexp.config.features import declare_feature
     from tpuexp.core.errors import ConfigError, UserError, split_password
     from tpuexp.core.events import Task, notify
+    from tpuexp.core.extras import install_command
     from tpuexp.core.processes import spawn
     from tpuexp.data.archives import open_location
     from tpuexp.data.cache import cached, path_or_url
@@ -76,6 +77,7 @@ __all__ = [
     "declare_feature",
     "download",
     "feature_type",
+    "install_command",
     "load",
     "notify",
     "open_location",
@@ -92,6 +94,7 @@ __all__ = [
 _MODULES = (
     "core.errors",
     "core.events",
+    "core.extras",
     "core.processes",
     "catalog.fields",
     "catalog.loss",

@@ -18,7 +18,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuexp import Task, UserError, cached_query, notify
+from tpuexp import Task, UserError, cached_query, install_command, notify
 from tpuexp.typing import JsonObject
 
 from .ordering import chunks, in_canonical_order
@@ -170,7 +170,7 @@ def _client(database: str) -> Callable[[Query, Spool], None]:
     except ImportError as error:
         raise UserError(
             f"Reading this database needs the {database} extra: {str(error).splitlines()[0]}.",
-            f"In tpuexp's folder: pip install '.[{database}]'",
+            f"To install it: {install_command(database)}",
         ) from error
     return fetch
 

@@ -10,12 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from tpuexp import ConfigError, Task, UserError
+from tpuexp import ConfigError, Task, UserError, install_command
 from tpuexp.typing import JsonObject
 
 _KEY = "model.preset"
 _EXTRA_MODULES = ("huggingface_hub", "keras_hub", "safetensors", "tokenizers")
-_INSTALL = "In tpuexp's folder: pip install '.[hub]'"
 _WEIGHTS, _TOKENIZER, _PIXELS = "model.safetensors", "tokenizer.json", "preprocessor_config.json"
 _POOLING, _SENTENCES = "1_Pooling/config.json", "sentence_bert_config.json"
 _NAME = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?", re.ASCII)
@@ -31,7 +30,9 @@ EXAMPLES = {
 def _check_installed() -> None:
     """It imports none of the modules, since keras-hub loads TensorFlow."""
     if not all(map(find_spec, _EXTRA_MODULES)):
-        raise UserError("model=hub needs the hub extra.", _INSTALL)
+        raise UserError(
+            "model=hub needs the hub extra.", f"To install it: {install_command('hub')}"
+        )
 
 
 def import_extra(module: str) -> ModuleType:
@@ -40,7 +41,10 @@ def import_extra(module: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:  # For example, Keras may be newer than keras-hub allows.
-        raise UserError(f"{module} does not load: {str(error)[:200]}", _INSTALL) from error
+        raise UserError(
+            f"{module} does not load: {str(error)[:200]}",
+            f"To install it: {install_command('hub')}",
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tpuexp import (
     Source,
     Task,
     UserError,
+    install_command,
     register,
     spawn,
 )
@@ -158,7 +159,7 @@ def _call_tfds(*arguments: str) -> JsonObject:
     """Call TFDS in a child process, since it loads TensorFlow and prints a lot."""
     if find_spec("tensorflow_datasets") is None:
         raise UserError(
-            "problem=tfds needs the tfds extra.", "In tpuexp's folder: pip install '.[tfds]'"
+            "problem=tfds needs the tfds extra.", f"To install it: {install_command('tfds')}"
         )
     # Without NO_GCE_CHECK, TensorFlow and Google's clients ask a cloud metadata address.
     env = {"NO_GCE_CHECK": "true", "CUDA_VISIBLE_DEVICES": "-1"}

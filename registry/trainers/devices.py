@@ -3,14 +3,16 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from tpuexp import ConfigError, UserError
+from tpuexp import ConfigError, UserError, install_command
 
 from . import attached
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-CUDA_HINT = "TensorFlow needs CUDA's libraries. In tpuexp's folder: pip install '.[gpu]'"
+
+def cuda_hint() -> str:
+    return f"TensorFlow needs CUDA's libraries: {install_command('gpu')}"
 
 
 def open_cpus(count: int) -> list[str]:
@@ -35,7 +37,7 @@ def open_gpus(count: int | None) -> "list[tf.config.PhysicalDevice]":
     if not gpus:
         raise UserError(
             "trainer=gpu needs a GPU, and TensorFlow sees none.",
-            CUDA_HINT if attached.nvidia_gpus() else "Use trainer=auto or trainer=cpu.",
+            cuda_hint() if attached.nvidia_gpus() else "Use trainer=auto or trainer=cpu.",
         )
     if count and count > len(gpus):
         raise ConfigError(f"{count} GPUs are asked for, and TensorFlow sees {len(gpus)}.")

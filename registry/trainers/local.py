@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tpuexp import Hardware, HostGroup, Trainer, UserError, notify, register
 
 from . import attached
-from .devices import CUDA_HINT, gpu_shares, has_gpu, open_cpus, open_gpus
+from .devices import cuda_hint, gpu_shares, has_gpu, open_cpus, open_gpus
 from .on_jax import Jax
 from .pod import Pod
 from .tpu import OwnChips, Tpu, needs_jax
@@ -125,7 +125,7 @@ def _has_tpu() -> bool:
 
 def _on_cpus(count: int | None) -> Hardware:
     if attached.nvidia_gpus():
-        notify(f"This machine has a GPU that is not used. {CUDA_HINT}", warning=True)
+        notify(f"This machine has a GPU that is not used. {cuda_hint()}", warning=True)
     return Cpu(devices=count).connect()
 
 

@@ -8,7 +8,16 @@ from typing import Annotated
 
 from annotated_types import Ge
 
-from tpuexp import ConfigError, Hardware, HostGroup, Trainer, UserError, notify, register
+from tpuexp import (
+    ConfigError,
+    Hardware,
+    HostGroup,
+    Trainer,
+    UserError,
+    install_command,
+    notify,
+    register,
+)
 from tpuexp.typing import JsonObject
 
 from . import attached
@@ -87,7 +96,7 @@ class Jax(Trainer):
                 "There is a TPU, which JAX cannot drive yet. Install:", f"  {JAX_RECIPE}"
             )
         if not attached.is_installed("jax"):
-            raise UserError("trainer=jax needs JAX. In tpuexp's folder: pip install '.[jax]'")
+            raise UserError("trainer=jax needs JAX.", f"To install it: {install_command('jax')}")
 
     def is_accelerated(self) -> bool:
         return _platform() != "cpu"

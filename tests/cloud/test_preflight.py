@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tpuexp import install_command
 from tpuexp.preflight.installed import Installed
 from tpuexp.preflight.tpu_types import TpuType
 
@@ -103,7 +104,7 @@ def test_what_the_config_rules_out_is_refused(arguments, words):
 def test_a_model_that_lowers_passes_and_what_is_skipped_is_said(no_compiler):
     out = tpuexp("check", "model=linear", "trainer=tpu", "--tpu", "v5e-8").succeeded().out
     assert "64, 8 on each replica" in out and "650 parameters" in out
-    assert "pip install '.[tpu-compiler]'" in out
+    assert install_command("tpu-compiler") in out
     has_xla = not any(metadata.distributions(name="tensorflow-tpu"))
     assert "TPUStrategy of 8 cores, with no chip: train step, eval step" in out
     assert ("Each step lowers to XLA" if has_xla else "Every op has a TPU kernel") in out

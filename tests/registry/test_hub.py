@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tpuexp import install_command
 from tpuexp.core import events
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.prepare import prepare
@@ -259,7 +260,7 @@ def test_an_unknown_name_and_no_network_are_told_apart(models_folder, texts):
 
 def test_a_missing_extra_is_named(texts, monkeypatch):
     monkeypatch.setitem(sys.modules, "keras_hub", None)
-    tpuexp(*texts, "model=hub", f"model.preset={MINILM}").refused("pip install '.[hub]'")
+    tpuexp(*texts, "model=hub", f"model.preset={MINILM}").refused(install_command("hub"))
 
 
 def test_its_tokens_cannot_be_declared_by_hand(texts):

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tpuexp import install_command
+
 from commands import ROOT, in_a_process, prepared, result_of, rows_of, tpuexp
 from samples import free_port
 
@@ -121,6 +123,6 @@ def test_a_source_that_cannot_be_reached_is_given_up_soon(builders, monkeypatch)
 
 def test_a_missing_extra_and_a_foreign_name_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
-    tpuexp("problem=tfds", "problem.dataset=mnist").refused("pip install '.[tfds]'")
+    tpuexp("problem=tfds", "problem.dataset=mnist").refused(install_command("tfds"))
     tpuexp("problem=tfds", "problem.dataset=someone:data").refused("takes NAME")
     tpuexp(*SHADES, "problem.data_dir=memory://data").refused("on this machine")

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from hydra.core.config_store import ConfigStore
 
+from tpuexp import install_command
 from tpuexp.core.errors import UserError
 from tpuexp.search.cluster.jobs import JobSpec, run_job
 from tpuexp.search.cluster.pool import JobPool
@@ -40,7 +41,7 @@ def test_a_missing_extra_is_named(name, extra, monkeypatch):
     composed()
     stored = ConfigStore.instance().repo["hydra"]["launcher"]
     monkeypatch.delitem(stored, f"{name}.yaml", raising=False)
-    tpuexp(f"hydra/launcher={name}", "-m").refused(f"pip install '.[{extra}]'")
+    tpuexp(f"hydra/launcher={name}", "-m").refused(install_command(extra))
 
 
 def test_an_unknown_launcher_gets_the_nearest_name():

@@ -8,6 +8,7 @@ from collections import Counter
 from tpuexp.catalog.lookup import find
 from tpuexp.cli.arguments import Parser
 from tpuexp.core.errors import UserError
+from tpuexp.core.extras import install_command
 from tpuexp.data.cache import VARIABLE, cache_root
 from tpuexp.preflight.conflicts import Conflict, Setup
 from tpuexp.preflight.installed import Installed
@@ -80,7 +81,7 @@ def _machine(setup: Setup) -> dict[str, str]:
 def _environment_conflicts(setup: Setup) -> list[Conflict]:
     conflicts, is_remote = [], os.environ.get(VARIABLE, "").startswith("gs://")
     if is_remote and not setup.installed.version("gcsfs"):
-        conflicts.append(Conflict("A cache on gs:// needs gcsfs.", "pip install gcsfs"))
+        conflicts.append(Conflict("A cache on gs:// needs gcsfs.", install_command("gcs")))
     if os.environ.get("TF_CONFIG"):
         try:
             find("trainer", "multi_worker")().role()
@@ -92,7 +93,7 @@ def _environment_conflicts(setup: Setup) -> list[Conflict]:
 
 def _advice(setup: Setup) -> list[str]:
     installed, has_tpu_build = setup.installed, "tensorflow-tpu" in setup.builds
-    lines = []
+    lines = ["To add an extra, put its name in place of EXTRA:", f"  {install_command('EXTRA')}"]
     if setup.chips or setup.pod:
         trainer = "tpu" if has_tpu_build and setup.allows_tpu_build else "jax"
         lines.append(f"trainer=auto takes the TPU, as trainer={trainer}.")
@@ -100,11 +101,11 @@ def _advice(setup: Setup) -> list[str]:
             lines += ["For trainer=tpu instead:", f"  {setup.tensorflow_recipe}"]
     elif find("trainer", "gpu")().attached():
         if installed.unmet(installed.requirements("tpuexp", "gpu")) and not has_tpu_build:
-            lines.append("If the CUDA libraries are missing, run this in tpuexp's folder:")
-            lines.append("  pip install '.[gpu]'")
+            lines.append("If the CUDA libraries are missing, run:")
+            lines.append(f"  {install_command('gpu')}")
     elif not installed.has_jax_for_tpu() and not has_tpu_build:
-        lines.append("For the estimates of `check --tpu`, run this in tpuexp's folder:")
-        lines.append("  pip install '.[tpu-compiler]'")
+        lines.append("For the estimates of `check --tpu`, run:")
+        lines.append(f"  {install_command('tpu-compiler')}")
     if has_tpu_build:
         lines.append("Installing tpuexp or an extra brings tensorflow back. After that, run:")
         lines.append(f"  {setup.tensorflow_recipe}")

@@ -11,6 +11,7 @@ from tpuexp.cloud.submission import Submission
 from tpuexp.cloud.vertex_machines import server_spec
 from tpuexp.cloud.vertex_study import tuning_fields
 from tpuexp.core.errors import UserError, first_line
+from tpuexp.core.extras import install_command
 from tpuexp.data import cache
 from tpuexp.typing import JsonObject
 
@@ -120,7 +121,7 @@ def send(request: VertexRequest, endpoint: str) -> str:
     except ImportError as error:
         raise UserError(
             "Submitting to Vertex AI needs Google's client.",
-            "In tpuexp's folder: pip install '.[vertex]'",
+            f"To install it: {install_command('vertex')}",
         ) from error
     try:
         job = getattr(aiplatform_v1, request.kind).from_json(json.dumps(request.body))

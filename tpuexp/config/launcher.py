@@ -7,6 +7,7 @@ from omegaconf import DictConfig
 
 from tpuexp.config.yaml_files import to_dict
 from tpuexp.core.errors import ConfigError
+from tpuexp.core.extras import install_command
 from tpuexp.typing import JsonObject
 
 Kind = Literal["ray", "slurm", "local"]
@@ -56,5 +57,5 @@ def unknown_launcher(name: str) -> ConfigError:
         return ConfigError.unknown("hydra/launcher", name, ["basic", *_EXTRAS])
     return ConfigError(
         f"hydra/launcher={name} needs the {_EXTRAS[name]} extra.",
-        f"In tpuexp's folder: pip install '.[{_EXTRAS[name]}]'",
+        f"To install it: {install_command(_EXTRAS[name])}",
     )

@@ -8,11 +8,10 @@ from tpuexp.config.experiment import Experiment, check_batch_divides, with_cappe
 from tpuexp.config.stages import Stage
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, emit, notify
+from tpuexp.core.extras import install_command
 from tpuexp.preflight.installed import Installed
 from tpuexp.preflight.offline import CheckRequest, Estimate, RehearsalResult, run_offline
 from tpuexp.preflight.tpu_types import TpuType
-
-_INSTALL = "In tpuexp's folder, on Linux: pip install '.[tpu-compiler]'"
 
 
 class Preflight:
@@ -58,7 +57,7 @@ class Preflight:
         if not has_compiler:
             ops = "" if self._on_tensorflow or uses_jax else "the ops on JAX, "
             notify(f"Skipped: {ops}memory and FLOPs, which need the TPU compiler.", warning=True)
-            notify(_INSTALL)
+            notify(f"To install it, on Linux: {install_command('tpu-compiler')}")
 
     def _rehearse(self, request: CheckRequest) -> None:
         module, name = "tpuexp.preflight.rehearsal.checking", "The rehearsal's process"

@@ -19,6 +19,7 @@ from optuna.storages import RDBStorage
 
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line, split_password
+from tpuexp.core.extras import install_command
 
 _BUSY_SECONDS = 120
 
@@ -100,7 +101,7 @@ class PostgresStorage(Storage):
         except ImportError as error:
             raise UserError(
                 "search.storage needs a PostgreSQL driver.",
-                "In tpuexp's folder: pip install '.[postgres]'",
+                f"To install it: {install_command('postgres')}",
             ) from error
         except (ValueError, sqlalchemy.exc.ArgumentError):
             raise UserError(

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from tpuexp import UnusableValue, UserError
+from tpuexp import UnusableValue, UserError, install_command
 from tpuexp.typing import Array
 
 from .deep_decoding import (
@@ -121,7 +121,8 @@ def _open(content: bytes) -> ImageFile.ImageFile:
         image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
         if content[4:12] in _HEIF_BRANDS and "HEIF" not in Image.OPEN:
-            raise UnusableValue("HEIC photos need the heif extra: pip install '.[heif]'") from None
+            command = install_command("heif")
+            raise UnusableValue(f"HEIC photos need the heif extra: {command}") from None
         raise UnusableValue("it is not an image") from None
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError

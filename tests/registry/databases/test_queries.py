@@ -7,6 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tpuexp import install_command
 from tpuexp.config.composition import compose
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.config.hydra_app import create_hydra
@@ -99,4 +100,4 @@ def test_a_missing_extra_is_named(monkeypatch, url, extra, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"tpuexp.registry.databases.{extra}", raising=False)
     ended = tpuexp("prepare", *table(url, "y"), "problem.query=SELECT 1")
-    ended.refused(f"pip install '.[{extra}]'")
+    ended.refused(install_command(extra))

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tpuexp.catalog.feature import Features
 from tpuexp.core.errors import UserError
+from tpuexp.core.extras import install_command
 from tpuexp.deploy.exports.metadata import ExportMetadata
 from tpuexp.deploy.runtimes import Arrays, RunRuntime, Runtime
 from tpuexp.typing import Tensor
@@ -74,5 +75,5 @@ def import_extra(module: str) -> ModuleType:
     except ImportError as error:
         raise UserError(
             f"LiteRT and ONNX need the export extra: cannot import {module.partition('.')[0]}.",
-            "In a clone of tpuexp: pip install '.[export]'",
+            f"To install it: {install_command('export')}",
         ) from error

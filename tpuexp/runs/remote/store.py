@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
+from tpuexp.core.extras import install_command
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def opening_url(url: str) -> Iterator[None]:
     except Exception as error:  # each file system has errors of its own
         lines = [f"Cannot open {url}: {first_line(error)}"]
         if isinstance(error, ImportError) and url.startswith(("gs:", "gcs:")):
-            lines.append("In tpuexp's folder: pip install '.[gcs]'")
+            lines.append(f"It needs the gcs extra: {install_command('gcs')}")
         raise UserError(*lines) from error
 
 
