@@ -5,7 +5,6 @@ Whatever loads TensorFlow, Optuna or the report is imported late, so that mistak
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -193,8 +192,14 @@ def _in_this_process(experiment: Experiment) -> Iterator[_Train]:
 def _on_hosts(experiment: Experiment, group: HostGroup) -> Iterator[_Train]:
     from tpuexp.search.hosts.leader import leading, train_on_hosts
 
+    def train(prepared: Prepared, goal: _Goal, folder: RunFolder, notices: list[str]) -> RunResult:
+        try:
+            return train_on_hosts(leader, experiment, prepared, goal, folder, notices)
+        finally:
+            folder.record_start()  # a worker has started the folder, and knows no command
+
     with leading(group) as leader:
-        yield partial(train_on_hosts, leader, experiment)
+        yield train
 
 
 def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
@@ -221,6 +226,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
         if earlier and earlier.status == "complete" and has_lost_model(folder):
             earlier = None
         if earlier and earlier.status in ("complete", "diverged"):
+            folder.retag(experiment.tags)
             advice = how_to_train_on(folder) if can_go_on else []
             notify("\n".join([f"{out} has ended already, so nothing is trained.", *advice]))
             return earlier

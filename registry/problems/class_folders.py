@@ -53,6 +53,7 @@ _SPLIT_WORDS = {
 class Images(Problem):
     """Your photos: a folder for each class, or a zip or tar of such folders."""
 
+    sweepable_keys = ("image_size", "resize")
     reads_any_file = False
 
     path: Annotated[str, Location()]

@@ -43,6 +43,7 @@ _FOLDERS = {"train": ("train",), "validation": ("val", "validation"), "test": ("
 class Flowers(Problem):
     """Kaggle's Petals to the Metal, TensorFlow's flower_photos, or your own class folders."""
 
+    sweepable_keys = ("image_size", "resize")
     reads_any_file = False
 
     path: Annotated[str, Location()] | None = None

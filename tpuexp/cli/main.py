@@ -23,7 +23,8 @@ COMMANDS = {
     "evaluate": ("inference:evaluate", "RUN [DATA] [--json]", "score a trained run"),
     "predict": ("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
     "explain": ("inference:explain", "RUN [DATA] [--json]", "show which columns a run relies on"),
-    "report": ("reports:report", "RUN [RUN ...]", "write report.html, or compare runs"),
+    "runs": ("runs:runs", "[DIR] [--json]", "list, filter and rank runs and sweeps"),
+    "report": ("reports:report", "RUN [RUN ...] | DIR", "write report.html, or compare runs"),
     "watch": ("reports:watch", "RUN", "follow a running job"),
     "ensemble": ("ensemble:ensemble", "RUN... -o DIR", "join runs into one model"),
     "compress": ("deployment:compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"),
@@ -74,10 +75,12 @@ def _dispatch(arguments: list[str]) -> int:
 
     from tpuexp.core.context import current_context
     from tpuexp.core.errors import ConfigError, nearest
+    from tpuexp.core.invocation import Invocation
     from tpuexp.core.timing import Timer
     from tpuexp.training.runtime import set_environment
 
     current_context().timer = Timer()
+    current_context().invocation = Invocation(arguments)
     set_environment()
     from tpuexp.cli.arguments import Parser
 

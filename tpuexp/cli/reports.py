@@ -5,7 +5,7 @@ import os
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -17,29 +17,36 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import ConfigError, UserError, disk_full
 from tpuexp.report.dashboard import probe_cells, screen, status_lines
 from tpuexp.report.monitor import JobMonitor
-from tpuexp.report.page.render import advice_for, is_report, render_page
+from tpuexp.report.page.render import advice_for, is_report, render_folder, render_page
 from tpuexp.report.summaries import display_path, show_advice
 from tpuexp.report.terminal import open_terminal
-from tpuexp.runs.folder import readable_folder
+from tpuexp.runs.folder import Folder, readable_folder
 from tpuexp.runs.overwriting import check_destination, inputs_in
+from tpuexp.runs.summary import Summary, summaries_under
 
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 5.0
 
 
 def report(parser: Parser, arguments: list[str]) -> None:
-    """Write the report of a run or a sweep, or compare several."""
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run or sweep folders")
+    """Write the report of a run or a sweep, or compare several, or all that a folder holds."""
+    runs = "run or sweep folders, or folders that hold them"
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=runs)
     default = "default: RUN/report.html, or ./report.html for several runs or a URL"
     parser.add_argument("-o", "--output", metavar="FILE", help=default)
     options = parser.parse(arguments)
     folders = list(dict.fromkeys(map(readable_folder, options.runs)))
-    page = render_page(folders)
     home = folders[0] if len(folders) == 1 and "://" not in options.runs[0] else Path.cwd()
     file = Path(options.output).expanduser().absolute() if options.output else home / "report.html"
+    if held := _runs_held_in(folders):
+        page = render_folder(held, file)
+        # Reading a config in full is slow, and runs with the same paths have the same inputs.
+        guarded = list({_paths_of(run): run.path for run in held}.values())
+    else:
+        page, guarded = render_page(folders), folders
     if file.exists() and not is_report(file):
         raise UserError(f"{file} is not a report, and would be overwritten.", "Choose another -o.")
-    check_destination(file, [given for folder in folders for given in inputs_in(folder)])
+    check_destination(file, [given for folder in guarded for given in inputs_in(folder)])
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(file, page)
@@ -47,9 +54,26 @@ def report(parser: Parser, arguments: list[str]) -> None:
         cause = f"Cannot write {file}: {error.strerror}."
         raise disk_full(error) or UserError(cause, "Choose another file with -o FILE.") from error
     with open_terminal() as terminal:
-        if len(folders) == 1:
+        if len(folders) == 1 and not held:
             show_advice(terminal, advice_for(folders[0]))
         terminal.line(f"Wrote {display_path(file)}", "bold")
+
+
+def _runs_held_in(folders: Sequence[Path]) -> list[Summary]:
+    """Return the runs in and among the folders, or none if each is itself a run or a sweep."""
+    parents = [path for path in folders if path.is_dir() and not Folder(path).is_started]
+    if not parents:
+        return []
+    with open_terminal(sys.stderr):
+        found = {path: list(summaries_under(path)) for path in folders}
+    if empty := [path for path in folders if not found[path]]:
+        raise UserError(f"{empty[0]} is not a run or sweep folder, and holds none.")
+    return list({run.path: run for runs in found.values() for run in runs}.values())
+
+
+def _paths_of(run: Summary) -> frozenset[str]:
+    texts = (value for value in run.config.values() if isinstance(value, str))
+    return frozenset(filter(os.path.isabs, texts))
 
 
 def watch(parser: Parser, arguments: list[str]) -> None:

@@ -17,7 +17,7 @@ from tpuexp.config.keys import (
     literals_of,
     marker_of,
 )
-from tpuexp.core.errors import ConfigError, nearest, some
+from tpuexp.core.errors import ConfigError, as_many_as_fit, nearest
 from tpuexp.typing import JsonObject
 
 Schema = TypeVar("Schema")
@@ -114,16 +114,26 @@ def _coercions(value: object) -> Iterator[object]:
 
 
 def unknown_key(key: str, known: list[str]) -> ConfigError:
-    """Return the error for an unknown key, with the `known` key whose last part is nearest."""
+    """Return the error for an unknown key: the `known` key that is nearest, and those beside it."""
     section, _, name = key.rpartition(".")
-    by_name = {option.rpartition(".")[2]: option for option in sorted(known, key=len, reverse=True)}
+    # Of keys that end alike, the one in the same section wins, and otherwise the shortest.
+    by_distance = sorted(known, key=lambda k: (k.rpartition(".")[0] == section, -len(k)))
+    by_name = {option.rpartition(".")[2]: option for option in by_distance}
     match = nearest(name, by_name)
-    if match:
-        return ConfigError(f"Unknown key {key}. Did you mean {by_name[match]}?", key=key)
-    siblings = sorted({name for name, k in by_name.items() if k.rpartition(".")[0] == section})
+    guess = f" Did you mean {by_name[match]}?" if match else ""
+    return ConfigError(f"Unknown key {key}.{guess}", _keys_of(section, known), key=key)
+
+
+def _keys_of(section: str, known: list[str]) -> str:
+    """List the keys of a section, or of the nearest one around it that exists."""
+    prefix = f"{section}." if section else ""
+    names = {key.removeprefix(prefix).partition(".")[0] for key in known if key.startswith(prefix)}
+    if not known:
+        return f"This {section} has no keys."
+    if not names:
+        return _keys_of(section.rpartition(".")[0], known)
     where = f"The keys of {section} are" if section else "The top-level keys are"
-    listing = f"{where} {some(siblings, 24)}." if siblings else f"This {section} has no keys."
-    return ConfigError(f"Unknown key {key}.", listing, key=key)
+    return f"{where} {as_many_as_fit(sorted(names))}."
 
 
 def describe(hint: object) -> str:

@@ -13,6 +13,7 @@ from tpuexp.core.timing import Phase, Timer
 
 if TYPE_CHECKING:
     from tpuexp.core.events import Listener
+    from tpuexp.core.invocation import Invocation
 
 
 @dataclass
@@ -23,6 +24,8 @@ class RunContext:
     """The number of a signal, such as Ctrl-C, that waits for the run to save its work."""
     is_primary: bool = True
     """Whether this process writes the results. Of several hosts, only the first does."""
+    invocation: Invocation | None = None
+    """The user's command. A sweep's workers have none, so only the sweep's folder records it."""
 
 
 # A command is one run, so it uses the default. Threads that a plugin starts reach that one too.

@@ -2,10 +2,13 @@
 
 import difflib
 import errno
+import os
 import re
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import TypeGuard
 
+_LISTED_CHARACTERS = 560  # seven lines of a terminal
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -38,7 +41,7 @@ class ConfigError(UserError):
         options = sorted(known)
         match = nearest(name, options)
         guess = f" Did you mean {match}?" if match else ""
-        listing = f"Known: {some(options, 24) or 'none'}."
+        listing = f"Known: {as_many_as_fit(options) or 'none'}."
         return cls(f"Unknown {what} '{name}'.{guess}", listing, key=key)
 
 
@@ -52,6 +55,15 @@ def some(names: Sequence[str], limit: int = 5) -> str:
     """List the first few names, and say how many more there are."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def as_many_as_fit(names: Sequence[str]) -> str:
+    """List the names. If they would fill a screen, list the first, and say how to see the rest."""
+    lengths = accumulate(len(name) + len(", ") for name in names)
+    count = max(sum(length <= _LISTED_CHARACTERS for length in lengths), 1)
+    if count >= len(names) or os.environ.get("HYDRA_FULL_ERROR") == "1":
+        return ", ".join(names)
+    return f"{some(names, count)}, which HYDRA_FULL_ERROR=1 lists"
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:

@@ -1,11 +1,11 @@
 """Turns an experiment's data into TFRecord shards in the cache, or finds them there."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tpuexp.catalog.feature import Features
+from tpuexp.catalog.feature import Feature, Features
 from tpuexp.catalog.problem import Problem, Source
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.context import timed
@@ -33,7 +33,7 @@ _FOLDS_IN_TIME = (
     "mean may predict poorly. Train the model that you will use without problem.folds."
 )
 _SKIPPED_SHOWN = 5
-_FEATURES_SHOWN = 40
+_FEATURES_SHOWN = 16
 _LONGEST_NAME = 32
 
 
@@ -188,19 +188,28 @@ def cached_shards(problem: Problem, source: Source, remote: RemoteWriter | None 
 
 
 def _feature_lines(features: Features) -> list[str]:
-    inputs = [("in", *pair) for pair in features.inputs.items()]
-    outputs = [("out", *pair) for pair in features.outputs.items()]
-    shown = [*inputs[:_FEATURES_SHOWN], *outputs]
-    name_width = min(max(len(name) for _, name, _ in shown), _LONGEST_NAME)
-    type_width = max(len(feature.name) for *_, feature in shown)
-    lines = [
-        f"  {role:<3}  {name:<{name_width}}  {f.name:<{type_width}}  {f.describe()}".rstrip()
-        for role, name, f in shown
+    rows = [*_feature_rows("in", features.inputs), *_feature_rows("out", features.outputs)]
+    name_width = min(max(len(name) for _, name, _, _ in rows), _LONGEST_NAME)
+    type_width = max(len(kind) for _, _, kind, _ in rows)
+    return [
+        f"  {role:<3}  {name:<{name_width}}  {kind:<{type_width}}  {description}".rstrip()
+        for role, name, kind, description in rows
     ]
-    if rest := Counter(feature.name for *_, feature in inputs[_FEATURES_SHOWN:]):
-        counts = ", ".join(f"{count:,} {name}" for name, count in rest.items())
-        lines.insert(_FEATURES_SHOWN, f"  in   and {counts} more; `tpuexp init` lists all")
-    return lines
+
+
+def _feature_rows(role: str, features: Mapping[str, Feature]) -> list[tuple[str, str, str, str]]:
+    """Return a row for each feature. Of many features, those of one type share a row."""
+    if len(features) <= _FEATURES_SHOWN:
+        return [(role, name, own.name, own.describe()) for name, own in features.items()]
+    by_type = defaultdict(list)
+    for name, feature in features.items():
+        by_type[feature.name].append(name)
+    return [
+        (role, names[0], kind, features[names[0]].describe())
+        if len(names) == 1
+        else (role, f"{len(names):,} columns", kind, some([n[:_LONGEST_NAME] for n in names], 4))
+        for kind, names in by_type.items()
+    ]
 
 
 def _report_unseen(prepared: Prepared) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NotRequired, TypedDict
 
 from tpuexp.catalog.feature import Features, Settings, features_from_config
-from tpuexp.catalog.problem import SPLITS
+from tpuexp.catalog.problem import SPLITS, Problem, Source
 from tpuexp.data.cache import CacheEntry, digest_of
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.typing import JsonObject
@@ -18,6 +18,8 @@ WEIGHT_KEY = "weight"  # the bytes of a float64, so that no scale of weights los
 POSITIONS_FILE = "positions"
 """With folds, the file with each validation example's position in the data, as 64-bit integers."""
 SHUFFLE_VALUES = 256_000_000
+_NOT_OF_HELD_OUT = ("metric", "features", "train_on_validation", "drop_duplicates")
+_NOT_OF_TARGETS = ("loss_config", "metric_configs", "weight")
 MAX_SHUFFLE_BUFFER = 50_000
 
 Share = tuple[int, int]
@@ -130,6 +132,8 @@ class Prepared:
     """With `problem.folds`, each fold's own data. The splits above then cover all examples."""
     fold: int | None = None
     """If it is one fold's data, the position of that fold."""
+    held_out: str | None = None
+    """Its `held_out_key`. Shards that version 0.1 wrote have none."""
 
     @property
     def how_to_validate_more(self) -> str:
@@ -167,6 +171,18 @@ class Prepared:
 
 def data_digest(features: Features, split_digests: Mapping[str, str]) -> str:
     return digest_of(features.to_config(with_network=False), split_digests)
+
+
+def held_out_key(problem: Problem, source: Source) -> str:
+    """Return what problems share if they score the same examples, whichever inputs they use."""
+    unrelated = (*_NOT_OF_HELD_OUT, *(problem.sweepable_keys or ()))
+    settings = {key: value for key, value in problem.to_config().items() if key not in unrelated}
+    outputs = source.features.to_config(with_network=False)["outputs"]
+    targets = {
+        name: {key: value for key, value in output.items() if key not in _NOT_OF_TARGETS}
+        for name, output in outputs.items()
+    }
+    return digest_of(source.fingerprint, settings, targets)
 
 
 def _rounded(features: Features) -> object:
@@ -223,4 +239,5 @@ def _prepared(entry: CacheEntry, content: JsonObject) -> Prepared:
         skipped_examples=[(example, reason) for example, reason in content["skipped_examples"]],
         duplicates=content.get("duplicates", {}),
         samples=content.get("samples", {}),
+        held_out=content.get("held_out"),
     )

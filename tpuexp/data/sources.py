@@ -46,7 +46,7 @@ def resolve_auto(composition: Composition, *, trains_here: bool = False) -> Comp
     opened, since a dry run or a submission needs no access to it.
     """
     if "://" not in (composition.out or "") or (trains_here and not composition.launcher):
-        composition = _with_stored_data_rules(composition)
+        composition = _with_stored_values(composition)
     with composition.annotating_errors():
         features = declared_features(_problem_of(composition))
         name = composition.config.get("model", {}).get("name")
@@ -81,10 +81,12 @@ def _problem_of(composition: Composition) -> Problem:
     return problem_to_open(problem, check_value(OUT, given, KEY))
 
 
-def _with_stored_data_rules(composition: Composition) -> Composition:
-    """Take `problem.data_rules` from the folder in `out`, so that its command still resumes it."""
-    key = "problem.data_rules"
-    if not composition.out or key in composition.overrides.fixed:
+def _with_stored_values(composition: Composition) -> Composition:
+    """Take what the command leaves out from the folder in `out`.
+
+    That is `problem.data_rules`, so that its first command still resumes it, and its tags.
+    """
+    if not composition.out:
         return composition
     try:
         out = path_or_url(composition.out)
@@ -92,7 +94,13 @@ def _with_stored_data_rules(composition: Composition) -> Composition:
         configs = [folder.read_config() for folder in folders if folder.has_config]
     except OSError:  # opening `out` for writing will say what is wrong with it
         return composition
-    stored = [config["problem"]["data_rules"] for config in configs if "problem" in config]
-    if stored and stored[0] != composition.config["problem"].get("data_rules"):
-        return composition.with_value(key, stored[0])
+    stored = next((config for config in configs if "problem" in config), None)
+    if stored is None:
+        return composition
+    given, config = composition.overrides.fixed, composition.config
+    rules = stored["problem"]["data_rules"]
+    if "problem.data_rules" not in given and rules != config["problem"].get("data_rules"):
+        composition = composition.with_value("problem.data_rules", rules)
+    if "tags" not in given and stored.get("tags") and not config.get("tags"):
+        composition = composition.with_value("tags", stored["tags"])
     return composition

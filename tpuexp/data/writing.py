@@ -24,7 +24,7 @@ from tpuexp.data.fold_shards import FoldShards, pooled, without_fold_keys, write
 from tpuexp.data.mismatches import InputSampler
 from tpuexp.data.prepare import DataContext, RemoteWriter, shards_key
 from tpuexp.data.shard_files import Written, describe_split, fit_feature, write_shard
-from tpuexp.data.shards import data_digest, shards_entry
+from tpuexp.data.shards import data_digest, held_out_key, shards_entry
 from tpuexp.data.storing import stored_chunks, stored_table
 from tpuexp.typing import JsonObject
 
@@ -166,6 +166,7 @@ def write_shards(
         "features": fitted.to_config(),
         "splits": splits,
         "digest": data_digest(fitted, digests),
+        "held_out": held_out_key(problem, source),
         "duplicates": count_duplicates(entry, written.shards),
         "samples": sampler.measure(fitted),
         "skipped": written.skipped,

@@ -62,6 +62,10 @@ class Terminal:
         elif isinstance(event, TrialEnded):
             self._trial(event)
 
+    @property
+    def width(self) -> int:
+        return self._console.width
+
     def line(self, text: str = "", style: str = "") -> None:
         """Print without wrapping, so that a path or a command can be copied."""
         self._console.print(Text(printable(text), style), soft_wrap=True)

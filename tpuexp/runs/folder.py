@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from tpuexp.config.yaml_files import read_yaml, to_dict, to_yaml
 from tpuexp.core import atomic
+from tpuexp.core.context import current_context
 from tpuexp.core.errors import ConfigError, UserError, disk_full, some
 from tpuexp.runs.remote.staging import download_folder, staged_folder
 from tpuexp.runs.result import FORMAT
@@ -21,6 +22,7 @@ from tpuexp.typing import JsonObject
 
 RESTORE = "Restore it from a copy, or make it again in another folder."
 _DIFFERENCES_SHOWN = 6
+_RESUMES_KEPT = 20
 _PACKAGES = ("tpuexp", "tensorflow", "keras", "optuna", "hydra-core", "numpy", "pillow")
 OUR_NAMES = (
     *("config.yaml", "result.json", "metrics.jsonl", "model.keras", "train.log", "tensorboard"),
@@ -51,9 +53,28 @@ class Folder:
         """Write the config, and a manifest with these facts."""
         self.path.mkdir(parents=True, exist_ok=True)
         manifest = {"format": FORMAT, "kind": self.kind, "versions": _versions(), **facts}
+        if starts := self._starts():
+            manifest["starts"] = starts
         # The manifest marks the folder as ours, so it comes first.
         atomic.write_json(self.path / "manifest.json", manifest)
         atomic.write_text(self.path / "config.yaml", to_yaml(config))
+
+    def record_start(self, **facts: object) -> None:
+        """Record the current command with these facts about it, if the folder has been started."""
+        if self.is_started and (starts := self._starts(**facts)):
+            atomic.write_json(self.path / "manifest.json", self.manifest | {"starts": starts})
+
+    def _starts(self, **facts: object) -> list[JsonObject]:
+        """Return the command that began it and the latest that resumed it, with the current one."""
+        starts: list[JsonObject] = self.manifest.get("starts", []) if self.is_started else []
+        if invocation := current_context().invocation:
+            own = next(
+                (start for start in starts if invocation.record.items() <= start.items()), {}
+            )
+            if not own:
+                starts.append(own)
+            own.update(invocation.record, **facts)
+        return starts[:1] + starts[1:][-_RESUMES_KEPT:]
 
     def read_config(self) -> JsonObject:
         file = self.path / "config.yaml"
@@ -64,6 +85,12 @@ class Folder:
         if "problem" in config:
             config["problem"].setdefault("data_rules", 1)  # it was written before the key existed
         return config
+
+    def retag(self, tags: list[str]) -> None:
+        """Replace the tags of a job that has ended."""
+        config = to_dict(read_yaml(self.path / "config.yaml"), resolve=True)
+        if config.get("tags", []) != tags:
+            atomic.write_text(self.path / "config.yaml", to_yaml(config | {"tags": tags}))
 
     @property
     def has_config(self) -> bool:

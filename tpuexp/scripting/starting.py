@@ -13,9 +13,10 @@ from tpuexp.config.experiment import ENTRY_KINDS, Experiment
 from tpuexp.config.hydra_app import create_hydra
 from tpuexp.config.overrides import Overrides, format_value
 from tpuexp.core import interrupts
-from tpuexp.core.context import new_context
+from tpuexp.core.context import current_context, new_context
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import listening
+from tpuexp.core.invocation import Invocation
 from tpuexp.data.sources import declared_features, resolve_auto
 from tpuexp.report.terminal import Terminal
 from tpuexp.runs.folder import kind_of, output_folder, readable_folder
@@ -54,7 +55,7 @@ def _run(arguments: list[str], *, wait: bool) -> Run:
         composition = resolve_auto(compose_run(loader, Overrides.parse(arguments)))
         _check_is_importable(composition.experiment)
         return Run(*_in_background(arguments, composition.out, composition.experiment, ""))
-    with _in_foreground():
+    with _in_foreground(arguments):
         ended = api.run(Overrides.parse(arguments))
     if ended is None:
         raise UserError(_NOT_THE_CHIEF)
@@ -77,7 +78,7 @@ def _sweep(arguments: list[str], *, wait: bool) -> Sweep:
     if not wait:
         out, first = plans[0].composition.out, plans[0].experiment
         return Sweep(*_in_background([*arguments, "-m"], out, first, "_sweep"))
-    with _in_foreground():
+    with _in_foreground([*arguments, "-m"]):
         result = api.sweep(Overrides.parse(arguments))
     if result is None:
         raise UserError(_NOT_THE_CHIEF)
@@ -132,9 +133,10 @@ def _to_text(value: object) -> str:
 
 
 @contextmanager
-def _in_foreground() -> Iterator[None]:
+def _in_foreground(arguments: list[str]) -> Iterator[None]:
     set_environment()
     with new_context(), closing(Terminal()) as terminal, listening(terminal), interrupts.raising():
+        current_context().invocation = Invocation(arguments)
         yield
 
 

@@ -78,6 +78,7 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
         except KeyboardInterrupt as interruption:
             result.interruption = interruption
         if result.studies:
+            result.folder.record_start(ended=True)  # which a sweep that is killed never says
             emit(FolderClosing(out))
         return result
 

@@ -140,6 +140,7 @@ class _Recorder(Callback):
                 prepared.features,
                 prepared.key,
                 prepared.digest,
+                held_out=prepared.held_out,
                 duplicates=prepared.duplicates,
                 skipped=prepared.skipped,
                 mismatches=training_shares(prepared.samples),

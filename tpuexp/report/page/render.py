@@ -3,8 +3,10 @@
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
@@ -13,17 +15,21 @@ from tpuexp.config.keys import flatten
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
-from tpuexp.report import formatting, views
+from tpuexp.report import formatting, run_fields, views
 from tpuexp.report.advice import Advice, advice_for_run, advice_for_study
 from tpuexp.report.page import figures, model_figures, sweep_figures
+from tpuexp.report.run_list import RunList
 from tpuexp.report.views import RunView, load_ensemble, load_studies
+from tpuexp.runs.comparing import differing_keys
 from tpuexp.runs.folder import Folder, kind_of
 from tpuexp.runs.remote.staging import with_urls
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.runs.summary import Summary
 from tpuexp.runs.sweep_folder import SweepFolder, best_run
 from tpuexp.typing import JsonObject
 
 _GENERATOR_TAG = b'<meta name="generator" content="tpuexp">'
+_CURVES, _RANKINGS_WITH_CURVES, _KEYS_SHOWN = 8, 10, 30
 
 
 def write_reports(path: Path) -> None:
@@ -60,6 +66,26 @@ def render_page(paths: Sequence[Path]) -> str:
         return _render("run.html", path, run=RunView(path))
     result, ensemble = SweepFolder(path).read("result.json"), load_ensemble(SweepFolder(path))
     return _render("sweep.html", path, result=result, studies=load_studies(path), ensemble=ensemble)
+
+
+def render_folder(runs: Sequence[Summary], file: Path) -> str:
+    """Return the page of all the runs in a folder, which links from `file` to their reports."""
+    listed = RunList(runs)
+    root = Path(os.path.commonpath([run.path.parent for run in runs]))
+    names = {run.path: str(run.path.relative_to(root)) for run in runs}
+    links = {
+        path: quote(os.fsencode(os.path.relpath(Folder(path).report_file, file.parent)))
+        for path in names
+        if Folder(path).report_file.is_file()
+    }
+    curves: dict[str, dict[str, RunView]] = {}
+    for ranking in listed.rankings[:_RANKINGS_WITH_CURVES]:
+        for run in ranking.runs[:_CURVES]:
+            assert run.scored_run
+            with suppress(UserError):  # a damaged history costs only its curve
+                curves.setdefault(ranking.name, {})[names[run.path]] = RunView(run.scored_run)
+    context = {"listed": listed, "names": names, "links": links, "curves": curves}
+    return _render("folder.html", root, keys_shown=_KEYS_SHOWN, **context)
 
 
 def render_summary(path: Path, status: str) -> str:
@@ -152,6 +178,7 @@ def _templates() -> jinja2.Environment:
     }
     templates.globals.update(figures=figures, model_figures=model_figures, views=views)
     templates.globals.update(sweep_figures=sweep_figures)
+    templates.globals.update(fields=run_fields, differing_keys=differing_keys)
     templates.globals.update(advice_for_run=advice_for_run, advice_for_study=advice_for_study)
     templates.globals["plotly_js"] = Markup(get_plotlyjs())
     return templates

@@ -1,0 +1,162 @@
+"""Reads what a list of runs shows about each. It is quick, and a damaged folder is no error."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, get_args
+
+import yaml
+
+from tpuexp.config.interpolation import unescape_interpolation
+from tpuexp.config.keys import flatten
+from tpuexp.core.errors import UserError, first_line
+from tpuexp.core.invocation import current_user
+from tpuexp.core.redaction import HIDDEN, is_secret_key, without_secrets
+from tpuexp.runs.channel import is_running
+from tpuexp.runs.finding import find_folders
+from tpuexp.runs.folder import Folder
+from tpuexp.runs.result import UNFINISHED, Status
+from tpuexp.runs.sweep_folder import SweepFolder
+from tpuexp.typing import JsonObject
+
+State = Literal[Status, "running", "killed", "unfinished", "damaged"]
+STATES: tuple[State, ...] = get_args(State)
+
+# What a file that was edited or cut short can raise, when its values are not of the usual shape.
+_DAMAGE = (UserError, OSError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A run, or a sweep with the score and the config of its best run."""
+
+    path: Path
+    date: datetime
+    state: State
+    kind: str = ""
+    reason: str = ""
+    """Why it is not complete."""
+    metric: str = ""
+    score: float | None = None
+    tags: list[str] = field(default_factory=list)
+    config: JsonObject = field(default_factory=dict)
+    """By dotted key, and without secrets."""
+    start: JsonObject = field(default_factory=dict)
+    """The command that began it, with its commit. Version 0.1 recorded none."""
+    trials: dict[str, int] | None = None
+    scored_run: Path | None = None
+    """The run folder that the score comes from."""
+    shards: JsonObject = field(default_factory=dict)
+    """What that run's manifest says about its data."""
+    chosen_on_validation: bool = False
+
+    @property
+    def model(self) -> str:
+        return str(self.config.get("model.name", ""))
+
+    @property
+    def data(self) -> str:
+        """The path, URL or name of its data."""
+        keys = ("problem.path", "problem.dataset", "problem.name")
+        return str(next(filter(None, map(self.config.get, keys)), ""))
+
+    @property
+    def trained_on_validation(self) -> bool:
+        return bool(self.config.get("problem.train_on_validation"))
+
+
+def summaries_under(root: Path) -> Iterator[Summary]:
+    for path in find_folders(root):
+        try:
+            yield from _summaries(path, job=path)
+        except _DAMAGE as error:
+            is_worded = isinstance(error, UserError)
+            reason = first_line(error) if is_worded else "Its files are not as tpuexp wrote them."
+            yield Summary(path, _modified(path), "damaged", reason=reason)
+
+
+def _summaries(path: Path, job: Path) -> list[Summary]:
+    """A sweep over several problems has no one score, so each of its studies stands for itself."""
+    folder = Folder(path)
+    if not folder.is_started:
+        return [Summary(path, _modified(path), "running")]
+    manifest, result = folder.manifest, folder.read("result.json")
+    studies = [SweepFolder(path).study(name).path for name in manifest.get("studies", ())]
+    if studies and result and "metric" not in result:
+        return [summary for study in studies for summary in _summaries(study, job)]
+    starts = (manifest if path == job else Folder(job).manifest).get("starts", [])
+    config = _read_config(studies[0] if studies else path)
+    summary = Summary(
+        path,
+        datetime.fromisoformat(starts[0]["date"]).astimezone(UTC) if starts else _modified(path),
+        _state(job, manifest["kind"], result, starts),
+        kind=manifest["kind"],
+        reason="" if result.get("reason") == UNFINISHED else str(result.get("reason", "")),
+        metric=str(result.get("metric", "")),
+        score=None if result.get("value") is None else float(result["value"]),
+        tags=[str(tag) for tag in config.pop("tags", None) or ()],
+        start=dict(starts[0]) if starts else {},
+        trials=dict(result["trials"]) if "trials" in result else None,
+        chosen_on_validation=bool(result.get("chosen_on_validation")),
+    )
+    if summary.kind == "run":
+        # The members would add a column for each key of each model.
+        config = {key: value for key, value in config.items() if key != "model.members"}
+        return [replace(summary, config=config, scored_run=path, shards=dict(manifest["data"]))]
+    best = SweepFolder(path).best
+    if not best.is_started:
+        own = {key: value for key, value in config.items() if not key.startswith("search.")}
+        return [replace(summary, config=own)]
+    config = {key: value for key, value in _read_config(best.path).items() if key != "tags"}
+    shards = dict(best.manifest["data"])
+    return [replace(summary, config=config, scored_run=best.path, shards=shards)]
+
+
+def _state(job: Path, kind: str, result: JsonObject, starts: list[JsonObject]) -> State:
+    """`result.json` says `interrupted` until a job ends, also if it never gets to say more."""
+    status: State = result.get("status", "interrupted")
+    if status not in STATES:
+        raise ValueError(status)
+    if status != "interrupted":
+        return status
+    if is_running(job):
+        return "running"
+    if kind == "run" and result.get("reason", UNFINISHED) != UNFINISHED:
+        return "interrupted"
+    if kind == "sweep" and (not starts or starts[-1].get("ended")):
+        return "interrupted"
+    # Only the user's own jobs on this machine can be asked whether they run.
+    return "unfinished" if starts and starts[-1]["user"] != current_user() else "killed"
+
+
+def _read_config(folder: Path) -> JsonObject:
+    """Read it by dotted key. `Folder.read_config` would take over ten times as long."""
+    file = folder / "config.yaml"
+    try:
+        text = file.read_text(encoding="utf-8")
+        config = flatten(yaml.load(text, Loader=yaml.CSafeLoader))
+    except (yaml.YAMLError, *_DAMAGE) as error:
+        raise UserError(f"{file} is damaged or missing.") from error
+    if "seed" not in config:
+        raise UserError(f"{file} is damaged: it has no seed.")
+    if "${" in text:
+        config = unescape_interpolation(config)
+    config.setdefault("problem.data_rules", 1)
+    return {key: _without_secrets(key, value) for key, value in config.items()}
+
+
+def _without_secrets(key: str, value: object) -> object:
+    if isinstance(value, list):
+        return [_without_secrets(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _without_secrets(str(name), item) for name, item in value.items()}
+    if isinstance(value, str):
+        return HIDDEN if is_secret_key(key) else without_secrets(value)
+    return value
+
+
+def _modified(path: Path) -> datetime:
+    """Return when its config was written, for a folder that records no start."""
+    file = path / "config.yaml"
+    return datetime.fromtimestamp((file if file.exists() else path).stat().st_mtime, UTC)
