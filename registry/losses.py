@@ -108,6 +108,7 @@ class Huber(_RegressionLoss):
     """Squared up to an error of `delta` standard deviations, and absolute beyond that."""
 
     delta: Annotated[float, Gt(0)] = 1.0
+    """The error, in standard deviations, beyond which the loss is absolute."""
 
     def penalty(self, errors: Tensor) -> Tensor:
         errors = ops.abs(errors)
@@ -120,6 +121,7 @@ class Quantile(_RegressionLoss):
     """The pinball loss, whose predictions have a share `level` of the true values below them."""
 
     level: Annotated[float, Interval(gt=0, lt=1)] = 0.5
+    """The share of the true values that should lie below the predictions."""
 
     def penalty(self, errors: Tensor) -> Tensor:
         return ops.maximum((1 - self.level) * errors, -self.level * errors)

@@ -40,7 +40,9 @@ class RmsProp(Optimizer):
     """RMSprop with momentum."""
 
     rho: DecayRate = 0.9
+    """The decay of the moving average of the squared gradients."""
     epsilon: Epsilon = 1e-7
+    """A small number that keeps the denominator from zero."""
 
     def init(self, weights: Sequence[Array]) -> list[Array]:
         return _zeros_like([*weights, *weights])
@@ -64,7 +66,9 @@ class Adam(Optimizer):
     """Adam, with hparams.momentum as beta 1. Weight decay is added to the gradients."""
 
     beta_2: DecayRate = 0.999
+    """The decay of the moving average of the squared gradients."""
     epsilon: Epsilon = 1e-7
+    """A small number that keeps the denominator from zero."""
 
     def init(self, weights: Sequence[Array]) -> list[Array]:
         return _zeros_like([*weights, *weights])

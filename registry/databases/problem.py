@@ -80,7 +80,9 @@ class QueryProblem(Problem):
     """The key of the SQL that goes with each path."""
 
     path: Annotated[str, Location()]
+    """A file, folder, archive, glob or URL, or the URL of a database."""
     query: Sql | None = None
+    """The SQL that gives the rows, if `path` is a database."""
     snapshot: Annotated[str, Names()] | None = None
     """Any name. Under a new one, the queries run again."""
 

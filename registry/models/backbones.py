@@ -50,7 +50,9 @@ class Backbone(Model):
     min_side: ClassVar[int] = 32
 
     weights: Annotated[str, Location(keywords=("imagenet", "none"))] = "imagenet"
+    """`imagenet`, `none` for random weights, or a file."""
     scaling: Literal["auto"] | Scaling = "auto"
+    """How pixels are scaled. `auto` is what the network's own weights expect."""
 
     @abstractmethod
     def application(self) -> Application: ...
@@ -212,6 +214,7 @@ class EfficientNet(Backbone):
         "b0", "b1", "b2", "b3", "b4", "b5", "b6", "b7",
         "v2b0", "v2b1", "v2b2", "v2b3", "v2s", "v2m", "v2l",
     ] = "b0"  # fmt: skip
+    """The size and version of the network."""
 
     def application(self) -> Application:
         path = f"keras-applications/efficientnet{self.variant}_notop.h5"
@@ -235,6 +238,7 @@ class ResNet(Backbone):
     """ResNet-50, -101 and -152, and their V2."""
 
     variant: Literal[50, 101, 152, "50v2", "101v2", "152v2"] = 50
+    """The number of layers, with v2 for the second version."""
 
     def application(self) -> Application:
         variant = str(self.variant)
@@ -248,6 +252,7 @@ class MobileNet(Backbone):
     """MobileNet V1, V2 and V3: the fastest on a CPU or a phone."""
 
     variant: Literal["v1", "v2", "v3small", "v3large"] = "v2"
+    """The version of the network."""
 
     def application(self) -> Application:
         if self.variant == "v1":
@@ -266,6 +271,7 @@ class DenseNet(Backbone):
     """DenseNet-121, -169 and -201."""
 
     variant: Literal[121, 169, 201] = 121
+    """The number of layers."""
 
     def application(self) -> Application:
         path = f"{_FOLDER}/densenet/densenet{self.variant}_{_NO_TOP}"
@@ -287,6 +293,7 @@ class ConvNeXt(Backbone):
     """ConvNeXt, from tiny to xlarge."""
 
     variant: Literal["tiny", "small", "base", "large", "xlarge"] = "tiny"
+    """The size of the network."""
 
     def application(self) -> Application:
         name = "XLarge" if self.variant == "xlarge" else self.variant.title()

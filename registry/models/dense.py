@@ -37,8 +37,11 @@ class Mlp(Model):
     """Dense layers on the encoded inputs."""
 
     width: Annotated[int, Ge(1)] = 256
+    """The units in each hidden layer."""
     depth: Annotated[int, Ge(1)] = 2
+    """The number of hidden layers."""
     activation: Literal["relu", "gelu", "silu", "tanh"] = "relu"
+    """The function after each hidden layer."""
 
     def adapt(self, inputs: Mapping[str, InputFeature]) -> Mapping[str, InputFeature]:
         return with_ngrams(inputs)
@@ -62,6 +65,7 @@ class WideDeep(Mlp):
     """An mlp, and beside it the encoded inputs and crossed categories straight to the head."""
 
     crosses: Literal["auto"] | Annotated[list[list[str]], Names()] = "auto"
+    """Lists of category inputs to cross. `auto` takes the pairs with the fewest values."""
     buckets: Annotated[int, Interval(ge=2, le=100_000)] = 10_000
     """The largest number of ids that a cross is hashed into."""
 

@@ -20,7 +20,9 @@ class Forecaster(Model):
     needs = ("timeseries",)
 
     width: Annotated[int, Ge(1)] = 64
+    """The units in each dense layer."""
     depth: Annotated[int, Ge(1)] = 3
+    """The number of dense layers."""
 
     def default_hparams(self, features: Features) -> str:
         return "forecaster"

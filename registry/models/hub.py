@@ -38,6 +38,7 @@ class Hub(Model):
     needs: ClassVar[tuple[str, ...]] = ("image", "text", "tokens")
 
     preset: Annotated[str, Location()]
+    """The backbone's hf:// name, or its folder."""
 
     def default_hparams(self, features: Features) -> str:
         return "fine_tune_transformer" if has_tags(features) else "linear_probe"

@@ -31,7 +31,9 @@ class RealMlp(Model):
     """For tables: an MLP with periodic embeddings, learned input scales and learned activations."""
 
     width: Annotated[int, Ge(1)] = 256
+    """The units in each hidden layer."""
     depth: Annotated[int, Ge(1)] = 3
+    """The number of hidden layers."""
     activation: Literal["auto", "selu", "mish", "silu", "relu"] = "auto"
     """`auto` is selu if any output has classes, and else mish."""
     frequency: Annotated[float, Gt(0)] = 0.1

@@ -22,8 +22,11 @@ class TabM(Model):
     """For tables: an ensemble of MLPs that train side by side in one network."""
 
     members: Annotated[int, Ge(2)] = 8
+    """How many MLPs train side by side."""
     width: Annotated[int, Ge(1)] = 128
+    """The units in each hidden layer."""
     depth: Annotated[int, Ge(1)] = 2
+    """The number of hidden layers."""
     shared: bool = True
     """Whether the members share their kernels, and differ in scales and biases alone."""
 

@@ -26,8 +26,11 @@ class FtTransformer(Model):
     """A Transformer over a table's columns, with one token for each."""
 
     width: Size = 48
+    """The size of each column's token."""
     depth: Size = 2
+    """The number of Transformer blocks."""
     heads: Size = 4
+    """The number of attention heads."""
 
     def __post_init__(self) -> None:
         _check_heads(self.width, self.heads)
@@ -54,9 +57,13 @@ class Transformer(Model):
 
     # If they are null, these three come from the hparams set, such as transformer_base.
     width: Size | None = None
+    """The size of each token. By default it comes from `hparams.model_shape`."""
     depth: Size | None = None
+    """The number of blocks. By default it comes from `hparams.model_shape`."""
     heads: Size | None = None
-    beam_size: Annotated[int, Interval(ge=1, le=64)] = 4  # 1 is greedy decoding.
+    """The number of attention heads. By default it comes from `hparams.model_shape`."""
+    beam_size: Annotated[int, Interval(ge=1, le=64)] = 4
+    """How many candidates the beam search keeps. 1 is greedy decoding."""
 
     def __post_init__(self) -> None:
         if self.width and self.heads:

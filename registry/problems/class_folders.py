@@ -57,8 +57,11 @@ class Images(Problem):
     reads_any_file = False
 
     path: Annotated[str, Location()]
+    """A folder with a folder for each class, or an archive of such folders."""
     image_size: ImageSize = DEFAULT_SIZE
+    """The side of the square that photos are resized to, in pixels."""
     resize: Resize = "crop"
+    """How a photo is made square."""
 
     def declared(self) -> Features:
         image = Image(size=self.image_size, resize=self.resize)
@@ -84,6 +87,7 @@ class Recordings(Problem):
     reads_any_file = False
 
     path: Annotated[str, Location()]
+    """A folder with a folder for each class, or an archive of such folders."""
 
     def declared(self) -> Features:
         return Features({"audio": Audio()}, {"label": Category()})

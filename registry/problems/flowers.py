@@ -47,9 +47,13 @@ class Flowers(Problem):
     reads_any_file = False
 
     path: Annotated[str, Location()] | None = None
+    """Petals to the Metal, or class folders. Without it, the photos are downloaded."""
     url: Annotated[str, Location()] = _PHOTOS_URL
-    image_size: ImageSize | None = None  # that of the Petals folder, or else 224
+    """Where the photos are downloaded from."""
+    image_size: ImageSize | None = None
+    """The side of a photo in pixels. By default, that of the Petals folder, or else 224."""
     resize: Resize = "crop"
+    """How a photo is made square."""
 
     def declared(self) -> Features:
         return Features({"image": self._image()}, {"label": Category()})

@@ -29,17 +29,29 @@ class Forecast(ReadOptions, QueryProblem):
     reading_keys = (*READ_KEYS, "query")
 
     target: Columns
-    time: Columns | None = None  # by default the date column, else the rows' order
-    group: Columns = field(default_factory=list)  # what tells several series apart
-    inputs: Columns | None = None  # other columns whose past is seen; by default, all numbers
+    """The column to forecast, or a list of columns."""
+    time: Columns | None = None
+    """The column of times. By default the date column, or else the order of the rows."""
+    group: Columns = field(default_factory=list)
+    """The columns that tell several series apart."""
+    inputs: Columns | None = None
+    """Other columns whose past the model sees. By default, all numbers."""
     window: Steps | None = None
+    """How many past steps the model sees. By default it covers the seasons."""
     horizon: Steps = 1
-    known: Columns = field(default_factory=list)  # columns whose future is known, such as prices
-    static: Columns = field(default_factory=list)  # columns with one value for each series
-    seasons: list[Season] | None = None  # by default, by the step
+    """How many steps it predicts."""
+    known: Columns = field(default_factory=list)
+    """The columns whose future is known, such as prices."""
+    static: Columns = field(default_factory=list)
+    """The columns with one value for each series."""
+    seasons: list[Season] | None = None
+    """The lengths of the seasons, in steps. By default they follow from the step."""
     quantiles: list[Annotated[float, Interval(gt=0, lt=1)]] = field(default_factory=list)
-    backtests: Steps | None = None  # the test split: so many horizons at the end of the data
-    end: Annotated[str, Names()] | float | None = None  # rows from this time on are left out
+    """The levels of the quantiles to forecast."""
+    backtests: Steps | None = None
+    """Makes the last so many horizons the test split."""
+    end: Annotated[str, Names()] | float | None = None
+    """Leaves out the rows from this time on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

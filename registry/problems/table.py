@@ -33,17 +33,29 @@ class Table(ReadOptions, QueryProblem):
     infers_last = True
 
     target: Columns
+    """The column to predict, or a list of columns."""
     validation_path: Annotated[str, Location()] | None = None
+    """The validation split, if it has files of its own."""
     test_path: Annotated[str, Location()] | None = None
-    validation_query: Sql | None = None  # by default, on the database of `path`
+    """The test split, if it has files of its own. It does not need the target."""
+    validation_query: Sql | None = None
+    """The SQL of the validation split, by default on the database of `path`."""
     test_query: Sql | None = None
-    id: Columns | None = None  # by default, detected
-    inputs: Columns | None = None  # by default, all other columns
+    """The SQL of the test split, by default on the database of `path`."""
+    id: Columns | None = None
+    """The columns that are copied to the predictions. By default they are detected."""
+    inputs: Columns | None = None
+    """The columns that the model sees. By default, all the others."""
     ignore: Columns = field(default_factory=list)
+    """The columns that the model does not see."""
     split: Literal["auto", "random", "stratified", "time", "group", "column"] = "auto"
+    """How the held-out rows are chosen."""
     split_column: Annotated[str, Names()] | None = None
+    """The column of times, groups, strata or split names that `split` goes by."""
     sample_weight: Annotated[str, Names()] | None = None
-    media_root: Annotated[str, Location()] | None = None  # by default, the table's folder
+    """The column that weighs the rows in the loss and the metrics."""
+    media_root: Annotated[str, Location()] | None = None
+    """The folder that paths of photos and recordings start from. By default, the table's."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -40,13 +40,21 @@ class TensorFlowDatasets(Problem):
     sweepable_keys = ("inputs",)
 
     dataset: str
-    data_dir: Annotated[str, Location()] | None = None  # by default, where TFDS keeps its data
-    target: Keys = field(default_factory=list)  # by default, as the supervised keys say
+    """NAME, NAME/CONFIG or NAME:1.0.0."""
+    data_dir: Annotated[str, Location()] | None = None
+    """The folder of the built data. By default, where TFDS keeps it."""
+    target: Keys = field(default_factory=list)
+    """The features to predict. By default, as the supervised keys say."""
     inputs: Keys = field(default_factory=list)
+    """The features that the model sees. By default, as the supervised keys say."""
     id: Keys = field(default_factory=list)
+    """The features that are copied to the predictions."""
     train_split: SplitName = "train"
-    validation_split: SplitName | None = None  # by default, known by its name
+    """The name of the training split."""
+    validation_split: SplitName | None = None
+    """The name of the validation split. By default it is known by its name."""
     test_split: SplitName | None = None
+    """The name of the test split. By default it is known by its name."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,10 +26,15 @@ class TFRecord(Problem):
     sweepable_keys = ()
 
     path: Annotated[str, Location()]
+    """A file, folder, glob or URL."""
     target: Keys = field(default_factory=list)
+    """The record key to predict, or a list of keys."""
     validation_path: Annotated[str, Location()] | None = None
+    """The validation split, if it has files of its own."""
     test_path: Annotated[str, Location()] | None = None
+    """The test split, if it has files of its own. It does not need the target."""
     id: Keys = field(default_factory=list)
+    """The record keys that are copied to the predictions."""
 
     def declared(self) -> Features:
         targets = as_list(self.target)

@@ -15,16 +15,21 @@ class ReadOptions:
     separator: str = "auto"
     """One character, or the word tab, comma, semicolon, pipe or space."""
     encoding: str = "auto"
+    """Any text encoding that Python knows, such as cp1251."""
     quoting: Literal["auto", "standard", "none"] = "auto"
+    """With `none`, quote marks are plain text."""
     header_row: Annotated[int, Ge(0)] | None = None
     """The line of the header. With 0 there is none, and the columns are column_1, column_2..."""
     sheet: str | int | None = None
     """A workbook's sheet, by name or counted from 1."""
     ragged_rows: Literal["refuse", "pad", "skip"] = "refuse"
+    """What happens to a row with too few or too many cells."""
     totals_row: Literal["auto", "skip", "keep"] = "auto"
     """What happens to a last row that is labelled Total or the like. `auto` checks its sums."""
     decimal: Literal["auto", "point", "comma"] = "auto"
+    """The decimal mark of numbers."""
     date_order: Literal["auto", "day_first", "month_first"] = "auto"
+    """How a date such as 01/02/2020 is read."""
     blanks: Annotated[list[str], Names()] = field(default_factory=list)
     """More markers of a missing value, such as -999."""
     not_blanks: Annotated[list[str], Names()] = field(default_factory=list)

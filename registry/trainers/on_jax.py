@@ -36,9 +36,12 @@ class Jax(Trainer):
     """Every TPU chip or GPU of this machine or of several, or their CPUs, through JAX."""
 
     # Each host runs the same command. On a TPU slice these three are found by themselves.
-    coordinator: str | None = None  # HOST:PORT, where host 0 listens
+    coordinator: str | None = None
+    """The HOST:PORT at which host 0 listens."""
     hosts: Annotated[int, Ge(1)] | None = None
-    host: Annotated[int, Ge(0)] | None = None  # this machine's number
+    """The number of machines."""
+    host: Annotated[int, Ge(0)] | None = None
+    """This machine's number, counted from 0."""
 
     def to_config(self) -> JsonObject:
         """Where a job happened to run is not kept, so its config can be run anywhere."""

@@ -92,17 +92,23 @@ class Problem(Entry):
     """Whether its `infer` takes any path, so that `tpuexp init` must ask the others first."""
 
     metric: str | None = None
+    """The validation metric that picks the best epoch. By default, the output's first."""
     split_seed: Seed = 0
+    """Seeds the splits, which `seed` does not change."""
     validation_fraction: Fraction = 0.2
+    """The fraction held out for validation, if the data has no such split."""
     test_fraction: Fraction = 0.0
+    """The fraction held out for testing, if the data has no such split."""
     folds: Annotated[int, Interval(ge=2, le=20)] | None = None
     """Cross-validate over this many folds of the training and validation examples together."""
     train_on_validation: bool = False
+    """Whether to train on the validation split too, for a final fit with marked scores."""
     drop_duplicates: bool = False
     """Whether to drop the training examples whose inputs are also in another split."""
     data_rules: Annotated[int, Interval(ge=1, le=2)] = 2
     """The version of the rules that read, type and split data. A stored run keeps its own."""
     features: dict[str, JsonObject] = field(default_factory=dict)
+    """The type and the settings of each feature, by its name."""
 
     def __post_init__(self) -> None:
         given, self.features = self.features, {}

@@ -81,14 +81,22 @@ class Trainer(Entry):
     kind = "trainer"
 
     devices: Count | None = None
+    """The number of replicas. On a CPU they are logical devices."""
     precision: Literal["auto"] | Precision = "auto"
-    accumulate: Count = 1  # the number of micro-batches in a replica's share of a batch
+    """The type that it computes in. `auto` is bfloat16 on a TPU, and otherwise float32."""
+    accumulate: Count = 1
+    """The number of micro-batches in a replica's share of a batch."""
     xla: bool | Literal["auto"] = "auto"
+    """Whether the train step is compiled with XLA."""
     checkpoint_seconds: Annotated[float, Ge(0)] = 30.0
-    cache_gb: Annotated[float, Ge(0)] = 20.0  # the most that all cached frozen outputs may take
+    """The time between checkpoints, and so the most training that a kill can lose."""
+    cache_gb: Annotated[float, Ge(0)] = 20.0
+    """The most that all cached outputs of frozen layers may take."""
     profile: bool = False
+    """Whether to write a profiler trace of some steps."""
     # Each is a callback's name, or a mapping with `name` and that callback's settings.
     callbacks: list[str | JsonObject] = field(default_factory=list)
+    """The callbacks to run during training, each a name or a mapping with `name`."""
 
     @abstractmethod
     def connect(self) -> Hardware:

@@ -36,12 +36,19 @@ class Augmentation:
     """How training images are varied. Every default is off."""
 
     flip: Flips = "none"
-    crop: Fraction = 0.0  # the most of the area that a random crop leaves out
-    rotation: Annotated[float, Interval(ge=0, le=180)] = 0.0  # degrees, either way
-    color: Fraction = 0.0  # the most that brightness, contrast and saturation change
-    mixup: NonNegative = 0.0  # alpha of the beta distribution
+    """The directions in which an image may be flipped."""
+    crop: Fraction = 0.0
+    """The largest fraction of the area that a random crop may leave out."""
+    rotation: Annotated[float, Interval(ge=0, le=180)] = 0.0
+    """The largest rotation in degrees, in either direction."""
+    color: Fraction = 0.0
+    """The largest change in brightness, contrast and saturation."""
+    mixup: NonNegative = 0.0
+    """The alpha of mixup's beta distribution. 0 turns it off."""
     cutmix: NonNegative = 0.0
-    views: Count | Literal["auto", "fresh"] = "auto"  # fixed versions of each image
+    """The alpha of cutmix's beta distribution. 0 turns it off."""
+    views: Count | Literal["auto", "fresh"] = "auto"
+    """How many fixed versions of each image the epochs take in turn, so they can be cached."""
 
     @property
     def is_on(self) -> bool:
@@ -61,11 +68,16 @@ class Augmentation:
 class Pruning:
     """Setting weights to zero while they train. It is off by default."""
 
-    sparsity: Fraction = 0.0  # the share of zeros at the end
+    sparsity: Fraction = 0.0
+    """The fraction of the weights that are zero at the end."""
     pattern: Literal["magnitude", "two_of_four"] = "magnitude"
-    start: Fraction = 0.1  # of all steps
+    """Whether the smallest weights are pruned, or two of every four."""
+    start: Fraction = 0.1
+    """When pruning starts, as a fraction of all steps."""
     end: Annotated[float, Interval(gt=0, le=1)] = 0.6
-    power: Annotated[float, Gt(0)] = 3.0  # of the polynomial between them
+    """When the full sparsity is reached, as a fraction of all steps."""
+    power: Annotated[float, Gt(0)] = 3.0
+    """The power of the polynomial that the sparsity follows from start to end."""
 
     def __post_init__(self) -> None:
         if self.pattern == "two_of_four" and self.sparsity not in (0, 0.5):
@@ -84,45 +96,78 @@ class Pruning:
 @dataclass(frozen=True, kw_only=True)
 class HParams:
     optimizer: Annotated[str, EntryName("optimizer")] = "adamw"
-    optimizer_options: JsonObject | None = None  # the optimizer's own keys
+    """The rule that updates the weights."""
+    optimizer_options: JsonObject | None = None
+    """The optimizer's own keys, such as Adam's `beta_2`."""
     learning_rate: Annotated[float, Gt(0)] = 0.003
-    reference_batch_size: Count | None = None  # if set, the rate scales with batch_size
+    """The peak of the schedule."""
+    reference_batch_size: Count | None = None
+    """The batch size that the rate was tuned at. If set, the rate scales with `batch_size`."""
     batch_scaling: Literal["linear", "sqrt"] = "linear"
-    momentum: Fraction = 0.9  # of sgd and rmsprop; Adam's beta 1
+    """How the rate scales with the batch size, given `reference_batch_size`."""
+    momentum: Fraction = 0.9
+    """The momentum of SGD and RMSprop, and beta 1 of Adam and AdamW."""
     weight_decay: NonNegative = 0.0001
+    """It applies to kernels. AdamW decouples it, and the others add it to the gradient."""
     clip_norm: Annotated[float, Gt(0)] | None = None
-    weight_averaging: Fraction = 0.0  # the share of all steps that a moving average spans
+    """Clips the gradients to this global norm."""
+    weight_averaging: Fraction = 0.0
+    """Saves a moving average of the weights, which spans this fraction of all steps."""
 
     schedule: Literal["constant", "cosine", "cycles", "ramp_decay"] = "cosine"
-    warmup: Fraction = 0.05  # of all steps
-    decay: Annotated[float, Interval(gt=0, le=1)] = 0.8  # ramp_decay's factor per epoch
+    """How the learning rate changes after the warm-up."""
+    warmup: Fraction = 0.05
+    """The fraction of all steps over which the rate rises to its peak."""
+    decay: Annotated[float, Interval(gt=0, le=1)] = 0.8
+    """The factor by which the schedule `ramp_decay` lowers the rate in each epoch."""
 
     batch_size: Count | Literal["auto"] = 64
+    """The examples in a step, over all replicas. `auto` follows the size of the data."""
     epochs: Count | Literal["auto"] = 20
-    auto_steps: Count = 2000  # about how many steps epochs=auto takes
-    patience: Count | Literal["auto"] | None = None  # auto holds only with epochs=auto
-    goal: float | dict[str, float] | None = None  # validation scores that end the stage
+    """The passes over the training split. `auto` follows the size of the data."""
+    auto_steps: Count = 2000
+    """About how many steps `epochs=auto` takes."""
+    patience: Count | Literal["auto"] | None = None
+    """Stops after so many epochs without improvement. `auto` holds only with `epochs=auto`."""
+    goal: float | dict[str, float] | None = None
+    """Ends the stage once the validation score, or each named one, reaches this value."""
 
     dropout: Fraction = 0.1
+    """The rate before the head, and inside MLPs, sequence encoders and Transformers."""
     label_smoothing: Fraction = 0.0
+    """The fraction of each label's probability that is spread over all classes."""
     class_weights: Literal["none", "balanced", "sqrt_balanced"] | dict[str, NonNegative] = "none"
+    """Weighs the classes in the loss, by their rarity or by their names."""
     augment: Augmentation = field(default_factory=Augmentation)
-    test_flips: Flips = "none"  # the saved model averages over these
+    """How training images are varied."""
+    test_flips: Flips = "none"
+    """The saved model averages its scores over these flips of each image."""
 
     unfreeze: Unfreeze = "all"
-    train_batch_norm: bool = False  # in the unfrozen blocks of a pretrained backbone
-    max_backbone_rate: Annotated[float, Gt(0)] | None = None  # a limit for its top block
-    layer_decay: Annotated[float, Interval(gt=0, le=1)] = 1.0  # a block's rate, over the next one's
+    """How many blocks of a pretrained backbone train, counted from the top."""
+    train_batch_norm: bool = False
+    """Whether BatchNorm trains in the unfrozen blocks of a pretrained backbone."""
+    max_backbone_rate: Annotated[float, Gt(0)] | None = None
+    """The highest learning rate of a pretrained backbone's top block."""
+    layer_decay: Annotated[float, Interval(gt=0, le=1)] = 1.0
+    """The rate of each pretrained block, as a share of that of the block above it."""
 
-    initial_weights: Annotated[str, Location()] | None = None  # a run, a sweep or a .keras file
+    initial_weights: Annotated[str, Location()] | None = None
+    """A run, a sweep or a .keras file to start from."""
     prune: Pruning = field(default_factory=Pruning)
-    conv_widths: list[Count] | None = None  # the filters of each Conv2D, in place of the model's
+    """Sets weights to zero while they train."""
+    conv_widths: list[Count] | None = None
+    """The filters of each Conv2D, in place of the model's own."""
 
-    stages: JsonObject | None = None  # the stages before the last, each with the keys it changes
+    stages: JsonObject | None = None
+    """The stages before the last, by name, each with the keys that it changes."""
 
-    default_search: str | None = None  # the space of a bare -m, in place of the model's
-    accelerator_search: str | None = None  # in place of that, on a GPU or TPU
-    model_shape: dict[str, Count] = field(default_factory=dict)  # for model keys that are null
+    default_search: str | None = None
+    """The space that a plain -m searches, in place of the model's."""
+    accelerator_search: str | None = None
+    """The space that a plain -m searches on a GPU or TPU."""
+    model_shape: dict[str, Count] = field(default_factory=dict)
+    """Values for those of the model's keys that are null."""
 
     def create_optimizer(self, section: str = "hparams") -> Optimizer:
         """Return the optimizer with its options. An error names a key under `section`."""

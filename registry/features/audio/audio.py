@@ -36,11 +36,15 @@ class Audio(SequentialInput):
     fitted_keys = ("means", "deviations", "cut")
 
     encoder: Encoder = "cnn"
+    """The network that reads the frames."""
     width: Annotated[int, Ge(1)] = 96
     depth: Annotated[int, Ge(1)] = 3
     sample_rate: Annotated[int, Interval(ge=1000, le=192_000)] = _DEFAULT_RATE
+    """The rate that recordings are resampled to, in hertz."""
     bands: Annotated[int, Interval(ge=4, le=256)] = 40
+    """The number of mel bands."""
     seconds: Annotated[float, Interval(ge=0.05, le=3600)] | None = None
+    """The length that recordings are padded or cut to. By default it fits nearly all."""
     means: list[float] = field(default_factory=list)
     deviations: list[float] = field(default_factory=list)
     cut: float = 0.0

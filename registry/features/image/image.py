@@ -42,8 +42,11 @@ class Image(InputFeature):
     mix = staticmethod(augmentation.mix)
 
     size: ImageSize = DEFAULT_SIZE
+    """The side of the square, in pixels."""
     channels: Literal[1, 3] = 3
+    """1 for grey, or 3 for colour."""
     resize: Resize = "crop"
+    """How an image is made square."""
     levels: Annotated[list[float], Len(2, 2)] | None = None
     """The values of black and white in images of more than 8 bits. By default they are fitted."""
     data_rules: int = 1

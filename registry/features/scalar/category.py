@@ -85,9 +85,13 @@ class CategoryInput(Categorical, InputFeature):
     network_keys = ("encoder", "width")
 
     encoder: Literal["auto", "one_hot", "embedding"] = "auto"
+    """How a value is encoded. `auto` embeds a column that has many values."""
     width: Annotated[int, Ge(1)] = 16
+    """The size of the embedding."""
     min_count: Annotated[int, Ge(1)] | None = None
+    """Values that are rarer than this count as unseen."""
     max_values: Annotated[int, Ge(1)] = 20_000
+    """The most values that are told apart."""
     values: list[str] = field(default_factory=list)
     added: int = 0
     """How many of the last values `extend` has added."""

@@ -34,6 +34,7 @@ class Date(InputFeature):
     network_keys = ("trend",)
 
     trend: bool = True
+    """Whether the model also sees the place in the training period."""
     first: float = 0.0
     last: float = 0.0
 

@@ -53,9 +53,13 @@ class NumberInput(InputFeature):
     network_keys = ("encoder", "bins", "width", "frequency")
 
     encoder: Literal["piecewise", "periodic", "standard"] = "piecewise"
+    """Whether the scaled number also gets quantile bins, or learned sine waves."""
     bins: Annotated[int, Interval(ge=1, le=_MAX_BINS)] | None = None
+    """The number of bins of `piecewise`. By default it follows the number of rows."""
     width: Annotated[int, Ge(1)] = 12
+    """The size of the column's own layer, with `piecewise` or `periodic`."""
     frequency: Annotated[float, Gt(0)] = 1.0
+    """The scale of the first frequencies of `periodic`."""
     median: float = 0.0
     scale: float = 1.0
     edges: list[float] = field(default_factory=list)

@@ -32,6 +32,7 @@ class Regression(OutputFeature):
     network_keys: ClassVar[tuple[str, ...]] = ("objective",)
 
     objective: Literal["squared", "absolute", "huber"] = "squared"
+    """The error that training lowers, unless `loss` is set."""
     means: list[float] = field(default_factory=lambda: [0.0])
     deviations: list[float] = field(default_factory=lambda: [1.0])
 
@@ -96,6 +97,7 @@ class ColumnRegression(Regression):
     fitted_keys: ClassVar[tuple[str, ...]] = (*Regression.fitted_keys, "has_negatives")
 
     transform: Literal["none", "log1p"] = "none"
+    """The scale that the target is learned on. Predictions are in the data's units."""
     has_negatives: bool = False
     """Under `log1p`, whether a training value is below 0. If none is, neither is a prediction."""
 

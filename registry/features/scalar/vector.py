@@ -53,7 +53,9 @@ class VectorInput(_Vector, InputFeature):
     network_keys = ("encoder", "width")
 
     encoder: Literal["standard", "dense"] = "standard"
+    """Whether the standardized numbers also pass through a dense layer."""
     width: Annotated[int, Ge(1)] = 64
+    """The size of that layer."""
 
     @property
     def shape(self) -> tuple[int, ...]:

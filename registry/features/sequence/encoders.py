@@ -30,7 +30,9 @@ class SequentialInput(InputFeature):
     network_keys: ClassVar[tuple[str, ...]] = ("encoder", "width", "depth")
 
     width: Annotated[int, Ge(1)] = 64
+    """The width of the encoder."""
     depth: Annotated[int, Ge(1)] = 2
+    """The number of the encoder's layers."""
 
     @abstractmethod
     def embed(self, value: Tensor, width: int) -> tuple[Tensor, Tensor]:

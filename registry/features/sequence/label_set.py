@@ -63,7 +63,9 @@ class SetInput(_Set, InputFeature):
     network_keys = ("encoder", "width")
 
     encoder: Literal["multi_hot", "embedding"] = "multi_hot"
+    """Whether each member is a flag of its own, or is embedded."""
     width: Annotated[int, Ge(1)] = 32
+    """The size of the embedding."""
 
     def mismatches(self, values: Sequence[object]) -> Iterator[Mismatch]:
         rows = self.token_lists(values)
@@ -92,6 +94,7 @@ class Set(_Set, OutputFeature):
     network_keys = ("threshold",)
 
     threshold: Annotated[float, Interval(gt=0, lt=1)] = 0.5
+    """The probability above which a label is predicted."""
 
     def fit(self, summary: TokenSummary) -> Self:
         labels = super().fit(summary).vocabulary

@@ -78,6 +78,7 @@ class Tokens(Sentence, SequentialInput):
     length: Annotated[int, Ge(1)] = DEFAULT_LENGTH
     """The largest number of tokens in a sentence."""
     encoder: Encoder = "cnn"
+    """The network that reads each token's neighbours."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -158,6 +159,7 @@ class Tags(_Tagged, OutputFeature):
     fitted_keys = ("vocabulary", "mean_length")
 
     length: Annotated[int, Ge(1)] = DEFAULT_LENGTH
+    """The most tokens in a sentence."""
     entities: bool = True
     """Whether the tags mark entities, unlike parts of speech."""
     names: list[str] = field(default_factory=list)

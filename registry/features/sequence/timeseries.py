@@ -33,6 +33,7 @@ Summary = tuple[Moments, Lengths, list[float]]
 @dataclass(kw_only=True)
 class _Series:
     length: Annotated[int, Ge(1)] | None = None
+    """The number of steps that a series is padded or cut to. By default, the data decides."""
     cut: float = 0.0
 
     def describe(self) -> str:
@@ -82,6 +83,7 @@ class TimeseriesInput(_Series, SequentialInput):
     network_keys = (*SequentialInput.network_keys, "relative")
 
     encoder: Literal["auto", "dense"] | Encoder = "auto"
+    """The network that reads the steps. `auto` is dense for short series of one length."""
     relative: bool = False
     """Whether the model sees only how a series moves about its own mean, and not that mean."""
     mean: float = 0.0

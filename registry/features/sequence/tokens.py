@@ -60,7 +60,9 @@ class Tokenized(ABC):
     """The storing and the vocabulary of `set`, `sequence` and `text`."""
 
     min_count: Annotated[int, Ge(1)] = 1
+    """Tokens that are rarer than this count as unknown."""
     max_tokens: Annotated[int, Ge(1)] = 20_000
+    """The size limit of the vocabulary."""
     vocabulary: list[str] = field(default_factory=list)
 
     @abstractmethod
@@ -156,6 +158,7 @@ class Separated:
     """Tokenizes a list, or text whose items have a separator between them."""
 
     separator: str = "space"
+    """What stands between items: any text, or space, comma, semicolon, pipe, tab, list, none."""
 
     def tokenize(self, values: Iterable[object]) -> pa.Array:
         return split_items(values, self.separator)

@@ -27,26 +27,45 @@ class BoostedTrees(Learner):
     learning_rate: Share | None = None
     """By default 0.05, and up to 0.2 for many classes."""
     num_iterations: Annotated[int, Ge(1)] = 3000
+    """The most rounds of boosting."""
     early_stopping_rounds: Annotated[int, Ge(0)] = 50
     """With 0, all iterations are kept."""
     num_leaves: Annotated[int, Interval(ge=2, le=16_384)] = 31
+    """The most leaves in a tree."""
     max_depth: Annotated[int, Ge(1)] | None = None
+    """The greatest depth of a tree."""
     min_data_in_leaf: Annotated[int, Ge(1)] = 5
+    """The fewest examples in a leaf."""
     min_sum_hessian_in_leaf: NonNegative = 0.001
+    """The least sum of the loss's second derivatives in a leaf."""
     min_gain_to_split: NonNegative = 0.0
+    """The least gain for which a node is split."""
     lambda_l1: NonNegative = 0.0
+    """The L1 penalty on the leaves' values."""
     lambda_l2: NonNegative = 1.0
+    """The L2 penalty on the leaves' values."""
     path_smooth: NonNegative = 0.0
+    """How strongly a small leaf is drawn towards its parent's value."""
     feature_fraction: Share = 1.0
+    """The share of the columns that each tree may use."""
     feature_fraction_bynode: Share = 0.4
+    """The share of a tree's columns that each node may use."""
     bagging_fraction: Share = 0.8
+    """The share of the examples that each round trains on."""
     extra_trees: bool = False
+    """Whether a split tries only one random threshold for each column."""
     max_bin: Annotated[int, Interval(ge=4, le=65_535)] = 255
+    """The most bins that a column's numbers are put in."""
     cat_smooth: NonNegative = 10.0
+    """How strongly the statistics of a rare category are smoothed."""
     cat_l2: NonNegative = 10.0
+    """The further L2 penalty in a split by categories."""
     min_data_per_group: Annotated[int, Gt(0)] = 100
+    """The fewest examples in a group of categories."""
     max_cat_to_onehot: Annotated[int, Gt(0)] = 4
+    """With up to this many categories, a split sets one against the others."""
     max_cat_threshold: Annotated[int, Gt(0)] = 32
+    """The most categories that a split singles out."""
     target_statistics: bool | Literal["auto"] = "auto"
     """Whether columns of many codes also give each value's count and mean label.
 
