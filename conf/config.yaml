@@ -14,6 +14,7 @@ defaults:
 
 seed: 0
 tags: []
+trackers: []
 out: null
 
 # tpuexp keeps its own run folders, so Hydra writes nothing.

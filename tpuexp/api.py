@@ -34,6 +34,7 @@ from tpuexp.runs.folder import output_folder
 from tpuexp.runs.overwriting import check_out
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.trackers.tracking import Tracking, check_installed
 from tpuexp.training import runtime
 from tpuexp.training.roles import session_opener, work_for_chief
 
@@ -64,11 +65,16 @@ def run(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> tuple[Path, R
         return None
     name = f"{experiment.problem.name}_{experiment.model.name}"
     training = _on_hosts(experiment, group) if group else _in_this_process(experiment)
-    with in_use(), training as train, output_folder(composition.out, name) as out:
+    with (
+        in_use(),
+        training as train,
+        output_folder(composition.out, name) as out,
+        Tracking(out, experiment.trackers) as tracking,
+    ):
         try:
             # Whichever process trains must answer `tpuexp watch`.
             with nullcontext() if group else serving(out):
-                result = _train(composition, out, train)
+                result = _train(composition, out, train, tracking)
         except Interrupted as interruption:
             interruption.folder = out
             _write_reports(FolderClosing(out))
@@ -202,7 +208,7 @@ def _on_hosts(experiment: Experiment, group: HostGroup) -> Iterator[_Train]:
         yield train
 
 
-def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
+def _train(composition: Composition, out: Path, train: _Train, tracking: Tracking) -> RunResult:
     experiment, folder = composition.experiment, RunFolder(out)
     notices: list[str] = []  # for the run's log, which does not exist yet
 
@@ -223,6 +229,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
         if can_go_on:
             refuse_other_epochs(folder, experiment, digest)
         folder.check_same(experiment, digest)
+        tracking.start()
         if earlier and earlier.status == "complete" and has_lost_model(folder):
             earlier = None
         if earlier and earlier.status in ("complete", "diverged"):
@@ -235,6 +242,7 @@ def _train(composition: Composition, out: Path, train: _Train) -> RunResult:
 
 def _check(composition: Composition, tpu: TpuType | None) -> None:
     experiment = composition.experiment
+    check_installed(experiment.trackers)
     if tpu:
         from tpuexp.preflight.tpu_check import Preflight
 

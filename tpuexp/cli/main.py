@@ -26,6 +26,7 @@ COMMANDS = {
     "runs": ("runs:runs", "[DIR] [--json]", "list, filter and rank runs and sweeps"),
     "report": ("reports:report", "RUN [RUN ...] | DIR", "write report.html, or compare runs"),
     "watch": ("reports:watch", "RUN", "follow a running job"),
+    "sync": ("sync:sync", "RUN [trackers=[NAME]]", "send a run to MLflow or W&B"),
     "ensemble": ("ensemble:ensemble", "RUN... -o DIR", "join runs into one model"),
     "compress": ("deployment:compress", "RUN --method M -o DIR", "prune, or shrink with MorphNet"),
     "export": ("deployment:export", "RUN --format F -o PATH", "save as SavedModel, LiteRT or ONNX"),

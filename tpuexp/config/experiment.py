@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import MinLen
 
@@ -30,6 +30,7 @@ ENTRY_KINDS = ("problem", "model", "trainer")
 GROUPS = ("problem", "model", "hparams", "trainer", "search")
 OUT = Annotated[str, Location()] | None
 TAGS = Annotated[list[Annotated[str, MinLen(1)]], Names()]
+TRACKERS = list[Literal["mlflow", "wandb"]]
 _SIZED_KEYS = {"batch_size", "epochs"}
 
 
@@ -44,6 +45,8 @@ class Experiment:
     seed: int
     tags: list[str] = field(default_factory=list, kw_only=True)
     """Labels to find the run by. They change no result, so a resume may change them."""
+    trackers: TRACKERS = field(default_factory=list, kw_only=True)
+    """Where the config, the curves, the scores, the report and the best model are sent."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> "Experiment":
@@ -56,6 +59,7 @@ class Experiment:
             trainer=entry_from_config("trainer", config.get("trainer")),
             seed=check_value(Seed, config.get("seed", 0), "seed"),
             tags=list(dict.fromkeys(check_value(TAGS, config.get("tags", []), "tags"))),
+            trackers=check_trackers(config.get("trackers", [])),
         )
         _ = experiment.stages  # building them validates them
         return experiment
@@ -86,6 +90,7 @@ class Experiment:
             "trainer": self.trainer.to_config(),
             "seed": self.seed,
             "tags": list(self.tags),
+            "trackers": list(self.trackers),
         }
 
     @property
@@ -202,8 +207,12 @@ def check_batch_divides(experiment: Experiment, replicas: int) -> None:
             )
 
 
+def check_trackers(names: object) -> TRACKERS:
+    return list(dict.fromkeys(check_value(TRACKERS, names, "trackers")))
+
+
 def check_top_level(config: Mapping[str, object]) -> None:
-    known = [*GROUPS, "seed", "tags", "out"]
+    known = [*GROUPS, "seed", "tags", "trackers", "out"]
     for key in config:
         if key not in known:
             # `epochs=3` most likely stands for `hparams.epochs=3`.

@@ -14,7 +14,7 @@ from tpuexp.core.errors import UserError
 from tpuexp.typing import JsonObject
 
 DATA = "the data"
-_FREE_TO_CHANGE = ("hparams.default_search", "hparams.accelerator_search", "tags")
+_FREE_TO_CHANGE = ("hparams.default_search", "hparams.accelerator_search", "tags", "trackers")
 
 
 def content_digests(experiment: Experiment, data_digest: str) -> dict[str, str]:

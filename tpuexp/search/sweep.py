@@ -20,6 +20,7 @@ from tpuexp.search.hosts.leader import Leader, leading
 from tpuexp.search.leaderboard import Leaderboard, check_same_studies
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study_run import StudyRun, opened_studies
+from tpuexp.trackers.tracking import Tracking
 
 
 @dataclass
@@ -62,7 +63,13 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
     first = plans[0].experiment
     model = "portfolio" if plans[0].portfolio else first.model.name
     name = f"{first.problem.name}_{model}_sweep" if len(plans) == 1 else "sweep"
-    with in_use(), output_folder(plans[0].composition.out, name) as out, serving(out):
+    trackers = [tracker for plan in plans for tracker in plan.experiment.trackers]
+    with (
+        in_use(),
+        output_folder(plans[0].composition.out, name) as out,
+        Tracking(out, trackers) as tracking,
+        serving(out),
+    ):
         result = SweepResult(SweepFolder(out))
         result.folder.check_is_ours()
         check_out(result.folder, [plan.experiment for plan in plans])
@@ -74,12 +81,14 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
                 data = DataContext(cluster.shard_writer() if cluster else None)
                 # Every study is checked before any trains.
                 runs = [StudyRun(p, result.folder, data, p.local_workers) for p in plans]
+                tracking.start()
                 _run_studies(runs, result, cluster, leader)
         except KeyboardInterrupt as interruption:
             result.interruption = interruption
         if result.studies:
             result.folder.record_start(ended=True)  # which a sweep that is killed never says
             emit(FolderClosing(out))
+        tracking.finish(is_stopped=result.interruption is not None)
         return result
 
 

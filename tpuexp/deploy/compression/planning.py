@@ -114,7 +114,9 @@ class Compression:
         for key in Overrides.parse(self._changes).typed:
             is_reserved = key in ("hparams", "hparams.initial_weights", "hparams.conv_widths")
             section = key.partition(".")[0]
-            is_allowed = section in ("hparams", "trainer", "seed", "tags") or key in moved
+            is_allowed = (
+                section in ("hparams", "trainer", "seed", "tags", "trackers") or key in moved
+            )
             if is_reserved or not is_allowed:
                 raise UserError(
                     f"compress cannot change {key}.",

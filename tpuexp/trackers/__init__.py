@@ -1,0 +1,1 @@
+"""Sends what a run or sweep folder holds to MLflow or Weights & Biases."""
