@@ -20,7 +20,7 @@ from tpuexp.config.sources import PRIMARY
 from tpuexp.core.errors import first_line
 from tpuexp.core.events import Event, FolderClosing, Notice, listening, notify
 from tpuexp.core.interrupts import Interrupted
-from tpuexp.data.inventory import in_use
+from tpuexp.data.budget import in_use
 from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.data.sources import resolve_auto
@@ -102,6 +102,7 @@ def sweep(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> "SweepResul
     return result
 
 
+@in_use()
 def check(
     overrides: Overrides,
     config_dirs: Sequence[Path] = (),
@@ -129,6 +130,7 @@ def check(
         notify(plan.describe())
 
 
+@in_use()
 def write_shards(overrides: Overrides, config_dirs: Sequence[Path] = ()) -> Prepared:
     """Write the shards that this experiment would train on, without TensorFlow."""
     from tpuexp.search.cluster.pool import connected

@@ -6,7 +6,8 @@ import fsspec
 import pytest
 
 from tpuexp.data import shard_files
-from tpuexp.data.cache import CacheEntry
+from tpuexp.data.cache import CacheEntry, cached
+from tpuexp.data.holds import holding
 from tpuexp.runs.remote.store import Store
 
 from commands import tpuexp, write
@@ -38,6 +39,17 @@ def names_at(url):
 def cut_off(*arguments):
     yield b"the first records"
     raise KeyboardInterrupt
+
+
+def test_a_url_is_never_evicted_and_clearing_it_spares_what_is_held(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "local")
+    with holding():
+        cached("idle", lambda: b"1" * 5000)
+    assert "5.2 kB in" in tpuexp("cache", "--budget", "0").succeeded().out
+    with holding():
+        cached("held", lambda: b"2")
+        assert "Kept" in tpuexp("cache", "--clear").succeeded().out
+        assert names_at(cache).count("content") == 1 and cached("held", bytes) == b"2"
 
 
 def test_an_interrupted_prepare_leaves_no_short_shard(cache, monkeypatch):

@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from tpuexp.data.cache import hold
+from tpuexp.data.holds import holding
+
 from commands import history_of, start, tpuexp, wait_until, write
 from samples import on_backbone, photo, save, small_backbone
 
@@ -65,22 +68,25 @@ def test_augmentation_that_never_repeats_is_not_cached(photos, backbone, own_cac
 
 
 @pytest.mark.slow
-def test_the_budget_counts_what_is_there_and_the_cache_command_frees_it(
-    photos, backbone, own_cache
-):
+def test_old_output_makes_room_for_new_and_the_cache_command_frees_it(photos, backbone, own_cache):
     assert "Nothing in" in tpuexp("cache").succeeded().out
     mine = write(own_cache / "downloads/holiday/mine.txt", "not tpuexp's")
     # Each of the 30 outputs has 8 × 8 × 8 floats: 61 kB.
     arguments = (*on_backbone(photos, backbone), *hparams("unfreeze=1 epochs=1"))
     arguments += ("trainer.cache_gb=0.0001",)
     tpuexp(*arguments, "out=run").succeeded()
-    assert "in use" in tpuexp(*arguments, "model.scaling=unit").succeeded().out
+    first = set(own_cache.glob("frozen*/*/manifest.json"))
+    with holding():
+        for manifest in first:
+            hold(manifest.parent)
+        assert "in use" in tpuexp(*arguments, "model.scaling=unit").succeeded().out
+    assert "Caching" in tpuexp(*arguments, "model.scaling=unit").succeeded().out
+    assert not all(manifest.exists() for manifest in first)
     shown = tpuexp("cache").succeeded().out
     assert "resnet with hparams.unfreeze=1" in shown and str(photos) in shown
 
     tpuexp("cache", "frozen", "--clear").succeeded()
     assert entries_in(own_cache) == 0 and "shards" in tpuexp("cache").out
-    assert "Caching" in tpuexp(*arguments, "model.scaling=unit").succeeded().out
     tpuexp("cache", "--clear").succeeded()
     assert "Nothing in" in tpuexp("cache").out and mine.exists()
     tpuexp("evaluate", "run").succeeded()
@@ -91,7 +97,8 @@ def test_the_cache_is_not_cleared_under_a_running_command(own_cache):
     process = start("hparams.epochs=100000")
     try:
         wait_until(lambda: list(Path(own_cache).glob("shards*/*/manifest.json")), process)
-        tpuexp("cache", "--clear").refused("is using the cache")
+        assert "running jobs are using" in tpuexp("cache", "--clear").succeeded().out
+        assert list(own_cache.glob("shards*/*/manifest.json"))
     finally:
         process.kill()
         process.communicate()

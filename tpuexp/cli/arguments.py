@@ -133,13 +133,15 @@ def parse_problem_values(arguments: Sequence[str]) -> JsonObject:
 
 def _experiment_file(text: str) -> Path:
     """Save the experiment in the cache, so that printed commands to resume or repeat it work."""
-    from tpuexp.data.cache import build_lock, cache_root, digest_of
+    from tpuexp.data.cache import build_lock, digest_of, hold
+    from tpuexp.data.inventory import folder_of
 
     try:
         config = json.loads(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
-    file = cache_root(local=True) / "experiments" / f"{digest_of(config)}.yaml"
+    file = folder_of("experiments") / f"{digest_of(config)}.yaml"
+    hold(file)
     with build_lock(file):
         atomic.write_text(file, json.dumps(config, ensure_ascii=False))
     return file

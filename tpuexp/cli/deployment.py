@@ -12,7 +12,7 @@ from tpuexp.catalog.loss import Direction
 from tpuexp.cli.arguments import Parser, bounded, matching, split_trainer_arguments
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.interrupts import Interrupted
-from tpuexp.data.inventory import in_use
+from tpuexp.data.budget import in_use
 from tpuexp.deploy.compression.planning import PLANNING_FILES, Compression
 from tpuexp.deploy.exports import exporting
 from tpuexp.deploy.exports.exporting import TITLES

@@ -10,7 +10,7 @@ from pathlib import Path
 from tpuexp.catalog.problem import SPLITS
 from tpuexp.cli.arguments import Parser, bounded, parse_problem_values, split_trainer_arguments
 from tpuexp.core.errors import UserError
-from tpuexp.data.inventory import in_use
+from tpuexp.data.budget import in_use
 from tpuexp.deploy import explaining, inference
 from tpuexp.deploy.inference import PARQUET_SUFFIXES, Member
 from tpuexp.deploy.run_data import members_for

@@ -19,7 +19,7 @@ COMMANDS = {
     "init": ("experiments:init", "DATA [--target COLUMN]", "infer an experiment from data"),
     "import": ("experiments:import_config", "FILE", "convert another tool's config"),
     "prepare": ("data:prepare", "[KEY=VALUE ...]", "write the data as TFRecord shards"),
-    "cache": ("data:cache", "[--clear]", "show or clear the cache"),
+    "cache": ("data:cache", "[--clear] [--budget GB]", "show, clear or limit the cache"),
     "evaluate": ("inference:evaluate", "RUN [DATA] [--json]", "score a trained run"),
     "predict": ("inference:predict", "RUN [DATA] -o FILE", "write predictions as CSV"),
     "explain": ("inference:explain", "RUN [DATA] [--json]", "show which columns a run relies on"),
@@ -94,7 +94,10 @@ def _dispatch(arguments: list[str]) -> int:
     else:
         name, location = "", "train:train"
     command = resolve_name(f"tpuexp.cli.{location}")
-    return command(Parser(name, getdoc(command)), arguments) or 0
+    from tpuexp.data.budget import in_use
+
+    with in_use(evicts=False):  # the commands that fill the cache evict, and say so
+        return command(Parser(name, getdoc(command)), arguments) or 0
 
 
 def interrupted_exit_code(interruption: KeyboardInterrupt) -> int:

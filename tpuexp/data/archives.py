@@ -14,7 +14,8 @@ from typing import IO
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line, nearest
 from tpuexp.core.events import Task
-from tpuexp.data.cache import build_lock, cache_root, digest_of, is_url, path_or_url
+from tpuexp.data import inventory
+from tpuexp.data.cache import build_lock, digest_of, hold, is_url, path_or_url
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _UTF8_NAME_FLAG = 0x800
@@ -40,13 +41,15 @@ def open_location(location: str | Path) -> Path:
         return path
     status = path.stat()
     key = digest_of(str(path), status.st_size, status.st_mtime)
-    folder = cache_root(local=True) / "unpacked" / key / "files"
+    folder = inventory.folder_of("unpacked") / key / "files"
+    hold(folder.parent)
     if not folder.is_dir():
         with build_lock(folder):
             if not folder.is_dir():
                 atomic.remove_partial(folder.parent)
                 with atomic.replacing(folder) as scratch:
                     _unpack(path, scratch)
+    inventory.label(folder.parent)
     return folder
 
 

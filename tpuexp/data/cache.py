@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import notify
+from tpuexp.data.holds import holder_of
 from tpuexp.runs.remote.store import opening_url
 from tpuexp.typing import JsonObject
 
@@ -57,6 +58,11 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
+def hold(entry: Path) -> None:
+    """Keep an entry in the cache while this job runs. Call it before looking at the entry."""
+    holder_of(cache_root(local=True)).hold(entry)
+
+
 @contextmanager
 def build_lock(target: Path, *, wait: bool = True) -> Iterator[bool]:
     """Lock `target`, so that several processes that need it build it only once.
@@ -86,13 +92,17 @@ def build_lock(target: Path, *, wait: bool = True) -> Iterator[bool]:
 
 
 class CacheEntry:
-    """One folder of the cache. Call `start`, `write` its files, and then `commit` it."""
+    """One folder of the cache. Call `start`, `write` its files, and then `commit` it.
+
+    Making this object holds the entry, so that it is not evicted while the job runs.
+    """
 
     def __init__(self, kind: str, key: str) -> None:
         self.key = key
         self.folder = cache_root() / f"{kind}-v{FORMAT}" / key
         self._manifest = self.folder / "manifest.json"
         self._files: dict[str, JsonObject] = {}
+        hold(self.folder)
 
     def read(self) -> JsonObject | None:
         """Return what `commit` recorded, or None if the entry is missing or damaged."""

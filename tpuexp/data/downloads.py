@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, disk_full, first_line
 from tpuexp.core.events import Task
-from tpuexp.data.cache import build_lock, cache_root, digest_of
+from tpuexp.data import inventory
+from tpuexp.data.cache import build_lock, digest_of, hold
 
 CONNECT_SECONDS = 5  # for each of the host's addresses
 STALL_SECONDS = 20
@@ -27,21 +28,34 @@ def download(
     Raises:
         UserError: The download failed. No partial file is kept.
     """
-    name = Path(urlsplit(url).path).name or "download"
-    target = to or cache_root(local=True) / "downloads" / digest_of(url) / name
+    if to:
+        _download_once(url, to, sha256, hints)
+        return to
+    folder = inventory.folder_of("downloads") / digest_of(url)
+    hold(folder)
+    target = folder / _file_name(url)
+    _download_once(url, target, sha256, hints)
+    inventory.label(folder)
+    return target
+
+
+def _file_name(url: str) -> str:
+    return Path(urlsplit(url).path).name or "download"
+
+
+def _download_once(url: str, target: Path, sha256: str | None, hints: Sequence[str]) -> None:
     if target.is_file():
-        return target
+        return
     with build_lock(target):
         if target.is_file():
-            return target
-        progress = _ProgressBar(f"Downloading {name}", unit="bytes")
+            return
+        progress = _ProgressBar(f"Downloading {_file_name(url)}", unit="bytes")
         try:
             with progress:
                 _retrieve(url, target, sha256, progress)
         except (OSError, ValueError) as error:
             failure = UserError(f"Cannot download {url}: {_reason(error)}.", *hints)
             raise disk_full(error) or failure from error
-    return target
 
 
 class _ProgressBar(Task):

@@ -11,6 +11,7 @@ from tpuexp.config.experiment import Experiment
 from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import notify
+from tpuexp.data.budget import keep_to_budget
 from tpuexp.data.cache import CacheEntry, build_lock, digest_of
 from tpuexp.data.continuing import (
     ContinuedSource,
@@ -180,6 +181,7 @@ def cached_shards(problem: Problem, source: Source, remote: RemoteWriter | None 
         with build_lock(entry.folder):
             if load_prepared(key) is None:
                 write_shards(entry, source, problem, remote)
+        keep_to_budget()
         prepared = load_prepared(key)
         assert prepared is not None
     _report_skipped(prepared)

@@ -14,6 +14,7 @@ from tpuexp.data.cache import CacheEntry, build_lock, digest_of
 from tpuexp.data.inventory import remove_entry
 from tpuexp.typing import JsonObject
 
+NEW_DATA = "new data for one command"
 _FILE = "query.parquet"
 
 
@@ -30,6 +31,8 @@ def cached_query(
     key: object, write: Callable[[Path], JsonObject], *, about: str = "", fresh: bool = False
 ) -> tuple[Path, JsonObject]:
     """Return the Parquet file that the cache holds under `key`, and what `write` said of it.
+
+    The cache's budget never evicts the file, since the same rows may not be there to fetch again.
 
     Args:
         key: Any value that JSON can hold, with all that the rows depend on.
@@ -51,7 +54,7 @@ def cached_query(
                 entry.start()
                 with entry.writing(_FILE) as scratch:
                     facts = write(scratch)
-                entry.commit(facts, about)
+                entry.commit(facts, NEW_DATA if fresh else about)
     return entry.folder / _FILE, facts
 
 

@@ -33,9 +33,11 @@ def prepared_data(run: RunFolder, *, accepts_data: bool = False) -> Prepared:
     try:
         prepared = load_prepared(run.manifest["data"]["key"]) or prepare(experiment, None, earlier)
     except UserError as error:
-        raise UserError(error.args[0], f"That is the run's own data. {hint}") from error
+        own = "That is the run's own data, and the cache has no copy of it."
+        raise UserError(error.args[0], f"{own} {hint}") from error
     if not prepared.is_data_of(run):
-        raise UserError(f"The data has changed since {run.path} was trained.", hint)
+        changed = f"The data has changed since {run.path} was trained"
+        raise UserError(f"{changed}, and the cache has no copy of the earlier data.", hint)
     return prepared
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuexp.core.events import Event, Notice, listening
-from tpuexp.data.inventory import in_use
+from tpuexp.data.budget import in_use
 from tpuexp.deploy import inference
 from tpuexp.deploy.run_data import members_for
 from tpuexp.report.formatting import printable

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import FolderClosing, emit
-from tpuexp.data.inventory import in_use
+from tpuexp.data.budget import in_use
 from tpuexp.data.prepare import DataContext
 from tpuexp.runs.channel import serving
 from tpuexp.runs.folder import output_folder

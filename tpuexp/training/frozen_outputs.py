@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
@@ -17,7 +18,7 @@ from tpuexp.catalog.trainer import Hardware
 from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import Task, notify
-from tpuexp.data import inventory
+from tpuexp.data import budget, inventory
 from tpuexp.data.batches import EvaluationBatches
 from tpuexp.data.cache import CacheEntry, build_lock, digest_of, is_url, path_or_url
 from tpuexp.data.records import encode_record, read_tfrecord
@@ -106,9 +107,13 @@ class FrozenOutputs:
         if not needed:
             return ""
         # A killed process may have begun the missing entries. Those will be overwritten.
-        used = sum(h.size for h in inventory.list_entries("frozen") if h.folder.name not in missing)
+        others = [entry for entry in inventory.list_entries("frozen") if entry.key not in missing]
+        used, room = sum(entry.size for entry in others), budget_gb * 1e9 - needed
+        if 0 <= room < used:
+            with suppress(OSError):  # the cache is read-only
+                used -= budget.evict(others, used - room)
         need = f"their output needs {needed / 1e9:.3g} GB"
-        if needed + used > budget_gb * 1e9:
+        if used > room:
             taken = f", of which `tpuexp cache` shows {used / 1e9:.3g} in use" if used else ""
             return f"{need}, and trainer.cache_gb is {budget_gb:g}{taken}"
         if needed > inventory.free_bytes() - _DISK_LEFT_FREE:
@@ -124,6 +129,7 @@ class FrozenOutputs:
         if self._hosts.any(entry.read() is None):
             with timed("preparing"):
                 self._make(entry, split, view, label)
+                budget.keep_to_budget()
         return replace(
             split,
             features=replace(split.features, inputs={**split.features.inputs, **self._inputs}),

@@ -118,11 +118,12 @@ def _enable_compilation_cache() -> None:
     import jax
 
     from tpuexp.data import inventory
-    from tpuexp.data.cache import digest_of
+    from tpuexp.data.cache import digest_of, hold
 
-    if jax.config.jax_compilation_cache_dir:  # the user has chosen a folder
-        return
     folder = inventory.folder_of("compiled") / digest_of(jax.__version__)
+    if jax.config.jax_compilation_cache_dir not in (None, "", str(folder)):  # the user's choice
+        return
+    hold(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:  # a read-only cache is fine, if it has the shards
