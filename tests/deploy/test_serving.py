@@ -2,11 +2,20 @@ import asyncio
 import json
 import signal
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
+from fastapi import FastAPI
+from prometheus_client.parser import text_string_to_metric_families
 
+from tpuexp import Features
+from tpuexp.deploy.serving import protocol
+from tpuexp.deploy.serving.api_page import ApiPage
+
+from browser import watched_page
 from commands import finish, tpuexp, wait_until
 from forks import forking
 from samples import encoded, photo, save
@@ -48,6 +57,67 @@ def test_it_describes_itself(server):
     status, answer = server.ask("/v1/models/other:predict", {})
     assert (status, PREDICT in answer["error"]) == (404, True)
     assert server.metric('tpuexp_requests_total{route="health",status="200"}') >= 1
+
+
+def samples_of(server):
+    families = text_string_to_metric_families(server.ask("/metrics")[1])
+    samples = (sample for family in families for sample in family.samples)
+    return Counter({(s.name, *s.labels.values()): s.value for s in samples})
+
+
+def test_metrics_count_requests_errors_time_and_batches(server, table_run):
+    before = samples_of(server)
+    assert ("tpuexp_errors_total", "server", "predict") in before
+    server.predict(table_run.instances[:1] * 40)
+    error_of(server, {"instances": [{}]})
+    assert server.ask(PREDICT, b"", Content_Length="600000")[0] == 413
+    for number in range(3):
+        server.ask(f"/secret{number}")
+    gained = samples_of(server) - before
+    assert [gained["tpuexp_requests_total", "predict", s] for s in ("200", "400", "413")] == [1] * 3
+    assert gained["tpuexp_errors_total", "client", "predict"] == 2
+    assert gained["tpuexp_errors_total", "client", "other"] == 3 and "secret" not in str(gained)
+    assert gained["tpuexp_request_seconds_count", "predict"] == 3
+    assert (
+        0 < gained[("tpuexp_model_seconds_sum",)] < gained["tpuexp_request_seconds_sum", "predict"]
+    )
+    assert [gained["tpuexp_batch_examples_bucket", le] for le in ("4.0", "8.0", "32.0")] == [
+        0,
+        1,
+        2,
+    ]
+
+
+@pytest.mark.extras
+def test_the_api_page_loads_nothing_else_and_sends_requests(server, table_run):
+    def send(path):
+        section = page.locator(f'section[data-url=".{path}"]')
+        section.get_by_role("button").click()
+        section.get_by_text(" ms").wait_for()
+        status, _, body = section.locator("pre").text_content().partition("\n\n")
+        assert status.startswith("200 OK"), body
+        return json.loads(body)["predictions"]
+
+    origin, row = f"http://127.0.0.1:{server.port}", table_run.instances[3]
+    with watched_page() as (page, requests):
+        page.goto(f"{origin}/docs")
+        assert "dear" in send(PREDICT)[0]  # the example works as it stands
+        for name in row.keys() - {"dear"}:
+            page.get_by_label(name, exact=True).fill(str(row[name]))
+        expected = pytest.approx(table_run.probabilities[3], abs=1e-4)
+        assert send("/upload")[0]["probabilities"] == expected
+    assert requests == [origin + path for path in ("/docs", PREDICT, "/upload")]
+
+
+def test_a_column_name_stays_text_in_the_api_page():
+    name = '"></textarea><script>alert(1)</script>'
+    features = Features({name: SimpleNamespace(name="number", raw_type="number")}, {})
+    bodies = {"/json": protocol.predict_body(features), "/form": protocol.upload_body(features)}
+    app = FastAPI()
+    for path, body in bodies.items():
+        app.add_api_route(path, lambda: None, description="A route.", openapi_extra=body)
+    html = asyncio.run(ApiPage(app.openapi(), features).docs()).body.decode()
+    assert html.count("&lt;script&gt;") == 4 and "<script>alert" not in html
 
 
 def test_the_error_for_a_bad_request_names_its_field(server, table_run):

@@ -1,4 +1,4 @@
-"""Opens reports in headless Chromium, which `TPUEXP_TEST_CHROMIUM` or the PATH gives."""
+"""Opens pages in headless Chromium, which `TPUEXP_TEST_CHROMIUM` or the PATH gives."""
 
 import os
 import shutil
@@ -6,18 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-QUIET += ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
+QUIET += ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @contextmanager
-def opened(file, scheme="light"):
-    """The page once it is drawn. It must make no request and log no error."""
+def watched_page(scheme="light"):
+    """A new page, which must log no error, and the addresses that it has asked for."""
     from playwright.sync_api import sync_playwright
 
     program = os.environ.get("TPUEXP_TEST_CHROMIUM") or shutil.which("chromium")
     assert program, "These tests need chromium on the PATH."
-    assert Path(file).stat().st_size < 10_000_000
-    address, complaints, requests = Path(file).absolute().as_uri(), [], []
+    complaints, requests = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=QUIET)
         page = browser.new_page(color_scheme=scheme)
@@ -25,6 +24,17 @@ def opened(file, scheme="light"):
         page.on("pageerror", complaints.append)
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: requests.append(request.url))
+        yield page, requests
+        browser.close()
+    assert complaints == []
+
+
+@contextmanager
+def opened(file, scheme="light"):
+    """The page once it is drawn. It must make no request and log no error."""
+    assert Path(file).stat().st_size < 10_000_000
+    address = Path(file).absolute().as_uri()
+    with watched_page(scheme) as (page, requests):
         page.goto(address)
         page.wait_for_selector("html[data-drawn]", timeout=120_000)
         marks = page.eval_on_selector_all(
@@ -33,8 +43,6 @@ def opened(file, scheme="light"):
         )
         assert marks and all(marks), marks
         yield page
-        browser.close()
-    assert complaints == []
     assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [address]
 
 

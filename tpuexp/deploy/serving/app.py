@@ -13,10 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from tpuexp.deploy.serving import protocol
+from tpuexp.deploy.serving.api_page import ApiPage
 from tpuexp.deploy.serving.batching import Batcher
-from tpuexp.deploy.serving.middleware import AuthMiddleware, Metrics, json_response
+from tpuexp.deploy.serving.metrics import Metrics
+from tpuexp.deploy.serving.middleware import AuthMiddleware, json_response
 from tpuexp.deploy.serving.protocol import RequestError, parse_body
 from tpuexp.deploy.serving.service import InferenceService
 from tpuexp.typing import JsonObject
@@ -37,9 +40,9 @@ class ServerSettings:
 def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
     """Build the application, and warm up the model."""
     routes, features = _Routes(service, settings), service.features
-    app = FastAPI(
-        title=f"tpuexp: {settings.name}", version=metadata.version("tpuexp"), redoc_url=None
-    )
+    title, version = f"tpuexp: {settings.name}", metadata.version("tpuexp")
+    # FastAPI's own pages load their scripts from the internet.
+    app = FastAPI(title=title, version=version, docs_url=None, redoc_url=None)
     secured: JsonObject = {"security": [{"token": []}]} if settings.token else {}
     model = f"/v1/models/{settings.name}"
     for path in (model, f"{model}/versions/1"):
@@ -54,6 +57,7 @@ def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
     if secured:
         scheme = {"token": {"type": "http", "scheme": "bearer"}}
         app.openapi().setdefault("components", {})["securitySchemes"] = scheme
+    app.get("/docs", include_in_schema=False)(ApiPage(app.openapi(), features).docs)
 
     @app.exception_handler(HTTPException)
     async def not_found(request: Request, error: HTTPException) -> Response:
@@ -68,8 +72,9 @@ def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
     async def failed(request: Request, error: Exception) -> Response:
         return json_response({"error": "The model failed. See the server's log."}, 500)
 
+    names = {route.path: route.name for route in app.routes if isinstance(route, Route)}
     app.add_middleware(
-        AuthMiddleware, settings.token, _OPEN_PATHS, settings.max_body, routes.collectors
+        AuthMiddleware, settings.token, _OPEN_PATHS, settings.max_body, routes.collectors, names
     )
     return app
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tpuexp.deploy.serving.middleware import Metrics
+from tpuexp.deploy.serving.metrics import Metrics
 from tpuexp.deploy.serving.protocol import RequestError
 from tpuexp.deploy.serving.service import InferenceService, ParsedExample
 from tpuexp.typing import JsonObject
@@ -60,8 +60,10 @@ class Batcher:
             while self._queue and count + len(self._queue[0].examples) <= limit:
                 batch.append(self._queue.popleft())
                 count += len(batch[-1].examples)
-            self._metrics.batch_examples.observe(count)
-            await self._run_batch(batch)
+            for start in range(0, count, limit):  # one large request makes several batches
+                self._metrics.batch_examples.observe(min(limit, count - start))
+            with self._metrics.model_seconds.time():
+                await self._run_batch(batch)
 
     async def _run_batch(self, batch: Sequence[_Pending]) -> None:
         examples = [example for pending in batch for example in pending.examples]

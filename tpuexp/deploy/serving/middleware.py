@@ -4,13 +4,13 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tpuexp.deploy.serving.metrics import Metrics
 from tpuexp.deploy.serving.protocol import RequestError
 
 _MAX_BUFFERED_BODIES = 64  # all bodies in memory may add up to this many of the largest size
@@ -22,32 +22,6 @@ _HEADERS = {
     408: {"Connection": "close"},
     503: {"Retry-After": "1"},
 }
-_LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter(
-            "tpuexp_requests", "Requests answered", ["route", "status"], registry=registry
-        )
-        self.seconds = Histogram(
-            "tpuexp_request_seconds",
-            "Time from a request's headers to its response",
-            ["route"],
-            registry=registry,
-            buckets=_LATENCY_BUCKETS,
-        )
-        self.batch_examples = Histogram(
-            "tpuexp_batch_examples",
-            "Examples in each batch",
-            registry=registry,
-            buckets=[2**power for power in range(11)],
-        )
-        self.waiting = Gauge(
-            "tpuexp_waiting_examples", "Examples waiting for a prediction", registry=registry
-        )
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -87,6 +61,8 @@ class AuthMiddleware:
     open_paths: Collection[str]
     max_body: int
     metrics: Metrics
+    route_names: Mapping[str, str]
+    """By path. A request that is refused here never reaches the router, which would name it."""
     _buffered_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -120,9 +96,8 @@ class AuthMiddleware:
         finally:
             self._buffered_bytes -= size
             # By route and not by path, or each wrong path would stay in memory as a label.
-            route = getattr(scope.get("route"), "name", "other")
-            self.metrics.requests.labels(route, status).inc()
-            self.metrics.seconds.labels(route).observe(time.perf_counter() - started)
+            route = self.route_names.get(scope["path"], "other")
+            self.metrics.record_request(route, status, time.perf_counter() - started)
 
     def _check_headers(self, scope: Scope) -> None:
         headers = dict(scope["headers"])

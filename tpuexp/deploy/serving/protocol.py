@@ -14,7 +14,7 @@ from tpuexp.catalog.feature import Features, InputFeature, UnusableValue
 from tpuexp.core.errors import nearest
 from tpuexp.typing import JsonObject
 
-_EXPECTED = {
+EXPECTED = {
     "file": 'a file\'s content, as {"b64": "..."}',
     "text": "text",
     "items": "text, or a list of items",
@@ -82,7 +82,7 @@ def raw_value(feature: InputFeature, value: object) -> object:
             return _text(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UnusableValue(f"it must be {_EXPECTED[str(kind)]}")
+    raise UnusableValue(f"it must be {EXPECTED[str(kind)]}")
 
 
 def _by_row(columns: JsonObject, names: Sequence[str]) -> list[JsonObject]:
