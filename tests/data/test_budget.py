@@ -77,7 +77,8 @@ def test_another_process_holds_its_entries_until_it_is_killed(own_cache):
         process.kill()
     use("c")
     assert kept("theirs", "c") == ["c"]
-    assert sorted(file.name for file in (own_cache / ".users").iterdir()) == ["total", "turn"]
+    left = {file.name for file in (own_cache / ".users").rglob("*")}
+    assert left == {"total", "turn", "used", digest_of("c")}
 
 
 def test_a_job_of_the_first_release_holds_everything(own_cache):

@@ -5,7 +5,6 @@ frees that lock when the process ends, however it ends, and the list then counts
 """
 
 import atexit
-import os
 import secrets
 import threading
 from collections.abc import Iterator
@@ -61,7 +60,7 @@ class Holder:
                     self._list.chmod(0o644)
                 with self._list.open("a", encoding="utf-8") as keys:
                     keys.write(f"{entry.stem}\n")
-            _mark_used(entry)
+            self._mark_used(entry)
             self._stamps[entry] = _stamp(entry)
 
     def take_changed(self) -> list[Path]:
@@ -72,12 +71,20 @@ class Holder:
 
     def release(self) -> None:
         for entry in self._stamps:
-            _mark_used(entry)
+            self._mark_used(entry)
         if self.is_recorded:
             self._lock.release()
             if self._list.exists():  # or the whole cache has been deleted, and must not come back
                 with suppress(OSError), exclusive(self._root):
                     read_holds(self._root)  # it deletes the files of each process that has let go
+
+    def _mark_used(self, entry: Path) -> None:
+        if _stamp(entry) is not None:
+            marker = use_marker(self._root, entry)
+            with suppress(OSError):
+                _make_shared(marker.parent, self._root)
+                marker.unlink(missing_ok=True)  # it may be another user's, who alone can touch it
+                marker.touch()
 
 
 # Holds belong to the process and not to a run, since its threads share what they have opened.
@@ -118,12 +125,15 @@ def users_folder(root: Path) -> Path:
     return root / ".users"
 
 
+def use_marker(root: Path, entry: Path) -> Path:
+    """Return the file whose time is the entry's last use, which leaves the entry unchanged."""
+    return users_folder(root) / "used" / entry.stem
+
+
 def exclusive(root: Path) -> AbstractContextManager[object]:
     """Keep every other process from taking a hold, for a block that must be brief."""
     folder = users_folder(root)
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(root.stat().st_mode & 0o2777)  # whoever may write to the cache may hold
+    _make_shared(folder, root)
     return FileLock(folder / "turn", timeout=_WAIT_SECONDS, mode=_FOR_EVERY_USER)
 
 
@@ -151,14 +161,15 @@ def _is_locked(file: Path) -> bool:
         return True
 
 
-def _mark_used(entry: Path) -> None:
-    # An entry at a URL is never evicted, so its time does not matter.
-    if "://" not in str(entry):
-        with suppress(OSError):
-            os.utime(entry)
+def _make_shared(folder: Path, root: Path) -> None:
+    """Make a folder that everyone who may write to the cache may write to, whatever the umask."""
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(root.stat().st_mode & 0o2777)
 
 
 def _stamp(entry: Path) -> int | None:
+    """Return when a file was last added. It is None if the entry is missing, or is at a URL."""
     if "://" not in str(entry):
         with suppress(OSError):
             return entry.stat().st_mtime_ns

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, cast
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.data.cache import FORMAT, cache_root, digest_of, is_url
-from tpuexp.data.holds import Holds, exclusive, read_holds
+from tpuexp.data.holds import Holds, exclusive, read_holds, use_marker
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -72,8 +72,7 @@ def list_entries(kind: str, *, local: bool = False) -> Iterator[EntryInfo]:
     for path in sorted(parent.iterdir()):
         with suppress(OSError):  # another process has just removed it, or it is another user's
             if _is_ours(kind, path):
-                last_used = None if is_url(path) else path.stat().st_mtime
-                yield EntryInfo(kind, path, size_of(path), last_used)
+                yield EntryInfo(kind, path, size_of(path), _last_use(path))
 
 
 def label(folder: Path) -> None:
@@ -144,7 +143,7 @@ def remove_entry(folder: Path) -> None:
             cast("UPath", folder).fs.rm(str(folder), recursive=True)
         else:
             shutil.rmtree(folder)
-            _remove_build_lock(folder)
+            _forget(folder)
     except OSError as error:
         raise UserError(f"Cannot remove {folder}: {error.strerror or error}.") from error
 
@@ -157,13 +156,24 @@ def _set_aside(entry: Path) -> bool:
         entry.rename(entry.with_name(f"{_REMOVED}{secrets.token_hex(8)}"))
     except OSError:
         return False
-    _remove_build_lock(entry)
+    _forget(entry)
     return True
 
 
-def _remove_build_lock(entry: Path) -> None:
+def _forget(entry: Path) -> None:
+    build_lock = entry.with_name(f".{entry.name}.lock")
+    for file in (build_lock, use_marker(cache_root(local=True), entry)):
+        with suppress(OSError):
+            file.unlink()
+
+
+def _last_use(entry: Path) -> float | None:
+    if is_url(entry):
+        return None
+    written = entry.stat().st_mtime
     with suppress(OSError):
-        entry.with_name(f".{entry.name}.lock").unlink()
+        return max(written, use_marker(cache_root(local=True), entry).stat().st_mtime)
+    return written
 
 
 def _is_ours(kind: str, path: Path) -> bool:
