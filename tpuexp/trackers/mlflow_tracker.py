@@ -1,23 +1,25 @@
 """Sends runs to MLflow. What the server has already is asked of the server, and not sent again."""
 
-import getpass
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 import mlflow
 from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from tpuexp.config.keys import flatten
 from tpuexp.config.overrides import format_value
-from tpuexp.trackers.redaction import public_urls
+from tpuexp.core.errors import UserError
+from tpuexp.core.invocation import current_user
+from tpuexp.core.redaction import without_secrets
 from tpuexp.trackers.tracked_runs import RUNNING, TrackedRun
 
 # Stored models name this module, so it must stay.
@@ -48,7 +50,22 @@ class _Stored:
         )
 
 
+@contextmanager
+def _short_network_errors() -> Iterator[None]:
+    """MLflow's own message ends in the cause, after several lines' worth of wrappers."""
+    try:
+        yield
+    except MlflowException as error:
+        cause: BaseException = error
+        while earlier := cause.__cause__ or cause.__context__:
+            cause = earlier
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(f"{_store()} does not answer: {cause.strerror or cause}.") from error
+
+
 class MlflowTracker:
+    @_short_network_errors()
     def __init__(self, folder_id: str, state_folder: Path) -> None:
         self._client, self._folder_id = mlflow.MlflowClient(), folder_id
         self._experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._named_experiment()
@@ -62,11 +79,12 @@ class MlflowTracker:
 
     @property
     def location(self) -> str:
-        store, run = public_urls(self._client.tracking_uri).rstrip("/"), self._stored["."].id
+        store, run = _store(), self._stored["."].id
         if store.startswith("http"):
             return f"{store}/#/experiments/{self._experiment}/runs/{run}"
         return f"run {run} in {store}"
 
+    @_short_network_errors()
     def send(self, runs: Iterable[TrackedRun]) -> None:
         with_files = []
         for run in runs:
@@ -91,13 +109,17 @@ class MlflowTracker:
 
     def _named_experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "tpuexp"
-        experiment = self._client.get_experiment_by_name(name)
-        return str(experiment.experiment_id if experiment else self._client.create_experiment(name))
+        if experiment := self._client.get_experiment_by_name(name):
+            return str(experiment.experiment_id)
+        # Without its kind, MLflow's page opens on its views for language models.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        return str(self._client.create_experiment(name, tags=tags))
 
     def _create(self, run: TrackedRun) -> _Stored:
         tags = {_FOLDER_TAG: self._folder_id, _PATH_TAG: run.key, "mlflow.source.name": "tpuexp"}
-        with suppress(KeyError, OSError):  # a container's user may have no name
-            tags["mlflow.user"] = getpass.getuser()
+        tags["mlflow.user"] = run.first_start.get("user", current_user()).rpartition("@")[0]
+        if commit := run.first_start.get("commit"):
+            tags["mlflow.source.git.commit"] = commit
         if run.parent:
             tags["mlflow.parentRunId"] = self._stored[run.parent.key].id
         created = self._client.create_run(self._experiment, _millis(run.started), tags, run.name)
@@ -173,6 +195,10 @@ def valid_key(key: str) -> str:
         return key
     suffix = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:6]
     return f"{valid[: MAX_ENTITY_KEY_LENGTH - len(suffix) - 1]}-{suffix}"
+
+
+def _store() -> str:
+    return without_secrets(mlflow.get_tracking_uri()).rstrip("/")
 
 
 def _scores(run: TrackedRun, model_id: str | None = None) -> list[Metric]:

@@ -1,37 +1,18 @@
-"""Finds the secrets in a config, and keeps them out of what a tracker gets."""
+"""Keeps the secrets of a config out of the parameters, pages and models that a tracker gets."""
 
-import re
 from collections.abc import Iterator
 
 from markupsafe import escape
 
-from tpuexp.core.errors import split_password
+from tpuexp.core.redaction import HIDDEN, is_secret_key, without_secrets
 from tpuexp.typing import JsonObject
 
-HIDDEN = "hidden"
-
-_URL = re.compile(r"\b[A-Za-z][\w+.-]{0,30}://[^\s'\"]+")
-_SECRET_KEY = re.compile(
-    r"(^|[_.-])(password|passwd|secret|token|credentials?|authorization|webhook(_url)?"
-    r"|(api|access|private|secret)[_-]?key)$",
-    re.IGNORECASE,
-)
 _SHORTEST_IN_TEXT = 6  # a shorter one also occurs in a page by chance
 
 
-def public_urls(text: str) -> str:
-    """Return the text without the user, password and query of each URL in it."""
-
-    def public(url: re.Match[str]) -> str:
-        without_query = split_password(url[0])[0].partition("?")[0]
-        return re.sub(r"://[^/]*@", "://", without_query)
-
-    return _URL.sub(public, text)
-
-
 def public_config(config: JsonObject) -> JsonObject:
-    """Return the config with its URLs cut down, and without the values of keys like `api_key`."""
-    return {key: _public(key, value) for key, value in config.items()}
+    """Return the config without the credentials in its URLs, or the values of keys like `token`."""
+    return {key: _public(str(key), value) for key, value in config.items()}
 
 
 def public_text(text: str, config: JsonObject) -> str:
@@ -45,14 +26,14 @@ def public_text(text: str, config: JsonObject) -> str:
 
 
 def _public(key: str, value: object) -> object:
-    if key == "features":  # its keys are columns' names
+    if key == "features":  # its keys are the names of columns, and a model needs its values
         return value
     if isinstance(value, dict):
         return public_config(value)
     if isinstance(value, list):
         return [_public(key, item) for item in value]
     if isinstance(value, str):
-        return HIDDEN if _SECRET_KEY.search(str(key)) else public_urls(value)
+        return HIDDEN if is_secret_key(key) else without_secrets(value)
     return value
 
 

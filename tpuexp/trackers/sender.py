@@ -3,6 +3,7 @@
 Only this process loads the tracker's library, so that no fault or wait in it can reach a trial.
 """
 
+import os
 import secrets
 import threading
 import traceback
@@ -19,10 +20,10 @@ from tpuexp.core import atomic
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.events import Task, listening, notify
 from tpuexp.core.processes import parent
+from tpuexp.core.redaction import without_secrets
 from tpuexp.runs.channel import is_running
 from tpuexp.runs.folder import Folder
 from tpuexp.runs.result import FORMAT
-from tpuexp.trackers.redaction import public_urls
 from tpuexp.trackers.tracked_runs import TrackedRun, read_runs
 
 TITLES = {"mlflow": "MLflow", "wandb": "W&B"}
@@ -110,7 +111,6 @@ class _Sender:
                     failure="" if may_leave_to_another else "Another tpuexp is sending it."
                 )
             except Exception as error:
-                traceback.print_exc()
                 failure = _cause(error)
                 self.close()  # since a request that timed out may have arrived
         return Outcome(failure=failure)
@@ -154,5 +154,7 @@ class _Sender:
 
 
 def _cause(error: Exception) -> str:
-    line = public_urls(first_line(error, limit=2000))[:300]
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        return "\n".join(map(without_secrets, traceback.format_exc().splitlines()))
+    line = without_secrets(first_line(error, limit=2000))[:300]
     return line if isinstance(error, UserError) else f"{type(error).__name__}: {line}"

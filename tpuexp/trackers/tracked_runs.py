@@ -16,12 +16,13 @@ from typing import Literal
 from tpuexp.config.keys import assign, flatten
 from tpuexp.config.yaml_files import to_yaml
 from tpuexp.core import atomic
+from tpuexp.core.redaction import without_secrets
 from tpuexp.runs.folder import Folder
 from tpuexp.runs.history import scalars
 from tpuexp.runs.result import TrialRecord
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.sweep_folder import SweepFolder
-from tpuexp.trackers.redaction import public_config, public_text, public_urls
+from tpuexp.trackers.redaction import public_config, public_text
 from tpuexp.typing import JsonObject
 
 RUNNING = "running"
@@ -29,6 +30,7 @@ RUNNING = "running"
 _RESULT_NUMBERS = ("seconds", "best_epoch", "parameters", "latency_ms")
 _RESULT_FACTS = ("metric", "reason", "stopped", "best_study", "best_trial", "device")
 _RESULT_CAVEATS = ("trained_on_validation", "chosen_on_validation")
+_SPACE = "search.space."
 _WATCHED_FILES = ("config.yaml", "result.json", "metrics.jsonl")
 
 
@@ -84,6 +86,13 @@ class TrackedRun:
         return own or (self.parent.ended if self.parent else 0.0)
 
     @cached_property
+    def first_start(self) -> JsonObject:
+        """The command that began the job, and its git commit, if the folder records them."""
+        if self.parent:
+            return self.root.first_start
+        return dict(next(iter(self.folder.manifest.get("starts", ())), {}))
+
+    @cached_property
     def tags(self) -> list[str]:
         return self.root.tags if self.parent else list(self.setting("tags"))
 
@@ -95,7 +104,8 @@ class TrackedRun:
     def config(self) -> JsonObject:
         """Its settings. A sweep has those that all its trials share."""
         first, *others = map(flatten, self._configs)
-        searched = self._standings.get("space", {})
+        space = (key for own in (first, *others) for key in own if key.startswith(_SPACE))
+        searched = {key.removeprefix(_SPACE).removesuffix(".sweep") for key in space}
         config: JsonObject = {}
         for key, value in first.items():
             is_shared = key not in searched and all(own.get(key) == value for own in others)
@@ -137,8 +147,11 @@ class TrackedRun:
         facts |= {f"best.{key}": value for key, value in best.items()}
         if self.trial:
             facts["reason"] = self.trial.reason
+        if not self.parent:
+            facts |= {key: self.first_start.get(key) for key in ("command", "commit", "dirty")}
         facts |= {"kind": self.kind, "state": self.state}
-        return {k: "" if v is None else public_urls(self._public(str(v))) for k, v in facts.items()}
+        texts = {key: "" if value is None else str(value) for key, value in facts.items()}
+        return texts | {"reason": without_secrets(self._public(texts["reason"]))}
 
     @cached_property
     def file_digests(self) -> dict[str, str]:
@@ -162,7 +175,7 @@ class TrackedRun:
             shutil.copyfile(best.model_file, copy / best.model_file.name)
             shutil.copyfile(best.path / "result.json", copy / "result.json")
             atomic.write_text(copy / "config.yaml", to_yaml(public_config(best.read_config())))
-            manifest = {key: value for key, value in best.manifest.items() if key != "command"}
+            manifest = {key: value for key, value in best.manifest.items() if key != "starts"}
             atomic.write_json(copy / "manifest.json", manifest)
             yield copy
 

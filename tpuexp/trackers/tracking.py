@@ -15,8 +15,8 @@ from tpuexp.core.errors import UserError
 from tpuexp.core.events import Notice, Progress, emit, notify
 from tpuexp.core.extras import install_command
 from tpuexp.core.processes import spawn
+from tpuexp.core.redaction import without_secrets
 from tpuexp.runs.remote.staging import with_urls
-from tpuexp.trackers.redaction import public_urls
 from tpuexp.trackers.sender import TITLES, Outcome, Request
 
 WAIT_SECONDS = 60.0
@@ -35,7 +35,8 @@ _ENVIRONMENT = {
 
 def check_installed(trackers: Iterable[str]) -> None:
     for name in trackers:
-        if find_spec(name) is None:
+        spec = find_spec(name)
+        if not (spec and spec.origin):  # W&B's own ./wandb folder would pass for a package
             raise UserError(
                 f"trackers=[{name}] needs the {name} extra.",
                 f"To install it: {install_command(name)}",
@@ -122,7 +123,9 @@ class _SenderProcess:
         self._reader.join(seconds)
         if self._outcome or self._reader.is_alive():
             return self._outcome
-        last_words = public_urls("".join(self._child.log_tail().strip().splitlines()[-1:]))[:300]
+        last_words = without_secrets("".join(self._child.log_tail().strip().splitlines()[-1:]))[
+            :300
+        ]
         return Outcome(failure=f"The process that sends it died. {last_words}".strip())
 
     def close(self) -> None:

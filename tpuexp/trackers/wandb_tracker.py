@@ -9,9 +9,9 @@ import wandb
 
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
+from tpuexp.core.redaction import without_secrets
 from tpuexp.runs.folder import Folder
 from tpuexp.runs.result import FORMAT
-from tpuexp.trackers.redaction import public_urls
 from tpuexp.trackers.tracked_runs import RUNNING, TrackedRun
 
 _MAX_OPEN_RUNS = 8  # each has threads and connections, so further trials are sent when they end
@@ -41,7 +41,7 @@ class WandbTracker:
             raise UserError("W&B is turned off, by WANDB_MODE=disabled or `wandb disabled`.")
         self._project = settings.project or "tpuexp"
         self._is_offline = settings.mode in ("offline", "dryrun")
-        store = settings.wandb_dir if self._is_offline else public_urls(settings.base_url)
+        store = settings.wandb_dir if self._is_offline else without_secrets(settings.base_url)
         self._state = Folder(state_folder).read(_STATE_FILE) or {"format": FORMAT}
         self._sent = self._state.setdefault(f"{store} {settings.entity}/{self._project}", {})
         self._open: dict[str, tuple[wandb.Run, int]] = {}
@@ -64,7 +64,7 @@ class WandbTracker:
     def _send_ended(self, run: TrackedRun) -> None:
         sent = self._sent.get(run.key, {})
         content = _digest(
-            [run.config, run.tags, run.facts, run.scores, run.file_digests, run.ended]
+            [run.config, run.tags, run.facts, run.scores, run.file_digests, len(run.epochs)]
         )
         if sent.get("content") == content and run.key not in self._open:
             return
@@ -109,7 +109,7 @@ class WandbTracker:
             settings=_SETTINGS,
         )
         if remote.url and not run.parent:
-            self.location = public_urls(remote.url)
+            self.location = without_secrets(remote.url)
         return remote, max(self._sent.get(run.key, {}).get("epoch", 0), remote.step - 1)
 
 
