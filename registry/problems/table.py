@@ -126,6 +126,12 @@ class Table(ReadOptions, QueryProblem):
             location if self.data_rules >= 2 and is_csv and is_sample_submission(location) else None
         )
 
+    def _sample_values(self) -> dict[str, list[str]]:
+        from .table_source import sample_values
+
+        with self._as_files() as (table, _):
+            return sample_values(table)
+
     def cleaned(self, features: Features, name: str, value: object) -> object:
         from ..tables.parse.values import clean_value
 

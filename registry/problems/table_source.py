@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .table import Table
 
 _PATHS_CHECKED = 20
+_VALUES_SAMPLED = 8
 
 
 def profile_of(problem: Table | Forecast) -> TableProfile:
@@ -323,6 +324,18 @@ def infer_config(problem_class: type[Table], values: JsonObject) -> JsonObject:
         "id": schema.ids,
         "ignore": [*ignored, *schema.unused],
         "features": schema.inputs | schema.outputs,
+    }
+
+
+def sample_values(problem: Table) -> dict[str, list[str]]:
+    profile = profile_of(problem)
+    columns = {name: profile.sample.text(name).drop_null() for name in profile.columns}
+    return {
+        name: [
+            cell if isinstance(cell, str) else f"{len(cell):,} bytes"
+            for cell in cells.unique()[:_VALUES_SAMPLED].to_pylist()
+        ]
+        for name, cells in columns.items()
     }
 
 

@@ -1,5 +1,6 @@
 """The `tfrecord` problem. The package `records` reads its files."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any
@@ -10,9 +11,16 @@ from tpuexp.typing import JsonObject
 from ..databases.queries import database_of
 from ..records.files import format_names, record_files, require_keys, sample_records
 from ..records.inference import are_tfrecords, infer_schema
-from ..records.sources import declare_features, describe_values, open_new_records, open_records
+from ..records.sources import (
+    declare_features,
+    describe_values,
+    format_values,
+    open_new_records,
+    open_records,
+)
 
 Keys = Annotated[str | list[str], Names()]
+_RECORDS_SAMPLED = 32
 
 
 def as_list(keys: Keys) -> list[str]:
@@ -72,6 +80,13 @@ class TFRecord(Problem):
         ids = as_list(given.id) if "id" in values else None
         schema = infer_schema(files, given.path, as_list(given.target), ids, given.features)
         return {**values, **schema}
+
+    def _sample_values(self) -> dict[str, list[str]]:
+        values = defaultdict(list)
+        for record in sample_records(record_files(self.path), _RECORDS_SAMPLED):
+            for key, own in record.items():
+                values[key].append(format_values(own))
+        return dict(values)
 
     def _incomplete(self, mistake: str, *keys: str) -> ConfigError:
         """Return the error for an incomplete schema, which shows what the first record holds."""

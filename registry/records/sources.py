@@ -246,6 +246,17 @@ def describe_values(values: Values) -> str:
     return f"1 {noun}" if len(values) == 1 else f"{len(values):,} {noun}s"
 
 
+def format_values(values: Values) -> str:
+    """Return a single value as it reads, and otherwise say what the values are."""
+    if len(values) != 1:
+        return describe_values(values)
+    (value,) = values
+    if not isinstance(value, bytes):
+        return f"{value:.7g}" if isinstance(value, float) else str(value)
+    text = value.decode(errors="replace")
+    return f"{len(value):,} bytes" if "\ufffd" in text else text
+
+
 def _as_wav(samples: Values, rate: int) -> bytes:
     """Encode samples as a WAV file, so that the feature resamples them to its own rate."""
     import soundfile

@@ -148,6 +148,10 @@ class Problem(Entry):
         """Return a full config for `tpuexp init`, if `values["path"]` is its kind of data."""
         return None
 
+    def _sample_values(self) -> dict[str, list[str]]:
+        """Return some values of each column as text, which `tpuexp init` shows a glimpse of."""
+        return {}
+
     def settings_by_feature(self, names: Sequence[str]) -> dict[str, JsonObject]:
         """Return the settings in `problem.features` by name, and refuse any not in `names`."""
         found: dict[str, JsonObject] = {}

@@ -9,11 +9,11 @@ from tpuexp import api
 from tpuexp.catalog.lookup import entries, find
 from tpuexp.catalog.problem import Problem
 from tpuexp.cli.arguments import Parser, add_config_arguments, parse_overrides, parse_problem_values
+from tpuexp.config.commented import experiment_file
 from tpuexp.config.composition import without_data_passwords
 from tpuexp.config.experiment import entry_from_config
 from tpuexp.config.keys import field_hints
 from tpuexp.config.validation import check_value, unknown_key
-from tpuexp.config.yaml_files import to_yaml
 from tpuexp.core.errors import UserError
 from tpuexp.data.sources import declared_features
 from tpuexp.importers.files import format_experiment, import_file
@@ -23,11 +23,6 @@ from tpuexp.runs.overwriting import check_stdout
 from tpuexp.typing import JsonObject
 
 _NO_INFERENCE = getattr_static(Problem, "infer")
-_HEADING = """\
-# Inferred from the data. Edit it, save it as my.yaml, and then run:
-#   tpuexp experiment=my.yaml        train once
-#   tpuexp experiment=my.yaml -m     tune the hyperparameters
-"""
 
 
 def init(parser: Parser, arguments: list[str]) -> None:
@@ -43,9 +38,10 @@ def init(parser: Parser, arguments: list[str]) -> None:
         values["target"] = options.target if len(options.target) > 1 else options.target[0]
     with open_terminal(sys.stderr):
         section = _infer_problem(values)
-        features = declared_features(entry_from_config("problem", section))
+        problem = entry_from_config("problem", section)
+        features, samples = declared_features(problem), problem._sample_values()
     model = find("model", "auto").delegate(features)
-    print(_HEADING + to_yaml({"problem": section, "model": model}), end="")
+    print(experiment_file(section, model, samples), end="")
 
 
 def _infer_problem(values: JsonObject) -> JsonObject:

@@ -17,6 +17,7 @@ COMMANDS = {
     "check": ("experiments:check", "[KEY=VALUE ...] [--tpu TYPE]", "validate without training"),
     "doctor": ("doctor:doctor", "", "show versions, devices and conflicts"),
     "init": ("experiments:init", "DATA [--target COLUMN]", "infer an experiment from data"),
+    "schema": ("listing:schema", "", "print a JSON Schema, for editors"),
     "import": ("experiments:import_config", "FILE", "convert another tool's config"),
     "prepare": ("data:prepare", "[KEY=VALUE ...]", "write the data as TFRecord shards"),
     "cache": ("data:cache", "[--clear] [--budget GB]", "show, clear or limit the cache"),

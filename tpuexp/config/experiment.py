@@ -42,8 +42,9 @@ class Experiment:
     model: Model
     hparams: HParams
     trainer: Trainer
-    seed: int
-    tags: list[str] = field(default_factory=list, kw_only=True)
+    seed: Seed
+    """Seeds the initial weights, shuffling, augmentation and a sweep's sampler."""
+    tags: TAGS = field(default_factory=list, kw_only=True)
     """Labels to find the run by. They change no result, so a resume may change them."""
     trackers: TRACKERS = field(default_factory=list, kw_only=True)
     """Where the config, the curves, the scores, the report and the best model are sent."""

@@ -20,7 +20,7 @@ from tpuexp.core.errors import ConfigError, some
 from tpuexp.typing import JsonObject
 
 PREFIX = "problem.features."
-_LOSS_PREFIX = "loss_"
+LOSS_PREFIX = "loss_"
 
 
 def declare_feature(
@@ -46,7 +46,10 @@ def feature_keys(features: Features) -> dict[str, tuple[object, object]]:
     """
     keys: dict[str, tuple[object, object]] = {}
     for name, feature in features.all.items():
-        own = {key: (hint, getattr(feature, key)) for key, hint in _settable(type(feature)).items()}
+        own = {
+            key: (hint, getattr(feature, key))
+            for key, hint in settable_hints(type(feature)).items()
+        }
         if name in features.outputs:
             own = {key: own[key] for key in feature.network_settings() if key in own}
             own = _loss_keys(features.outputs[name]) | own
@@ -71,7 +74,7 @@ def apply_feature_settings(problem: Problem, features: Features) -> Features:
                 )
             feature = subclass(**{f.name: getattr(feature, f.name) for f in fields(feature)})
         own, chosen = _split_settings(type(feature), settings, section)
-        hints = _settable(type(feature))
+        hints = settable_hints(type(feature))
         checked = {key: check_value(hints[key], v, f"{section}.{key}") for key, v in own.items()}
         feature = replace(feature, **checked)._under_data_rules(problem.data_rules)
         return _with_loss_and_metrics(feature, chosen, section)
@@ -110,7 +113,7 @@ def unknown_goal(goal: str, features: Features, known: Collection[str], key: str
     return error
 
 
-def _settable(feature_type: type[Feature]) -> dict[str, object]:
+def settable_hints(feature_type: type[Feature]) -> dict[str, object]:
     hidden = (*feature_type.fitted_keys, "loss_config", "metric_configs")
     return {key: hint for key, hint in field_hints(feature_type).items() if key not in hidden}
 
@@ -119,13 +122,13 @@ def _split_settings(
     feature_type: type[Feature], settings: JsonObject, section: str
 ) -> tuple[JsonObject, JsonObject]:
     """Return the settings of the type's own fields, and those of its loss and metrics."""
-    hints = _settable(feature_type)
+    hints = settable_hints(feature_type)
     entry_keys = ("loss", "metrics") if issubclass(feature_type, OutputFeature) else ()
     own, chosen = {}, {}
     for key, value in settings.items():
         if key in hints:
             own[key] = value
-        elif key in entry_keys or (entry_keys and str(key).startswith(_LOSS_PREFIX)):
+        elif key in entry_keys or (entry_keys and str(key).startswith(LOSS_PREFIX)):
             chosen[key] = value
         else:
             known = [f"{section}.{name}" for name in ("type", *hints, *entry_keys)]
@@ -158,7 +161,7 @@ def _loss_keys(output: OutputFeature) -> dict[str, tuple[object, object]]:
     for name in sorted(losses, key=lambda name: name == current["name"]):  # The current one wins.
         values = defaults_of(losses[name]) | current
         for key, hint in field_hints(losses[name]).items():
-            keys[_LOSS_PREFIX + key] = hint, values.get(key)
+            keys[LOSS_PREFIX + key] = hint, values.get(key)
     return keys
 
 
@@ -169,14 +172,14 @@ def _chosen_loss(settings: JsonObject, output: OutputFeature, section: str) -> J
             f"{key} cannot be set: the type {output.name} defines its own loss.", key=key
         )
     loss, values = _find_fitting("loss", settings.pop("loss", output._loss_config()), output, key)
-    hints = {_LOSS_PREFIX + name: hint for name, hint in field_hints(loss).items()}
+    hints = {LOSS_PREFIX + name: hint for name, hint in field_hints(loss).items()}
     for name, value in settings.items():
         own_key = f"{section}.{name}"
         if name not in hints:
             error = unknown_key(own_key, [f"{section}.{known}" for known in ("loss", *hints)])
             error.args += (f"The loss of that output is {loss.name}.",)
             raise error
-        values[name.removeprefix(_LOSS_PREFIX)] = check_value(hints[name], value, own_key)
+        values[name.removeprefix(LOSS_PREFIX)] = check_value(hints[name], value, own_key)
     return validate(loss, values, key).to_config()
 
 

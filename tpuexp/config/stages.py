@@ -19,8 +19,8 @@ from tpuexp.core.errors import ConfigError
 from tpuexp.typing import JsonObject
 
 LAST = "last"
-_IMAGE_SIZE = Annotated[int, Ge(4)] | None
-_RUN_WIDE_KEYS = (
+IMAGE_SIZE = Annotated[int, Ge(4)] | None
+RUN_WIDE_KEYS = (
     *("stages", "default_search", "accelerator_search", "model_shape"),
     *("initial_weights", "prune", "conv_widths"),
 )
@@ -72,11 +72,11 @@ def stages_of(hparams: HParams) -> list[Stage]:
 
 def stage_hints(name: str) -> dict[str, object]:
     """Return the type hint of each dotted key of a stage other than the last."""
-    hints = leaf_hints(HParams) | {"image_size": _IMAGE_SIZE}
+    hints = leaf_hints(HParams) | {"image_size": IMAGE_SIZE}
     return {
         f"{_section(name)}.{key}": hint
         for key, hint in hints.items()
-        if key.partition(".")[0] not in _RUN_WIDE_KEYS
+        if key.partition(".")[0] not in RUN_WIDE_KEYS
     }
 
 
@@ -125,7 +125,7 @@ def _build_stage(number: int, name: str, own: object, last: HParams) -> Stage:
     own_keys = {*flatten(own), *own.keys() - {"augment"}}
     if own.get("augment", {}) is None:
         own_keys |= {key for key in leaf_hints(HParams) if key.startswith("augment.")}
-    image_size = check_value(_IMAGE_SIZE, own.get("image_size"), f"{section}.image_size")
+    image_size = check_value(IMAGE_SIZE, own.get("image_size"), f"{section}.image_size")
     return Stage(name, number, hparams, image_size, own_keys=frozenset(own_keys))
 
 

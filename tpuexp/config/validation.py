@@ -67,7 +67,7 @@ def check_value(hint: object, value: object, key: str) -> Any:
         return [validate(arguments[0], v, f"{key}.{i}") for i, v in enumerate(value)]
     for candidate in _coercions(value):
         with suppress(ValidationError):
-            return _adapter(hint).validate_python(candidate)
+            return adapter_for(hint).validate_python(candidate)
     words = [option for option in literals_of(hint) if isinstance(option, str)]
     match = nearest(value, words) if isinstance(value, str) else None
     guess = f" Did you mean {match}?" if match else ""
@@ -163,5 +163,5 @@ def _format(value: object) -> str:
 
 
 @cache
-def _adapter(hint: object) -> TypeAdapter[object]:
+def adapter_for(hint: object) -> TypeAdapter[object]:
     return TypeAdapter(cast(type, hint), config=ConfigDict(strict=True, allow_inf_nan=False))

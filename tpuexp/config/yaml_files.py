@@ -1,12 +1,13 @@
 """Reads and writes YAML files, and converts configs to plain values."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf._utils import get_yaml_loader
+from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
 
 from tpuexp.config.interpolation import (
     MAX_DEPTH,
@@ -30,6 +31,13 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
             if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
                 key.tag = yaml.resolver.BaseResolver.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
+
+
+class _OneLineDumper(get_omega_conf_dumper()):  # type: ignore[misc]
+    """OmegaConf's dumper, with line breaks written as escapes."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> object:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def read_yaml(path: Path) -> JsonObject:
@@ -65,6 +73,19 @@ def to_dict(config: DictConfig | JsonObject, *, resolve: bool = False) -> JsonOb
 
 def to_yaml(config: Mapping[str, object]) -> str:
     return OmegaConf.to_yaml(escape_interpolation(config))
+
+
+def to_short_yaml(value: Mapping[str, object] | list[str]) -> str:
+    """Return a line for each item, whose own lists and sections are in brackets."""
+    dumper = _OneLineDumper(None, default_flow_style=True, sort_keys=False)
+    node = dumper.represent_data(escape_interpolation(value))
+    node.flow_style = False
+    return str(yaml.serialize(node, width=sys.maxsize, allow_unicode=True)).removesuffix("\n")
+
+
+def as_comment(text: str) -> str:
+    """Escape control characters: YAML ends a comment at some, and rejects others."""
+    return f"# {''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)}".rstrip()
 
 
 def _decode(content: bytes) -> str:

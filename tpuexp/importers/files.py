@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tpuexp.config.yaml_files import MAX_BYTES, read_yaml, to_yaml
+from tpuexp.config.yaml_files import MAX_BYTES, as_comment, read_yaml, to_yaml
 from tpuexp.core.errors import UserError, without_passwords
 from tpuexp.importers import ludwig, tuning
 from tpuexp.importers.draft import Draft, Setting
@@ -50,7 +50,7 @@ def format_experiment(draft: Draft, source: str) -> str:
         *_listing("Carried over with a change:", changed, draft.changes),
         *_listing("Not carried over:", left_out, draft.reasons),
     ]
-    comments = "".join(f"# {_escape(line)}".rstrip() + "\n" for line in lines)
+    comments = "".join(f"{as_comment(line)}\n" for line in lines)
     sections = {name: draft.values[name] for name in _SECTIONS if name in draft.values}
     return comments + to_yaml(sections)
 
@@ -80,8 +80,3 @@ def _listing(title: str, settings: Iterable[Setting], remarks: Mapping[Setting, 
         remark = f" ({remarks[setting]})" if setting in remarks else ""
         lines.append(f"  {setting.label}: {value}{remark}")
     return ["", title, *lines] if lines else []
-
-
-def _escape(text: str) -> str:
-    """Escape control characters: YAML ends a comment at some, and rejects others."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
