@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from tpuexp import ConfigError, Features, Part, Source, UserError, declare_feature, notify
+from tpuexp import (
+    ConfigError,
+    Features,
+    Part,
+    Source,
+    UserError,
+    declare_feature,
+    notify,
+    open_location,
+)
 from tpuexp.typing import Folding, JsonObject
 
 from ..features.audio.audio import rate_for
@@ -51,7 +60,9 @@ def open_table(problem: Table, earlier: Features | None = None) -> OpenTable:
     profile = profile_of(problem)
     if earlier and "conventions" not in earlier.notes:
         earlier = None
-    config = [problem.to_config(), earlier and dict(earlier.notes)]
+    # An archive is opened each time, since the cache may have evicted its files between two jobs.
+    media_root = problem.media_root and str(open_location(problem.media_root))
+    config = [problem.to_config(), media_root, earlier and dict(earlier.notes)]
     slot = _cache_slot(profile.fingerprint, json.dumps(config))
     if not slot:
         slot.append(OpenTable(problem, profile, earlier))

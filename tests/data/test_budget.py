@@ -47,7 +47,8 @@ def test_what_was_used_longest_ago_goes_first(notices):
     assert "The budget is 50.0 GB" in tpuexp("cache").succeeded().out
     assert "The budget is 350.0 kB" in set_budget(350)
     use("a", "b", "c", "a", "d")
-    assert kept(*"abcd") == ["a", "c", "d"] and "used longest ago" in notices[-1]
+    assert kept(*"abcd") == ["a", "c", "d"]
+    assert "Removed 100.2 kB" in notices[-1] and "budget of 350.0 kB" in notices[-1]
     assert "Removed" in set_budget(150) and kept(*"abcd") == ["d"]
     assert "unlimited" in tpuexp("cache", "--budget", "inf").succeeded().out
     use("a", "b")
@@ -115,6 +116,26 @@ def test_only_clearing_removes_what_cannot_be_made_again(photos, own_cache, monk
     assert [file for file in files if file.exists()] == [rows, experiment]
     tpuexp("cache", "--clear").succeeded()
     assert not list(own_cache.glob("[!.]*/*"))
+
+
+def test_shards_outlast_the_eviction_of_the_archive_that_they_came_from(photos):
+    archive = shutil.make_archive("photos", "zip", photos)
+    command = "prepare", "problem=images", f"problem.path={archive}", "model=linear"
+    for _ in range(2):
+        assert "Unpacking" in tpuexp(*command, "problem.image_size=8").succeeded().out
+        tpuexp("cache", "unpacked", "--clear").succeeded()
+    assert len(list(inventory.list_entries("shards"))) == 1
+
+
+def test_a_table_that_stays_open_in_python_unpacks_its_photos_again(photos):
+    files = sorted(photos.glob("*/*"))
+    rows = [{"photo": file.relative_to(photos), "kind": file.parent.name} for file in files]
+    archive = shutil.make_archive("photos", "zip", photos)
+    command = *table(save_table("t.csv", rows), "kind"), f"problem.media_root={archive}"
+    for _ in range(2):
+        out = tpuexp("prepare", *command, "model=linear").succeeded().out
+        assert "Unpacking" in out and "Skipped" not in out
+        tpuexp("cache", "--clear").succeeded()
 
 
 def test_files_of_others_in_a_shared_folder_are_never_removed(own_cache):

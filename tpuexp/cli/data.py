@@ -10,12 +10,12 @@ from tpuexp import api
 from tpuexp.cli.arguments import Parser, add_config_arguments, bounded, parse_overrides
 from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
 from tpuexp.core.events import notify
+from tpuexp.core.sizes import format_size
 from tpuexp.data import budget, inventory
 from tpuexp.data.cache import VARIABLE, cache_root, is_url
 from tpuexp.data.holds import Holds
 from tpuexp.data.inventory import EntryInfo
 from tpuexp.data.shards import shards_entry
-from tpuexp.report.formatting import format_size
 from tpuexp.report.terminal import Terminal, open_terminal
 
 

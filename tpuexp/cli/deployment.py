@@ -12,12 +12,13 @@ from tpuexp.catalog.loss import Direction
 from tpuexp.cli.arguments import Parser, bounded, matching, split_trainer_arguments
 from tpuexp.core.errors import JobError, UserError
 from tpuexp.core.interrupts import Interrupted
+from tpuexp.core.sizes import format_size
 from tpuexp.data.budget import in_use
 from tpuexp.deploy.compression.planning import PLANNING_FILES, Compression
 from tpuexp.deploy.exports import exporting
 from tpuexp.deploy.exports.exporting import TITLES
 from tpuexp.deploy.exports.metadata import metadata_file
-from tpuexp.report.formatting import format_ms, format_number, format_size
+from tpuexp.report.formatting import format_ms, format_number
 from tpuexp.report.summaries import display_path, show_saved
 from tpuexp.report.terminal import Terminal, open_terminal
 from tpuexp.runs.folder import output_folder, readable_folder

@@ -48,7 +48,7 @@ def open_location(location: str | Path) -> Path:
             if not folder.is_dir():
                 atomic.remove_partial(folder.parent)
                 with atomic.replacing(folder) as scratch:
-                    _unpack(path, scratch)
+                    _unpack(path, scratch, status.st_mtime)
     inventory.label(folder.parent)
     return folder
 
@@ -61,13 +61,15 @@ def _not_found(path: Path) -> UserError:
     return UserError(f"There is no file or folder {path}.{guess}")
 
 
-def _unpack(archive: Path, folder: Path) -> None:
+def _unpack(archive: Path, folder: Path, modified: float) -> None:
     folder.mkdir()
-    unpack = _unzip if archive.name.lower().endswith(".zip") else _untar
     task = Task(f"Unpacking {archive.name}", archive.stat().st_size, "bytes")
     try:
         with archive.open("rb") as file, task:
-            unpack(file, folder, task)
+            if archive.name.lower().endswith(".zip"):
+                _unzip(file, folder, task, modified)
+            else:
+                _untar(file, folder, task)
     # RuntimeError is a zip's password or unknown method; KeyError is a tar's hard link to nothing.
     except (*_READ_ERRORS, RuntimeError, KeyError) as error:
         raise disk_full(error) or UserError(
@@ -76,12 +78,15 @@ def _unpack(archive: Path, folder: Path) -> None:
         ) from error
 
 
-def _unzip(file: IO[bytes], folder: Path, task: Task) -> None:
+def _unzip(file: IO[bytes], folder: Path, task: Task, modified: float) -> None:
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             member.filename = _zip_name(member)
             _check_free_space(member.filename, member.file_size, folder)
-            archive.extract(member, folder)  # it drops any ".." and leading "/" from the name
+            path = archive.extract(member, folder)  # it drops any ".." and leading "/"
+            # Shards are keyed on these times, so unpacking again must give the same ones.
+            if modified:  # a server may give no time, and its archive may then have changed
+                os.utime(path, (modified, modified))
             task.advance(member.compress_size)
 
 

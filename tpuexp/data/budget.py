@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tpuexp.core import atomic
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import notify
+from tpuexp.core.sizes import format_size
 from tpuexp.data import inventory
 from tpuexp.data.cache import FORMAT, cache_root
 from tpuexp.data.holds import exclusive, holder_of, holding, users_folder
@@ -24,7 +25,7 @@ from tpuexp.data.query_results import NEW_DATA
 DEFAULT_GB = 50.0
 _LEFT_AFTER_EVICTING = 0.9  # of the budget, or a full cache would be measured for every new entry
 _TOTAL_VALID_SECONDS = 24 * 3600  # it misses what a killed process or an older version wrote
-_HOW_TO_SET = "`tpuexp cache --budget GB` sets it"
+_HOW_TO_SET = "`tpuexp cache --budget GB` sets the budget"
 
 
 class _Total(NamedTuple):
@@ -89,8 +90,8 @@ def trim(budget: float) -> int:
     if size > budget and (freed := evict(entries, size - _LEFT_AFTER_EVICTING * budget)):
         size -= freed
         notify(
-            f"Removed the {_gigabytes(freed)} that were used longest ago, to keep the cache "
-            f"within its budget of {_gigabytes(budget)}."
+            f"Removed {format_size(freed)} of the entries that were used longest ago, to keep the "
+            f"cache within its budget of {format_size(budget)}."
         )
     with exclusive(cache_root(local=True)):
         atomic.write_json(_total_file(), _Total(size, time.time()))
@@ -113,7 +114,7 @@ def can_be_evicted(entry: EntryInfo) -> bool:
 
 def over_budget(size: int, budget: float) -> str:
     return (
-        f"The cache holds {_gigabytes(size)}, over its budget of {_gigabytes(budget)}. What is "
+        f"The cache holds {format_size(size)}, over its budget of {format_size(budget)}. What is "
         f"left is in use, is another user's or cannot be made again. {_HOW_TO_SET}."
     )
 
@@ -137,10 +138,6 @@ def _read_total() -> _Total | None:
         return _Total(int(size), float(measured_at))
     except (OSError, ValueError, TypeError):
         return None
-
-
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.0f} GB" if size >= 1e11 else f"{size / 1e9:.3g} GB"
 
 
 def _budget_file() -> Path:

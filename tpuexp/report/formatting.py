@@ -58,13 +58,6 @@ def short_keys(keys: Iterable[str]) -> dict[str, str]:
     return {key: tail if counts[tail] == 1 else key for key, tail in tails.items()}
 
 
-def format_size(size_bytes: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
-        if size_bytes >= scale:
-            return f"{size_bytes / scale:,.1f} {unit}"
-    return f"{size_bytes / 1e3:,.1f} kB"
-
-
 def format_ms(milliseconds: float) -> str:
     return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
 
