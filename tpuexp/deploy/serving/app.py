@@ -61,7 +61,8 @@ def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def not_found(request: Request, error: HTTPException) -> Response:
-        hint = f" The model is at {model}:predict." if error.status_code in (404, 405) else ""
+        is_lost = error.status_code in (404, 405)
+        hint = f" The model is at {model}:predict, and /docs lists the routes." if is_lost else ""
         return json_response({"error": f"{error.detail.rstrip('.')}.{hint}"}, error.status_code)
 
     @app.exception_handler(ClientDisconnect)
