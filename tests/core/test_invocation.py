@@ -22,6 +22,8 @@ from commands import write
         ("trainer.callbacks=[{name:x,api_key:abc}]", "trainer.callbacks=[{name:x,api_key:***}]"),
         ("hydra.launcher.setup=[HF_TOKEN=abc]", "hydra.launcher.setup=[HF_TOKEN=***]"),
         ('--experiment-json={"secret":"a\\"b,c","x":1}', '--experiment-json={"secret":***,"x":1}'),
+        ("+hydra.job.env_set.DB_PASS=abc", "+hydra.job.env_set.DB_PASS=***"),
+        ("hparams.class_weights={pass:1,fail:2}", None),
         ("problem.features.text.max_tokens=9", None),
         ("problem.features.text.tokens=subwords", None),
         ("problem.path=données/train (1).csv", None),

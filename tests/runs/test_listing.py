@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import tpuexp as library
+from tpuexp.report.terminal import Terminal
 from tpuexp.runs.result import UNFINISHED
 
 from commands import QUICK, ROOT, history_of, result_of, start, tpuexp, wait_until, write
@@ -80,9 +81,36 @@ def test_only_scores_that_compare_are_ranked_in_their_metrics_direction(team):
         *(("other_split", "C", 1), ("diverged", None, None), ("final", None, None)),
     ]
     header, *lines = tpuexp("runs", "all").succeeded().out.splitlines()
-    assert set(header.split()[8:]) == {"learning_rate", "split_seed", "train_on_validation"}
+    assert set(header.split()[8:]) == {"learning_rate", "split_seed"}
     slow = r"all/slow +2026-03-\S+ \S+ +digits +linear +accuracy 0.7000 +B2 +complete +baseline"
     assert re.match(slow, lines[6]) and "0.9900 *" in lines[4]
+
+
+def test_runs_compare_through_one_that_shares_something_with_each(copy):
+    for name, digest, held_out in ("a1x", "b1y", "c2y", "d2z", "e3w"):
+        copy(name, data={"digest": digest, "held_out": held_out})
+    assert column("group") == {**dict.fromkeys("abcd", "A"), "e": "B"}
+
+
+def test_a_key_that_one_run_sets_differs_and_one_that_has_no_effect_does_not(copy):
+    copy("plain")
+    copy("typed", problem={"features": {"label": {"type": "category"}}})
+    copy("own_loss", problem={"features": {"label": {"loss": "focal"}}})
+    copy("trees", hparams={"learning_rate": 0.5}, epochs=0)
+    edit(Path("all/trees/config.yaml"), lambda config: config.update(model={"name": "trees"}))
+    own = {"problem.features.label.loss": "focal"}
+    assert column("config") == {"plain": {}, "typed": {}, "own_loss": own, "trees": {}}
+    assert list(listed("--where=hparams.learning_rate=0.5")) == []
+
+
+def test_on_a_narrow_terminal_each_line_fits_and_nothing_is_lost(team, monkeypatch):
+    monkeypatch.setattr(Terminal, "width", 60)
+    header, *lines = tpuexp("runs", "--tag=v1").succeeded().out.splitlines()
+    assert header.split() == ["run", "model", "score", "rank", "state"]
+    assert max(map(len, lines)) <= 60
+    assert {"data=digits", "tags=baseline,v1", "learning_rate=1e-05"} <= set(
+        " ".join(lines).split()
+    )
 
 
 def test_filters_and_orders(team):
@@ -170,6 +198,16 @@ def test_the_report_of_a_folder_ranks_each_group_and_links_to_its_runs(team):
         *(["other_split"], ["diverged", "final"]),
     ]
     assert '<a href="slow/report.html">' in page and "learning_rate" in tables[1]
+    assert page.count("differs from that of the runs above") == 1
+
+
+def test_a_runs_report_gives_its_command_and_commit(copy):
+    start = {"command": "tpuexp tags=[<b>]", "commit": "0123456789abcdef", "dirty": True}
+    edit(copy("run") / "manifest.json", lambda manifest: manifest["starts"][0].update(start))
+    tpuexp("report", "all/run").succeeded()
+    page = Path("all/run/report.html").read_text()
+    assert "Started on 2026-03-10 at commit 0123456789 with uncommitted changes:" in page
+    assert "<code>tpuexp tags=[&lt;b&gt;]</code>" in page
 
 
 def test_a_finished_run_takes_new_tags_and_keeps_them(quick_run):

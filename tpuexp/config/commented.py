@@ -69,4 +69,6 @@ def _glimpse(values: Sequence[str]) -> str:
         if len(", ".join([*shown, short])) > _LONGEST_GLIMPSE:
             break
         shown.append(short)
-    return ", ".join([*shown, "..."] if len(shown) < len(distinct) else shown) or "no values"
+    if len(shown) < len(distinct) and not shown[-1].endswith("..."):
+        shown.append("...")
+    return ", ".join(shown) or "no values"

@@ -9,7 +9,7 @@ HIDDEN = "***"
 # `token` is a secret, while `max_tokens` and `tokenizer` are not.
 _SECRET_NAME = (
     r"secret|passw|passphrase|credential|authorization|(?:api|access|private)[_-]?key"
-    r"|token(?![a-z])"
+    r"|(?:token|_pass|_pwd)(?![a-z])"
 )
 _SECRET_SETTING = re.compile(
     rf"""((?:{_SECRET_NAME})[\w-]{{0,40}}["']?\s*[:=]\s*)("(?:\\.|[^"\\])*"|'[^']*'|[^,}}\]]+)""",

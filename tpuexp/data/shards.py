@@ -19,7 +19,7 @@ POSITIONS_FILE = "positions"
 """With folds, the file with each validation example's position in the data, as 64-bit integers."""
 SHUFFLE_VALUES = 256_000_000
 _NOT_OF_HELD_OUT = ("metric", "features", "train_on_validation", "drop_duplicates")
-_NOT_OF_TARGETS = ("loss_config", "metric_configs", "weight")
+_NOT_OF_TARGETS = ("loss_config", "metric_configs", "weight", "transform")
 MAX_SHUFFLE_BUFFER = 50_000
 
 Share = tuple[int, int]

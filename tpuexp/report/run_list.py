@@ -22,6 +22,8 @@ from tpuexp.runs.summary import Summary
 from tpuexp.typing import JsonObject
 
 _KEYS_SHOWN = 6
+_COLUMNS = ("run", "date", "data", "model", "score", "rank", "state", "tags")
+_MOVED_IN_TURN = ("tags", "data", "date", "model")
 _MARKS = {
     " *": "The validation split was trained on, so the score is too high to rank.",
     " ~": "An ensemble's weights were chosen on the validation split, so it is a little too good.",
@@ -74,15 +76,9 @@ class RunList:
         """Print the table, with a column for each of `keys` and the first that differ."""
         differing = [key for key in self._differing if key not in keys]
         names = short_keys([*keys, *differing[:_KEYS_SHOWN]])
-        header = ["run", "date", "data", "model", "score", "rank", "state", "tags"]
-        rows = [header, *map(self._cells, self.runs)]
-        settings = [list(names.values()), *([cell(run, k) for k in names] for run in self.runs)]
-        lines = _aligned([row + more for row, more in zip(rows, settings, strict=True)])
-        if max(map(cell_len, lines)) > terminal.width:  # each run's keys go on a line below it
-            lines = _aligned(rows)
-            for number, values in enumerate(settings[1:], 1):
-                pairs = [f"{k}={v}" for k, v in zip(names.values(), values, strict=True) if v]
-                lines[number] += f"\n    {'  '.join(pairs)}" if pairs else ""
+        header = [*_COLUMNS, *names.values()]
+        rows = [[*self._cells(run), *(cell(run, key) for key in names)] for run in self.runs]
+        lines = _fitted(header, rows, terminal.width)
         terminal.line(lines[0], "bold")
         terminal.line("\n".join(lines[1:]))
         for note in self._notes(differing[_KEYS_SHOWN:]):
@@ -120,12 +116,26 @@ def _numbers_first(value: object) -> tuple[bool, float, str]:
     return (False, value, "") if isinstance(value, int | float) else (True, 0, format_exact(value))
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Pad the cells. Rich's own tables take seconds for a thousand rows."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+def _fitted(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Return the header and each row as text. Cells that do not fit go on a line below their row.
+
+    Rich's own tables take seconds for a thousand rows.
+    """
+    widths = [max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]
+    kept = list(range(len(header)))
+    for moved in (range(len(_COLUMNS), len(header)), *([header.index(n)] for n in _MOVED_IN_TURN)):
+        if sum(widths[n] + 2 for n in kept) - 2 > width:
+            kept = [n for n in kept if n not in moved]
+
+    def aligned(row: Sequence[str]) -> str:
+        return "  ".join(row[n] + " " * (widths[n] - cell_len(row[n])) for n in kept).rstrip()
+
+    def below(row: Sequence[str]) -> str:
+        lines: list[str] = []
+        for pair in (f"{header[n]}={text}" for n, text in enumerate(row) if text and n not in kept):
+            if not lines or cell_len(f"{lines[-1]}  {pair}") > width:
+                lines.append("  ")
+            lines[-1] += f"  {pair}"
+        return "".join(f"\n{line}" for line in lines)
+
+    return [aligned(header), *(aligned(row) + below(row) for row in rows)]

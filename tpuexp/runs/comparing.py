@@ -13,12 +13,13 @@ from tpuexp.core.errors import UserError
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.runs.summary import Summary
 
-_HAVE_OWN_COLUMN = (
-    "problem.name",
-    "problem.path",
-    "problem.dataset",
-    "problem.metric",
-    "model.name",
+_SHOWN_ALREADY = (
+    *("problem.name", "problem.path", "problem.dataset", "problem.metric", "model.name"),
+    "problem.train_on_validation",
+)
+_OF_LITTLE_INTEREST = (
+    *("problem.id", "problem.data_rules", "trackers"),
+    *("hparams.default_search", "hparams.accelerator_search"),
 )
 _DEFINED_BY_THE_LOSS = ("loss", "pinball")
 
@@ -41,12 +42,9 @@ class Ranking:
 def rankings(runs: Sequence[Summary]) -> list[Ranking]:
     """Group the finished scores that compare. The newest group comes first, and lone runs last."""
     scored = sorted(filter(_is_rankable, runs), key=lambda run: run.date, reverse=True)
-    # Equal shards show that two runs had the same examples, even if the file was moved or copied.
-    held_out = {r.shards.get("digest"): key for r in scored if (key := r.shards.get("held_out"))}
     groups = defaultdict(list)
-    for run in scored:
-        digest, folds = run.shards.get("digest"), run.config.get("problem.folds")
-        examples = held_out.get(digest, digest)
+    for run, examples in zip(scored, _scored_examples(scored), strict=True):
+        folds = run.config.get("problem.folds")
         groups[repr((examples, folds, run.metric, _metric_settings(run)))].append(run)
     found: list[Ranking] = []
     for group in sorted(groups.values(), key=lambda group: len(group) == 1):
@@ -59,13 +57,21 @@ def rankings(runs: Sequence[Summary]) -> list[Ranking]:
 def differing_keys(runs: Sequence[Summary]) -> list[str]:
     """Return the keys with several values. Those that vary for one model and data set come first.
 
-    It is no difference that a run lacks a key, as one model lacks those of another.
+    Only there is it a difference that a run lacks a key, since one model lacks those of another.
     """
-    peers = defaultdict(list)
+    by_model, by_data = defaultdict(list), defaultdict(list)
     for run in runs:
-        peers[run.data, run.model].append(run)
-    tuned = [key for group in peers.values() for key in _varying(group)]
-    return [key for key in dict.fromkeys([*tuned, *_varying(runs)]) if key not in _HAVE_OWN_COLUMN]
+        by_model[run.data, run.model, str(run.config.get("problem.data_rules"))].append(run)
+        by_data[run.data].append(run)
+    keys = dict.fromkeys(
+        [
+            *(key for peers in by_model.values() for key in (*_varying(peers), *_optional(peers))),
+            *(key for peers in by_data.values() for key in _varying(peers)),
+            *_varying(runs),
+        ]
+    )
+    shown = (key for key in keys if key not in _SHOWN_ALREADY)
+    return sorted(shown, key=lambda key: key in _OF_LITTLE_INTEREST)
 
 
 def _varying(runs: Iterable[Summary]) -> list[str]:
@@ -77,6 +83,38 @@ def _varying(runs: Iterable[Summary]) -> list[str]:
         if first.setdefault(key, value) != value
     }
     return [key for key in first if key in varying]
+
+
+def _optional(runs: Sequence[Summary]) -> list[str]:
+    """Return the keys that only some of the runs set, such as a feature's encoder."""
+    common = set(runs[0].config).intersection(*(run.config for run in runs))
+    return [
+        key
+        for run in runs
+        for key, value in run.config.items()
+        # A run lacks a column's type if it left the column out, which other keys show.
+        if key not in common and value not in (None, {}, []) and not key.endswith(".type")
+    ]
+
+
+def _scored_examples(runs: Sequence[Summary]) -> list[str]:
+    """Return a name for the examples that each run was scored on.
+
+    Equal shards show that they are the same, even if the file was copied. So do equal held-out
+    keys, even if the inputs differ. A run that has one of each joins two such groups.
+    """
+    same_as: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while name in same_as:
+            name = same_as[name]
+        return name
+
+    digests = [str(run.shards.get("digest")) for run in runs]
+    for run, digest in zip(runs, digests, strict=True):
+        if (key := run.shards.get("held_out")) and root(digest) != root(str(key)):
+            same_as[root(digest)] = root(str(key))
+    return list(map(root, digests))
 
 
 def _is_rankable(run: Summary) -> bool:
@@ -97,7 +135,7 @@ def _metric_settings(run: Summary) -> list[object]:
         if config.get("name") == name and len(config) > 1
     ]
     if name in _DEFINED_BY_THE_LOSS:
-        keys = ("loss_config", "objective", "weight")
+        keys = ("loss_config", "objective", "weight", "transform")
         settings += [output.get(key) or None for output in outputs.values() for key in keys]
     return settings
 

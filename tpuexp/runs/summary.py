@@ -101,16 +101,31 @@ def _summaries(path: Path, job: Path) -> list[Summary]:
         chosen_on_validation=bool(result.get("chosen_on_validation")),
     )
     if summary.kind == "run":
-        # The members would add a column for each key of each model.
-        config = {key: value for key, value in config.items() if key != "model.members"}
-        return [replace(summary, config=config, scored_run=path, shards=dict(manifest["data"]))]
+        return [_scored_by(folder, summary, config, result)]
     best = SweepFolder(path).best
     if not best.is_started:
         own = {key: value for key, value in config.items() if not key.startswith("search.")}
         return [replace(summary, config=own)]
-    config = {key: value for key, value in _read_config(best.path).items() if key != "tags"}
-    shards = dict(best.manifest["data"])
-    return [replace(summary, config=config, scored_run=best.path, shards=shards)]
+    return [_scored_by(best, summary, _read_config(best.path), result)]
+
+
+def _scored_by(run: Folder, summary: Summary, config: JsonObject, result: JsonObject) -> Summary:
+    """Add the run's data, and those of its keys that had an effect."""
+    shards = dict(run.manifest["data"])
+    # An ensemble's members would add a column for each key of each model.
+    unused: tuple[str, ...] = ("tags", "model.members", "model.prepared_for.")
+    if result.get("value") is not None and result.get("epochs") == 0:  # as for trees
+        unused += ("hparams.",)
+    used = {
+        key: value
+        for key, value in config.items()
+        if not key.startswith(unused) or key.startswith("hparams.class_weights")
+    }
+    # A type that was inferred is then no different from the same type that was given.
+    for role in ("inputs", "outputs"):
+        for name, feature in shards["features"][role].items():
+            used.setdefault(f"problem.features.{name}.type", feature["name"])
+    return replace(summary, config=used, scored_run=run.path, shards=shards)
 
 
 def _state(job: Path, kind: str, result: JsonObject, starts: list[JsonObject]) -> State:

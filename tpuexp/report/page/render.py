@@ -62,10 +62,12 @@ def render_page(paths: Sequence[Path]) -> str:
     if len(paths) > 1:
         return _comparison(paths)
     (path,) = paths
+    starts = Folder(path).manifest.get("starts", [])
     if kind_of(path) == "run":
-        return _render("run.html", path, run=RunView(path))
+        return _render("run.html", path, run=RunView(path), starts=starts)
     result, ensemble = SweepFolder(path).read("result.json"), load_ensemble(SweepFolder(path))
-    return _render("sweep.html", path, result=result, studies=load_studies(path), ensemble=ensemble)
+    context = {"result": result, "studies": load_studies(path), "ensemble": ensemble}
+    return _render("sweep.html", path, starts=starts, **context)
 
 
 def render_folder(runs: Sequence[Summary], file: Path) -> str:
