@@ -2,7 +2,8 @@
 
 python benchmarks/many_runs.py
 
-The folders are copies of one run and one sweep on a table of 20 columns, each with its own values.
+The folders are copies of one run and one sweep on a table of 80 columns, from the file that `init`
+prints. Each has its own hparams and score.
 """
 
 import json
@@ -13,9 +14,9 @@ from pathlib import Path
 
 from processes import python, scratch_folder
 
-FOLDERS, COLUMNS, REPEATS = 1000, 20, 3
-TRAIN = ["problem=table", "problem.path=t.csv", "problem.target=c0", "hparams.epochs=1"]
-SWEEP = ["hparams.dropout=0,0.1", "search.ensemble=0", "-m"]
+FOLDERS, COLUMNS, REPEATS = 1000, 80, 3
+TRAIN = ["experiment=my.yaml", "hparams.epochs=1"]
+SWEEP = ["hparams.dropout=0,0.1", "search.ensemble=0", "search.workers=1", "-m"]
 
 
 def make_folders(folder: Path) -> None:
@@ -23,6 +24,8 @@ def make_folders(folder: Path) -> None:
     rows = [[f"c{n}" for n in range(COLUMNS)]]
     rows += [[f"{draw.random():.3f}" for _ in range(COLUMNS)] for _ in range(200)]
     (folder / "t.csv").write_text("\n".join(map(",".join, rows)))
+    inferred = python(folder, "-m", "tpuexp", "init", "t.csv", "--target", "c0")
+    (folder / "my.yaml").write_text(inferred.output)
     python(folder, "-m", "tpuexp", *TRAIN, "out=run")
     python(folder, "-m", "tpuexp", *TRAIN, *SWEEP, "out=sweep")
     unread = shutil.ignore_patterns("*.html", "*.keras", "*.db", "tensorboard", "trials")
@@ -47,9 +50,11 @@ def cpu_seconds(folder: Path, *arguments: str) -> float:
 def main() -> None:
     with scratch_folder() as folder:
         make_folders(folder)
-        for command in ("list", "runs all", "runs all --json"):
-            seconds = min(cpu_seconds(folder, *command.split()) for _ in range(REPEATS))
-            print(f"tpuexp {command}: {seconds:.2f} CPU seconds")
+        commands = ("list", "runs all", "runs all --json")
+        rounds = [[cpu_seconds(folder, *own.split()) for own in commands] for _ in range(REPEATS)]
+    least = list(map(min, zip(*rounds, strict=True)))
+    for command, seconds in zip(commands, least, strict=True):
+        print(f"tpuexp {command}: {seconds:.2f} CPU seconds, {seconds / least[0]:.1f} times list")
 
 
 if __name__ == "__main__":

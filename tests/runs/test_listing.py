@@ -11,8 +11,11 @@ import pytest
 import yaml
 
 import tpuexp as library
+from tpuexp.config.keys import flatten
 from tpuexp.report.terminal import Terminal
+from tpuexp.runs.folder import Folder
 from tpuexp.runs.result import UNFINISHED
+from tpuexp.runs.skimming import skim_config, skim_manifest
 
 from commands import QUICK, ROOT, history_of, result_of, start, tpuexp, wait_until, write
 from made_tables import mixed_rows, save_table, table
@@ -30,7 +33,8 @@ def column(key, *arguments):
 def edit(file, change):
     content = yaml.safe_load(file.read_text()) if file.suffix == ".yaml" else read_json(file)
     change(content)
-    file.write_text((yaml.safe_dump if file.suffix == ".yaml" else json.dumps)(content))
+    is_yaml = file.suffix == ".yaml"
+    file.write_text(yaml.safe_dump(content) if is_yaml else json.dumps(content, indent=2))
 
 
 def read_json(file):
@@ -171,6 +175,17 @@ def test_users_text_stays_text_and_secrets_stay_out(copy):
     tpuexp("report", "all").succeeded()
     body = Path("all/report.html").read_text().partition("<main>")[2].partition("</main>")[0]
     assert "<b>" not in body and "hunter2" not in body + printed + str(listed())
+
+
+def test_skimming_reads_what_a_full_parse_does(copy):
+    odd = 'a\nb: 1\n  c: 2\n\n  "data": {\n  }'
+    features = {odd: {"type": "set", "separator": odd}, "007": {"type": "text"}}
+    folder = Folder(copy("run", tags=[odd, odd], problem={"features": features, "id": [odd]}))
+    edit(folder.path / "manifest.json", lambda own: own["data"]["described"].update({odd: odd}))
+    assert skim_config(folder) == flatten(yaml.safe_load(Path("all/run/config.yaml").read_text()))
+    whole = folder.manifest
+    whole["data"]["features"]["inputs"] = {"image": {"name": "image"}}
+    assert skim_manifest(folder) == whole
 
 
 def test_the_folders_of_the_first_release_are_listed():

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,8 +47,12 @@ def rankings(runs: Sequence[Summary]) -> list[Ranking]:
         folds = run.config.get("problem.folds")
         groups[repr((examples, folds, run.metric, _metric_settings(run)))].append(run)
     found: list[Ranking] = []
+    directions: dict[str, Direction | None] = {}  # building the features to ask them is slow
     for group in sorted(groups.values(), key=lambda group: len(group) == 1):
-        if direction := next(filter(None, map(_direction, group)), None):
+        metric = repr((group[0].metric, [output["name"] for output in group[0].outputs.values()]))
+        if not directions.get(metric):
+            directions[metric] = next(filter(None, map(_direction, group)), None)
+        if direction := directions[metric]:
             group.sort(key=lambda run: _cost(run, direction))
             found.append(Ranking(_letters(len(found)), direction, group))
     return found
@@ -63,14 +67,13 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     for run in runs:
         by_model[run.data, run.model, str(run.config.get("problem.data_rules"))].append(run)
         by_data[run.data].append(run)
-    keys = dict.fromkeys(
-        [
-            *(key for peers in by_model.values() for key in (*_varying(peers), *_optional(peers))),
-            *(key for peers in by_data.values() for key in _varying(peers)),
-            *_varying(runs),
-        ]
-    )
-    shown = (key for key in keys if key not in _SHOWN_ALREADY)
+    varying = _varying(runs)
+    found: list[str] = []
+    for peers in by_model.values():
+        found += [*_varying_among(peers, varying), *_optional(peers)]
+    for peers in by_data.values():
+        found += _varying_among(peers, varying)
+    shown = (key for key in dict.fromkeys(found + varying) if key not in _SHOWN_ALREADY)
     return sorted(shown, key=lambda key: key in _OF_LITTLE_INTEREST)
 
 
@@ -83,6 +86,13 @@ def _varying(runs: Iterable[Summary]) -> list[str]:
         if first.setdefault(key, value) != value
     }
     return [key for key in first if key in varying]
+
+
+def _varying_among(runs: Sequence[Summary], keys: Iterable[str]) -> Iterator[str]:
+    for key in keys:
+        values = [run.config[key] for run in runs if key in run.config]
+        if any(value != values[0] for value in values):
+            yield key
 
 
 def _optional(runs: Sequence[Summary]) -> list[str]:
@@ -110,11 +120,10 @@ def _scored_examples(runs: Sequence[Summary]) -> list[str]:
             name = same_as[name]
         return name
 
-    digests = [str(run.shards.get("digest")) for run in runs]
-    for run, digest in zip(runs, digests, strict=True):
-        if (key := run.shards.get("held_out")) and root(digest) != root(str(key)):
-            same_as[root(digest)] = root(str(key))
-    return list(map(root, digests))
+    for run in runs:
+        if run.held_out and root(run.digest) != root(run.held_out):
+            same_as[root(run.digest)] = root(run.held_out)
+    return [root(run.digest) for run in runs]
 
 
 def _is_rankable(run: Summary) -> bool:
@@ -126,8 +135,7 @@ def _is_rankable(run: Summary) -> bool:
 def _metric_settings(run: Summary) -> list[object]:
     """Return what its metric depends on besides its name, such as the level of a quantile."""
     name = run.metric.rpartition("/")[2]
-    outputs: Mapping[str, Mapping[str, list[Mapping[str, object]]]]
-    outputs = run.shards.get("features", {}).get("outputs", {})
+    outputs = run.outputs
     settings: list[object] = [
         config
         for output in outputs.values()

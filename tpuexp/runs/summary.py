@@ -6,25 +6,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, get_args
 
-import yaml
-
-from tpuexp.config.interpolation import unescape_interpolation
-from tpuexp.config.keys import flatten
 from tpuexp.core.errors import UserError, first_line
 from tpuexp.core.invocation import current_user
-from tpuexp.core.redaction import HIDDEN, is_secret_key, without_secrets
 from tpuexp.runs.channel import is_running
 from tpuexp.runs.finding import find_folders
 from tpuexp.runs.folder import Folder
 from tpuexp.runs.result import UNFINISHED, Status
+from tpuexp.runs.skimming import DAMAGE, skim_config, skim_manifest
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.typing import JsonObject
 
 State = Literal[Status, "running", "killed", "unfinished", "damaged"]
 STATES: tuple[State, ...] = get_args(State)
-
-# What a file that was edited or cut short can raise, when its values are not of the usual shape.
-_DAMAGE = (UserError, OSError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -47,8 +40,12 @@ class Summary:
     trials: dict[str, int] | None = None
     scored_run: Path | None = None
     """The run folder that the score comes from."""
-    shards: JsonObject = field(default_factory=dict)
-    """What that run's manifest says about its data."""
+    digest: str = ""
+    """The digest of that run's data."""
+    held_out: str = ""
+    """Its `held_out_key`. Version 0.1 recorded none."""
+    outputs: dict[str, JsonObject] = field(default_factory=dict)
+    """The config of each of its output features."""
     chosen_on_validation: bool = False
 
     @property
@@ -70,7 +67,7 @@ def summaries_under(root: Path) -> Iterator[Summary]:
     for path in find_folders(root):
         try:
             yield from _summaries(path, job=path)
-        except _DAMAGE as error:
+        except DAMAGE as error:
             is_worded = isinstance(error, UserError)
             reason = first_line(error) if is_worded else "Its files are not as tpuexp wrote them."
             yield Summary(path, _modified(path), "damaged", reason=reason)
@@ -81,12 +78,12 @@ def _summaries(path: Path, job: Path) -> list[Summary]:
     folder = Folder(path)
     if not folder.is_started:
         return [Summary(path, _modified(path), "running")]
-    manifest, result = folder.manifest, folder.read("result.json")
+    manifest, result = skim_manifest(folder), folder.read("result.json")
     studies = [SweepFolder(path).study(name).path for name in manifest.get("studies", ())]
     if studies and result and "metric" not in result:
         return [summary for study in studies for summary in _summaries(study, job)]
     starts = (manifest if path == job else Folder(job).manifest).get("starts", [])
-    config = _read_config(studies[0] if studies else path)
+    config = skim_config(Folder(studies[0]) if studies else folder)
     summary = Summary(
         path,
         datetime.fromisoformat(starts[0]["date"]).astimezone(UTC) if starts else _modified(path),
@@ -101,17 +98,19 @@ def _summaries(path: Path, job: Path) -> list[Summary]:
         chosen_on_validation=bool(result.get("chosen_on_validation")),
     )
     if summary.kind == "run":
-        return [_scored_by(folder, summary, config, result)]
+        return [_scored_by(path, summary, manifest, config, result)]
     best = SweepFolder(path).best
     if not best.is_started:
         own = {key: value for key, value in config.items() if not key.startswith("search.")}
         return [replace(summary, config=own)]
-    return [_scored_by(best, summary, _read_config(best.path), result)]
+    return [_scored_by(best.path, summary, skim_manifest(best), skim_config(best), result)]
 
 
-def _scored_by(run: Folder, summary: Summary, config: JsonObject, result: JsonObject) -> Summary:
+def _scored_by(
+    run: Path, summary: Summary, manifest: JsonObject, config: JsonObject, result: JsonObject
+) -> Summary:
     """Add the run's data, and those of its keys that had an effect."""
-    shards = dict(run.manifest["data"])
+    data = manifest["data"]
     # An ensemble's members would add a column for each key of each model.
     unused: tuple[str, ...] = ("tags", "model.members", "model.prepared_for.")
     if result.get("value") is not None and result.get("epochs") == 0:  # as for trees
@@ -123,9 +122,16 @@ def _scored_by(run: Folder, summary: Summary, config: JsonObject, result: JsonOb
     }
     # A type that was inferred is then no different from the same type that was given.
     for role in ("inputs", "outputs"):
-        for name, feature in shards["features"][role].items():
+        for name, feature in data["features"][role].items():
             used.setdefault(f"problem.features.{name}.type", feature["name"])
-    return replace(summary, config=used, scored_run=run.path, shards=shards)
+    return replace(
+        summary,
+        config=used,
+        scored_run=run,
+        digest=str(data["digest"]),
+        held_out=str(data.get("held_out") or ""),
+        outputs=data["features"]["outputs"],
+    )
 
 
 def _state(job: Path, kind: str, result: JsonObject, starts: list[JsonObject]) -> State:
@@ -143,32 +149,6 @@ def _state(job: Path, kind: str, result: JsonObject, starts: list[JsonObject]) -
         return "interrupted"
     # Only the user's own jobs on this machine can be asked whether they run.
     return "unfinished" if starts and starts[-1]["user"] != current_user() else "killed"
-
-
-def _read_config(folder: Path) -> JsonObject:
-    """Read it by dotted key. `Folder.read_config` would take over ten times as long."""
-    file = folder / "config.yaml"
-    try:
-        text = file.read_text(encoding="utf-8")
-        config = flatten(yaml.load(text, Loader=yaml.CSafeLoader))
-    except (yaml.YAMLError, *_DAMAGE) as error:
-        raise UserError(f"{file} is damaged or missing.") from error
-    if "seed" not in config:
-        raise UserError(f"{file} is damaged: it has no seed.")
-    if "${" in text:
-        config = unescape_interpolation(config)
-    config.setdefault("problem.data_rules", 1)
-    return {key: _without_secrets(key, value) for key, value in config.items()}
-
-
-def _without_secrets(key: str, value: object) -> object:
-    if isinstance(value, list):
-        return [_without_secrets(key, item) for item in value]
-    if isinstance(value, dict):
-        return {name: _without_secrets(str(name), item) for name, item in value.items()}
-    if isinstance(value, str):
-        return HIDDEN if is_secret_key(key) else without_secrets(value)
-    return value
 
 
 def _modified(path: Path) -> datetime:
