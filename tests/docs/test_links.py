@@ -18,6 +18,7 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*(?![\w.-])")
 
 # These look like Python names or config keys, but are files or an entry point group.
 LOOKALIKES = {"tpuexp.plugins", "model.keras", "model.safetensors", "model.tflite", "search.yaml"}
+LOOKALIKES |= {"tpuexp.schema.json"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

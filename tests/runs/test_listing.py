@@ -17,7 +17,7 @@ from tpuexp.runs.folder import Folder
 from tpuexp.runs.result import UNFINISHED
 from tpuexp.runs.skimming import skim_config, skim_manifest
 
-from commands import QUICK, ROOT, history_of, result_of, start, tpuexp, wait_until, write
+from commands import QUICK, ROOT, history_of, prepared, result_of, start, tpuexp, wait_until, write
 from made_tables import mixed_rows, save_table, table
 
 
@@ -94,6 +94,13 @@ def test_runs_compare_through_one_that_shares_something_with_each(copy):
     for name, digest, held_out in ("a1x", "b1y", "c2y", "d2z", "e3w"):
         copy(name, data={"digest": digest, "held_out": held_out})
     assert column("group") == {**dict.fromkeys("abcd", "A"), "e": "B"}
+
+
+def test_a_targets_transform_or_loss_leaves_the_held_out_examples_as_they_are():
+    data = table(save_table("t.csv", [{"x": n / 7, "y": n / 3} for n in range(30)]), "y")
+    changes = ("seed=0", "problem.features.y.transform=log1p", "problem.features.y.loss=huber")
+    (same,) = {prepared(*data, change).held_out for change in changes}
+    assert same != prepared(*data, "problem.split_seed=1").held_out
 
 
 def test_a_key_that_one_run_sets_differs_and_one_that_has_no_effect_does_not(copy):
@@ -180,7 +187,9 @@ def test_users_text_stays_text_and_secrets_stay_out(copy):
 def test_skimming_reads_what_a_full_parse_does(copy):
     odd = 'a\nb: 1\n  c: 2\n\n  "data": {\n  }'
     features = {odd: {"type": "set", "separator": odd}, "007": {"type": "text"}}
-    folder = Folder(copy("run", tags=[odd, odd], problem={"features": features, "id": [odd]}))
+    folder = Folder(
+        copy("run", tags=[odd, "a\nb: 1\nc: 2"], problem={"features": features, "id": [odd]})
+    )
     edit(folder.path / "manifest.json", lambda own: own["data"]["described"].update({odd: odd}))
     assert skim_config(folder) == flatten(yaml.safe_load(Path("all/run/config.yaml").read_text()))
     whole = folder.manifest
