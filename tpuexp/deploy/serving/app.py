@@ -74,8 +74,13 @@ def create_app(service: InferenceService, settings: ServerSettings) -> FastAPI:
         return json_response({"error": "The model failed. See the server's log."}, 500)
 
     names = {route.path: route.name for route in app.routes if isinstance(route, Route)}
-    app.add_middleware(
-        AuthMiddleware, settings.token, _OPEN_PATHS, settings.max_body, routes.collectors, names
+    app.add_middleware(  # by name, since older versions of Starlette pass `app` by name too
+        AuthMiddleware,
+        token=settings.token,
+        open_paths=_OPEN_PATHS,
+        max_body=settings.max_body,
+        metrics=routes.collectors,
+        route_names=names,
     )
     return app
 
