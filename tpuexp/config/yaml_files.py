@@ -1,7 +1,9 @@
 """Reads and writes YAML files, and converts configs to plain values."""
 
+import copy
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
@@ -49,7 +51,7 @@ def read_yaml(path: Path) -> JsonObject:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config file.")
     try:
-        values = yaml.load(_decode(content), Loader=_Loader)
+        values = copy.deepcopy(_parse(content))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = ["Indent with spaces, not tabs."] if "'\\t'" in str(error.problem) else []
@@ -86,6 +88,11 @@ def to_short_yaml(value: Mapping[str, object] | list[str]) -> str:
 def as_comment(text: str) -> str:
     """Escape control characters: YAML ends a comment at some, and rejects others."""
     return f"# {''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)}".rstrip()
+
+
+@lru_cache(maxsize=32)  # a command reads the same files many times, and PyYAML is slow
+def _parse(content: bytes) -> object:
+    return yaml.load(_decode(content), Loader=_Loader)
 
 
 def _decode(content: bytes) -> str:
