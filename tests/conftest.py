@@ -22,6 +22,9 @@ import samples
 with suppress(ImportError):
     import_module("submitit")
 set_environment()
+# The README's command compiles nothing ahead, so each process would compile TensorFlow again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Should a test open a bucket or seek credentials by mistake, it must not leave this machine.
 _CLOSED_PORT = "127.0.0.1:9"
 os.environ |= {
@@ -34,6 +37,12 @@ os.environ |= {
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, and more threads would only spin
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# For the processes that start from here, xdist's too. Page faults are a tenth of a small run.
+os.environ.setdefault(
+    "GLIBC_TUNABLES",
+    "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1:"
+    f"glibc.malloc.mmap_threshold={2**30}:glibc.malloc.trim_threshold={2**30}",
+)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -135,6 +144,12 @@ def quick_run(shared_quick_run, tmp_path):
 @pytest.fixture
 def online_environment():
     return dict(ORIGINAL_ENVIRONMENT)
+
+
+@pytest.fixture
+def default_allocator(monkeypatch):
+    """For a test that measures the memory of a new interpreter."""
+    monkeypatch.delenv("GLIBC_TUNABLES")
 
 
 @pytest.fixture

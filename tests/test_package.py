@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 import tpuexp
 
-from commands import ROOT, in_a_process, result_of
+from commands import ROOT, in_a_process
 
 PLACES = {"tpuexp": "tpuexp", "conf": "tpuexp/conf", "registry": "tpuexp/registry"}
 SWEEPER = "tpuexp/search/hydra_plugin/__init__.py"
@@ -37,23 +36,9 @@ def source():
     return Path("source").absolute()
 
 
-def sweep_from_install(target, environment):
-    """Into a new environment that borrows this one's dependencies, but not its tpuexp."""
-    venv.create("env", symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
-    install = [*pip, "install", "--no-deps", target]
-    subprocess.run(install, check=True, env=environment)
-    packages = next(Path("env").glob("lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    shutil.rmtree("source")
-    command = [os.fspath(Path("env/bin/tpuexp").absolute())]
-    sweep = "experiment=digits_mlp", "hparams.epochs=1", "search.trials=2", "out=sweep", "-m"
-    in_a_process(*sweep, command=command).succeeded()
-    assert result_of("sweep")["trials"]["complete"] == 2
-
-
 @pytest.mark.extras
-def test_the_wheel_holds_the_whole_tree_and_runs(source, online_environment):
+def test_the_wheel_holds_the_whole_tree(source, online_environment):
+    """`.ci/installs` runs it."""
     expected = {
         f"{place}/{file.relative_to(source / folder)}"
         for folder, place in PLACES.items()
@@ -65,7 +50,6 @@ def test_the_wheel_holds_the_whole_tree_and_runs(source, online_environment):
     (wheel,) = Path("dist").glob("*.whl")
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert names - {SWEEPER} == expected - {SWEEPER} | {"hydra_plugins/tpuexp_sweeper/__init__.py"}
-    sweep_from_install(wheel, online_environment)
 
 
 @pytest.mark.slow
@@ -73,4 +57,14 @@ def test_it_installs_from_a_git_url(source, online_environment):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
         subprocess.run([*git, *step], check=True)
-    sweep_from_install(f"git+file://{source}", online_environment)
+    venv.create("env", symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
+    install = [*pip, "install", "--no-deps", f"git+file://{source}"]
+    subprocess.run(install, check=True, env=online_environment)
+    shutil.rmtree(source)
+    # It borrows this environment's dependencies, but not its tpuexp.
+    packages = next(Path("env").glob("lib/*/site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    command = [Path("env/bin/tpuexp").absolute()]
+    ended = in_a_process("prepare", "experiment=digits_mlp", command=command).succeeded()
+    assert "1,438 train" in ended.out

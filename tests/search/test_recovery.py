@@ -162,7 +162,7 @@ def test_eight_workers_in_two_sweeps_and_a_dashboard_share_a_study(plugins):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.forks(False)
-def test_memory_stays_flat_over_sixty_trials(photos):
+def test_memory_stays_flat_over_sixty_trials(photos, default_allocator):
     arguments = (*images(photos), *QUICK)
     process = start(*arguments, "search.trials=63", "search.pruner=none", "out=sweep", "-m")
 

@@ -10,8 +10,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra.core.config_store import ConfigStore
-
 from tpuexp.cli.main import main
 from tpuexp.config.composition import compose
 from tpuexp.config.hydra_app import create_hydra
@@ -20,13 +18,14 @@ from tpuexp.data.prepare import prepare
 from tpuexp.data.sources import resolve_auto
 from tpuexp.search.plan import plan_studies
 
+import compositions
+
 ROOT = Path(__file__).parents[2]
 PLUGINS = Path(__file__).with_name("plugins")
 COMMAND = [sys.executable, "-P", "-m", "tpuexp"]
 QUICK = ("model=linear", "hparams.epochs=2")
 
-# Hydra only reads its stored configs, and copying them all takes a third of each composition.
-ConfigStore.__deepcopy__ = lambda store, memo: store
+compositions.remember()
 
 
 @dataclass

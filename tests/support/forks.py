@@ -1,10 +1,12 @@
 """Starts tpuexp's processes as forks of one that has loaded TensorFlow, which saves 10 s each.
 
 A fork is a real child process, with its own pipes, signals, plugins and devices. It cannot show
-what is imported, what loading prints, or how the backend is chosen: leave those to an interpreter.
+what is imported, what loading and unloading print, or how the backend is chosen: leave those to an
+interpreter.
 A command with `trainer=jax` must be given the variables in `ON_JAX`.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -174,7 +176,25 @@ def _main():
         import_module(name)
     del sys.path[0]  # as with -P
     gc.freeze()
-    _become(*_serve(connection))
+    try:
+        _become(*_serve(connection))
+    except SystemExit as ending:
+        if not isinstance(ending.code, int | None):
+            raise
+        _exit(ending.code or 0)
+    _exit(0)
+
+
+def _exit(code):
+    """As Python does, but without taking TensorFlow's modules apart, which takes half a second."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    with contextlib.suppress(OSError, ValueError):  # Python then reports it in its own way
+        sys.stdout.flush()
+        sys.stderr.flush()
+        ctypes.CDLL(None).fflush(None)
+        os._exit(code)
+    sys.exit(code)
 
 
 if __name__ == "__main__":
