@@ -6,6 +6,9 @@ from commands import result_of, rows_of, tpuexp
 
 pytestmark = pytest.mark.real_data
 
+# These pass their bounds long before their last epoch, and take a minute each to get there.
+FEWER_EPOCHS = {"sms_spam": ["hparams.epochs=4"], "spoken_digits": ["hparams.epochs=12"]}
+
 
 @pytest.fixture(autouse=True)
 def data_sets(assets, tmp_path):
@@ -25,7 +28,7 @@ def data_sets(assets, tmp_path):
     ],
 )
 def test_an_example_reaches_its_figure_on_the_test_split(name, least, most):
-    tpuexp(f"experiment={name}", "out=run").succeeded()
+    tpuexp(f"experiment={name}", *FEWER_EPOCHS.get(name, []), "out=run").succeeded()
     scores = result_of("run")["metrics"]["test"]
     assert all(scores[metric] >= bound for metric, bound in least.items()), scores
     assert all(scores[metric] <= bound for metric, bound in most.items()), scores

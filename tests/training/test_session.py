@@ -31,6 +31,13 @@ class Trials:
         return self.session._models[-1]
 
 
+@pytest.fixture(scope="module")
+def after_a_trial(tmp_path_factory):
+    """A session that the cases share, with its first trial's model and folder."""
+    trials, first = Trials(*BASE), tmp_path_factory.mktemp("session") / "first"
+    return trials, trials.run(first), first
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -48,12 +55,11 @@ class Trials:
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_a_value_reaches_the_reused_step_and_gives_what_it_gives_alone(change):
-    trials = Trials(*BASE)
-    model = trials.run("first")
+def test_a_value_reaches_the_reused_step_and_gives_what_it_gives_alone(change, after_a_trial):
+    trials, model, first = after_a_trial
     assert trials.run("changed", **change) is model
     assert len(model.engine._steps._list_all_concrete_functions()) == 1
-    assert not have_same_weights("first", "changed")
+    assert not have_same_weights(first, "changed")
     tpuexp("experiment=changed/config.yaml", "out=alone").succeeded()
     assert have_same_weights("changed", "alone")
 
