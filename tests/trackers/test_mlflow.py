@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tpuexp.trackers.tracked_runs import read_runs
+
 from commands import (
     QUICK,
     finish,
@@ -176,6 +178,17 @@ def test_a_killed_run_goes_on_in_the_same_run_with_no_epoch_twice(server, client
     assert files_with("swordfish", "run") and not files_with("swordfish", server.folder)
 
 
+def test_a_score_that_falls_replaces_the_earlier_one(client, quick_run):
+    """A trial's mean does so when it gets further seeds, while its own files stay as they are."""
+    from tpuexp.trackers.mlflow_tracker import MlflowTracker
+
+    for mean in (0.9, 0.8):
+        (run,) = read_runs(quick_run, "run", is_live=True)
+        vars(run)["scores"] = {"result/accuracy": mean}
+        MlflowTracker("folder", quick_run).send([run])
+    assert runs_in(client)["run"].data.metrics["result/accuracy"] == 0.8
+
+
 def test_a_server_that_hangs_costs_a_limited_time(server, quick_run, monkeypatch):
     monkeypatch.setattr("tpuexp.trackers.tracking.WAIT_SECONDS", 4)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "600")
@@ -186,7 +199,7 @@ def test_a_server_that_hangs_costs_a_limited_time(server, quick_run, monkeypatch
     finally:
         server.signal(signal.SIGCONT)
     assert time.monotonic() - began < 60
-    assert "It took over 4 seconds" in ended.out + ended.err
+    assert "still busy after" in ended.out + ended.err
 
 
 def test_any_column_gives_a_name_that_mlflow_takes_and_that_no_other_has(monkeypatch):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from markupsafe import escape
 
 from tpuexp import ConfigError
+from tpuexp.core.redaction import argument_without_secrets
 from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.workers.jobs import Outcome
@@ -83,6 +84,8 @@ def test_no_secret_is_left_in_a_config_or_a_page(secret):
         "test_path": f"https://data.example/b.csv?X-Amz-Signature={secret}&part=1",
         "storage": f"postgresql://ann:{secret}@db.example/studies",
         "api_key": secret,
+        "credentials": {"key": secret},
+        "webhook": f"https://chat.example/hooks/{secret}",
     }
     kept = {"tokens": "subwords", "features": {"password": "text"}}
     config = {"problem": kept, "trainer": {"callbacks": [settings]}}
@@ -90,7 +93,12 @@ def test_no_secret_is_left_in_a_config_or_a_page(secret):
     assert "Zq" not in json.dumps(public) and public["problem"] == kept
     assert public["trainer"]["callbacks"][0]["path"] == "https://data.example/a.csv"
     page = "".join(f"<td>{escape(value)}</td>" for value in settings.values())
-    assert "Zq" not in public_text(page, config) and public_text(page, config).count("<td>") == 4
+    assert "Zq" not in public_text(page, config) and public_text(page, config).count("<td>") == 6
+
+
+def test_a_command_is_sent_without_any_part_of_its_credentials():
+    argument = "trainer.callbacks=[{name:chat,credentials:{user:ann,key:hunter22},room:a}]"
+    assert argument_without_secrets(argument).endswith("{name:chat,credentials:***,room:a}]")
 
 
 def test_the_model_is_sent_without_secrets_or_examples(quick_run):
@@ -123,3 +131,17 @@ def test_mistakes_are_refused_before_anything_is_trained_or_sent(quick_run, monk
     tpuexp("sync", "run", "mlflow").refused("trackers=[mlflow,wandb]")
     tpuexp("sync", "run").refused("without trackers", "trackers=[mlflow]")
     tpuexp("sync", "absent").refused("does not exist")
+
+
+def test_a_library_gets_its_telemetry_turned_off_and_may_crash(
+    scripted_trials, monkeypatch, tmp_path
+):
+    names = "MLFLOW_DISABLE_TELEMETRY", "WANDB_ERROR_REPORTING"
+    write("site/wandb.py", f"import os, sys; sys.exit(str([os.getenv(name) for name in {names}]))")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    ended = tpuexp("model=mlp", "model.width=1,2", "trackers=[wandb]", "out=sweep", "-m")
+    printed = ended.succeeded().out + ended.err
+    assert "died. ['true', 'false']" in printed and "To send the rest: tpuexp sync" in printed

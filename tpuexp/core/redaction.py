@@ -9,10 +9,11 @@ HIDDEN = "***"
 # `token` is a secret, while `max_tokens` and `tokenizer` are not.
 _SECRET_NAME = (
     r"secret|passw|passphrase|credential|authorization|(?:api|access|private)[_-]?key"
-    r"|(?:token|_pass|_pwd)(?![a-z])"
+    r"|webhook|(?:token|_pass|_pwd)(?![a-z])"
 )
 _SECRET_SETTING = re.compile(
-    rf"""((?:{_SECRET_NAME})[\w-]{{0,40}}["']?\s*[:=]\s*)("(?:\\.|[^"\\])*"|'[^']*'|[^,}}\]]+)""",
+    rf"""((?:{_SECRET_NAME})[\w-]{{0,40}}["']?\s*[:=]\s*)"""
+    r"""("(?:\\.|[^"\\])*"|'[^']*'|\{[^{}]*\}|[^,}\]]+)""",
     re.IGNORECASE,
 )
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]{0,30}://[^\s"']*""", re.IGNORECASE)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ _STATUSES = {
     "interrupted": "KILLED",
 }
 _FOLDER_TAG, _PATH_TAG = "tpuexp.folder_id", "tpuexp.path"
+_VIEW = "workflowType=machine_learning"  # or the page opens on its views for language models
 
 
 @dataclass
@@ -81,7 +83,7 @@ class MlflowTracker:
     def location(self) -> str:
         store, run = _store(), self._stored["."].id
         if store.startswith("http"):
-            return f"{store}/#/experiments/{self._experiment}/runs/{run}"
+            return f"{store}/#/experiments/{self._experiment}/runs/{run}?{_VIEW}"
         return f"run {run} in {store}"
 
     @_short_network_errors()
@@ -111,7 +113,6 @@ class MlflowTracker:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "tpuexp"
         if experiment := self._client.get_experiment_by_name(name):
             return str(experiment.experiment_id)
-        # Without its kind, MLflow's page opens on its views for language models.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         return str(self._client.create_experiment(name, tags=tags))
 
@@ -202,8 +203,9 @@ def _store() -> str:
 
 
 def _scores(run: TrackedRun, model_id: str | None = None) -> list[Metric]:
+    now = _millis(time.time())  # of two values with the same time, MLflow would show the larger
     return [
-        Metric(valid_key(name), value, _millis(run.ended), 0, model_id=model_id)
+        Metric(valid_key(name), value, now, 0, model_id=model_id)
         for name, value in run.scores.items()
     ]
 

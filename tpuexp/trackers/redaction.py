@@ -28,8 +28,8 @@ def public_text(text: str, config: JsonObject) -> str:
 def _public(key: str, value: object) -> object:
     if key == "features":  # its keys are the names of columns, and a model needs its values
         return value
-    if isinstance(value, dict):
-        return public_config(value)
+    if isinstance(value, dict):  # all of `credentials: {...}` is secret
+        return {own: _public(key if is_secret_key(key) else str(own), value[own]) for own in value}
     if isinstance(value, list):
         return [_public(key, item) for item in value]
     if isinstance(value, str):

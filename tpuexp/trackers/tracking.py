@@ -65,25 +65,27 @@ class Tracking:
     def finish(self, *, is_stopped: bool) -> None:
         """Send the rest, in a limited time. What is left over then costs only a warning."""
         senders, self._senders = self._senders, []
-        seconds = _WAIT_SECONDS_IF_STOPPED if is_stopped else WAIT_SECONDS
-        deadline = time.monotonic() + seconds
+        began = time.monotonic()
+        deadline = began + (_WAIT_SECONDS_IF_STOPPED if is_stopped else WAIT_SECONDS)
         with ExitStack() as stack:
             for sender in senders:
                 stack.enter_context(closing(sender)).tell_job_has_ended()
+                stack.callback(self._show, sender, began)  # also if Ctrl-C ends the wait
             for sender in senders:
                 outcome = sender.wait(min(_QUIET_SECONDS, deadline - time.monotonic()))
                 if outcome is None and (left := deadline - time.monotonic()) > 1:
                     notify(f"Waiting up to {left:.0f} seconds for {sender.title}.")
-                    outcome = sender.wait(left)
-                self._show(sender, outcome or Outcome(failure=f"It took over {seconds:g} seconds."))
+                    sender.wait(left)
 
-    def _show(self, sender: "_SenderProcess", outcome: Outcome) -> None:
+    def _show(self, sender: "_SenderProcess", began: float) -> None:
+        busy = f"It was still busy after {time.monotonic() - began:.0f} seconds."
+        outcome = sender.wait(0) or Outcome(failure=busy)
         if outcome.failure:
             command = ["tpuexp", "sync", with_urls(str(self._folder)), f"trackers=[{sender.name}]"]
             lines = [f"Not everything was sent to {sender.title}. {outcome.failure}"]
             notify("\n".join([*lines, f"To send the rest: {shlex.join(command)}"]), warning=True)
-        elif outcome.location:
-            notify(f"{sender.title}: {outcome.location}")
+        elif outcome.runs:
+            _confirm(sender.title, outcome)
 
 
 def sync(folder: Path, trackers: Iterable[str]) -> None:
@@ -97,10 +99,14 @@ def sync(folder: Path, trackers: Iterable[str]) -> None:
         if outcome.failure:
             failures.append(f"Cannot send {folder} to {sender.title}. {outcome.failure}")
         else:
-            runs = "the run" if outcome.runs == 1 else f"all {outcome.runs:,} runs"
-            notify(f"{sender.title} has {runs}: {outcome.location}")
+            _confirm(sender.title, outcome)
     if failures:
         raise UserError(*failures, "Run this again once that is mended. Nothing is sent twice.")
+
+
+def _confirm(title: str, outcome: Outcome) -> None:
+    runs = "the run" if outcome.runs == 1 else f"all {outcome.runs:,} runs"
+    notify(f"{title} has {runs}: {outcome.location}")
 
 
 class _SenderProcess:
@@ -123,10 +129,8 @@ class _SenderProcess:
         self._reader.join(seconds)
         if self._outcome or self._reader.is_alive():
             return self._outcome
-        last_words = without_secrets("".join(self._child.log_tail().strip().splitlines()[-1:]))[
-            :300
-        ]
-        return Outcome(failure=f"The process that sends it died. {last_words}".strip())
+        last_line = without_secrets(self._child.log_tail().strip().rpartition("\n")[2])
+        return Outcome(failure=f"The process that sends it died. {last_line[:300]}".strip())
 
     def close(self) -> None:
         self._child.close()
