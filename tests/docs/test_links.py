@@ -19,6 +19,7 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*(?![\w.-])")
 # These look like Python names or config keys, but are files or an entry point group.
 LOOKALIKES = {"tpuexp.plugins", "model.keras", "model.safetensors", "model.tflite", "search.yaml"}
 LOOKALIKES |= {"tpuexp.schema.json"}
+LOOKALIKES |= {"tpuexp.state", "tpuexp.best_trial", "tpuexp.now.search.trials"}  # tags in MLflow
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
