@@ -87,7 +87,7 @@ class WandbTracker:
                 remote.log(epoch.values, step=epoch.number, commit=True)
                 last = epoch.number
         self._open[run.key] = remote, last
-        remote.config.update(run.config, allow_val_change=True)
+        remote.config.update(run.config, allow_val_change=True)  # type: ignore[no-untyped-call]
         facts = {key: value for key, value in run.facts.items() if value or key == "reason"}
         remote.summary.update(run.scores | facts)
         return remote
