@@ -149,7 +149,7 @@ def test_a_plugins_keys_and_the_users_configs_are_in_it(scratch_registry):
 @pytest.mark.slow
 def test_it_is_a_valid_schema_and_needs_no_tensorflow():
     example = ROOT / "examples/plugin/tpuexp_example"
-    for name in ("angle.py", "gated.py", "winds.py"):
+    for name in ("angle.py", "gated.py", "one_thread.py", "winds.py"):
         write(f"plugins/{name}", (example / name).read_text())
     command = [sys.executable, "-P", "-X", "importtime", "-m", "tpuexp"]
     ended = in_a_process("schema", "--config-dir", example / "conf", command=command).succeeded()

@@ -6,7 +6,7 @@ It checks each key by itself. What depends on the data or on several keys is lef
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tpuexp.catalog.feature import OutputFeature
+from tpuexp.catalog.feature import Feature, OutputFeature
 from tpuexp.catalog.lookup import ROLES, entries
 from tpuexp.config.descriptions import summary_of
 from tpuexp.config.experiment import ENTRY_KINDS, GROUPS, OUT, Experiment
@@ -135,6 +135,7 @@ def _feature() -> JsonObject:
     summaries: dict[str, str] = {}
     for role, kind in ROLES.items():
         for name, entry in entries(kind).items():
+            assert issubclass(entry, Feature)
             own = properties_of(entry, settable_hints(entry))
             own |= of_outputs if issubclass(entry, OutputFeature) else {}
             roles.setdefault(name, {})[role] = own

@@ -151,7 +151,8 @@ def _metric_settings(run: Summary) -> list[object]:
 def _direction(run: Summary) -> Direction | None:
     """It is unknown for a goal such as the latency, and if the metric's plugin is missing."""
     with suppress(UserError, LookupError, TypeError):
-        return run.scored_run and RunFolder(run.scored_run).features().directions()[run.metric]
+        if run.scored_run:
+            return RunFolder(run.scored_run).features().directions()[run.metric]
     return None
 
 

@@ -26,14 +26,13 @@ def skim_manifest(folder: Folder) -> JsonObject:
     """Return it, with only the type of each input. What it returns must not be changed."""
     with suppress(*DAMAGE):
         text = (folder.path / "manifest.json").read_bytes()
-        manifest: JsonObject
         if (start := text.find(_DATA_BEGINS)) < 0:
             manifest = from_json(text)
         else:
             start, end = start + len(_DATA_BEGINS), text.index(_DATA_ENDS, start)
             manifest = from_json(text[:start] + text[end:]) | {"data": _data_in(text[start:end])}
         if manifest["format"] == FORMAT:
-            return manifest
+            return dict(manifest)
     return folder.manifest  # which says what is wrong with it
 
 
