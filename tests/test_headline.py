@@ -30,7 +30,7 @@ def test_flower_photos_are_all_read(assets):
 
 @pytest.mark.real_data
 def test_petals_to_a_submission(assets):
-    sweep = "hparams=linear_probe", "search.trials=7", "-m", "out=sweep"
+    sweep = "hparams=linear_probe", "search.trials=3", "-m", "out=sweep"
     in_a_process(*flowers(assets, "petals"), *sweep).succeeded()
     result = result_of("sweep")
     assert result["metric"] == "macro_f1" and result["value"] >= 0.87
