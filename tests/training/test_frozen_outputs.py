@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tpuexp.data.cache import hold
@@ -104,3 +105,24 @@ def test_the_cache_is_not_cleared_under_a_running_command(own_cache):
         process.communicate()
     tpuexp("cache", "--clear").succeeded()
     assert not list(own_cache.glob("shards*/*"))
+
+
+def test_folding_batch_norm_changes_no_output():
+    import keras
+    from keras import layers
+
+    from tpuexp.network.folded import call_folded
+
+    pixels = keras.Input((8, 8, 3))
+    x = layers.BatchNormalization(scale=False)(layers.Conv2D(4, 3, strides=2)(pixels))
+    x = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2, use_bias=False)(x)
+    x = layers.BatchNormalization(center=False)(x)
+    shared = layers.Conv2D(8, 1)(x)  # neither this one nor the next can take a BatchNorm in
+    x = layers.Add()([layers.BatchNormalization()(shared), shared])
+    x = layers.BatchNormalization()(layers.Conv2D(2, 1, activation="relu")(x))
+    model, random = keras.Model(pixels, layers.Dropout(0.5)(x)), np.random.default_rng(0)
+    model.set_weights([random.uniform(0.1, 1, w.shape) for w in model.weights])
+    batch = random.normal(size=(2, 8, 8, 3)).astype("float32")
+    expected = model(batch, training=False)
+    model.layers[2].call = model.layers[4].call = None  # so these two must have been folded
+    np.testing.assert_allclose(call_folded(model, batch), expected, rtol=1e-4, atol=1e-4)

@@ -25,6 +25,7 @@ from tpuexp.data.records import encode_record, read_tfrecord
 from tpuexp.data.shards import SHUFFLE_VALUES, Split, record_key
 from tpuexp.data.views import View, is_augmented
 from tpuexp.network.digests import network_digest
+from tpuexp.network.folded import call_folded
 from tpuexp.network.network import Network
 from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.training.engines.base import transforms_in_step
@@ -67,6 +68,7 @@ class FrozenOutputs:
             hardware, self._batch_size = replace(hardware, xla=True), _PHOTOS_IN_CPU_CACHE
         self._in_step, self._hosts = transforms_in_step(hardware), Hosts.of(hardware)
         self._needs_full_batches = self._in_step or hardware.replicas > 1
+        self._folds = hardware.kind == "cpu" and not hardware.xla
         any_size = {
             n: tf.TensorSpec(p.input.shape, p.input.dtype) for n, p in network.frozen.items()
         }
@@ -189,7 +191,10 @@ class FrozenOutputs:
 
     def _forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         inputs = transform_inputs(inputs, self._network.features)
-        return {n: part(inputs[n], training=False) for n, part in self._network.frozen.items()}
+        parts = self._network.frozen.items()
+        if self._folds:
+            return {name: call_folded(part, inputs[name]) for name, part in parts}
+        return {name: part(inputs[name], training=False) for name, part in parts}
 
 
 def _with_outputs(outputs: Iterator[dict[str, Stored]], record: dict[str, list[Stored]]) -> bytes:
