@@ -125,7 +125,7 @@ def test_a_trial_is_taken_up_once_its_holder_is_gone_and_not_before():
 def test_a_trial_ended_in_a_dashboard_is_given_up():
     with opened(WIDE, "search.trials=2") as study:
         claim = study.claim(may_start=True)
-        study._study.tell(claim.number, state=optuna.trial.TrialState.FAIL)
+        study._stored.tell(claim.number, state=optuna.trial.TrialState.FAIL)
         assert study.report(claim, 1, 0.5)
         with study.locked():
             study.finish(claim, TrialRecord(claim.number, "pruned", claim.params))

@@ -4,7 +4,7 @@ import math
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from optuna.storages import InMemoryStorage
+from optuna.storages import RDBStorage
 
 from tpuexp.runs.result import TrialRecord
 from tpuexp.search.goals import Goals
@@ -15,10 +15,10 @@ from commands import planned
 
 
 class InMemory(Storage):
-    """Much faster than SQLite, for a study that is opened only once."""
+    """Faster than a file, for a study that is opened only once."""
 
     def __init__(self):
-        self.optuna = InMemoryStorage()
+        self.optuna = RDBStorage("sqlite://")
 
     def acquire(self, lock, *, wait):
         return True

@@ -18,10 +18,13 @@ from tpuexp.search.goals import Goals
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.space import Point, experiment_keys
 from tpuexp.search.storage import Storage, sqlite_file
+from tpuexp.search.study_copy import StudyCopy
 
 FORMAT = 1
 OUT_OF_TIME = "out of time"
 _UNUSABLE = "diverged or could not run"
+# The samplers and pruners that keep nothing of their own in the study, so that a copy will do.
+_STATELESS = {"auto", "tpe", "random", "grid", "median", "none"}
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
@@ -31,12 +34,8 @@ warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning
 class Claim:
     """A running trial whose lock this process holds."""
 
-    trial: optuna.Trial
+    number: int
     params: Point
-
-    @property
-    def number(self) -> int:
-        return self.trial.number
 
 
 class Study:
@@ -60,7 +59,9 @@ class Study:
         if should_not_prune or not goals.has_learning_curve or len(plan.seeds) > 1:
             pruner = "none"
         self.prunes = pruner != "none"
-        self._study = optuna.create_study(
+        self._may_copy = {plan.search.sampler, pruner} <= _STATELESS
+        self._copy: StudyCopy | None = None
+        self._stored = optuna.create_study(
             storage=storage.optuna,
             study_name=name,
             directions=list(goals.directions.values()),
@@ -72,15 +73,20 @@ class Study:
             load_if_exists=True,
         )
         self._earlier_seconds = self.seconds + 0.001  # a trial's end is rounded
-        if "format" not in self._study.user_attrs:
-            self._study.set_metric_names(list(goals.directions))
-            self._study.set_user_attr("format", FORMAT)
+        if "format" not in self._stored.user_attrs:
+            self._stored.set_metric_names(list(goals.directions))
+            self._stored.set_user_attr("format", FORMAT)
+
+    @property
+    def _study(self) -> optuna.Study:
+        return self._copy.study if self._copy else self._stored
 
     def locked(self) -> AbstractContextManager[None]:
         return self.storage.holding("study")
 
     def records(self) -> list[TrialRecord]:
         """Return this sweep's trials. One that has not finished has the state `interrupted`."""
+        self._synchronize()
         return _to_records(self._study.get_trials(deepcopy=False))
 
     def claim(self, *, may_start: bool) -> Claim | None:
@@ -98,34 +104,53 @@ class Study:
         """Record an epoch's score, and return whether to prune the trial."""
         if not self._goals.has_learning_curve:
             return False
+        if self._copy:
+            self._copy.add_score(claim.number, epoch, value)
+            if self._copy.has_scores_due:
+                self._synchronize()
+        trial = self._trial(claim.number, self._copy)
         try:
             with warnings.catch_warnings(action="ignore"):  # a resumed trial may repeat an epoch
-                claim.trial.report(value, epoch)
+                trial.report(value, epoch)
         except UpdateFinishedTrialError:  # ended by hand, in a dashboard
             return True
-        return self.prunes and claim.trial.should_prune()
+        return self.prunes and trial.should_prune()
 
     def finish(self, claim: Claim, record: TrialRecord) -> None:
         """Record the trial's result and release its lock. Call this with the study locked."""
+        self._synchronize()
         with suppress(UpdateFinishedTrialError):  # ended by hand, in a dashboard
-            self._tell(claim.trial, record)
+            self._tell(self._trial(claim.number, None), record)
+            if self._copy:
+                self._tell(self._trial(claim.number, self._copy), record)
         self._claimed.remove(claim.number)
         self.storage.release(f"trial-{claim.number}")
+
+    def _synchronize(self) -> None:
+        """Give up the copy if another process, or a dashboard, has changed the study."""
+        if self._copy and not self._copy.synchronize():
+            self._copy = None
+
+    def _trial(self, number: int, copy: StudyCopy | None) -> optuna.Trial:
+        study, backend = (copy.study, copy.storage) if copy else (self._stored, self.storage.optuna)
+        study_id = backend.get_study_id_from_name(study.study_name)
+        trial_id = backend.get_trial_id_from_study_id_trial_number(study_id, number)
+        return optuna.Trial(study, trial_id)
 
     def _tell(self, trial: optuna.Trial, record: TrialRecord) -> None:
         outcome = {k: v for k, v in asdict(record).items() if k not in ("number", "params")}
         trial.set_user_attr("outcome", outcome)
         if record.state == "failed":  # a crash says nothing about the values
-            self._study.tell(trial, state=TrialState.FAIL)
+            trial.study.tell(trial, state=TrialState.FAIL)
         elif record.state == "pruned":
-            self._study.tell(trial, state=TrialState.PRUNED)
+            trial.study.tell(trial, state=TrialState.PRUNED)
         else:
             values, constraints = self._values_and_constraints(record)
             # A killed sweep may have set a constraint already, and CMA-ES warns that it has none.
             with warnings.catch_warnings(action="ignore"):
                 for name, amount in constraints.items():
                     trial.set_constraint(name, amount)
-                self._study.tell(trial, values)
+                trial.study.tell(trial, values)
 
     def inherit(self, earlier: Sequence[TrialRecord]) -> int:
         """Let the sampler learn from another sweep's trials, and try their best point first.
@@ -134,6 +159,7 @@ class Study:
         """
         usable = [record for record in earlier if self._can_learn_from(record)]
         with self.locked():
+            self._copy = None
             trials = self._study.get_trials(deepcopy=False)
             if all("inherited" in trial.user_attrs for trial in trials):
                 for record in usable[len(trials) :]:
@@ -145,18 +171,21 @@ class Study:
     @property
     def seconds(self) -> float:
         """How long the sweep has run, over all its starts."""
-        return float(self._study.user_attrs.get("seconds", 0.0))
+        return float(self._stored.user_attrs.get("seconds", 0.0))
 
     def record_seconds(self, seconds: float) -> None:
-        self._study.set_user_attr("seconds", max(seconds, self.seconds))
+        self._stored.set_user_attr("seconds", max(seconds, self.seconds))
 
     def copy_to(self, path: Path) -> None:
         with atomic.replacing(path) as scratch, sqlite_file(scratch) as copy:
-            name, original = self._study.study_name, self.storage.optuna
+            name, original = self._stored.study_name, self.storage.optuna
             optuna.copy_study(from_study_name=name, from_storage=original, to_storage=copy)
 
     def _start(self, records: list[TrialRecord]) -> Claim | None:
         trials = self._study.get_trials(deepcopy=False)
+        unfinished = {trial.number for trial in trials if not trial.state.is_finished()}
+        if self._may_copy and not self._copy and unfinished <= self._claimed:
+            self._copy = StudyCopy(self._stored, self.storage.optuna)
         waiting = [trial.number for trial in trials if trial.state == TrialState.WAITING]
         if not waiting and self._grid is not None and not self._plan.uses_sampler:
             self._enqueue(next(self._untried_points()))
@@ -165,17 +194,17 @@ class Study:
         number = waiting[0] if waiting else len(trials)
         self._try_lock(number)
         self._seed_sampler(number)
-        return self._make_claim(self._study.ask())
+        claim = self._make_claim(self._study.ask())
+        if self._copy:
+            self._copy.store_last_trial()
+        return claim
 
     def _enqueue(self, point: Point) -> None:
         self._study.enqueue_trial(algorithms.optuna_params(self._plan.space, point))
 
     def _resume(self, number: int) -> Claim:
-        backend = self.storage.optuna
-        study_id = backend.get_study_id_from_name(self._study.study_name)
         self._seed_sampler(number)
-        trial_id = backend.get_trial_id_from_study_id_trial_number(study_id, number)
-        return self._make_claim(optuna.Trial(self._study, trial_id))
+        return self._make_claim(self._trial(number, self._copy))
 
     def _make_claim(self, trial: optuna.Trial) -> Claim:
         # A resumed trial keeps its earlier values.
@@ -183,11 +212,11 @@ class Study:
         if portfolio := self._plan.portfolio:
             params = trial.user_attrs.get("params") or portfolio.next_point(self._tried_recipes())
         trial.set_user_attr("params", params)
-        return Claim(trial, params)
+        return Claim(trial.number, params)
 
     def _tried_recipes(self) -> Iterator[Point]:
         """A recipe that ran out of an earlier start's time is tried again."""
-        for record in self.records():
+        for record in _to_records(self._study.get_trials(deepcopy=False)):
             if not (
                 record.reason.startswith(OUT_OF_TIME) and record.ended <= self._earlier_seconds
             ):
@@ -205,10 +234,11 @@ class Study:
         if self._grid is not None and self._plan.uses_sampler:
             untried = list(self._untried_points())
             sampler = algorithms.WithoutRepeats(sampler, self._plan.space, untried)
-        self._study.sampler = sampler
+        self._stored.sampler = self._study.sampler = sampler
 
     def _untried_points(self) -> Iterator[Point]:
-        tried = {repr(sorted(record.params.items())) for record in self.records()}
+        records = _to_records(self._study.get_trials(deepcopy=False))
+        tried = {repr(sorted(record.params.items())) for record in records}
         return (point for point in self._grid or () if repr(sorted(point.items())) not in tried)
 
     def _default_point(self) -> Point:
