@@ -108,6 +108,7 @@ def worker_thread(monkeypatch):
         monkeypatch.setattr("tpuexp.search.study_run.WorkerProcess", start_worker)
 
     use(lambda job: None)
+    monkeypatch.setattr("tpuexp.search.workers.early.EarlyWorker.start", lambda *given: None)
     return use
 
 

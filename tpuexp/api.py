@@ -112,6 +112,7 @@ def check(
 ) -> None:
     """Validate the config and the data, and build the model. A search that is set is checked."""
     from tpuexp.search.goals import Goals
+    from tpuexp.search.packing import check_pack
     from tpuexp.search.plan import plan_studies
 
     loader = create_hydra(config_dirs).config_loader
@@ -123,6 +124,7 @@ def check(
         _check(resolve_auto(composition), tpu)
         return
     for plan in plan_studies(loader, overrides, has_accelerator=True if tpu else None):
+        check_pack(plan)
         Goals.of(plan.search, plan.experiment, DataContext().source(plan.experiment))
         trainer = find("trainer", "tpu")() if tpu else plan.experiment.trainer
         trainer.worker_environments(plan.local_workers or 1)

@@ -150,3 +150,17 @@ def test_the_headline_sweep_runs_to_a_submission(tpu, assets):
     assert len(tpu.computations("train step")) == 3
     sample = rows_of(assets / "data/petals/sample_submission.csv")
     assert sorted(row["id"] for row in rows_of("submission.csv")) == sorted(r["id"] for r in sample)
+
+
+def test_a_pack_has_its_members_on_all_cores_and_exchanges_nothing(tpu):
+    tpu.set_up(executes=True)
+    sweep = "model=linear", "hparams.epochs=2", "hparams.learning_rate=0.1,0.2,0.3", *AS_ON_A_CPU
+    sweep = *sweep, "search.ensemble=0", "-m"
+    told = tpu.run((*sweep, "trainer=tpu", "search.pack=3", "out=tpu")).out
+    tpuexp(*sweep, "trainer=cpu", "search.pack=1", "out=cpu").succeeded()
+    assert "Pack: up to 3 runs" in told
+    alone, packed = tpu.computations("train step")
+    assert alone["sums"] and not packed["sums"]
+    for number in range(3):
+        ours, theirs = (losses_of(f"{on}/trials/{number}") for on in ("tpu", "cpu"))
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4)

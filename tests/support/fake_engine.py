@@ -20,7 +20,7 @@ BATCHES = SimpleNamespace(batch_size=8, examples=40, steps_per_epoch=5)
 class FakeEngine:
     """Moves one weight toward a noisy 1 by SGD with momentum. The noise depends on the step."""
 
-    min_steps = 1
+    min_steps, max_steps = 1, 10**9
     using_averages = nullcontext
 
     def __init__(self, weights=None):

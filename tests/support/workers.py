@@ -14,13 +14,13 @@ from tpuexp.core.context import new_context
 from tpuexp.core.processes import Parent
 from tpuexp.search.workers import worker
 from tpuexp.search.workers.jobs import Died, TrainingJob
-from tpuexp.search.workers.pool import Worker
+from tpuexp.search.workers.process import Worker
 
 
 class ThreadWorker(Worker):
     """`script(job)` may return messages, which are then sent in place of training that job."""
 
-    def __init__(self, script, environment, log, inbox):
+    def __init__(self, script, environment, log, inbox, early=None):
         self._script, self._inbox = script, inbox
         _connection().deliver = self._deliver
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Gt, MinLen
+from annotated_types import Ge, Gt, Le, MinLen
 
 from tpuexp.catalog.fields import Count, Location
 from tpuexp.typing import JsonObject
@@ -46,6 +46,8 @@ class Search:
 
     workers: Count = 1
     """The number of worker processes, or with a launcher, of jobs."""
+    pack: Annotated[int, Ge(1), Le(256)] | Literal["auto"] = "auto"
+    """How many runs a worker trains together in one step. 1 is one at a time."""
     trial_timeout: Seconds | None = None
     """A trial counts as hung after this many seconds."""
     max_failures: Count = 5

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tpuexp.core.invocation import Invocation
 
 
-@dataclass
+@dataclass(eq=False)
 class RunContext:
     listeners: list[Listener] = field(default_factory=list)
     timer: Timer = field(default_factory=Timer)
@@ -26,6 +26,9 @@ class RunContext:
     """Whether this process writes the results. Of several hosts, only the first does."""
     invocation: Invocation | None = None
     """The user's command. A sweep's workers have none, so only the sweep's folder records it."""
+    is_member: bool = False
+    """Whether the run is one of a pack, whose own context takes the signals for it."""
+    members: list[RunContext] = field(default_factory=list)
 
 
 # A command is one run, so it uses the default. Threads that a plugin starts reach that one too.
@@ -45,6 +48,25 @@ def new_context() -> Iterator[RunContext]:
         yield context
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def member_context(timer: Timer) -> Iterator[RunContext]:
+    """Give one of a pack's runs its own context. Nobody listens to it yet."""
+    pack = current_context()
+    member = RunContext(timer=timer, stop_signal=pack.stop_signal, is_member=True)
+    pack.members.append(member)
+    token = _current.set(member)
+    try:
+        yield member
+    finally:
+        _current.reset(token)
+        pack.members.remove(member)
+
+
+def run_clock() -> float:
+    """Return seconds on a clock that counts only the current run's own time."""
+    return current_context().timer.now()
 
 
 def timed(phase: Phase) -> AbstractContextManager[None]:

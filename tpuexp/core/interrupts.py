@@ -24,8 +24,9 @@ class Interrupted(KeyboardInterrupt):
 def _handled_by(
     handler: Callable[[int, FrameType | None], None] | signal.Handlers,
 ) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python delivers signals to the main thread alone
+    # Python delivers signals to the main thread alone, and a pack passes them on to its members.
+    if threading.current_thread() is not threading.main_thread() or current_context().is_member:
+        yield
         return
     previous = {number: signal.signal(number, handler) for number in SIGNALS}
     try:
@@ -72,7 +73,8 @@ def held() -> Iterator[None]:
     def handler(number: int, frame: FrameType | None) -> None:
         if context.stop_signal and number == signal.SIGINT:
             raise Interrupted(number)
-        context.stop_signal = context.stop_signal or number
+        for each in (context, *context.members):
+            each.stop_signal = each.stop_signal or number
 
     with _handled_by(handler):
         yield

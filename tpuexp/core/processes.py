@@ -153,17 +153,22 @@ class Parent:
 
     def send_result(self, function: Callable[[], object]) -> None:
         """Send what `function` returns, or the `UserError` that it raises."""
-        try:
-            self.send(function())
-        except Exception as error:
-            user_error = error if isinstance(error, UserError) else disk_full(error)
-            if user_error is None:
-                raise
-            # Any other subclass may be from a module that the parent must not import.
-            if not isinstance(user_error, ConfigError):
-                user_error = UserError(*user_error.args)
-            user_error.add_note(traceback.format_exc())  # shown with HYDRA_FULL_ERROR=1
-            self.send(user_error)
+        self.send(result_of(function))
+
+
+def result_of(function: Callable[[], object]) -> object:
+    """Return what `function` returns, or the `UserError` that it raises, to send to the parent."""
+    try:
+        return function()
+    except Exception as error:
+        user_error = error if isinstance(error, UserError) else disk_full(error)
+        if user_error is None:
+            raise
+        # Any other subclass may be from a module that the parent must not import.
+        if not isinstance(user_error, ConfigError):
+            user_error = UserError(*user_error.args)
+        user_error.add_note(traceback.format_exc())  # shown with HYDRA_FULL_ERROR=1
+        return user_error
 
 
 @cache

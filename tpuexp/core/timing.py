@@ -14,7 +14,15 @@ class Timer:
     def __init__(self) -> None:
         self._open_phases: list[Phase] = ["start_up"]
         self._seconds: dict[str, float] = dict.fromkeys(get_args(Phase), 0.0)
-        self._counted_until = time.perf_counter()
+        self._skipped = 0.0
+        self._counted_until = self.now()
+
+    def now(self) -> float:
+        """Read the run's own clock, which leaves out the time of other members of its pack."""
+        return time.perf_counter() - self._skipped
+
+    def skip(self, seconds: float) -> None:
+        self._skipped += seconds
 
     @contextmanager
     def measure(self, phase: Phase) -> Iterator[None]:
@@ -36,6 +44,6 @@ class Timer:
         return {phase: round(max(seconds, 0.0), 3) for phase, seconds in self._seconds.items()}
 
     def _count(self) -> None:
-        now = time.perf_counter()
+        now = self.now()
         self._seconds[self._open_phases[-1]] += now - self._counted_until
         self._counted_until = now

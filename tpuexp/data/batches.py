@@ -155,7 +155,7 @@ class EvaluationBatches:
         decoded = records.map(no_autograph(decode), tf.data.AUTOTUNE, deterministic=True)
         self._dataset = without_autotuning(decoded.prefetch(2))
         self.element_spec = self._dataset.element_spec[1]
-        self.examples = split.examples
+        self.examples, self.features = split.examples, split.features
         self._in_memory: list[EvaluationBatch] | None = None
         values = split.examples * values_per_example(split.features)
         self._fits_in_memory = values <= _MAX_VALUES_IN_MEMORY
@@ -186,10 +186,10 @@ class FlippedBatches:
     """Yields the first view's batches, each with the other views' inputs under `flipped`."""
 
     def __init__(self, views: Sequence[EvaluationBatches]) -> None:
-        self._views = views
+        self.views = views
 
     def __iter__(self) -> Iterator[EvaluationBatch]:
-        for first, *others in zip(*self._views, strict=True):
+        for first, *others in zip(*self.views, strict=True):
             batch = first.tensors.copy()
             if others:
                 batch["flipped"] = [other.tensors["inputs"] for other in others]

@@ -176,7 +176,7 @@ class _Averaging:
             self._verify(predictor)
         for callback in self.callbacks:
             callback.on_start(run)
-        self._metrics = validate(predictor, data, run.metric)
+        self._metrics = validate(predictor.score, data, run.metric)
         return predictor
 
     def add_progress(self, result: RunResult) -> RunResult:

@@ -158,9 +158,11 @@ class TunableDropout(keras.layers.Layer):  # type: ignore[misc]
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if not training:
             return inputs
-        draws = keras.random.uniform(ops.shape(inputs), dtype="float32", seed=self.seeds)
-        scale = ops.cast(draws >= self.rate, "float32") / (1 - self.rate)
+        scale = ops.cast(self.draw(ops.shape(inputs)) >= self.rate, "float32") / (1 - self.rate)
         return inputs * ops.cast(scale, inputs.dtype)
+
+    def draw(self, shape: tuple[int, ...]) -> Tensor:
+        return keras.random.uniform(shape, dtype="float32", seed=self.seeds)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape

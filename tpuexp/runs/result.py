@@ -1,5 +1,6 @@
 """The results of a run and of a sweep's trial."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Literal
 
@@ -9,6 +10,12 @@ FORMAT = 1
 UNFINISHED = "it has not finished"
 
 Status = Literal["complete", "diverged", "failed", "interrupted"]
+Rank = tuple[float, float]
+
+
+def rank_of(metric: str, direction: str, scores: Mapping[str, float]) -> Rank:
+    """Return a key that sorts the best scores first. A tie goes to the lower loss."""
+    return (-1 if direction == "maximize" else 1) * scores[metric], scores["loss"]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from tpuexp.core.errors import UserError, some
 from tpuexp.core.events import TrialEnded
-from tpuexp.runs.result import RunResult, TrialRecord
+from tpuexp.runs.result import Rank, RunResult, TrialRecord, rank_of
 from tpuexp.runs.sweep_folder import SweepFolder
 from tpuexp.search.goals import Goals, measures_of
 from tpuexp.search.plan import StudyPlan
@@ -84,12 +84,10 @@ class Leaderboard:
             trial.deviations,
         )
 
-    def value_to_keep(self, count: int | None = None) -> float | None:
-        """Return the score that a trial must reach to be among the best `count`, or those kept."""
-        keep = count or self.plan.models_kept
-        if not self.goals.has_learning_curve or len(self.ranked) < keep:
-            return None
-        return self.ranked[keep - 1].measures[self.goals.first]
+    def leaders(self) -> dict[int, Rank]:
+        """Return the ranks of the trials that keep their model, if one metric decides them."""
+        kept = self.ranked[: self.plan.models_kept] if self.goals.has_learning_curve else []
+        return {trial.number: rank_of(*self.goals.epoch_goal, trial.measures) for trial in kept}
 
     def reruns(self) -> list[tuple[TrialRecord, dict[int, RunResult | None]]]:
         """Return the best few trials, each with its result by seed (None if unfinished)."""

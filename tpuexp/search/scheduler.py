@@ -18,11 +18,13 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.ensembling import wants_ensemble
 from tpuexp.search.goals import measures_of
 from tpuexp.search.leaderboard import Leaderboard
+from tpuexp.search.packing import pack_request
 from tpuexp.search.space import Point
 from tpuexp.search.study import OUT_OF_TIME, Claim
 from tpuexp.search.workers.jobs import Outcome, TrainingJob
 
 _POLL_SECONDS = 1.0  # between reads of the study, while there is no trial to claim
+_PUBLISH_SECONDS = 1.0  # the trials of a pack end together, and are published together
 _NETWORK_HPARAMS = {
     *("unfreeze", "train_batch_norm", "image_size", "conv_widths"),
     *("model_shape", "initial_weights", "prune"),
@@ -54,8 +56,13 @@ class TrialScheduler:
         self._failed_before = {t.number for t in leaderboard.trials if t.state == "failed"}
         self._started = time.monotonic() - leaderboard.seconds
         self._has_worked = False
+        self._pack = pack_request(
+            self._plan, prunes=self._study.prunes, ended=len(leaderboard.ended)
+        )
         self._next_poll = 0.0
         """When to ask the study for a trial again, after it had none. Otherwise 0."""
+        self._unpublished: list[TrialRecord] = []
+        self._next_publishing = 0.0
         self._show_progress()
 
     @property
@@ -85,6 +92,7 @@ class TrialScheduler:
         return ""
 
     def next_job(self) -> TrainingJob | None:
+        self.publish()
         if not self._ready and time.monotonic() >= self._next_poll:
             self._next_poll = 0.0
             if claim := self._study.claim(may_start=not self._reason_to_stop()):
@@ -102,6 +110,18 @@ class TrialScheduler:
         may_have_more = not self._next_poll
         return may_have_more or self._leaderboard.has_running_trials or bool(self._missing_reruns())
 
+    def publish(self) -> None:
+        """Put the trials that have ended on the leaderboard, and announce them."""
+        if not self._unpublished:
+            return
+        with self._study.locked():
+            self._study.record_seconds(self.seconds)
+            self._leaderboard.publish()
+        while self._unpublished:
+            emit(self._leaderboard.ended_event(self._unpublished.pop(0)))
+        self._show_progress()
+        self._next_publishing = time.monotonic() + _PUBLISH_SECONDS
+
     def conclude(self, *, is_interrupted: bool) -> None:
         """Record how the sweep ended. Call this with the study locked, and then publish."""
         leaderboard, budget = self._leaderboard, self._plan.trials
@@ -114,6 +134,7 @@ class TrialScheduler:
 
     def on_epoch(self, job: TrainingJob, epoch: int, value: float) -> bool:
         """Record an epoch's score, and return whether to prune the trial."""
+        self._publish_if_due()
         trial = self._open[job.trial]
         trial.finished_folds = epoch
         pace = (time.monotonic() - trial.opened) / epoch
@@ -208,11 +229,13 @@ class TrialScheduler:
             reports_epochs=is_only_seed,
             can_be_pruned=is_only_seed and (self._study.prunes or bool(plan.portfolio)),
             saves_model=is_first_seed,
-            value_to_save=self._leaderboard.value_to_keep() if is_only_seed else None,
+            leaders=self._leaderboard.leaders(),
+            models_kept=plan.models_kept if is_only_seed and goals.has_learning_curve else None,
+            has_constraints=bool(goals.constraints),
             explains=not wants_ensemble(plan, prepared),  # else the ensemble is explained, once
-            best_value=self._leaderboard.value_to_keep(1),
             measures_latency=goals.needs_latency,
             keeps_scores=wants_ensemble(plan, prepared),
+            pack=self._pack,
         )
 
     def _close_trial(self, number: int, outcomes: Sequence[Outcome]) -> None:
@@ -223,10 +246,12 @@ class TrialScheduler:
             record = replace(record, measures={}, reason=f"{OUT_OF_TIME}, {record.reason}")
         with self._study.locked():
             self._study.finish(claim, record)
-            self._study.record_seconds(self.seconds)
-            self._leaderboard.publish()
-        emit(self._leaderboard.ended_event(record))
-        self._show_progress()
+        self._unpublished.append(record)
+        self._publish_if_due()
+
+    def _publish_if_due(self) -> None:
+        if not self._open or time.monotonic() >= self._next_publishing:
+            self.publish()
 
     def _record(self, claim: Claim, outcomes: Sequence[Outcome]) -> TrialRecord:
         """Combine the outcomes of a trial's seeds, and check the constraints."""

@@ -31,12 +31,15 @@ from tpuexp.search.ensembling import EnsembleScheduler, ensemble_of, why_no_ense
 from tpuexp.search.goals import Goals
 from tpuexp.search.hosts.leader import Leader, MultiHostWorker
 from tpuexp.search.leaderboard import Leaderboard, Overview, by_problem
+from tpuexp.search.packing import check_pack
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.scheduler import TrialScheduler
 from tpuexp.search.space import Choices, space_entries
 from tpuexp.search.storage import PostgresStorage, SqliteStorage, Storage, storage_errors
 from tpuexp.search.study import Study, read_records
-from tpuexp.search.workers.pool import WorkerPool, WorkerProcess
+from tpuexp.search.workers.early import EarlyWorker
+from tpuexp.search.workers.pool import WorkerPool
+from tpuexp.search.workers.process import WorkerProcess, with_shared_cores
 from tpuexp.typing import JsonObject
 
 # The keys of `search` that a resume may not change. Budgets, workers and reruns may.
@@ -46,15 +49,25 @@ _IDENTITY_KEYS = ("metric", "constraints", "sampler", "pruner", "portfolio")
 class StudyRun:
     """One study's plan, folder and data. Creating it writes nothing to the folder."""
 
-    def __init__(self, plan: StudyPlan, root: SweepFolder, data: DataContext, workers: int):
+    def __init__(
+        self,
+        plan: StudyPlan,
+        root: SweepFolder,
+        data: DataContext,
+        workers: int,
+        early: EarlyWorker | None = None,
+    ) -> None:
         """Check the study and prepare its data. With no local `workers`, skip the hardware."""
-        self.plan, self._root, self._data = plan, root, data
+        self.plan, self._root, self._data, self._early = plan, root, data, early
         self.folder = root.study(plan.name) if plan.name else root
         experiment = plan.experiment
+        check_pack(plan)
         self.environments: list[dict[str, str]] = []
         if workers:
             experiment.trainer.check()
             self.environments = experiment.trainer.worker_environments(workers)
+            if early:
+                early.start(experiment, with_shared_cores(self.environments)[0])
         plan.composition.announce(with_model=not plan.portfolio)
         self._goals = Goals.of(plan.search, experiment, data.source(experiment))
         if not {"model.variant", "model.weights"} & set(plan.space.keys):
@@ -91,7 +104,8 @@ class StudyRun:
         plan, study = self.plan, leaderboard.study
         label = f"Sweep {plan.name}".strip()
         task = Task(label, plan.trials, "trials", done=len(leaderboard.ended))
-        start_worker = partial(MultiHostWorker, leader, plan.name) if leader else WorkerProcess
+        local = partial(WorkerProcess, early=self._early)
+        start_worker = partial(MultiHostWorker, leader, plan.name) if leader else local
         pool = WorkerPool(self.environments, self.folder.worker_logs, start_worker)
         with self.storage_errors(), interrupts.deferred() as is_interrupted:
             with closing(pool):
@@ -101,6 +115,7 @@ class StudyRun:
                     data = partial(prepare, context=self._data)
                     scheduler = TrialScheduler(leaderboard, data, task)
                     pool.run(scheduler, is_interrupted, plan.search.trial_timeout)
+                    scheduler.publish()
                 with study.locked():
                     scheduler.conclude(is_interrupted=is_interrupted())
                     self.publish_final(leaderboard)

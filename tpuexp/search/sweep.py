@@ -1,7 +1,7 @@
 """Runs a sweep from start to end: claims its folder, and searches its studies in turn."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 from tpuexp.catalog.trainer import HostGroup
@@ -20,6 +20,7 @@ from tpuexp.search.hosts.leader import Leader, leading
 from tpuexp.search.leaderboard import Leaderboard, check_same_studies
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study_run import StudyRun, opened_studies
+from tpuexp.search.workers.early import EarlyWorker
 from tpuexp.trackers.tracking import Tracking
 
 
@@ -77,10 +78,15 @@ def _sweep(plans: Sequence[StudyPlan], leader: Leader | None) -> SweepResult:
         result.folder.set_aside_damaged_models()
         try:
             launcher = plans[0].composition.launcher
-            with connected(launcher) if launcher else nullcontext() as cluster:
+            with (
+                connected(launcher) if launcher else nullcontext() as cluster,
+                closing(EarlyWorker()) as worker,
+            ):
+                # A resumed sweep has its data prepared, and may have nothing left to train.
+                early = None if leader or result.folder.is_started else worker
                 data = DataContext(cluster.shard_writer() if cluster else None)
                 # Every study is checked before any trains.
-                runs = [StudyRun(p, result.folder, data, p.local_workers) for p in plans]
+                runs = [StudyRun(p, result.folder, data, p.local_workers, early) for p in plans]
                 tracking.start()
                 _run_studies(runs, result, cluster, leader)
         except KeyboardInterrupt as interruption:

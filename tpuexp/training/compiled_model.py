@@ -27,6 +27,7 @@ from tpuexp.typing import Array
 
 if TYPE_CHECKING:
     from tpuexp.training.engines.multi_worker import CommandChannel
+    from tpuexp.training.packs.stack import Stack
 
 
 class CompiledModel:
@@ -47,6 +48,8 @@ class CompiledModel:
         self._frozen_outputs = FrozenOutputs(network, hardware) if network.frozen else None
         self._engines: dict[tuple[bool, int, frozenset[int]], Engine] = {}
         self._pipelines = PipelineCache()
+        self.stacks: dict[str, Stack | None] = {}
+        """The compiled steps of its packs. None records that its runs train one at a time."""
         self._latency_ms: dict[Flips, float] = {}
 
     def reset(

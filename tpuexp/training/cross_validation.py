@@ -1,7 +1,6 @@
 """The learner for `problem.folds`, which fits a model on each fold and joins them into one."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +13,7 @@ from tpuexp.catalog.callback import Callback, TrainingRun
 from tpuexp.catalog.feature import Features
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import atomic, interrupts
-from tpuexp.core.context import timed
+from tpuexp.core.context import run_clock, timed
 from tpuexp.core.errors import UserError
 from tpuexp.core.events import FoldEnded, Notice, emit, notify
 from tpuexp.data.shards import Prepared
@@ -88,7 +87,7 @@ class CrossValidation:
         build = partial(self._merge, data, folders, run.metric)
         predictor = MergedPredictor(data, self._scores(data, run), build, self._session.hardware)
         with timed("evaluating"):
-            self._metrics = validate(predictor, data, run.metric)
+            self._metrics = validate(predictor.score, data, run.metric)
         return predictor
 
     def add_progress(self, result: RunResult) -> RunResult:
@@ -128,7 +127,7 @@ class CrossValidation:
         return fold
 
     def _train(self, data: Prepared, folder: Path, run: TrainingRun) -> _Fold:
-        number, started = len(self._folds) + 1, time.monotonic()
+        number, started = len(self._folds) + 1, run_clock()
         emit(Notice(f"Fold {number} of {self._experiment.problem.folds}", is_for_all_trials=False))
         learner = self._create_learner([_WholeRun(run, self._callbacks, self._folds)], folder)
         own = TrainingRun(folder=run.folder, config=run.config, metric=run.metric)
@@ -140,7 +139,7 @@ class CrossValidation:
         with interrupts.held(), timed("saving"):
             with timed("evaluating"):
                 scores = held_out_scores(predictor, data)
-            seconds = round(time.monotonic() - started, 3)
+            seconds = round(run_clock() - started, 3)
             result = RunResult("complete", run.metric, examples=data.examples, seconds=seconds)
             fold = _Fold(scores, learner.add_progress(result), list(own.history))
             self._earlier_seconds += fold.result.seconds - seconds

@@ -18,7 +18,7 @@ from tpuexp.core.events import Notice, Task, emit
 from tpuexp.data.batches import TrainingBatches
 from tpuexp.data.in_memory import InMemoryBatches
 from tpuexp.data.shards import Prepared
-from tpuexp.runs.result import RunResult
+from tpuexp.runs.result import RunResult, rank_of
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.callbacks.checkpointing import Checkpointing
 from tpuexp.training.callbacks.profiling import Profiling
@@ -27,13 +27,16 @@ from tpuexp.training.callbacks.watching import AnswerWatchers, ShowProgress
 from tpuexp.training.callbacks.weight_pruning import WeightPruning
 from tpuexp.training.checkpoints import Checkpoint, broadcast_checkpoint, load_checkpoint
 from tpuexp.training.compiled_model import CompiledModel
+from tpuexp.training.engines.base import RunSteps
 from tpuexp.training.learners import validate
 from tpuexp.training.loop import Loop, Stopped
+from tpuexp.training.packs.member import Member
 from tpuexp.training.predictors import Predictor, TrainedNetwork
 from tpuexp.training.session import Session
 from tpuexp.training.shared_stages import SharedStages
 from tpuexp.training.snapshot import NetworkSnapshot
 from tpuexp.training.state import LoopState
+from tpuexp.typing import Array
 
 
 class GradientLearner:
@@ -65,17 +68,16 @@ class GradientLearner:
             with shared.lock(stage):
                 ended = broadcast_checkpoint(session.hosts, shared.load(stage))
                 if ended is None:
-                    model, checkpointing = self._train_stage(stage, start, data, run)
+                    network, checkpointing = self._train_stage(stage, start, data, run)
                     summary = start.loop_state.summary(stage.name, run.metric)
-                    weights = model.network.full_model.get_weights()
+                    weights = network.model.network.full_model.get_weights()
                     with interrupts.held(), timed("saving"):
                         ended = checkpointing.save_stage_end(summary, weights)
                         if current_context().is_primary:
                             shared.save(stage, ended)
             interrupts.raise_if_held()
             start = ended
-        model, _ = self._train_stage(experiment.stages[-1], start, data, run)
-        return TrainedNetwork(model, data, experiment.hparams.test_flips)
+        return self._train_stage(experiment.stages[-1], start, data, run)[0]
 
     def add_progress(self, result: RunResult) -> RunResult:
         result = replace(result, seconds=round(result.seconds + self._earlier_seconds, 3))
@@ -108,8 +110,8 @@ class GradientLearner:
 
     def _train_stage(
         self, stage: Stage, start: Checkpoint, data: Prepared, run: TrainingRun
-    ) -> tuple[CompiledModel, Checkpointing]:
-        """Train a stage to its end, and leave the network with the weights of its best epoch."""
+    ) -> tuple[TrainedNetwork, Checkpointing]:
+        """Train a stage to its end, and return the network with the weights of its best epoch."""
         experiment, hparams, state = self._experiment, stage.hparams, start.loop_state
         if stage.name:
             _tell(f"Stage {stage.number + 1} of {len(experiment.stages)}: {_describe(stage)}")
@@ -118,9 +120,12 @@ class GradientLearner:
         model.loaders.evaluation("validation")  # so that its cache is filled before training
         if start.weights:
             engine.restore(start.weights, start.optimizer_state, start.loss_scale)
+        pack = self._session.pack
+        member = pack.join(model, experiment, data) if pack is not None else None
+        own: RunSteps = member or engine
         self._progress = stage, state, model.network.parameters
         steps = hparams.total_epochs * batches.steps_per_epoch
-        snapshot = partial(self._snapshot, model, batches, stage, state)
+        snapshot = partial(self._snapshot, model, member, batches, stage, state)
 
         pruning, first_pruned_epoch = [], 1
         if hparams.prune.is_on:
@@ -129,7 +134,7 @@ class GradientLearner:
             ]
             first_pruned_epoch = math.ceil(pruning[0].last_step / batches.steps_per_epoch)
         directions = data.features.directions()
-        best = BestEpoch(engine, state, directions[run.metric], start.best_weights)
+        best = BestEpoch(own, state, directions[run.metric], start.best_weights)
         best.first_eligible = first_pruned_epoch
         if experiment.problem.train_on_validation:  # scores on trained data say nothing
             best.first_eligible = hparams.total_epochs
@@ -137,21 +142,21 @@ class GradientLearner:
             folder=self._checkpoints,
             every_seconds=experiment.trainer.checkpoint_seconds,
             start=start,
-            engine=engine,
+            engine=own,
             best=best,
             configured=self._configured,
         )
-        network = TrainedNetwork(model, data, hparams.test_flips)
+        network = TrainedNetwork(lambda: model, data, hparams.test_flips)
 
         with interrupts.held(), timed("saving"), ExitStack() as stack:
             task = stack.enter_context(Task("Training", steps, "steps", done=state.step))
             loop = Loop(
-                engine=engine,
+                engine=own,
                 batches=batches,
                 stage=stage,
                 state=state,
                 run=run,
-                validate=partial(validate, network, data, run.metric),
+                validate=partial(validate, (member or network).score, data, run.metric),
                 callbacks=[
                     *pruning,
                     best,
@@ -175,18 +180,31 @@ class GradientLearner:
                         if place := snapshot().first_not_finite():
                             stop.args = (f"{stop}; the first that was not finite: {place}",)
                 raise
-            engine.set_weights(best.weights)
+            if member:
+                member.leave(rank_of(run.metric, best.direction, state.best_metrics))
+                network = replace(network, get_model=partial(self._holding, best.weights, data))
+            else:
+                engine.set_weights(best.weights)
         if state.epochs < hparams.total_epochs:
             _tell(f"Stopped early: {run.stop_reason}.")
-        return model, checkpointing
+        return network, checkpointing
+
+    def _holding(self, weights: list[Array], data: Prepared) -> CompiledModel:
+        """Return the model as this run's, after the other members of its pack have used it."""
+        model = self._session.start_stage(self._experiment, data)
+        model.engine.set_weights(weights)
+        return model
 
     def _snapshot(
         self,
         model: CompiledModel,
+        member: Member | None,
         batches: TrainingBatches | InMemoryBatches,
         stage: Stage,
         state: LoopState,
     ) -> NetworkSnapshot:
+        if member:
+            model.engine.set_weights(member.get_weights())
         last_batch = partial(batches.batch_at, self._experiment.seed, state.step - 1)
         return NetworkSnapshot(model.objective, last_batch, stage.hparams.label_smoothing)
 

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import starmap
@@ -44,9 +44,11 @@ class RunLearner(Protocol):
         """Add the validation metrics and whatever else it has reached, even if `fit` raised."""
 
 
-def validate(predictor: Predictor, data: Prepared, metric: str) -> dict[str, float]:
+def validate(
+    score: Callable[[Split], ScoredBatches], data: Prepared, metric: str
+) -> dict[str, float]:
     split = data.splits["validation"]
-    metrics = validation_metrics(starmap(drop_padding, predictor.score(split)), split)
+    metrics = validation_metrics(starmap(drop_padding, score(split)), split)
     if metric not in metrics and math.isfinite(metrics["loss"]):
         raise UserError(
             f"{metric} is undefined on the validation split, whose labels are all alike.",
@@ -88,7 +90,7 @@ class EntryLearner:
         self._parameters = int(model.count_params())
         with timed("evaluating"):
             predictor = _FittedPredictor(model, data, arrays, hardware)
-            metrics = validate(predictor, data, run.metric)
+            metrics = validate(predictor.score, data, run.metric)
         if not math.isfinite(metrics["loss"]):
             raise Stopped("diverged", f"the validation loss is {metrics['loss']}")
         self._metrics = metrics

@@ -8,9 +8,9 @@ from typing import Literal
 
 from tpuexp.catalog.callback import Callback, TrainingRun
 from tpuexp.config.stages import Stage
-from tpuexp.core.context import current_context, timed
+from tpuexp.core.context import current_context, run_clock, timed
 from tpuexp.runs.history import scalars
-from tpuexp.training.engines.base import BatchSource, Engine
+from tpuexp.training.engines.base import BatchSource, RunSteps
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.schedules import learning_rates, step_hparams
 from tpuexp.training.state import LoopState
@@ -31,7 +31,7 @@ class Stopped(Exception):
 class Loop:
     """Trains one stage, from wherever `state` says that it stands."""
 
-    engine: Engine
+    engine: RunSteps
     batches: BatchSource
     stage: Stage
     state: LoopState
@@ -51,7 +51,7 @@ class Loop:
         with timed("tracing"):
             stream = self.engine.stream(self.batches, run.config["seed"], state.step)
         while state.epochs < self.stage.hparams.total_epochs:
-            started = time.monotonic()
+            started = run_clock()
             with timed("computing"):
                 while state.step < (state.epochs + 1) * self.batches.steps_per_epoch:
                     self._train_steps(stream)
@@ -62,7 +62,7 @@ class Loop:
                 raise Stopped(
                     "diverged", f"the validation loss became {validation['loss']} {where}"
                 )
-            state.history.append(self._history_row(validation, time.monotonic() - started))
+            state.history.append(self._history_row(validation, run_clock() - started))
             state.epochs, state.epoch_loss = state.epochs + 1, 0.0
             for callback in self.callbacks:
                 callback.on_epoch(run, scalars(state.history[-1]))
@@ -75,6 +75,7 @@ class Loop:
         limits = [callback.steps_until_due(run.step) for callback in self.callbacks]
         steps = min(
             max(self._steps_per_call, self.engine.min_steps),
+            self.engine.max_steps,
             (state.epochs + 1) * per_epoch - state.step,
             *(limit for limit in limits if limit is not None and limit > 0),
         )

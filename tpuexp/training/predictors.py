@@ -1,8 +1,8 @@
 """Predictors: fitted features with a Keras model to raw scores, ready to run on the hardware."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -89,9 +89,14 @@ class KerasPredictor:
 class TrainedNetwork:
     """A network that has just been trained. It reuses the compiled step and cached outputs."""
 
-    model: CompiledModel
+    get_model: Callable[[], CompiledModel]
+    """Called only if the network is needed, since a pack's member must put its weights there."""
     data: Prepared
     flips: Flips
+
+    @cached_property
+    def model(self) -> CompiledModel:
+        return self.get_model()
 
     @property
     def features(self) -> Features:

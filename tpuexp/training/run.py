@@ -15,7 +15,7 @@ from tpuexp.catalog.learner import Learner
 from tpuexp.config.experiment import Experiment
 from tpuexp.config.keys import flatten
 from tpuexp.core import atomic, interrupts
-from tpuexp.core.context import current_context, timed
+from tpuexp.core.context import current_context, run_clock, timed
 from tpuexp.core.errors import ConfigError, UserError, disk_full, first_line
 from tpuexp.core.events import Event, Notice, emit, listening, notify
 from tpuexp.data.mismatches import training_shares
@@ -30,6 +30,7 @@ from tpuexp.runs.run_folder import RunFolder
 from tpuexp.training.baseline import baselines
 from tpuexp.training.callbacks.configured import ConfiguredCallbacks
 from tpuexp.training.cross_validation import CrossValidation
+from tpuexp.training.engines.base import is_device_full
 from tpuexp.training.engines.tf_engine import spans_processes
 from tpuexp.training.explaining import quick_explanation, quick_saliency
 from tpuexp.training.gradient_learner import GradientLearner
@@ -64,11 +65,11 @@ class RunRequest:
     create_learner: Callable[[Sequence[Callback]], RunLearner] | None = None
     """Takes the run's callbacks, and returns a learner in place of the experiment's own."""
     should_prune_folds: Callable[[int, float], bool] = lambda finished, mean: False
-    is_worth_saving: Callable[[float], bool] = lambda value: True
+    is_worth_saving: Callable[[Mapping[str, float]], bool] = lambda validation: True
     keeps_scores: bool = False
     """Whether to store the raw scores of the held-out splits, for an ensemble to be chosen on."""
     measures_latency: bool = False
-    is_worth_explaining: Callable[[float], bool] = lambda value: True
+    is_worth_explaining: Callable[[Mapping[str, float]], bool] = lambda validation: True
     """Whether to spend up to a tenth of the run's time on the importance of its columns."""
     members_seconds: float = 0.0
     """How long an ensemble's members trained, which counts as its own time for that."""
@@ -101,7 +102,7 @@ class _Recorder(Callback):
 
     def __init__(self, session: Session, request: RunRequest) -> None:
         self._session, self._request, self._folder = session, request, request.folder
-        self._started, self._cpu_started = time.monotonic(), time.process_time()
+        self._started, self._cpu_started = run_clock(), time.process_time()
         self._unlogged_notices = list(request.earlier_notices)
         self._history: History | None = None
         config = request.experiment.to_config()
@@ -123,7 +124,7 @@ class _Recorder(Callback):
             except Exception as error:
                 if self._request.raises:
                     raise
-                if not (_is_device_full(error) and self._session.has_idle_models):
+                if not (is_device_full(error) and self._session.has_idle_models):
                     return self._fail(error)
             # Outside the handler, whose traceback would keep the networks in memory.
             retrying = "Out of memory. Trying again without the networks of earlier trials."
@@ -196,7 +197,7 @@ class _Recorder(Callback):
         if final := post_process(trained, data, request.experiment.model, self._session.hardware):
             predictor, data, metrics["validation"], fitted = final
         value, baseline = metrics["validation"][request.metric], {}
-        if hosts.broadcast(request.is_worth_saving(value))[0]:
+        if hosts.broadcast(request.is_worth_saving(metrics["validation"]))[0]:
             held_out = HeldOut(predictor, data, keeps_scores=request.keeps_scores)
             if hosts.is_primary:
                 self._save(predictor, held_out)
@@ -206,7 +207,7 @@ class _Recorder(Callback):
             with self._for_the_report("a baseline"):  # which has no use for a fitted threshold
                 baseline = baselines(request.prepared, held_out.splits)
             # Several hosts would not agree on what the time allows.
-            if request.is_worth_explaining(value) and hosts.count == 1:
+            if request.is_worth_explaining(metrics["validation"]) and hosts.count == 1:
                 with self._for_the_report("what the model relies on"):
                     self._write_explanation(predictor, data)
             if "test" in held_out.splits:
@@ -259,7 +260,7 @@ class _Recorder(Callback):
             self.on_start(self._run)
         log(self._folder, "".join(traceback.format_exception(error)))
         state, reason = "failed", f"{type(error).__name__}: {_cause(error)}"
-        if isinstance(error, MemoryError) or _is_device_full(error):
+        if isinstance(error, MemoryError) or is_device_full(error):
             state, reason = "infeasible", "out of memory"
         elif isinstance(error, _LOST_PEER) and spans_processes(self._session.hardware):
             reason = "it lost one of its tasks. Start them all again, and it resumes"
@@ -286,18 +287,13 @@ class _Recorder(Callback):
             status=_STATUS_OF_TRIAL_STATE[state],
             metric=self._request.metric,
             examples=examples,
-            seconds=round(time.monotonic() - self._started, 3),
+            seconds=round(run_clock() - self._started, 3),
             time=current_context().timer.totals(),
             device=self._session.hardware.description,
             trained_on_validation=train_on_validation,
             reason=reason,
         )
         return self._learner.add_progress(result)
-
-
-def _is_device_full(error: Exception) -> bool:
-    is_from_jax = str(error).startswith("RESOURCE_EXHAUSTED")
-    return is_from_jax or isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 def _cause(error: Exception) -> str:

@@ -25,6 +25,7 @@ from tpuexp.typing import Array
 
 if TYPE_CHECKING:
     from tpuexp.training.engines.multi_worker import CommandChannel
+    from tpuexp.training.packs.pack import Pack
 
 # Limits on the models that the current trial does not use, since they hold device memory.
 _MAX_IDLE_MODELS = 6
@@ -37,6 +38,8 @@ class Session:
         self.hardware, self._channel = hardware, channel
         self.hosts = Hosts.of(hardware)
         self.has_idle_models = False
+        self.pack: Pack | None = None
+        """While this is set, the runs take turns, and train together where they can."""
         self._models: list[CompiledModel] = []  # the most recently used is last
         self._last_initial: tuple[object, list[Array]] | None = None
         description = hardware.description
@@ -87,6 +90,10 @@ class Session:
         model = self._model(experiment, stage, prepared)
         model.reset(experiment, stage, prepared, weights or self._initial(experiment, model))
         return model
+
+    def built_model(self, experiment: Experiment, prepared: Prepared) -> CompiledModel:
+        """Return the last stage's model, in whatever state the previous run has left it."""
+        return self._model(experiment, experiment.stages[-1], prepared)
 
     def layers(self) -> list[keras.Layer]:
         layers = []

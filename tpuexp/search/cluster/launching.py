@@ -22,7 +22,8 @@ from tpuexp.search.cluster.pool import Cluster, JobPool
 from tpuexp.search.leaderboard import Leaderboard
 from tpuexp.search.plan import StudyPlan
 from tpuexp.search.study_run import StudyRun, opened_studies
-from tpuexp.search.workers.pool import SAVE_SECONDS, STOPPING_NOTICE, with_shared_cores
+from tpuexp.search.workers.pool import SAVE_SECONDS, STOPPING_NOTICE
+from tpuexp.search.workers.process import with_shared_cores
 
 
 class ClusterSweep:

@@ -19,7 +19,7 @@ from tpuexp.data.prepare import DataContext, prepare
 from tpuexp.data.shards import Prepared
 from tpuexp.search.hosts.link import JOIN_SECONDS, LOST, RESUME_ADVICE, Link, fingerprint
 from tpuexp.search.workers.jobs import Died, Outcome, TrainingJob
-from tpuexp.search.workers.pool import Inbox, WorkerProcess
+from tpuexp.search.workers.process import Inbox, WorkerProcess
 from tpuexp.typing import JsonObject
 
 

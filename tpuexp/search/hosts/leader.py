@@ -24,7 +24,8 @@ from tpuexp.runs.result import RunResult
 from tpuexp.runs.run_folder import RunFolder
 from tpuexp.search.hosts.link import JOIN_SECONDS, LOST, RESUME_ADVICE, Link, fingerprint
 from tpuexp.search.workers.jobs import Died, Outcome, TrainingJob
-from tpuexp.search.workers.pool import SAVE_SECONDS, Inbox, Worker, WorkerProcess
+from tpuexp.search.workers.pool import SAVE_SECONDS
+from tpuexp.search.workers.process import Inbox, Worker, WorkerProcess
 from tpuexp.typing import JsonObject
 
 _GRACE_SECONDS = 5  # most failures occur on every host, and host 0 then has the traceback

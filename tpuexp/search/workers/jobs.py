@@ -7,8 +7,9 @@ from pathlib import Path
 from tpuexp.catalog.feature import Direction, Settings
 from tpuexp.catalog.trainer import HostGroup
 from tpuexp.runs.history import log
-from tpuexp.runs.result import RunResult
+from tpuexp.runs.result import Rank, RunResult
 from tpuexp.runs.run_folder import RunFolder
+from tpuexp.training.packs.request import PackRequest
 from tpuexp.typing import JsonObject
 
 
@@ -36,13 +37,18 @@ class TrainingJob:
     reports_epochs: bool = False
     can_be_pruned: bool = False
     saves_model: bool = True
-    value_to_save: float | None = None
-    """A model that scores worse than this is not among the best few, so it is not saved."""
+    leaders: Mapping[int, Rank] = field(default_factory=dict)
+    """The best trials so far, by their numbers."""
+    models_kept: int | None = None
+    """If so many trials are known to rank above this one, its model is not saved."""
+    has_constraints: bool = False
+    """If so, the worker cannot tell whether a trial that it has completed will be ranked."""
     explains: bool = True
-    """Whether its report is to have the columns' importance, if it reaches `best_value`."""
-    best_value: float | None = None
+    """Whether its report is to have the columns' importance, if no leader ranks above it."""
     measures_latency: bool = False
     keeps_scores: bool = False
+    pack: PackRequest | None = None
+    """With this, the worker may ask for further jobs, to train them together with this one."""
     candidates: Mapping[str, Path] = field(default_factory=dict)
     """With these runs, by their labels, the job is to make their ensemble and to train nothing."""
 
@@ -50,6 +56,21 @@ class TrainingJob:
 @dataclass(frozen=True)
 class Started:
     """TensorFlow has loaded, so the job's timeout starts now."""
+
+
+@dataclass(frozen=True)
+class HasRoom:
+    """The worker's pack has free places. It waits for up to so many jobs, and then for None."""
+
+    places: int
+
+
+@dataclass(frozen=True)
+class FromMember:
+    """A message about the job with this folder, from a worker that has several."""
+
+    folder: Path
+    message: object
 
 
 @dataclass(frozen=True)

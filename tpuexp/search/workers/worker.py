@@ -5,22 +5,24 @@ import os
 import queue
 import signal
 import threading
+import time
+from contextlib import suppress
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tpuexp.config.experiment import Experiment
 from tpuexp.core import events, interrupts
 from tpuexp.core.context import current_context
 from tpuexp.core.errors import UserError, first_line
-from tpuexp.core.processes import parent
+from tpuexp.core.processes import parent, result_of
 from tpuexp.core.timing import Timer
-from tpuexp.data.shards import load_prepared
 from tpuexp.runs.run_folder import RunFolder
-from tpuexp.search.workers.jobs import EpochScored, Outcome, Started, TrainingJob
+from tpuexp.search.workers.jobs import Outcome, Started, TrainingJob
 from tpuexp.training import runtime
+from tpuexp.typing import JsonObject
 
 if TYPE_CHECKING:
+    from tpuexp.search.workers.packed import PackTrainer
     from tpuexp.training.session import Session
 
 
@@ -28,77 +30,60 @@ class JobRunner:
     """Trains the jobs that the parent sends, and replies to each with its outcome."""
 
     def __init__(self) -> None:
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._session: Session | None = None
+        self._jobs: queue.SimpleQueue[TrainingJob | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._opened: tuple[Session, PackTrainer] | None = None
         self._listener = threading.Thread(target=self._listen, daemon=True)
 
-    def serve(self) -> None:
+    def serve(self, config: JsonObject | None = None) -> None:
+        """With a `config`, load the libraries that it needs before the first job comes."""
         with events.listening(parent().send):
+            if config:
+                with suppress(UserError):  # the first job will meet it again, and report it
+                    runtime.load_tensorflow(Experiment.from_config(config).trainer.environment())
             while True:
-                job = self._inbox.get() if self._session else parent().receive()
-                if self._session:  # the first job's time includes this process's start-up
+                began = time.perf_counter()
+                job = self._jobs.get() if self._opened else parent().receive()
+                if self._opened:
                     current_context().timer = Timer()
-                parent().send_result(partial(self._train, job))
+                else:  # the first job's time includes this process's start-up
+                    current_context().timer.skip(time.perf_counter() - began)
+                assert job
+                if (result := result_of(partial(self._do, job))) is not None:
+                    parent().send(result)
 
-    def _train(self, job: TrainingJob) -> Outcome:
-        experiment = Experiment.from_config(job.config)
-        self._session = self._session or self._open_session(experiment, job)
-        from tpuexp.training.callbacks.stopping import TrialPruning
-        from tpuexp.training.run import RunRequest, train
+    def _do(self, job: TrainingJob) -> Outcome | None:
+        """Return None if the job was one of a pack, whose members have sent their outcomes."""
+        session, packs = self._opened = self._opened or self._open_session(job)
+        from tpuexp.search.workers.trial import train_job
 
         parent().send(Started())
         if job.candidates:
-            return _make_ensemble(self._session, job)
-        prepared = load_prepared(job.data_key)
-        if prepared is None:
-            raise UserError(
-                "The prepared data has gone from the cache, or is damaged.",
-                "Run the same command again: it is rebuilt, and the sweep resumes.",
-            )
+            return _make_ensemble(session, job)
+        job, pack = packs.open(job)
+        if pack is None:
+            return train_job(session, job, parent().send, self._answers.get, {})
+        packs.train(job, pack)
+        return None
 
-        def should_prune(epoch: int, value: float) -> bool:
-            if job.reports_epochs:
-                parent().send(EpochScored(epoch, value))
-            return job.can_be_pruned and self._inbox.get()
-
-        def reaches(value: float, wanted: float | None) -> bool:
-            sign = 1 if job.goal[1] == "maximize" else -1
-            return wanted is None or sign * value >= sign * wanted
-
-        last_stage = experiment.sized(prepared.examples).stages[-1]
-        pruning = TrialPruning(should_prune, last_stage, self._session.hosts)
-        request = RunRequest(
-            experiment,
-            prepared.with_settings(job.feature_settings),
-            job.goal[0],
-            RunFolder(job.folder),
-            callbacks=[] if prepared.folds else [pruning],
-            should_prune_folds=should_prune,
-            keeps_scores=job.keeps_scores,
-            is_worth_saving=lambda value: job.saves_model and reaches(value, job.value_to_save),
-            measures_latency=job.measures_latency,
-            is_worth_explaining=lambda value: job.explains and reaches(value, job.best_value),
-            shared_stages=job.shared_stages,
-            params=job.params,
-            earlier_notices=job.earlier_notices,
-        )
-        return Outcome(*train(self._session, request))
-
-    def _open_session(self, experiment: Experiment, job: TrainingJob) -> "Session":
-        hardware = runtime.connect(experiment.trainer, job.hosts)
-        import_module("tpuexp.training.run")
+    def _open_session(self, job: TrainingJob) -> tuple["Session", "PackTrainer"]:
+        hardware = runtime.connect(Experiment.from_config(job.config).trainer, job.hosts)
+        from tpuexp.search.workers.packed import PackTrainer
         from tpuexp.training.session import Session
 
         session = Session(hardware)
         # Not before the libraries are loaded: on Windows, loading NumPy hangs for as long as
         # another thread waits on stdin.
         self._listener.start()
-        return session
+        return session, PackTrainer(session, parent().send, self._jobs.get, self._answers.get)
 
     def _listen(self) -> None:
         """Read from the parent even while training, so that this process ends once it is gone."""
         while True:
-            self._inbox.put(parent().receive())
+            if isinstance(message := parent().receive(), TrainingJob | None):
+                self._jobs.put(message)
+            else:
+                self._answers.put(message)
 
 
 def _make_ensemble(session: "Session", job: TrainingJob) -> Outcome:
@@ -115,13 +100,13 @@ def _make_ensemble(session: "Session", job: TrainingJob) -> Outcome:
     return Outcome(result.status, result)
 
 
-def main(request: None) -> None:
+def main(config: JsonObject | None) -> None:
     faulthandler.enable()
     if hasattr(signal, "SIGUSR1"):
         faulthandler.register(signal.SIGUSR1, all_threads=False)
     runtime.set_environment()
     try:
         with interrupts.raising():
-            JobRunner().serve()
+            JobRunner().serve(config)
     except interrupts.Interrupted as interruption:
         os._exit(128 + interruption.signal_number)

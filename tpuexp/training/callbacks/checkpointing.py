@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from tpuexp.catalog.callback import Callback, TrainingRun
-from tpuexp.core.context import current_context, timed
+from tpuexp.core.context import current_context, run_clock, timed
 from tpuexp.training.callbacks.stopping import BestEpoch
 from tpuexp.training.checkpoints import Checkpoint, save_checkpoint
-from tpuexp.training.engines.base import Engine
+from tpuexp.training.engines.base import RunSteps
 from tpuexp.training.state import LoopState
 from tpuexp.typing import Array, JsonObject
 
@@ -23,12 +23,12 @@ class Checkpointing(Callback):
     every_seconds: float
     start: Checkpoint
     """Where the stage began or was resumed. The loop keeps its `loop_state` up to date."""
-    engine: Engine
+    engine: RunSteps
     best: BestEpoch
     configured: Callback
     """The callbacks of `trainer.callbacks`, whose state is saved too."""
     _saved_at: float = field(default_factory=time.monotonic)
-    _counted_until: float = field(default_factory=time.monotonic)
+    _counted_until: float = field(default_factory=run_clock)
 
     def before_steps(self, run: TrainingRun) -> None:
         if time.monotonic() - self._saved_at >= self.every_seconds:
@@ -69,6 +69,6 @@ class Checkpointing(Callback):
         return following
 
     def _count_time(self) -> None:
-        now = time.monotonic()
+        now = run_clock()
         self.start.loop_state.seconds += now - self._counted_until
         self._counted_until = now

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from tpuexp.catalog.callback import Callback, TrainingRun
 from tpuexp.catalog.feature import Direction
 from tpuexp.config.hparams import HParams
 from tpuexp.config.stages import Stage
-from tpuexp.training.engines.base import Engine
+from tpuexp.runs.result import rank_of
+from tpuexp.training.engines.base import RunSteps
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.loop import Stopped
 from tpuexp.training.state import LoopState
@@ -19,7 +21,7 @@ from tpuexp.typing import Array
 class BestEpoch(Callback):
     """Keeps the metrics and the weights of the best epoch. A tie goes to the lower loss."""
 
-    engine: Engine
+    engine: RunSteps
     loop_state: LoopState
     direction: Direction
     weights: list[Array]
@@ -27,10 +29,7 @@ class BestEpoch(Callback):
     """An epoch before this one is kept only until the next epoch has ended."""
 
     def on_epoch(self, run: TrainingRun, metrics: Mapping[str, float]) -> None:
-        def rank(scores: Mapping[str, float]) -> tuple[float, float]:
-            sign = -1 if self.direction == "maximize" else 1
-            return sign * scores[run.metric], scores["loss"]
-
+        rank = partial(rank_of, run.metric, self.direction)
         state, latest = self.loop_state, self.loop_state.latest_metrics
         if state.best_epoch < self.first_eligible or rank(latest) < rank(state.best_metrics):
             state.best_epoch, state.best_metrics = state.epochs, latest

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Protocol
 
+import keras
 import numpy as np
 
-from tpuexp.catalog.optimizer import Optimizer
+from tpuexp.catalog.optimizer import Optimizer, StepHParams
 from tpuexp.catalog.trainer import Hardware
 from tpuexp.core.context import timed
 from tpuexp.core.errors import UserError
 from tpuexp.evaluation.scoring import BatchScores
+from tpuexp.training.engines.stacked import StackedSteps, Stacking
 from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState, UpdateRule
+from tpuexp.training.step import GradientFunction, train_step
 from tpuexp.typing import Array, Batch, Tensor
 
 if TYPE_CHECKING:
@@ -42,15 +46,39 @@ class BatchSource(Protocol):
         """
 
 
+class RunSteps(Protocol):
+    """What the loop and its callbacks use: an engine, or a run's place in a pack."""
+
+    min_steps: int
+    max_steps: int
+
+    @property
+    def state(self) -> TrainState: ...
+
+    def stream(self, batches: BatchSource, seed: int, first_step: int) -> Iterator[Batch]: ...
+
+    def train(self, stream: Iterator[Batch], rows: Array) -> Array: ...
+
+    def using_averages(self) -> AbstractContextManager[None]: ...
+
+    def get_weights(self) -> list[Array]: ...
+
+    def averaged_weights(self) -> list[Array]: ...
+
+
 class Engine(ABC):
     """Compiles `train_step` for some devices, supplies its gradients, and holds its state."""
 
     min_steps = 1
     """How many steps one call of `train` needs to keep all the hardware busy."""
+    max_steps = sys.maxsize
 
     def __init__(self, objective: Objective, hardware: Hardware, micro_batches: int) -> None:
         self._objective, self._hardware, self._micro_batches = objective, hardware, micro_batches
         self._model = objective.parts.train_model
+        self._weight_variables = self._model.trainable_variables
+        trainable = set(map(id, self._weight_variables))
+        self._other_variables = [v for v in self._model.variables if id(v) not in trainable]
         self._is_float16 = hardware.precision == "float16"
         self._is_pruned = [id(w) in objective.pruned for w in self._model.trainable_variables]
         self._depths = [objective.parts.depths.get(id(w)) for w in self._model.trainable_variables]
@@ -76,7 +104,57 @@ class Engine(ABC):
     def score(self, batch: Batch) -> BatchScores: ...
 
     @abstractmethod
+    def stacked_steps(self) -> Callable[[Stacking], StackedSteps]:
+        """Return what compiles the steps of a pack, for the optimizer that has been started."""
+
+    @abstractmethod
     def _set_optimizer_state(self, arrays: Sequence[Array], loss_scale: float) -> None: ...
+
+    @property
+    def rule(self) -> UpdateRule:
+        return self._rules[self._optimizer_key]
+
+    @property
+    def is_trainable(self) -> list[bool]:
+        """Which of the values of `get_weights` are the `weights` of a `TrainState`."""
+        trainable = set(map(id, self._weight_variables))
+        return [id(variable) in trainable for variable in self._model.variables]
+
+    @property
+    def _is_seed(self) -> list[bool]:
+        """Which of a `TrainState`'s `non_trainable` values hold the state of random numbers."""
+        layers = self._model._flatten_layers()
+        seeds = {id(seeds.state) for layer in layers for seeds in layer._seed_generators}
+        return [id(variable) in seeds for variable in self._other_variables]
+
+    def copy_of_state(self) -> TrainState:
+        """Return the whole state as NumPy arrays."""
+        state = self.state
+        return TrainState(
+            weights=[np.array(variable.numpy()) for variable in self._weight_variables],
+            non_trainable=[np.array(variable.numpy()) for variable in self._other_variables],
+            optimizer_state=[np.array(tensor) for tensor in state.optimizer_state],
+            loss_scale=np.array(state.loss_scale),
+            diverged=np.False_,
+        )
+
+    def _train_step(
+        self, state: TrainState, batch: Batch, row: Tensor, rule: UpdateRule, own: GradientFunction
+    ) -> tuple[TrainState, Tensor]:
+        return train_step(
+            state,
+            batch,
+            StepHParams(*keras.ops.unstack(row)),
+            compute_gradients=own,
+            rule=rule,
+            is_float16=self._is_float16,
+            is_pruned=self._is_pruned,
+            depths=self._depths,
+        )
+
+    def _score_with(self, values: Sequence[Tensor], batch: Batch) -> Tensor:
+        with keras.StatelessScope(list(zip(self._model.variables, values, strict=True))):
+            return self._objective.score(batch)
 
     def start(self, optimizer: Optimizer, *, averages: bool = False) -> None:
         """Begin training from the current weights, with a fresh state of this optimizer."""
@@ -97,7 +175,7 @@ class Engine(ABC):
         # SGD checkpoints of version 0.1 end with one unused array for each weight.
         optimizer_state = optimizer_state[: len(shapes)]
         if [array.shape for array in optimizer_state] != shapes:
-            name = self._rules[self._optimizer_key].optimizer.name
+            name = self.rule.optimizer.name
             raise UserError(
                 f"The optimizer {name} now keeps another state than the checkpoint holds.",
                 "Resume with the version of it that began this run, or choose another out=.",
@@ -130,7 +208,7 @@ class Engine(ABC):
 
     def _averages(self) -> dict[int, Tensor]:
         """Return each average by the id of its variable."""
-        rule = self._rules[self._optimizer_key]
+        rule = self.rule
         averages = rule.split(self.state.optimizer_state)[1] if rule.averages else []
         return dict(zip(map(id, self._model.trainable_variables), averages, strict=False))
 
@@ -159,3 +237,9 @@ class FirstCalls:
 def transforms_in_step(hardware: Hardware) -> bool:
     """Whether images are converted and augmented in the step. On a CPU, `tf.data` is faster."""
     return hardware.xla or hardware.kind != "cpu"
+
+
+def is_device_full(error: Exception) -> bool:
+    """JAX has no class for it, and this module does not import TensorFlow."""
+    is_from_jax = str(error).startswith("RESOURCE_EXHAUSTED")
+    return is_from_jax or type(error).__name__ == "ResourceExhaustedError"

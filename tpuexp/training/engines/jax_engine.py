@@ -6,7 +6,7 @@ Neither this module nor any that it imports needs TensorFlow.
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import jax
@@ -23,9 +23,11 @@ from tpuexp.training.engines.base import PREFETCHED_BATCHES, BatchSource, Engine
 from tpuexp.training.engines.factory import create_runner
 from tpuexp.training.engines.hosts import Hosts
 from tpuexp.training.engines.jax_convolutions import with_fast_convolutions
+from tpuexp.training.engines.jax_stacked import JaxStackedSteps
+from tpuexp.training.engines.stacked import StackedSteps, Stacking
 from tpuexp.training.objective import Objective
 from tpuexp.training.state import TrainState
-from tpuexp.training.step import micro_batch, train_step
+from tpuexp.training.step import micro_batch
 from tpuexp.typing import Array, Batch, Tensor
 
 
@@ -37,9 +39,7 @@ class JaxEngine(Engine):
         self._scorer = create_runner(objective.score, hardware, objective.variables)
         self._replicated, self._by_example = _shardings(hardware.jax_devices)
         self._hosts = Hosts.of(hardware)
-        self._weights = self._model.trainable_variables
-        trainable, changing = set(map(id, self._weights)), set(map(id, self._model.variables))
-        self._non_trainable = [v for v in self._model.variables if id(v) not in trainable]
+        changing = set(map(id, self._model.variables))
         # Frozen weights are arguments too, or they would be compiled into the program.
         self._constants = [v for v in objective.variables if id(v) not in changing]
         # On CPUs, queued steps can take all the threads that an all-reduce is waiting for.
@@ -49,8 +49,8 @@ class JaxEngine(Engine):
     @property
     def state(self) -> TrainState:
         return TrainState(
-            weights=_replicate(self._weights, self._replicated),
-            non_trainable=_replicate(self._non_trainable, self._replicated),
+            weights=_replicate(self._weight_variables, self._replicated),
+            non_trainable=_replicate(self._other_variables, self._replicated),
             optimizer_state=self._optimizer_state,
             loss_scale=self._loss_scale,
             diverged=_to_devices(np.False_, self._replicated),
@@ -76,7 +76,7 @@ class JaxEngine(Engine):
             stream.fill()
             if loss.is_ready():  # otherwise the devices were busy, and the wait cost nothing
                 current_context().timer.reassign(time.perf_counter() - asked, "input")
-        variables = self._weights + self._non_trainable
+        variables = self._weight_variables + self._other_variables
         for variable, value in zip(variables, state.weights + state.non_trainable, strict=True):
             variable.assign(value)
         self._optimizer_state, self._loss_scale = state.optimizer_state, state.loss_scale
@@ -88,6 +88,11 @@ class JaxEngine(Engine):
         labels = {group: batch.get(group) for group in ("targets", "known") if group in batch}
         own_labels = jax.tree.map(lambda values: np.split(np.asarray(values), count)[index], labels)
         return BatchScores(**self._scorer(batch | own_labels))
+
+    def stacked_steps(self) -> Callable[[Stacking], StackedSteps]:
+        step = partial(self._one_step, constants=[], optimizer=self._optimizer_key)
+        devices = self._hardware.jax_devices
+        return partial(JaxStackedSteps, step, self._score_with, self._is_seed, devices)
 
     def lower(self, devices: Sequence[jax.Device], batch: Batch) -> jax.stages.Lowered:
         """Lower the step for devices that need not be attached. Only the batch's shapes count."""
@@ -109,30 +114,22 @@ class JaxEngine(Engine):
     def _one_step(
         self, state: TrainState, batch: Batch, row: Tensor, constants: list[Tensor], optimizer: str
     ) -> tuple[TrainState, Tensor]:
-        return train_step(
-            state,
-            batch,
-            StepHParams(*row),
-            compute_gradients=partial(self._compute_gradients, constants),
-            rule=self._rules[optimizer],
-            is_float16=self._is_float16,
-            is_pruned=self._is_pruned,
-            depths=self._depths,
-        )
+        gradients = partial(self._compute_gradients, constants)
+        return self._train_step(state, batch, row, self._rules[optimizer], gradients)
 
     def _compute_gradients(
         self, constants: list[Tensor], state: TrainState, batch: Batch, hparams: StepHParams
     ) -> tuple[TrainState, Tensor, list[Tensor]]:
         objective, count = self._objective, self._micro_batches
         batch = transform_batch(batch, objective.features)
-        variables = self._weights + self._non_trainable + self._constants
+        variables = self._weight_variables + self._other_variables + self._constants
 
         def forward(weights: list[Tensor], non_trainable: list[Tensor], examples: Batch) -> Tensor:
             values = list(zip(variables, weights + non_trainable + constants, strict=True))
             with keras.StatelessScope(values, collect_losses=True) as scope:
                 inputs = objective.apply_frozen(examples["inputs"])
                 loss = objective.training_loss(examples, inputs, hparams.label_smoothing, count)
-            updated = [scope.get_current_value(variable) for variable in self._non_trainable]
+            updated = [scope.get_current_value(variable) for variable in self._other_variables]
             return loss * state.loss_scale if self._is_float16 else loss, (loss, updated)
 
         def accumulate(totals: Tensor, index: Tensor) -> tuple[Tensor, None]:

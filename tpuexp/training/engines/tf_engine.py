@@ -19,11 +19,13 @@ from tpuexp.evaluation.scoring import BatchScores
 from tpuexp.network.step_inputs import transform_batch
 from tpuexp.training.engines.base import BatchSource, Engine, Runner
 from tpuexp.training.engines.factory import create_runner
+from tpuexp.training.engines.stacked import StackedSteps, Stacking
 from tpuexp.training.engines.tf_convolutions import convolution_kernels, doubled
 from tpuexp.training.engines.tf_replicas import run_on_replicas, stream_for, synchronize_layers
+from tpuexp.training.engines.tf_stacked import TensorFlowStackedSteps, pure_gradients
 from tpuexp.training.objective import Objective
 from tpuexp.training.state import INITIAL_LOSS_SCALE, TrainState
-from tpuexp.training.step import micro_batch, train_step
+from tpuexp.training.step import micro_batch
 from tpuexp.typing import Array, Batch, Tensor
 
 _LOSSES_KEPT = 512  # on the device, which makes it the most steps between two reads
@@ -73,6 +75,13 @@ class TensorFlowEngine(Engine):
     def score(self, batch: Batch) -> BatchScores:
         return BatchScores(**self._scorer(batch))
 
+    def stacked_steps(self) -> Callable[[Stacking], StackedSteps]:
+        variables = self._weight_variables, self._other_variables
+        gradients = partial(pure_gradients, self._objective, *variables, self._is_float16)
+        step = partial(self._train_step, rule=self.rule, own=gradients)
+        functions = step, self._score_with, self._is_seed
+        return partial(TensorFlowStackedSteps, *functions, self._model, self._hardware)
+
     def one_step(
         self, batch: Batch, row: Tensor, optimizer: str, diverged: Tensor = False
     ) -> Tensor:
@@ -93,16 +102,8 @@ class TensorFlowEngine(Engine):
                 before = _read(state)
             return before, loss, gradients
 
-        after, loss = train_step(
-            variables,
-            batch,
-            StepHParams(*tf.unstack(row)),
-            compute_gradients=compute_gradients,
-            rule=self._rules[optimizer],
-            is_float16=self._is_float16,
-            is_pruned=self._is_pruned,
-            depths=self._depths,
-        )
+        rule = self._rules[optimizer]
+        after, loss = self._train_step(variables, batch, row, rule, compute_gradients)
         self._assign_weights(before.weights, after.weights)
         for variable, value in zip(variables.optimizer_state, after.optimizer_state, strict=True):
             variable.assign(value)

@@ -1,0 +1,1 @@
+"""Trains several trials together, in one compiled step over their stacked states."""
