@@ -39,6 +39,13 @@ class CheckRequest:
 
 
 @dataclass(frozen=True)
+class PackRoom:
+    members: int
+    """How many fit on one replica."""
+    why_none: str = ""
+
+
+@dataclass(frozen=True)
 class Estimate:
     gib: float | None  # per replica
     steps: tuple[str, ...] = ()
@@ -46,6 +53,7 @@ class Estimate:
     too_large: str | None = None  # the step that does not fit
     fitting_batch: int | None = None
     fitting_gib: float | None = None
+    pack: PackRoom | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class RehearsalResult:
     is_lowered: bool
     notices: list[Notice]
     """Those from building the model."""
+    pack: PackRoom | None
 
 
 def run_offline(module: str, request: CheckRequest, *, backend: str, name: str) -> Any:

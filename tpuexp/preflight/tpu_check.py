@@ -10,8 +10,9 @@ from tpuexp.core.errors import ConfigError, UserError
 from tpuexp.core.events import Task, emit, notify
 from tpuexp.core.extras import install_command
 from tpuexp.preflight.installed import Installed
-from tpuexp.preflight.offline import CheckRequest, Estimate, RehearsalResult, run_offline
+from tpuexp.preflight.offline import CheckRequest, Estimate, PackRoom, RehearsalResult, run_offline
 from tpuexp.preflight.tpu_types import TpuType
+from tpuexp.training.packs.request import MAX_PACK
 
 
 class Preflight:
@@ -35,6 +36,7 @@ class Preflight:
                 key="trainer.devices",
             )
         check_batch_divides(experiment, self._replicas)
+        self._pack: PackRoom | None = None
 
     def run(self, examples: Mapping[str, int]) -> None:
         """Check each step that the run would compile. Its data must be in the cache by now."""
@@ -54,6 +56,8 @@ class Preflight:
         if uses_jax:
             for stage in self._experiment.stages:
                 self._check_with_jax(stage, replace(request, stage=stage.number))
+        if self._pack:
+            notify(self._describe_pack(self._pack))
         if not has_compiler:
             ops = "" if self._on_tensorflow or uses_jax else "the ops on JAX, "
             notify(f"Skipped: {ops}memory and FLOPs, which need the TPU compiler.", warning=True)
@@ -63,6 +67,7 @@ class Preflight:
         module, name = "tpuexp.preflight.rehearsal.checking", "The rehearsal's process"
         with Task("Rehearsing on TPUStrategy"):
             result: RehearsalResult = run_offline(module, request, backend="tensorflow", name=name)
+        self._pack = result.pack
         for notice in result.notices:
             emit(notice)
         notify(
@@ -88,6 +93,7 @@ class Preflight:
             return
         if result.too_large:
             raise self._too_large(stage, result)
+        self._pack = self._pack or result.pack
         if result.gib is None:
             steps = ", ".join(result.steps)
             _notify_stage(stage, f"JAX lowers to XLA, with static shapes: {steps}")
@@ -97,6 +103,16 @@ class Preflight:
         if result.flops and result.flops > 0:
             gflops = _format_number(result.flops / 1e9)
             _notify_stage(stage, f"Work, an estimate: {gflops} GFLOPs per train step")
+
+    def _describe_pack(self, room: PackRoom) -> str:
+        has_hosts = self._tpu.is_pod and not self._on_tensorflow
+        if reason := room.why_none or ("several hosts train each trial" if has_hosts else ""):
+            return f"Packs: a sweep's trials train one at a time, since {reason}."
+        on_chip, used = room.members * self._tpu.generation.replicas, room.members * self._replicas
+        return (
+            f"Packs, an estimate: {on_chip:,} trials fit on each chip, "
+            f"and a sweep trains up to {min(used, MAX_PACK)} together."
+        )
 
     def _too_large(self, stage: Stage, result: Estimate) -> ConfigError:
         size, key, name = stage.hparams.examples_per_step, stage.key("batch_size"), self._tpu.name

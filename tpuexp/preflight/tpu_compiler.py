@@ -22,6 +22,7 @@ from tpuexp.data.shards import Prepared
 from tpuexp.data.views import View, count_views
 from tpuexp.network.step_inputs import transform_inputs
 from tpuexp.preflight.offline import CheckRequest, Estimate
+from tpuexp.preflight.pack_room import pack_room
 from tpuexp.preflight.tpu_types import TpuType
 from tpuexp.preflight.uncompilable import BACKBONE, EVAL, TRAIN, Uncompilable
 from tpuexp.training.engines.jax_engine import JaxEngine, JaxRunner
@@ -107,7 +108,7 @@ class _Compiler:
     def __init__(self, request: CheckRequest) -> None:
         self._request, self._tpu = request, request.tpu
         self._experiment = experiment = Experiment.from_config(request.config)
-        prepared = prepare(experiment)
+        self._prepared = prepared = prepare(experiment)
         self._stage = experiment.stages[request.stage]
         cpus = jax.devices("cpu")[:1]
         hardware = Hardware(
@@ -126,7 +127,8 @@ class _Compiler:
         replicas, micro_batches = self._request.replicas, self._experiment.trainer.accumulate
         rows = self._stage.hparams.examples_per_step // replicas
         try:
-            return self._measure(rows)
+            room = pack_room(self._request, self._steps.model, self._prepared)
+            return replace(self._measure(rows), pack=room)
         except _TooLarge as error:
             first = error
         last = first

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from tpuexp.catalog.learner import Learner
 from tpuexp.catalog.lookup import find
 from tpuexp.config.experiment import Experiment
 from tpuexp.core.errors import UserError
@@ -14,6 +15,7 @@ from tpuexp.data.prepare import prepare
 from tpuexp.data.records import framed_records
 from tpuexp.data.shards import Prepared
 from tpuexp.preflight.offline import CheckRequest, RehearsalResult
+from tpuexp.preflight.pack_room import pack_room
 from tpuexp.preflight.rehearsal import chip, compiling, replay
 from tpuexp.preflight.uncompilable import Uncompilable
 from tpuexp.runs.run_folder import RunFolder
@@ -42,7 +44,8 @@ def _rehearse(request: CheckRequest, scratch: Path) -> RehearsalResult:
     chip.stand_in(cores, computations.append)
     whole = Experiment.from_config(request.config)
     experiment = _shortened(whole, request.replicas, cores)
-    prepared = _first_examples(prepare(whole), scratch)
+    data = prepare(whole)
+    prepared = _first_examples(data, scratch)
     session = Session(runtime.open_devices(experiment.trainer))
     events: list[Event] = []
     with listening(events.append):
@@ -62,12 +65,15 @@ def _rehearse(request: CheckRequest, scratch: Path) -> RehearsalResult:
         except Exception as error:  # what XLA raises depends on the op
             step = compiling.name_of(computation)
             raise Uncompilable.of(step, error, session.layers()) from error
+    is_network = not isinstance(whole.model, Learner)
+    model = session.built_model(experiment, prepared) if is_network else None
     return RehearsalResult(
         cores=cores,
         steps=list(dict.fromkeys(map(compiling.name_of, computations))),
         has_tpu_kernels=compiling.kernel_list() == compiling.TPU_KERNELS,
         is_lowered=compiling.can_lower(),
         notices=[event for event in events if isinstance(event, Notice)],
+        pack=pack_room(request, model, data) if model else None,
     )
 
 
