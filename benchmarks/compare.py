@@ -38,6 +38,7 @@ class Setting:
     folder: Path
     tuner_trials: int
     repeats: int
+    release: str | None
 
     def tpuexp(self, *arguments: object, **options: Any) -> Measured:
         return python(self.folder, "-m", "tpuexp", *arguments, "out=out", **options)
@@ -49,10 +50,10 @@ class Setting:
         weights = f"model.weights={self.assets / WEIGHTS}"
         return "problem=flowers", f"problem.path={data}", "model=efficientnet", weights
 
-    def probes(self) -> tuple[Measured, Path]:
+    def probes(self, trials: int = 20) -> tuple[Measured, Path]:
         """Also the lists of its photos, so that a peer has the same splits."""
         root, lists = self.assets / "data/flower_photos", self.folder / "photos.json"
-        recipe = "hparams=linear_probe", "hparams.epochs=3", "search.trials=20", *UNPRUNED
+        recipe = "hparams=linear_probe", "hparams.epochs=3", f"search.trials={trials}", *UNPRUNED
         ended = self.tpuexp(*self.flowers(root), *recipe)
         same_data.write_photo_lists(self.folder, root, lists)
         return ended, lists
@@ -66,7 +67,7 @@ class Setting:
 
     def within(self, name: object) -> "Setting":
         (folder := self.folder / str(name)).mkdir()
-        return Setting(self.assets, folder, self.tuner_trials, self.repeats)
+        return Setting(self.assets, folder, self.tuner_trials, self.repeats, self.release)
 
     @property
     def value(self) -> float:
@@ -79,15 +80,37 @@ class Setting:
 
 
 def floor(setting: Setting) -> Iterator[Row]:
+    limits, theirs = {20: 1.2, 200: 1.75}, []
+    ours: dict[int, list[Measured]] = {trials: [] for trials in limits}
+    for repeat in range(setting.repeats):
+        for trials in limits:
+            own = setting.within(f"{repeat}_{trials}")
+            ended, lists = own.probes(trials)
+            ours[trials].append(ended)
+        theirs.append(own.peer("backbone_once.py", lists, setting.assets / WEIGHTS))
+    for trials, runs in ours.items():
+        ratio, peer = _median(runs) / _median(theirs), f"the floor: {_spread(theirs)}"
+        work, is_met = f"flower_photos, {trials} probes", ratio <= limits[trials]
+        yield Row(work, _spread(runs), peer, f"{ratio:.2f} times as long", is_met)
+
+
+def release(setting: Setting) -> Iterator[Row]:
+    if not setting.release:
+        return
+    sweep = "model=mlp", "model.width=64", "hparams.epochs=20", "search.trials=64", *UNPRUNED
     ours, theirs = [], []
     for repeat in range(setting.repeats):
-        own = setting.within(repeat)
-        ended, lists = own.probes()
-        ours.append(ended)
-        theirs.append(own.peer("backbone_once.py", lists, setting.assets / WEIGHTS))
-    ratio = _median(ours) / _median(theirs)
-    peer = f"the floor: {_spread(theirs)}"
-    yield Row(PROBES, _spread(ours), peer, f"{ratio:.2f} times as long", ratio <= 1.75)
+        new, old = setting.within(repeat), setting.within(f"{repeat}_release")
+        ours.append(new.tpuexp(*sweep))
+        theirs.append(old.tpuexp(*sweep, executable=setting.release))
+    ratio = _median(theirs) / _median(ours)
+    yield Row(
+        "digits, 64 trials of mlp",
+        f"{_spread(ours)}, accuracy {new.value:.3f}",
+        f"version 0.1: {_spread(theirs)}, accuracy {old.value:.3f}",
+        f"{ratio:.1f} times faster",
+        ratio >= 4,
+    )
 
 
 def probe(setting: Setting) -> Iterator[Row]:
@@ -114,7 +137,7 @@ def digits(setting: Setting) -> Iterator[Row]:
         f"{seconds:.0f} s, accuracy {setting.value:.3f}",
         f"Optuna and fit: {theirs.seconds:.0f} s, accuracy {theirs.answer['accuracy']:.3f}",
         f"{theirs.seconds / seconds:.1f} times faster",
-        theirs.seconds / seconds >= 2.5,
+        theirs.seconds / seconds >= 4,
     )
 
 
@@ -220,7 +243,18 @@ def _spread(runs: list[Measured]) -> str:
 
 WORKS: dict[str, Callable[[Setting], Iterator[Row]]] = {
     work.__name__: work
-    for work in (probe, floor, digits, petals, feeding, adult, long_sweep, more_images, start_up)
+    for work in (
+        probe,
+        floor,
+        release,
+        digits,
+        petals,
+        feeding,
+        adult,
+        long_sweep,
+        more_images,
+        start_up,
+    )
 }
 
 
@@ -229,7 +263,8 @@ def main() -> None:
     parser.add_argument("assets", type=Path)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}")
     parser.add_argument("--tuner-trials", type=int, default=2, help="that KerasTuner really runs")
-    parser.add_argument("--repeats", type=int, default=3, help="of floor and adult, for a median")
+    parser.add_argument("--repeats", type=int, default=3, help="of floor, release and adult")
+    parser.add_argument("--release", metavar="PYTHON", help="one that has version 0.1 installed")
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):
         parser.error(f"unknown work {unknown.pop()}")
@@ -237,7 +272,9 @@ def main() -> None:
     for name in options.works or WORKS:
         with scratch_folder() as folder:
             assets = options.assets.absolute()
-            for row in WORKS[name](Setting(assets, folder, options.tuner_trials, options.repeats)):
+            for row in WORKS[name](
+                Setting(assets, folder, options.tuner_trials, options.repeats, options.release)
+            ):
                 cells = row.work, row.ours, row.peer, row.ratio, "met" if row.is_met else "missed"
                 print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -40,12 +40,16 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def python(
-    folder: Path, *arguments: object, trials: Callable[[], int] | None = None, code: int = 0
+    folder: Path,
+    *arguments: object,
+    trials: Callable[[], int] | None = None,
+    code: int = 0,
+    executable: str = sys.executable,
 ) -> Measured:
     """With `trials`, which counts those that have ended, its memory is watched."""
     # tpuexp turns oneDNN on where TensorFlow leaves it off, so the peers get it too.
     own = {"TPUEXP_CACHE": f"{folder}/cache", "TF_ENABLE_ONEDNN_OPTS": "1"}
-    command, megabytes = [sys.executable, *map(str, arguments)], []
+    command, megabytes = [executable, *map(str, arguments)], []
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         process = subprocess.Popen(

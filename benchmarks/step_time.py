@@ -1,10 +1,11 @@
 """The time of one train step. The choice that `trainer.xla=auto` makes rests on it.
 
     python benchmarks/step_time.py [KEY=VALUE ...]
-    python benchmarks/step_time.py --arrays trainer=jax [KEY=VALUE ...]
+    python benchmarks/step_time.py --arrays [--packs] trainer=jax [KEY=VALUE ...]
 
 The first times the step with and without XLA, fed by `tf.data`. The second feeds the JAX step one
-batch of random arrays again and again, and so runs on a machine that has no TensorFlow.
+batch of random arrays again and again, and so runs on a machine that has no TensorFlow. With
+`--packs` it also times the step of packs of several sizes.
 """
 
 import itertools
@@ -34,9 +35,10 @@ if TYPE_CHECKING:
     from tpuexp.training.engines.base import BatchSource, Engine
 
 SECONDS = 3
+PACKS, PACK_STEPS = (1, 8, 64, 256), 32
 
 
-@dataclass
+@dataclass(eq=False)
 class RandomBatches:
     """One batch with the shapes of these features. Its values do not change a step's time."""
 
@@ -95,7 +97,26 @@ def report(label: str, engine: "Engine", batches: "BatchSource", hparams: HParam
     print(f"{label}: first step {first:.1f} s, then {1000 * later:.1f} ms a step")
 
 
-def report_from_arrays(arguments: list[str]) -> None:
+def report_packs(engine: "Engine", batches: "BatchSource", hparams: HParams, replicas: int) -> None:
+    from tpuexp.training.engines.stacked import Stacking
+    from tpuexp.training.packs.batches import DeviceBatches, Stream
+    from tpuexp.training.packs.stack import MemberState, Stack
+
+    rows = step_hparams(replace(hparams, learning_rate=1e-5), PACK_STEPS, 0, PACK_STEPS)
+    for width in (size * replicas for size in PACKS):
+        stack = Stack.of(engine, Stacking(width, True, True), PACK_STEPS, replicas)
+        stream, place = Stream(batches, 0, 0), stack.steps.place_shared
+        given = DeviceBatches().training(stream, PACK_STEPS, PACK_STEPS, place)
+        members, seconds = [MemberState.of(engine.copy_of_state())] * width, []
+        for _ in range(4):
+            began = time.perf_counter()
+            members = [state for state, _ in stack.train(members, [given] * width, [rows] * width)]
+            seconds.append(time.perf_counter() - began)
+        later = 1000 * min(seconds[1:]) / PACK_STEPS
+        print(f"a pack of {width}: first call {seconds[0]:.1f} s, then {later:.2f} ms a step")
+
+
+def report_from_arrays(arguments: list[str], *, packs: bool) -> None:
     experiment, prepared = prepared_experiment(arguments)
     trainer, hparams, features = experiment.trainer, experiment.hparams, prepared.features
     runtime.select_backend(trainer.environment())
@@ -113,15 +134,16 @@ def report_from_arrays(arguments: list[str]) -> None:
     network.set_dropout(hparams.dropout)
     engine = create_engine(Objective(network.parts, features), hardware, trainer.accumulate)
     engine.start(hparams.create_optimizer())
-    report(
-        hardware.description, engine, RandomBatches(features, hparams.examples_per_step), hparams
-    )
+    batches = RandomBatches(features, hparams.examples_per_step)
+    report(hardware.description, engine, batches, hparams)
+    if packs:
+        report_packs(engine, batches, hparams, hardware.replicas)
 
 
 if __name__ == "__main__":
-    overrides = [argument for argument in sys.argv[1:] if argument != "--arrays"]
+    overrides = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
     if "--arrays" in sys.argv:
-        report_from_arrays(overrides)
+        report_from_arrays(overrides, packs="--packs" in sys.argv)
     else:
         for xla in ("false", "true"):
             experiment, model = ready_model([*overrides, f"trainer.xla={xla}"])
