@@ -114,6 +114,9 @@ def test_results_go_last_and_removals_after_them(url, tmp_path):
         *("-best/result.json", "best/model.keras", "best/result.json"),
         *("result.json", "-checkpoints/1"),
     ]
+    write(folder / "best/report.html", "written after the result, before the last push")
+    mirror.push()
+    assert store.changes[-3:] == ["-best/result.json", "best/report.html", "best/result.json"]
 
 
 def test_a_study_is_stored_between_transactions_and_trials_it_lacks_are_dropped(url):
@@ -147,7 +150,7 @@ def test_a_killed_sweep_resumes_from_a_bucket_on_a_fresh_machine(emulator, tmp_p
     # Stored more often than by default, so that the sweep can be short.
     script = "import tpuexp.runs.remote.staging as s; s.PUSH_SECONDS = 0.1; import tpuexp.__main__"
     sweep = ["model=linear", "hparams.epochs=60", "hparams.learning_rate=0.01,0.02", "-m"]
-    sweep += ["trainer.checkpoint_seconds=0.3", "out=gs://b/sweep"]
+    sweep += ["trainer.checkpoint_seconds=0.3", "search.pack=1", "out=gs://b/sweep"]
     first = start(*sweep, command=[sys.executable, "-P", "-c", script], env=machine("first"))
     try:
         wait_until(

@@ -37,6 +37,8 @@ class Mirror:
         A result or a study says that other files are complete, so it is read first and sent last.
         """
         before = self._stamps()
+        for name in self._changed(before):  # now, so that this push also puts the result back
+            self._withdraw_best_result(name)
         with tempfile.TemporaryDirectory(prefix="tpuexp-") as scratch:
             markers = {}
             for position, name in enumerate(filter(_is_commit_marker, self._changed(before))):
