@@ -175,6 +175,9 @@ class WorkerPool:
                 return
 
     def _handle(self, worker: Worker, message: object) -> None:
+        if isinstance(message, Progress):  # a pack's bar ends after all of its jobs have
+            self._show_progress(worker, message)
+            return
         jobs = self._jobs[worker]
         job = next(iter(jobs.values()))
         if isinstance(message, FromMember):
@@ -194,22 +197,24 @@ class WorkerPool:
         elif isinstance(message, UserError):
             del jobs[job.folder]
             self._scheduler.on_user_error(job, message)
-        elif isinstance(message, Progress):
-            self._show_progress(worker, job, message)
         elif isinstance(message, Notice):
             is_left_to_log = job.is_quiet and worker.has_started and not message.warning
             if message.is_for_all_trials and not is_left_to_log:
                 emit(message)
 
-    def _show_progress(self, worker: Worker, job: TrainingJob, progress: Progress) -> None:
-        if progress.label == "Training":
+    def _show_progress(self, worker: Worker, progress: Progress) -> None:
+        """A bar is named after the worker's first job, and keeps that name until it ends."""
+        tasks, label = self._open_tasks.setdefault(worker, {}), progress.label
+        job = next(iter(self._jobs[worker].values()), None)
+        if label in tasks:
+            progress = replace(progress, label=tasks[label].label)
+        elif job and label == "Training":
             progress = replace(progress, label=job.label)
-        elif len(self._environments) > 1:
-            progress = replace(progress, label=f"{job.label}: {progress.label}")
-        tasks = self._open_tasks.setdefault(worker, {})
-        tasks[progress.label] = progress
+        elif job and len(self._environments) > 1:
+            progress = replace(progress, label=f"{job.label}: {label}")
+        tasks[label] = progress
         if progress.ended:
-            del tasks[progress.label]
+            del tasks[label]
         emit(progress)
 
     def _retry_pack(self, jobs: Sequence[TrainingJob], death: Died) -> None:
