@@ -201,6 +201,6 @@ def test_a_pack_is_watched_killed_interrupted_and_resumed(worker_thread):
     ended = finish(process)
     assert ended.code == 130 and "Going on in packs of 2" in ended.out
     assert [trial["state"] for trial in trials_of("packed")].count("interrupted") >= 2
-    tpuexp(*packed).succeeded()
+    assert "where 0 trials have ended" in tpuexp(*packed).succeeded().out
     tpuexp(*sweep, "search.pack=1", "out=alone").succeeded()
     assert_same_runs()

@@ -221,7 +221,8 @@ class StudyRun:
         ):
             text = "The space's keys are all fixed, so there is one trial. Try search=default."
             notify(text, warning=True)
-        if ended := len(leaderboard.ended):
+        if leaderboard.trials:
+            ended = len(leaderboard.ended)
             notify(f"Resuming {self.folder.path}, where {ended} trials have ended.")
         if self._earlier and not self.plan.uses_sampler:
             kind = "portfolio" if self.plan.portfolio else "grid"
