@@ -30,7 +30,8 @@ def test_flower_photos_are_all_read(assets):
 
 @pytest.mark.real_data
 def test_petals_to_a_submission(assets):
-    sweep = "hparams=linear_probe", "search.trials=3", "-m", "out=sweep"
+    # Smaller images halve the time. benchmarks/compare.py has the sweep at its full size.
+    sweep = "hparams=linear_probe", "problem.image_size=160", "search.trials=3", "-m", "out=sweep"
     in_a_process(*flowers(assets, "petals"), *sweep).succeeded()
     result = result_of("sweep")
     assert result["metric"] == "macro_f1" and result["value"] >= 0.87

@@ -108,6 +108,7 @@ def test_a_model_that_lowers_passes_and_what_is_skipped_is_said(no_compiler):
     has_xla = not any(metadata.distributions(name="tensorflow-tpu"))
     assert "TPUStrategy of 8 cores, with no chip: train step, eval step" in out
     assert ("Each step lowers to XLA" if has_xla else "Every op has a TPU kernel") in out
+    assert "trials fit on each chip, and a sweep trains up to 256 together" in out
 
 
 @pytest.mark.slow

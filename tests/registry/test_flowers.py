@@ -109,9 +109,13 @@ def test_with_no_path_the_photos_are_downloaded_once(server, own_cache):
     first = tpuexp(*SMALL, *QUICK, f"problem.url={server.url}", "out=run").succeeded()
     assert "Downloading flower_photos.tgz" in first.out and f"from {server.url}" in first.out
     assert result_of("run")["examples"]["train"] == 24
-    cached = snapshot(own_cache)
+
+    def cached():  # without the marks of when each entry was last used
+        return {path: s for path, s in snapshot(own_cache).items() if ".users" not in path.parts}
+
+    before = cached()
     tpuexp("check", *SMALL, f"problem.url={server.url}").succeeded()
-    assert server.requests == 1 and snapshot(own_cache) == cached
+    assert server.requests == 1 and cached() == before
 
 
 def test_a_download_that_breaks_off_is_not_kept(server, own_cache):

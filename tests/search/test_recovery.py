@@ -44,7 +44,10 @@ def faults_built():
 def test_a_trial_that_goes_wrong_keeps_its_evidence_and_the_next_one_runs(plugins):
     in_a_process(*FAULTY, "model.fault=raise,memory,invalid,kill,segfault_once").succeeded()
     assert states_of("sweep") == ["failed", "infeasible", "infeasible", "failed", "complete"]
-    assert faults_built() == ["raise", "memory", "kill", "kill", "segfault_once", "segfault_once"]
+    # Each is built twice: to size a pack and then to train, or again after its worker's death.
+    assert (
+        faults_built()[::2] == faults_built()[1::2] == ["raise", "memory", "kill", "segfault_once"]
+    )
     logs = [Path(f"sweep/trials/{number}/train.log").read_text() for number in (0, 1, 3, 4)]
     assert "Traceback" in logs[0] and "the plugin broke" in logs[0] and "out of memory" in logs[1]
     assert "SIGKILL" in logs[2] and "SIGKILL" in result_of("sweep/trials/3")["reason"]
