@@ -40,7 +40,7 @@ _COMPARED_STEPS, _TIMED_STEPS, _TIMINGS = 3, 8, 3
 _CPU_MEMBERS = 16
 _CPU_PARAMETERS = 32_000  # stacked members of more no longer fit a processor's cache
 _XLA_MIN_STEPS = 20_000
-_XLA_TRIED_SECONDS = 30  # of steps alone; a sweep this long can afford to time both ways
+_BOTH_WAYS_SECONDS = 10  # a pack that trains this long can afford to be timed with and without XLA
 
 
 class Declined(Exception):
@@ -88,9 +88,11 @@ class Sizing:
         stack = self._equal_stack(width, losses, xla=hardware.xla or self._starts_with_xla(width))
         members = min(stack.stacking.width, self._request.size)
         if is_auto:
-            seconds, is_long = self._time(stack), planned * seconds_alone >= _XLA_TRIED_SECONDS
-            if is_long and self._may_add_xla and not stack.stacking.xla:
-                other = self._equal_stack(width, losses, xla=True)
+            seconds = self._time(stack)
+            # Which way is faster depends on the network: XLA fuses better, but draws more slowly.
+            is_long = planned / members * seconds >= _BOTH_WAYS_SECONDS
+            if is_long and self._may_add_xla and not hardware.xla:
+                other = self._equal_stack(width, losses, xla=not stack.stacking.xla)
                 if (other_seconds := self._time(other)) < seconds:
                     stack, seconds = other, other_seconds
             if (gain := seconds_alone * members / seconds) < _MIN_GAIN:
