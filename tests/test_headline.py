@@ -30,7 +30,7 @@ def test_flower_photos_are_all_read(assets):
 
 @pytest.mark.real_data
 def test_petals_to_a_submission(assets):
-    # Smaller images halve the time. benchmarks/compare.py has the sweep at its full size.
+    # Smaller images save time. benchmarks/compare.py has the sweep at its full size.
     sweep = "hparams=linear_probe", "problem.image_size=160", "search.trials=3", "-m", "out=sweep"
     in_a_process(*flowers(assets, "petals"), *sweep).succeeded()
     result = result_of("sweep")
